@@ -1,0 +1,1 @@
+"""What to run: study settings, splits, shapes, grids and trial ids, as pure functions on tables."""
