@@ -1,0 +1,1 @@
+"""Where bytes live: collections, the workspace, caches, checkpoints and MLflow."""
