@@ -1,0 +1,1 @@
+"""How one trial computes: models, inputs, the training loop, the SVM, remedies and metrics."""

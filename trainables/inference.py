@@ -1,0 +1,61 @@
+"""Streaming image files through a finished model, for `evaluate` and `predict`."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from search_spaces.settings import Model
+from storage.files import Place, StorageError, locate
+from storage.images import Unusable, centre_crop, decode
+from trainables.augment import Colour
+from trainables.imagenet import own_classes
+from trainables.inputs import SCORING_BATCH
+from trainables.model_folder import Classifier, load_model
+from trainables.models import describe_network, main_output, place_on, timm_config
+from trainables.weights import pretrained_model
+from trainables.worker import Worker
+
+
+def open_classifier(name: str) -> Classifier:
+    """Open a model folder, a trial's folder, or a pretrained timm model with its own classifier."""
+    folder = Place(locate(name))
+    if folder.exists() or "/" in name:
+        return load_model(folder / "model" if (folder / "spec.json").exists() else folder)
+    config = timm_config(name)
+    crop = "full" if config.crop_mode == "squash" and config.crop_pct == 1 else config.crop_pct
+    network = describe_network(Model(name=name, eval_crop=crop), "svm")
+    classes = own_classes(config.to_dict())
+    return Classifier(pretrained_model(network.name), network, classes)
+
+
+@torch.no_grad()
+def stream_scores(classifier: Classifier, files: Iterable[Place]) -> Iterator[np.ndarray | str]:
+    """Yield each file's scores, or the reason that it is unusable. Memory holds two batches."""
+    network, worker = classifier.network, Worker()
+    torch.backends.cudnn.allow_tf32 = False
+    model = place_on(classifier.model, worker.device).eval()
+    colour = Colour(network.mean, network.std).to(worker.device)
+
+    def crop(file: Place) -> np.ndarray | str:
+        try:
+            return centre_crop(
+                decode(file.read()), network.image_size, network.eval_crop, network.interpolation
+            )
+        except FileNotFoundError:
+            return "missing"
+        except (Unusable, StorageError) as problem:
+            return str(problem)
+
+    files, size = iter(files), SCORING_BATCH[worker.device.type]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        ahead = pool.map(crop, list(itertools.islice(files, size)))
+        while crops := list(ahead):
+            ahead = pool.map(crop, list(itertools.islice(files, size)))
+            usable = [one for one in crops if not isinstance(one, str)]
+            pixels = torch.from_numpy(np.stack(usable)).to(worker.device) if usable else None
+            scores = iter([] if pixels is None else main_output(model(colour(pixels))).cpu().numpy())
+            yield from (one if isinstance(one, str) else next(scores) for one in crops)

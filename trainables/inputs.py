@@ -1,0 +1,111 @@
+"""The input pipeline: pieces of augmented images for training, and centre crops for scoring."""
+
+import os
+import random
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from search_spaces.trials import TrialSpec
+from storage.images import decode
+from storage.views import Viewed
+from trainables.augment import random_colour, random_crop
+from trainables.order import batches, epoch_order
+from trainables.worker import Worker
+
+SCORING_BATCH = {"cpu": 32, "cuda": 128}
+
+
+class Order(NamedTuple):
+    """A request for one piece: its images, and where they stand in the epoch and the batch."""
+
+    epoch: int
+    start: int
+    rows: list[int]
+    share: float  # of its batch's images; 0 for a stand-in that only keeps an idle worker in step
+    first: bool  # of its batch, over all workers
+    last: bool  # of its batch, on this worker
+
+
+class Piece(NamedTuple):
+    """The images of one forward pass."""
+
+    pixels: torch.Tensor
+    colour: torch.Tensor
+    targets: torch.Tensor
+    order: Order
+
+
+def epoch_orders(
+    spec: TrialSpec, targets: np.ndarray, epoch: int, rank: int, workers: int
+) -> Iterator[Order]:
+    """Deal each batch's pieces to the workers in turn, and yield this one's."""
+    training = spec.training
+    rows = epoch_order(targets, training.sampling, spec.seed, epoch)
+    for pieces in batches(len(rows), training.batch_size, training.piece_size or training.batch_size):
+        mine, images = pieces[rank::workers], sum(map(len, pieces))
+        for piece in mine:
+            chosen = rows[piece.start : piece.stop].tolist()
+            yield Order(
+                epoch, piece.start, chosen, len(piece) / images, piece is pieces[0], piece is mine[-1]
+            )
+        if not mine:
+            yield Order(epoch, 0, rows[:2].tolist(), 0.0, False, True)
+
+
+class TrainingPieces(Dataset[Piece]):
+    """Makes the piece that an `Order` asks for."""
+
+    def __init__(self, spec: TrialSpec, images: Viewed, targets: np.ndarray) -> None:
+        self.spec, self.images, self.targets = spec, images, targets
+
+    def __getitem__(self, order: Order) -> Piece:
+        size, augment = self.spec.model.image_size, self.spec.training.augment
+        pixels, colour = np.empty((len(order.rows), size, size, 3), np.uint8), []
+        for place, row in enumerate(order.rows):
+            rng = random.Random(f"{self.spec.seed} {order.epoch} {order.start + place}")
+            pixels[place] = random_crop(decode(self.images[row]), size, augment, rng)
+            colour.append(random_colour(augment, rng))
+        return Piece(
+            torch.from_numpy(pixels), torch.tensor(colour), torch.tensor(self.targets[order.rows]), order
+        )
+
+
+def _as_it_is(piece: Piece) -> Piece:
+    return piece
+
+
+def load_pieces(pieces: TrainingPieces, orders: Iterable[Order], worker: Worker) -> Iterator[Piece]:
+    """Yield pieces in order. Beside a GPU, other processes make them ahead, across the ends of epochs."""
+    helpers = max(1, worker.threads - 1) if worker.device.type == "cuda" else 0
+    if not helpers:
+        return (pieces[order] for order in orders)
+    loader = DataLoader(
+        pieces,
+        batch_size=None,
+        sampler=orders,
+        collate_fn=_as_it_is,  # type: ignore[arg-type]
+        num_workers=helpers,
+        pin_memory=True,
+        multiprocessing_context="fork" if hasattr(os, "fork") else None,
+    )
+    return iter(loader)
+
+
+def load_crops(crops: Viewed, rows: np.ndarray, size: int, worker: Worker) -> Iterator[torch.Tensor]:
+    """Yield evaluation crops in batches, reading each while the one before is scored."""
+    step = SCORING_BATCH[worker.device.type]
+
+    def read(start: int) -> torch.Tensor:
+        data = bytearray().join(crops[row] for row in rows[start : start + step])
+        return torch.from_numpy(np.frombuffer(data, np.uint8).reshape(-1, size, size, 3))
+
+    with ThreadPoolExecutor(1) as pool:
+        ahead = pool.submit(read, 0)
+        for start in range(0, len(rows), step):
+            batch, ahead = ahead.result(), pool.submit(read, start + step)
+            yield batch

@@ -1,0 +1,86 @@
+"""A model folder: safetensors weights, class names and preprocessing, in the layout that timm loads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import safetensors.torch
+import timm
+from torch import nn
+
+from search_spaces.errors import BadInput
+from search_spaces.trials import Network
+from storage.files import Place
+from storage.workspace import FORMAT, check_format
+from trainables.models import AUXILIARY_HEAD, timm_config
+from trainables.weights import State
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A model with what is needed to use it."""
+
+    model: nn.Module
+    network: Network
+    classes: list[str]
+
+
+def save_model(
+    folder: Place, state: State, network: Network, classes: Sequence[str], about: Mapping[str, Any]
+) -> None:
+    """Write a model folder. The auxiliary head serves only training, and is left out."""
+    tensors = {
+        key: value.cpu().contiguous() for key, value in state.items() if not key.startswith(AUXILIARY_HEAD)
+    }
+    (folder / "model.safetensors").write(safetensors.torch.save(tensors))
+    own, full = timm_config(network.name), network.eval_crop == "full"
+    config = {
+        "architecture": own.architecture,
+        "num_classes": len(classes),
+        "label_names": list(classes),
+        "model_args": {key: value for key, value in network.args.items() if key != "aux_logits"},
+        "pretrained_cfg": {
+            "input_size": [3, network.image_size, network.image_size],
+            "interpolation": network.interpolation,
+            "crop_pct": 1.0 if full else network.eval_crop,
+            "crop_mode": "squash" if full else "center",
+            "mean": network.mean,
+            "std": network.std,
+            "first_conv": own.first_conv,
+            "classifier": own.classifier,
+        },
+        "longtail": {"format": FORMAT, "started_from": network.name, **about},
+    }
+    (folder / "config.json").write_json(config)
+
+
+def load_model(folder: Place) -> Classifier:
+    """Read a model folder, from any store."""
+    config = (folder / "config.json").read_json()
+    if (
+        not isinstance(config, dict)
+        or "longtail" not in config
+        or not (folder / "model.safetensors").exists()
+    ):
+        raise BadInput(
+            f"{folder} is not a model folder: give a trial's model/, or what `longtail export` wrote."
+        )
+    check_format(config["longtail"]["format"], folder)
+    seeing, args = config["pretrained_cfg"], config["model_args"]
+    network = Network(
+        name=config["architecture"],
+        args=args,
+        weights="random",
+        image_size=seeing["input_size"][-1],
+        source_size=None,
+        eval_crop="full" if seeing["crop_mode"] == "squash" else seeing["crop_pct"],
+        interpolation=seeing["interpolation"],
+        mean=tuple(seeing["mean"]),
+        std=tuple(seeing["std"]),
+    )
+    model = timm.create_model(network.name, num_classes=config["num_classes"], **args)
+    with folder.trying("load the weights in"):
+        model.load_state_dict(safetensors.torch.load((folder / "model.safetensors").read()))
+    return Classifier(
+        model.eval(), replace(network, name=config["longtail"]["started_from"]), config["label_names"]
+    )
