@@ -1,0 +1,5 @@
+"""`python -m orchestrator` is `longtail`, for where only the source is at hand."""
+
+from orchestrator.cli import main
+
+main()

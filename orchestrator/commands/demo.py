@@ -1,0 +1,33 @@
+"""`longtail demo`: scikit-learn's digits, written out as an ordinary collection with a study."""
+
+import io
+
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from orchestrator.rendering import render
+from storage.files import Place, locate
+from storage.workspace import Workspace
+
+SIDE = 32
+
+
+def write_digits(folder: Place) -> None:
+    """Write the 1,797 digits (Alpaydin and Kaynak, UCI repository, CC BY 4.0) as a folder per class."""
+    digits = load_digits()
+    present = {label: set((folder / str(label)).names()) for label in digits.target_names}
+    for number, (values, label) in enumerate(zip(digits.images, digits.target, strict=True)):
+        if (name := f"{number:04}.png") not in present[label]:
+            image = Image.fromarray(np.rint(values * 255 / 16).astype(np.uint8))
+            image.resize((SIDE, SIDE), Image.Resampling.BILINEAR).save(data := io.BytesIO(), "PNG")
+            (folder / f"{label}/{name}").write(data.getvalue())
+
+
+def write_demo(workspace: str) -> str:
+    """Put the digits and their study into the workspace, and return the study file."""
+    place = Workspace.open(locate(workspace), create=True).place
+    write_digits(place / "digits")
+    if not (study := place / "demo.yaml").exists():
+        study.write(render("demo.yaml.j2"))
+    return study.url

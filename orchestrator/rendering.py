@@ -1,0 +1,25 @@
+"""The package's templates: the report's page, the model card and the bundled studies."""
+
+import json
+import re
+from functools import partial
+from typing import Any
+
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, select_autoescape
+
+
+def render(template: str, **values: Any) -> str:
+    """Fill in a template. In HTML, every value is escaped."""
+    environment = Environment(
+        loader=ChoiceLoader(
+            [PackageLoader("orchestrator", "templates"), PackageLoader("search_spaces", "studies")]
+        ),
+        autoescape=select_autoescape(["html.j2"], default_for_string=False),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"quoted": partial(json.dumps, ensure_ascii=False), "thousands": "{:,}".format}
+    environment.filters["markdown"] = partial(re.sub, r"([\\`*_\[\]<>|#&$~])", r"\\\1")
+    return environment.get_template(template).render(**values)
