@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from orchestrator.capacity import Capacity
-from orchestrator.cells import Cell
+from orchestrator.capacity import Capacity, check_workers
+from orchestrator.cells import Cell, one_per_trial
 from orchestrator.costs import work
 from orchestrator.jobs import Job
 from orchestrator.planning import Plan
@@ -31,7 +31,7 @@ class _Wanted:
 
     @property
     def workers(self) -> int:
-        return self.cell.spec.training.workers if self.cell.spec else 1
+        return self.cell.workers
 
 
 class Agenda:
@@ -45,13 +45,8 @@ class Agenda:
         self.running: dict[str, _Wanted] = {}
         self._attempts: Counter[tuple[str, int]] = Counter()
         plan.failures.clear()  # each run gives them a new chance
-        cells = sorted(
-            (cell for cell in plan.cells if cell.spec and not plan.result(cell)), key=work, reverse=True
-        )
-        self._queue: dict[str, _Wanted] = {}
-        for wanted in map(_Wanted, cells):
-            if wanted.id not in self._queue or wanted.workers > self._queue[wanted.id].workers:
-                self._queue[wanted.id] = wanted
+        cells = one_per_trial(cell for cell in plan.cells if not plan.result(cell))
+        self._queue = {wanted.id: wanted for wanted in map(_Wanted, sorted(cells, key=work, reverse=True))}
 
     @property
     def out_of_time(self) -> bool:
@@ -101,13 +96,14 @@ class Agenda:
         taken = sum(self.capacity.taken_by(one.workers) for one in self.running.values())
         if taken >= self.capacity.slots or not (wanted := self._next(several_workers)):
             return None
+        check_workers(wanted.workers, self.capacity)  # else it would wait for ever
         if taken + self.capacity.taken_by(wanted.workers) > self.capacity.slots:
             return None
         cell, folder = wanted.cell, self.plan.workspace.trial(wanted.id)
-        assert cell.spec and cell.draw
         limits = self._limits(wanted)
         self.plan.results.pop(wanted.id, None)
-        folder.begin(cell.spec, self.plan.pool.images(cell.draw, cell.seed))
+        folder.reopen()
+        self.plan.write_inputs(cell)
         self.running[wanted.id] = wanted
         self.board.submitted(cell)
         return Job(folder, limits, wanted.workers, self.capacity.resources(wanted.workers))

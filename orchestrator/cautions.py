@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from orchestrator.reports.intervals import FEWEST_GROUPS
 from search_spaces.datasets import Pool
-from search_spaces.split import leaked_test_images
+from search_spaces.split import group_keys, leaked_test_images
 from storage.collection import Collection
 
 
@@ -22,11 +23,19 @@ def collection_warnings(collection: Collection, pool: Pool) -> Iterator[str]:
         yield leak
     if pool.split.source != "given" and "split" in collection.table:
         yield "The collection has a split of its own, which is not used. Set split.source: given to use it."
+    tested = group_keys(table[table["split"] == "test"]).nunique()
+    if ungrouped < len(table) and tested < FEWEST_GROUPS:
+        yield f"The test images come from only {tested} groups, too few to give intervals."
     if thin := int(classes["thin"].sum()):
         untested, untrained = int((classes["test"] == 0).sum()), int((classes["train"] == 0).sum())
         yield (
             f"{thin:,} of {len(classes):,} classes are thin: they cannot fill the split, so only shape: all takes "
-            f"them. {untested:,} have no test image and cannot be measured"
+            "them. "
+            + (
+                f"{untested:,} have no test image and cannot be measured"
+                if untested
+                else "Each has test images"
+            )
             + (
                 f", and {untrained:,} have no training image and are left out everywhere."
                 if untrained

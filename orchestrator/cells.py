@@ -1,6 +1,7 @@
 """From a grid point and a seed to a cell, and to the trial that serves it."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -33,6 +34,10 @@ class Cell:
     searched: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def workers(self) -> int:
+        return self.spec.training.workers if self.spec else 1
+
+    @property
     def at(self) -> str:
         """Say where on its experiment's grid the cell is."""
         values = self.point.grid | self.searched
@@ -41,6 +46,15 @@ class Cell:
     def __str__(self) -> str:
         seed = f"seed={self.seed}" if len(self.point.seeds) > 1 else ""
         return " ".join(filter(None, [self.point.experiment, self.at, seed]))
+
+
+def one_per_trial(cells: Iterable[Cell]) -> list[Cell]:
+    """Keep one cell for each trial: of those that share it, the first with the most workers."""
+    kept: dict[str, Cell] = {}
+    for cell in cells:
+        if cell.spec and cell.workers > kept.setdefault(cell.spec.id, cell).workers:
+            kept[cell.spec.id] = cell
+    return list(kept.values())
 
 
 class CellMaker:

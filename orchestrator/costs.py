@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
-from orchestrator.cells import Cell
+from orchestrator.cells import Cell, one_per_trial
 from orchestrator.planning import Plan
 from search_spaces.trials import TrialSpec
 from storage.views import Cropped, Shrunk
@@ -33,7 +33,7 @@ def remaining(plan: Plan) -> list[Cell]:
         known += [one for one in search.candidates if one.spec and not search.result(one, plan.results)]
         later_seeds = sum(not cell.spec and not cell.short for cell in plan.cells_of(index)[1:])
         unknown += [search.sample] * (search.to_propose + later_seeds)
-    return [*{cell.spec.id: cell for cell in known if cell.spec}.values(), *unknown]
+    return one_per_trial(known) + unknown
 
 
 def work(cell: Cell) -> float:
@@ -97,7 +97,7 @@ def estimate_costs(plan: Plan) -> Costs:
         network, svm, draw = cell.spec.model, cell.spec.method == "svm", cell.draw
         held_out = sum(plan.pool.held_out(draw))
         parameters = sum(one.numel() for one in plan.maker.outline(network).parameters())
-        disk += 2 * 4 * parameters + 4 * held_out * len(draw.labels)  # the model twice, with MLflow's copy
+        disk += 4 * parameters + 4 * held_out * len(draw.labels)
         per_epoch += 0 if svm else sum(draw.counts)
         crop = 3 * network.image_size**2 + svm * FEATURE_BYTES
         side = network.source_size or 0

@@ -71,8 +71,8 @@ def environment(values: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def ray_session(address: str | None, log: Path) -> Iterator[None]:
-    """Use the Ray that this process has already, or the one at `address`, or start one on 127.0.0.1."""
+def ray_session(address: str | None, log: Path) -> Iterator[bool]:
+    """Use this process's Ray, or the one at `address`, or start one on 127.0.0.1. Yield whether it was joined."""
     address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
         stack.enter_context(environment(QUIET if address else QUIET | LOOPBACK))
@@ -80,15 +80,16 @@ def ray_session(address: str | None, log: Path) -> Iterator[None]:
         import ray.tune
 
         stack.enter_context(_chatter_to(log))
+        joined = ray.is_initialized() or address not in (None, "", "local")
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
             ours = signal.getsignal(signal.SIGTERM)
             # Ray puts the current folder first on its workers' path, where a user's file could hide a module.
             with chdir(stack.enter_context(tempfile.TemporaryDirectory(prefix="longtail-"))):
-                _join(address) if address and address != "local" else _start(stack)
+                join(address) if address and joined else _start(stack)
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, ours)
-        yield
+        yield joined
 
 
 def _start(stack: ExitStack) -> None:
@@ -109,7 +110,8 @@ def _start(stack: ExitStack) -> None:
         )
 
 
-def _join(address: str) -> None:
+def join(address: str) -> None:
+    """Connect to a cluster, and send it our code."""
     import ray
 
     if "://" in address:

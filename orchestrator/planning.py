@@ -139,6 +139,11 @@ class Plan:
         trials = len({row["trial"] for row in rows} - {None})
         return {"trials": trials, "cells": rows, "searches": searches, "collection": self.pool.id}
 
+    def write_inputs(self, cell: Cell) -> None:
+        """Write a trial's spec and images as they are now: the collection may have moved since it ran."""
+        assert cell.spec and cell.draw
+        self.workspace.trial(cell.spec.id).write_inputs(cell.spec, self.pool.images(cell.draw, cell.seed))
+
     def record(self) -> None:
         """Write the cells and the collection's index into the workspace."""
         folder = self.workspace.collection(self.pool.id)

@@ -119,6 +119,8 @@ def fit_missing_remedies(plan: Plan, capacity: Capacity, board: Board, deadline:
     wanted: dict[str, list[str]] = defaultdict(list)
     for cell in plan.cells:
         if cell.spec and plan.lacks_remedy(cell):
+            if cell.spec.id not in wanted:
+                plan.write_inputs(cell)
             wanted[cell.spec.id] += to_fit(cell.settings.remedy, cell.spec.method)
     folders, resources = [plan.workspace.trial(id) for id in wanted], capacity.resources()
     for folder in folders:

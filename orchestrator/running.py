@@ -1,7 +1,6 @@
 """A run from start to end: check, lock, compute what is missing, report, record."""
 
 import math
-import os
 import signal
 import threading
 import time
@@ -14,7 +13,7 @@ import pandas as pd
 
 from orchestrator.agenda import Agenda
 from orchestrator.capacity import Spending, check_workers
-from orchestrator.cells import Cell
+from orchestrator.cells import Cell, one_per_trial
 from orchestrator.console import say
 from orchestrator.costs import remaining
 from orchestrator.local_ray import ray_session
@@ -130,6 +129,13 @@ def _to_run(plan: Plan) -> list[Cell]:
     return remaining(plan) + ends
 
 
+def _workers_of_fine_tunes(plan: Plan) -> list[int]:
+    """List what shares the cores. SVMs are over too soon to count, unless there is nothing else."""
+    cells = one_per_trial(cell for cell in plan.cells if not cell.point.search)
+    cells += 2 * [max(search.ends, key=lambda cell: cell.workers) for search in plan.searches.values()]
+    return [cell.workers for cell in cells if cell.settings.method != "svm"] or [1] * len(cells)
+
+
 def _stage_weights(plan: Plan) -> None:
     """Fetch and check the starting weights, and put a user's file where every worker can read it."""
     cache, cells = (
@@ -155,24 +161,14 @@ def _compute(
     place = plan.workspace.place
     log = (Path(place.url) if place.local else user_cache() / fingerprint(place.url)) / "logs" / "ray.log"
     board.stage = "Starting Ray"
-    with ray_session(address, log):
+    with ray_session(address, log) as joined:
         # These import Ray, which must come after its environment is set.
         from orchestrator.cluster import survey
         from orchestrator.preparation import fill_cache, fit_missing_remedies
         from orchestrator.tuning import run_agenda
 
-        workers = {
-            cell.spec.id: cell.spec.training.workers
-            for cell in plan.cells
-            if cell.spec and not cell.point.search
-        }
-        sizes = [*workers.values()]
-        for search in plan.searches.values():
-            sizes += 2 * [max(cell.spec.training.workers if cell.spec else 1 for cell in search.ends)]
-        capacity = survey(plan, spending, sizes, joined=bool(address or os.environ.get("RAY_ADDRESS")))
-        check_workers(
-            max([1, *(cell.spec.training.workers for cell in _to_run(plan) if cell.spec)]), capacity
-        )
+        capacity = survey(plan, spending, _workers_of_fine_tunes(plan), joined)
+        check_workers(max([1, *(cell.workers for cell in _to_run(plan))]), capacity)
         board.slots, board.stage = capacity.slots, None
         where = f"{capacity.most_workers} GPUs" if capacity.gpus else f"{capacity.slots * capacity.cpus} CPUs"
         board.say(f"{len(remaining(plan))} trials to run on {where}. Ray's log is {log}")

@@ -82,6 +82,8 @@ def run_job(job: Job) -> dict[str, Any]:
             with _recording_failure(job.folder):
                 run_trial(job.folder, _worker(job.resources), job.limits)
     except Exception as error:
+        if job.workers == 1 and "CUDA error" in str(error):
+            raise  # the process's GPU context is spoilt, and Tune must not give it another trial
         causes = list(getattr(error, "worker_failures", {}).values()) or [error]
         # When one worker dies, the others fail with errors of their own.
         lost = any(

@@ -55,7 +55,8 @@ class _Watcher(_OnTheDriver, tune.Callback):
         error = str(trial.get_error())
         starved = "OutOfMemory" in error or "low on memory" in error
         died = "Its process or its node died. If that keeps happening, memory may be short: lower training.piece_size."
-        self._ended(trial, OUT_OF_MEMORY if starved else died, True)
+        told = trial.config["job"].folder.failure()
+        self._ended(trial, OUT_OF_MEMORY if starved else told or died, True)
 
     def _ended(self, trial: Any, cause: str | None, may_pass: bool) -> None:
         if (id := trial.config["job"].folder.id) in self.agenda.running:

@@ -35,9 +35,10 @@ def hold_out_across_classes(
     groups: np.ndarray, labels: np.ndarray, ties: np.ndarray, counts: dict[int, int], split: Split
 ) -> np.ndarray:
     """Give each group one side for all classes, filling the counts of as many classes as it can."""
-    board = _Board(groups, labels, {part: count for part, count in counts.items() if count})
     most = _most_groups(len(ties), split.max_share)
+    board = _Board(groups, labels, {part: count for part, count in counts.items() if count}, most)
     _fill_greedily(board, ties, most)
+    _add_smallest(board, ties, most)
     _exchange(board, most, random.Random(split.seed))
     return board.sides
 
@@ -45,39 +46,53 @@ def hold_out_across_classes(
 class _Board:
     """The groups' sides, and the images of each class that each side then has."""
 
-    def __init__(self, groups: np.ndarray, labels: np.ndarray, counts: dict[int, int]) -> None:
+    def __init__(self, groups: np.ndarray, labels: np.ndarray, counts: dict[int, int], most: int) -> None:
         classes = int(labels.max()) + 1
         pairs, sizes = np.unique(groups * classes + labels, return_counts=True)
         starts = np.flatnonzero(np.diff(pairs // classes)) + 1
         self.classes, self.sizes = np.split(pairs % classes, starts), np.split(sizes, starts)
         self.counts = counts
         self.sides = np.full(len(self.classes), TRAIN, dtype=np.int8)
-        self.held = 0
+        self.groups = [len(self.classes), 0, 0]
+        # As within a class, a part wants as many groups as images, or its share of those that may be held out.
+        self.wanted = {
+            part: min(count, most * count / sum(counts.values())) for part, count in counts.items()
+        }
         self.images = np.zeros((3, classes), dtype=np.int64)
         self.images[TRAIN] = np.bincount(labels)
+
+    @property
+    def held(self) -> int:
+        return self.groups[VAL] + self.groups[TEST]
+
+    def is_last(self, group: int) -> bool:
+        """Say whether a group has all the training images of some class."""
+        return bool((self.images[TRAIN, self.classes[group]] == self.sizes[group]).any())
 
     def move(self, group: int, side: int) -> None:
         self.images[self.sides[group], self.classes[group]] -= self.sizes[group]
         self.images[side, self.classes[group]] += self.sizes[group]
-        self.held += int(side != TRAIN) - int(self.sides[group] != TRAIN)
+        self.groups[self.sides[group]] -= 1
+        self.groups[side] += 1
         self.sides[group] = side
 
     def gain(self, group: int, part: int) -> float:
         """How much of the classes' remaining need the group would meet; none if it is a class's last."""
         classes, sizes = self.classes[group], self.sizes[group]
-        if (self.images[TRAIN, classes] == sizes).any():
+        if self.is_last(group):
             return 0.0
         need = np.maximum(self.counts[part] - self.images[part, classes], 0)
         return float(np.minimum(need, sizes).sum() / self.counts[part])
 
     def worth(self) -> tuple[float, ...]:
-        """Rank arrangements: no empty part, then classes that train, are filled, and are nearly so."""
+        """Rank arrangements: no empty part; classes that train, are filled, and nearly so; many groups held out."""
         filled = np.array([np.minimum(self.images[part] / count, 1) for part, count in self.counts.items()])
         return (
             filled.any(axis=1).sum(),
             np.count_nonzero(self.images[TRAIN]),
             (filled == 1).all(axis=0).sum(),
             round(filled.sum(), 9),
+            sum(min(self.groups[part], wanted) for part, wanted in self.wanted.items()),
             self.images[TRAIN].sum(),
         )
 
@@ -97,6 +112,16 @@ def _fill_greedily(board: _Board, ties: np.ndarray, most: int) -> None:
             board.move(group, part)
         elif gain:
             heapq.heappush(heap, (-gain, size, tie, group, part))
+
+
+def _add_smallest(board: _Board, ties: np.ndarray, most: int) -> None:
+    """One large site can fill the counts, but says nothing of how sites differ."""
+    for group in np.lexsort((ties, [sizes.sum() for sizes in board.sizes])):
+        part = min(board.wanted, key=lambda part: board.groups[part] / board.counts[part])
+        if board.held >= most or board.groups[part] >= board.wanted[part]:
+            break
+        if board.sides[group] == TRAIN and not board.is_last(group):
+            board.move(group, part)
 
 
 def _exchange(board: _Board, most: int, rng: random.Random) -> None:

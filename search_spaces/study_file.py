@@ -6,14 +6,16 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from search_spaces.errors import BadInput
 from search_spaces.keys import field_types, flatten, merge, nest, within
 from search_spaces.search import extremes
 from search_spaces.settings import Settings
-from search_spaces.shapes import SHAPES, unused_keys
+from search_spaces.shapes import SHAPES
 from search_spaces.study import Header, Point, Search, Study
+from search_spaces.trials import SCHEDULE_KEYS
 from search_spaces.validation import Wrong, check_settings, validate, with_values
 from search_spaces.yaml_text import parse_yaml
 
@@ -94,7 +96,7 @@ def parse_study(text: str, origin: str, stem: str, overrides: Mapping[str, Any] 
         with places.blame(f"{here}grid.", f"{here}search.space.", f"{here}search.", here, ""):
             points += _expand(name, experiment, base, forced)
     with places.blame():
-        _check_dataset_keys(flatten(base), points)
+        _check_idle_keys(flatten(base), points, validate(Settings, base))
         _check_validation(header, points)
     return Study(**(vars(header) | {"name": header.name or stem}), points=tuple(points))
 
@@ -204,7 +206,7 @@ def _expand(name: str, body: dict[str, Any], base: dict[str, Any], forced: dict[
         )
     if search and not any(point.search for point in points):
         raise Wrong(next(iter(search.space)), "is searched, but this experiment's method ignores it.")
-    _check_dataset_keys(written, points)
+    _check_idle_keys(written, points)
     return points
 
 
@@ -226,16 +228,19 @@ def _search(plain: Any, grid: Mapping[str, Any], pinned: Mapping[str, Any]) -> S
     return dataclasses.replace(search, space=free) if free else None
 
 
-def _check_dataset_keys(written: Mapping[str, Any], points: Sequence[Point]) -> None:
-    """Refuse a size that no cell would use: the shape was probably forgotten."""
-    shapes = sorted({point.settings.dataset.shape for point in points})
-    for key in sorted(set.intersection(*(unused_keys(shape) for shape in shapes))):
-        if written.get(f"dataset.{key}") is not None:
-            owners = " or ".join(shape for shape in SHAPES if key not in unused_keys(shape))
-            problem = (
-                f"does nothing with shape {' or '.join(shapes)}. Remove it, or set dataset.shape to {owners}."
-            )
-            raise Wrong(f"dataset.{key}", problem)
+def _check_idle_keys(written: Mapping[str, Any], points: Sequence[Point], *more: Settings) -> None:
+    """Refuse a key that no cell would use: its shape, or its kind of schedule, was probably forgotten."""
+    shape_keys = {name: (*one.needs, *one.takes, "head_classes") for name, one in SHAPES.items()}
+    for choice, uses in (("dataset.shape", shape_keys), ("training.schedule.kind", SCHEDULE_KEYS)):
+        if any(point.search and choice in point.search.space for point in points):
+            continue
+        section, _, word = choice.rpartition(".")
+        chosen = sorted({attrgetter(choice)(one) for one in [*more, *(point.settings for point in points)]})
+        for key in sorted({key for keys in uses.values() for key in keys}):
+            owners = [name for name, keys in uses.items() if key in keys]
+            if written.get(f"{section}.{key}") is not None and not set(owners) & set(chosen):
+                fix = f"Remove it, or set {choice} to {' or '.join(owners)}."
+                raise Wrong(f"{section}.{key}", f"does nothing with {word} {' or '.join(chosen)}. {fix}")
 
 
 def _check_validation(header: Header, points: Sequence[Point]) -> None:

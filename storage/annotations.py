@@ -76,8 +76,8 @@ def _relative(images: pd.Series, root: Place, moved: bool) -> tuple[pd.Series, P
     named = images[images != ""]
     if len(named) and named.str.match(r"/|[A-Za-z]:/").all():
         shared = posixpath.commonprefix([named.min(), named.max()]).rpartition("/")[0]
-        stays = shared.startswith("/") and not moved
-        return images.str.removeprefix(f"{shared}/"), Place(shared) if stays else root
+        stays = named.str.startswith("/").all() and not moved
+        return images.str.removeprefix(f"{shared}/"), Place(shared or "/") if stays else root
     return images, root
 
 

@@ -33,9 +33,17 @@ def inspect_images(
 
         def inspect(image: str) -> tuple[str, str, str, str]:
             place = root / image
-            stamp = listed.get(image) or _stamp(place)
             before = known.get(place.url)
-            return before if before and stamp and before[1] == stamp else (place.url, stamp, *_open(place))
+            stamp = listed.get(image) or _stamp(place)
+            if before and stamp and before[1] == stamp:
+                return before
+            try:
+                return place.url, stamp, *_open(place)
+            except StorageError as error:
+                if not _on_the_web(place):
+                    raise
+                # What was read before still stands. A new image is left out until its server answers.
+                return before or (place.url, "", "", f"cannot be read: {error.__cause__}")
 
         try:
             for start in range(0, len(images), CHUNK):
@@ -90,13 +98,13 @@ def _list_stamps(root: Place, images: Sequence[str], pool: ThreadPoolExecutor) -
 
 
 def _open(place: Place) -> tuple[str, str]:
+    """Return the digest and the problem. A server's bad moment raises: an exclusion would change the split."""
     try:
         data = place.read()
     except FileNotFoundError:
         return "", "missing"
     except StorageError as error:
-        # A bucket's bad moment must not pass for a bad image: that would change the split.
-        if not (place.local or _on_the_web(place)):
+        if not place.local:
             raise
         return "", f"cannot be read: {error.__cause__}"
     try:

@@ -2,10 +2,16 @@
 
 import csv
 import io
+import os
+import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 import pandas as pd
 
@@ -32,7 +38,7 @@ class Mirror:
     """A connection to the study's MLflow experiment. After any error, make a new one."""
 
     def __init__(self, tracking: Tracking, study_name: str, workspace: Workspace) -> None:
-        self.workspace = workspace
+        self.workspace, self._beside_workspace = workspace, tracking.folder == Path(workspace.place.url)
         self.client, self.experiment = tracking.connect(study_name)
         self._runs: dict[tuple[str, str], _Run] = {}
         token = None
@@ -92,6 +98,12 @@ class Mirror:
         run.status, run.contents = status, contents
 
     def _log_folder(self, run: _Run, folder: Place, name: str | None) -> None:
+        if self._beside_workspace and name:
+            with suppress(OSError):  # a second name for each file costs no disk, where the disk can do that
+                target = url2pathname(urlparse(self.client.get_run(run.id).info.artifact_uri).path)
+                shutil.copytree(folder.url, Path(target, name), copy_function=os.link)
+                return None
+            shutil.rmtree(Path(target, name), ignore_errors=True)
         if folder.local:
             return self.client.log_artifacts(run.id, folder.url, name)
         with tempfile.TemporaryDirectory() as copy:

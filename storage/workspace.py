@@ -66,14 +66,13 @@ class TrialFolder:
     def remedy(self, name: str) -> Place:
         return self.place / "remedies" / name
 
-    def begin(self, spec: TrialSpec, images: pd.DataFrame) -> None:
-        """Write what the trial needs. A checkpoint from an earlier attempt stays."""
+    def reopen(self) -> None:
+        """Drop an earlier failure or a pruned result. A checkpoint stays."""
         for name in ("result.json", "failure.json", "remedies"):
             (self.place / name).remove()
-        write_parquet(self.place / "images.parquet", images)
-        self.write_spec(spec)
 
-    def write_spec(self, spec: TrialSpec) -> None:
+    def write_inputs(self, spec: TrialSpec, images: pd.DataFrame) -> None:
+        write_parquet(self.place / "images.parquet", images)
         (self.place / "spec.json").write_json(dataclasses.asdict(spec))
 
     def spec(self) -> TrialSpec:
@@ -91,7 +90,7 @@ class TrialFolder:
     def history(self) -> History:
         """Return the rows so far, each without the values that it lacks."""
         try:
-            table = pd.read_csv(io.BytesIO((self.place / "history.csv").read()), float_precision="round_trip")
+            table = pd.read_csv(io.BytesIO((self.place / "history.csv").read()))
         except FileNotFoundError:
             return []
         return [

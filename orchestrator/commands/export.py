@@ -38,7 +38,7 @@ def export_model(study: Study, trial: str, output: str, remedy: str | None, regi
     plan = Plan(study)
     if folder.url.startswith((plan.workspace.place / "trials").url):
         raise BadInput(f"{output} is inside the workspace's trials. Name another folder with -o.")
-    run = _with_remedy(_choose(plan, trial), remedy)
+    run = _with_remedy(plan, _choose(plan, trial), remedy)
     temperature = write_calibrated(run.folder, run.remedy, folder)
     classes = pd.DataFrame({"label": run.classes, "train_images": run.counts})
     classes["test_images"], classes["accuracy"] = (
@@ -74,10 +74,10 @@ def _choose(plan: Plan, name: str) -> Measured:
         say(
             f"Note: the cells of {name} differ in their classes, and fewer classes are easier. Name a trial to choose."
         )
-    return max(found, key=lambda one: one.val_accuracy or 0)
+    return max(found, key=lambda one: (not one.draw.head_validates, one.val_accuracy or 0))
 
 
-def _with_remedy(run: Measured, remedy: str | None) -> Measured:
+def _with_remedy(plan: Plan, run: Measured, remedy: str | None) -> Measured:
     if remedy is None:
         return run
     if remedy not in (known := ("none", *REMEDIES, "best")):
@@ -88,8 +88,7 @@ def _with_remedy(run: Measured, remedy: str | None) -> Measured:
         if run.result.get("val_accuracy") is None:
             raise BadInput("A remedy is chosen on validation data, and this trial had none.")
         say(f"Fitting {remedy} on this machine.")
-        assert run.cell.spec and run.cell.draw
-        run.folder.write_spec(run.cell.spec)
+        plan.write_inputs(run.cell)
         fit_remedies(run.folder, to_fit(remedy, run.cell.settings.method), Worker())
     return run.with_remedy(remedy)
 

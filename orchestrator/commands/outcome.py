@@ -24,7 +24,7 @@ def show_outcome(outcome: Outcome) -> None:
                 outcome.points[runs.index[0]],
                 int(first["classes"]),
                 int(first["train_images"]),
-                len(runs),
+                int(runs["accuracy"].count()),
                 *figures,
                 note,
             ]

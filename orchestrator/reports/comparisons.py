@@ -38,7 +38,7 @@ def experiment_tables(findings: Findings) -> Iterator[Block]:
             row = _row(one)
             for key, value in first.items():
                 base = by_grid.get(repr(one.point.grid | {key: value}))
-                row[f"Δ from {key} = {as_text(value)}"] = (
+                row[f"Δ from {key.rpartition('.')[2]} {as_text(value)}"] = (
                     difference(one.accuracy - base.accuracy) if base and base is not one else ""
                 )
             rows.append(row)
@@ -58,7 +58,7 @@ def _row(one: Pooled) -> dict[str, object]:
     row: dict[str, object] = {
         key: as_text(value) for key, value in (one.point.grid | one.first.cell.searched).items()
     }
-    row |= {"Classes": len(one.draw.counts), "Training images": sum(one.draw.counts), "n": len(one.runs)}
+    row |= {"Classes": len(one.draw.counts), "Images": sum(one.draw.counts), "n": len(one.runs)}
     row |= {name: one.spread(metric) for name, metric in SPREADS.items()}
-    row["Accuracy's interval"] = "{:.1f} to {:.1f}".format(*one.accuracy.interval)
+    row["Interval"] = one.accuracy.text().partition("(")[2][:-1]
     return row

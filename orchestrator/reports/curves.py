@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
@@ -31,6 +32,29 @@ def _largest(findings: Findings, method: str) -> tuple[list[Pooled], str]:
 
 def _title(one: Pooled) -> str:
     return f"{clip(one.point.experiment, 36)}\n{clip(one.first.cell.at, 40)}".strip()
+
+
+def cut_short(findings: Findings) -> Iterator[Block]:
+    """Warn of fine-tunes that `max_epochs` ended while they were still learning."""
+    tuned = {
+        one.folder.id: one for one in findings.finished if one.has_model and one.cell.settings.method != "svm"
+    }
+    ended = [
+        one
+        for one in tuned.values()
+        if one.result["epochs"] == one.cell.settings.training.max_epochs
+        and one.cell.settings.training.select == "best"
+    ]
+    learning = sum(
+        np.argmin([epoch["val_loss"] for epoch in one.folder.history()]) == one.result["epochs"] - 1
+        for one in ended
+    )
+    if learning:
+        sentence = (
+            f"{learning:,} of {len(tuned):,} fine-tunes reached training.max_epochs with validation loss still falling. "
+            "Small datasets get few updates, so more epochs would help them most, and would soften these effects."
+        )
+        yield Text("Read with care", [sentence])
 
 
 def training_curves(findings: Findings) -> Iterator[Block]:

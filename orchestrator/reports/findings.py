@@ -244,6 +244,11 @@ class Findings:
         """The model that one would use: of those with the most classes and images, the best on validation."""
         return max(
             self.points,
-            key=lambda one: (len(one.draw.counts), sum(one.draw.counts), one.val_accuracy),
+            key=lambda one: (
+                len(one.draw.counts),
+                sum(one.draw.counts),
+                not one.draw.head_validates,
+                one.val_accuracy,
+            ),
             default=None,
         )

@@ -58,7 +58,7 @@ def fit_forecast(findings: Findings) -> Forecast | None:
     withheld = None
     if abs(miss) > ALLOWED_MISS:
         withheld = f"the back-test missed by more than {ALLOWED_MISS:g} points"
-    elif law.slope.interval[1] >= 0:
+    elif not law.slope.interval[1] < 0:
         withheld = "the fall in error with more images is not distinguishable from none"
     return Forecast(family.name, classes, curve, law, back_test, withheld)
 

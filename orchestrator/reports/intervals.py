@@ -9,6 +9,7 @@ import pandas as pd
 
 from search_spaces.split import group_keys
 
+FEWEST_GROUPS = 5
 MOST_DRAWS, FEWEST_DRAWS, MOST_WEIGHTS = 2000, 400, 1 << 26
 
 
@@ -41,7 +42,9 @@ class Estimate:
         value, low, high = (
             format(round(one, 9) + 0.0, form).replace("-", "−") for one in (self.value, *self.interval)
         )
-        return f"{value}{unit} ({low} to {high})"
+        return (
+            f"{value}{unit} ({'too few test groups for an interval' if 'nan' in low else f'{low} to {high}'})"
+        )
 
 
 def derive(function: Callable[[np.ndarray], np.ndarray], estimates: Sequence[Estimate]) -> Estimate:
@@ -74,4 +77,13 @@ class Bootstrap:
         # Cells with the same seeds draw the same ones.
         picks = np.random.default_rng([1, *sorted(seeds)]).integers(len(seeds), size=by_seed.shape)
         draws = np.take_along_axis(by_seed[np.argsort(seeds)], picks, axis=0).mean(axis=0)
-        return Estimate(float(100 * sums[:-1].sum() / len(seeds) / weights.sum()), draws)
+        value, groups = float(100 * sums[:-1].sum() / len(seeds) / weights.sum()), np.count_nonzero(sums[-1])
+        if groups < FEWEST_GROUPS:
+            draws[:] = np.nan
+        elif round(value, 6) in (
+            0,
+            100,
+        ):  # resampling cannot find a case that never came up: use the exact bound
+            chances = np.random.default_rng(2).random(self.size)
+            draws = np.abs(value - 100 * np.where(chances < 0.5, 1 - chances ** (1 / groups), 0))
+        return Estimate(value, draws)

@@ -53,7 +53,7 @@ def _sections(findings: Findings, results: pd.DataFrame, folder: Place) -> dict[
     write_csv(folder / "classes.csv", classes)
     write_csv(folder / "collect.csv", collect)
     return {
-        "Four questions": [answers.four_answers(findings)],
+        "Four questions": [answers.four_answers(findings), curves.cut_short(findings)],
         "Figures": [make(findings) for make in FIGURES],
         "Tables": [make(findings) for make in TABLES],
         "Experiments": [comparisons.experiment_tables(findings), record.all_results(results)],

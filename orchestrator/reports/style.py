@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
@@ -58,7 +59,9 @@ def plot_estimates(
     known = [(x, one) for x, one in zip(xs, estimates, strict=True) if one]
     axes.plot([x for x, _ in known], [one.value for _, one in known], **look)
     for x, one in known:
-        axes.vlines(x, *one.interval, color=look["color"], linewidth=0.8, alpha=0.6)
+        axes.vlines(
+            x, *np.nan_to_num(one.interval, nan=one.value), color=look["color"], linewidth=0.8, alpha=0.6
+        )
 
 
 def log_axis(axes: Axes, which: str, ticks: Iterable[float] = ()) -> None:
@@ -66,7 +69,7 @@ def log_axis(axes: Axes, which: str, ticks: Iterable[float] = ()) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis, ticks = getattr(axes, f"{which}axis"), sorted(set(ticks))
     low, high = getattr(axes, f"get_{which}lim")()
-    apart = all(math.log(b / a) > math.log(high / low) / 14 for a, b in itertools.pairwise(ticks))
+    apart = all(math.log(b / a) > math.log(high / low) / 28 for a, b in itertools.pairwise(ticks))
     if 0 < len(ticks) <= 8 and apart:
         axis.set_ticks(ticks)
     else:

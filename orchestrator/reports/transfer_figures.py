@@ -77,8 +77,8 @@ def figure_5(family: Family) -> tuple[str, object] | None:
         title="(a) As the head grows",
         xlabel="Head accuracy (%)",
         ylabel="Tail accuracy (%)",
-        xlim=(0, 104),
-        ylim=(0, 104),
+        xlim=(-3, 106),
+        ylim=(-3, 106),
     )
     caption = "(a) Numbers are images per head class. A line that rises to the right would mean that the head helps the tail. "
     if tails:
@@ -210,8 +210,10 @@ def figure_8(family: Family) -> tuple[str, object] | None:
     axes.yaxis.set_major_locator(MaxNLocator(6))
     axes.margins(y=0.12)
     axes.grid(axis="x", visible=False)
+    complete = all(family.part_models(one.draw)[0] for one in cases.values())
+    lacking = "" if complete else f" The grey bar needs {HEAD_MODEL}."
     legend_below(figure)
     return (
-        f"Tail classes are ruled out at test time. Lines are 95% intervals. The grey bar needs {HEAD_MODEL}.",
+        f"Tail classes are ruled out at test time. Lines are 95% intervals.{lacking}",
         figure,
     )

@@ -1,7 +1,9 @@
 """A folder per class, perhaps under `train/`, `val/` and `test/`."""
 
+import os
 import posixpath
 import re
+from collections.abc import Iterator
 
 import pandas as pd
 
@@ -19,10 +21,21 @@ CLUTTER = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|
 PART_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
+def _walk(path: str, above: frozenset[str]) -> Iterator[str]:
+    """List files through linked folders too, which fsspec would pass over, but not round a loop of links."""
+    if (real := os.path.realpath(path)) not in above and os.path.isdir(path):
+        for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+            if not entry.is_dir():
+                yield f"{path}/{entry.name}"
+            elif not CLUTTER.search(f"{entry.name}/"):
+                yield from _walk(f"{path}/{entry.name}", above | {real})
+
+
 def list_images(folder: Place) -> list[str]:
     """List the images at any depth, by relative path, without clutter or Longtail's own workspaces."""
     with folder.trying("list"):
-        names = [path[len(folder.path) :].lstrip("/") for path in folder.fs.find(folder.path)]
+        paths = _walk(folder.path, frozenset()) if folder.local else folder.fs.find(folder.path)
+        names = [path[len(folder.path) :].lstrip("/") for path in paths]
     check_rows(len(names), folder)
     workspaces = tuple(
         name.removesuffix("workspace.json") for name in names if name.endswith("/workspace.json")
@@ -46,7 +59,7 @@ def read_folders(folder: Place, source: Source) -> Reading:
     )
     paths = [name.split("/") for name in images]
     table = pd.DataFrame({"image": images})
-    if not parted and any(top.lower() == "train" for top in tops) and any(len(path) > 2 for path in paths):
+    if not parted and any(len(path) > 2 and path[0].lower() in ("train", "training") for path in paths):
         others = ", ".join(sorted(top for top in tops if top.lower() not in PART_NAMES)[:5])
         raise BadInput(
             f"{folder} has a train folder beside others ({others}), so it could be a split or a class. "

@@ -102,9 +102,10 @@ def _delimited(place: Place, is_header: HeaderTest) -> pd.DataFrame:
     lines = re.split(r"\r\n|\r|\n", text, maxsplit=TITLE_ROWS)
     start = _header_row([re.split(f"[{DELIMITERS}]", line) for line in lines[:TITLE_ROWS]], is_header)
     header = lines[start]
-    if not any(mark in header for mark in DELIMITERS):
-        return pd.DataFrame(columns=[header.strip()])
-    delimiter = csv.Sniffer().sniff(header.replace('"', ""), DELIMITERS).delimiter
+    if not header.strip():
+        return pd.DataFrame()
+    several = any(mark in header for mark in DELIMITERS)
+    delimiter = csv.Sniffer().sniff(header.replace('"', ""), DELIMITERS).delimiter if several else ","
     # Blank lines stand in for the title, so that the parser's messages count lines as an editor does.
     body = io.StringIO("\n" * start + "\n".join(lines[start:]), newline=None)
     cells = pd.read_csv(

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint wheel-check faults bench gpu docs dist cluster-up
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/longtail demo
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs the wheel in $(WHEEL_DIR), by default a new one, and runs a study with it outside the checkout.
+wheel-check: install
+	$(BIN)/python -m tests.wheel_check $(WHEEL_DIR)
+
+faults: install
+	$(BIN)/python -m tests.faults $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks $(if $(COLLECTION),--collection '$(COLLECTION)') $(ARGS)
+
+# Needs only $(PYTHON) with the training libraries and pytest and hypothesis: no Ray, and no download.
+gpu:
+	$(PYTHON) -m pytest tests/trainables/test_cuda.py
+	$(PYTHON) -m benchmarks gpu gpu-svm
+
+docs: install
+	$(BIN)/python -m docs.generate
+
+dist: install
+	rm -rf build dist
+	$(BIN)/python -m build --wheel --outdir dist
+	cp constraints.txt dist/
+
+cluster-up: dist
+	$(BIN)/ray up cluster.yaml

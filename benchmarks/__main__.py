@@ -1,0 +1,38 @@
+"""`python -m benchmarks [ROW ...] [--collection FOLDER] [--scratch FOLDER]`"""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+# By name, since the GPU rows must run where only the training libraries are installed.
+ROWS = {
+    "startup": "scale.startup",
+    "grid": "grid.grid",
+    "shrinking": "grid.shrinking",
+    "throughput": "throughput.on_cpu",
+    "svm": "svm.on_cpu",
+    "planning": "scale.planning",
+    "memory": "scale.memory",
+    "checking": "scale.checking",
+    "gpu": "throughput.on_gpu",
+    "gpu-svm": "svm.on_gpu",
+}
+
+parser = argparse.ArgumentParser(
+    prog="python -m benchmarks", description="Compare Longtail with plain scripts."
+)
+parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(ROWS)}; by default all")
+parser.add_argument("--collection", type=Path, help="a folder per class, for grid, shrinking and svm")
+parser.add_argument("--scratch", type=Path, help="keep the generated images here, to use them again")
+options = parser.parse_args()
+if unknown := set(options.rows) - set(ROWS):
+    parser.error(f"no such row: {', '.join(unknown)}")
+with tempfile.TemporaryDirectory(prefix="longtail-bench-") as temporary:
+    scratch = (options.scratch or Path(temporary)).resolve()
+    scratch.mkdir(parents=True, exist_ok=True)
+    for row in options.rows or ROWS:
+        module, function = ROWS[row].split(".")
+        getattr(importlib.import_module(f"benchmarks.{module}"), function)(
+            scratch, options.collection and options.collection.resolve()
+        )

@@ -1,0 +1,51 @@
+"""Timing a process, and printing a comparison."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A process's wall time, its peak of private memory in bytes, and its standard output."""
+
+    seconds: float
+    memory: int
+    output: str
+
+
+def run_module(module: str, *arguments: object, scratch: Path) -> Finished:
+    """Run `python -m module`, watching its anonymous resident memory, which needs Linux."""
+    command: Sequence[str] = [sys.executable, "-m", module, *map(str, arguments)]
+    out, log, peak, began = scratch / "stdout.txt", scratch / "stderr.txt", 0, time.perf_counter()
+    with (
+        out.open("w") as stdout,
+        log.open("w") as stderr,
+        subprocess.Popen(command, stdout=stdout, stderr=stderr) as process,
+    ):
+        while process.poll() is None:
+            with suppress(OSError, IndexError):
+                peak = max(
+                    peak,
+                    1024
+                    * int(Path(f"/proc/{process.pid}/status").read_text().split("RssAnon:")[1].split()[0]),
+                )
+            time.sleep(0.02)
+    if process.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
+    return Finished(time.perf_counter() - began, peak, out.read_text())
+
+
+def report(work: str, ratio: float, target: float | None, details: str, at_most: bool = False) -> None:
+    """Print one row: the ratio, whether it meets its target, and what it was made from."""
+    met = target is not None and (ratio <= target if at_most else ratio >= target)
+    verdict = (
+        ""
+        if target is None
+        else f" (target {'≤' if at_most else '≥'} {target:g}: {'met' if met else 'MISSED'})"
+    )
+    print(f"{work}: {ratio:.2f}{verdict}\n    {details}", flush=True)

@@ -1,0 +1,161 @@
+"""Training images a second: on a CPU against a batch in memory, and on a GPU against torchvision's loop."""
+
+import itertools
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from torchvision import datasets, models, transforms
+
+from benchmarks.measuring import report
+from benchmarks.photos import write_photos
+from benchmarks.trials import make_trial
+from search_spaces.settings import Dataset, Model, Settings, Training
+from search_spaces.study import Split
+from trainables.finetune import FineTune
+from trainables.step import Stepper
+from trainables.worker import Worker
+
+SIZE, BATCH = (1024, 768), 32
+SPLIT = Split(test=1, val=1)
+
+
+def _rate(work: Callable[[], object], images: int) -> float:
+    synchronise = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    synchronise()
+    began = time.perf_counter()
+    work()
+    synchronise()
+    return images / (time.perf_counter() - began)
+
+
+def on_cpu(scratch: Path, collection: Path | None) -> None:
+    """Alternate epochs of the real loop with steps of the same model on a ready batch."""
+    images, worker = write_photos(scratch / "medium", 2, 34, SIZE), Worker(torch.device("cpu"))
+    dataset = Dataset(shape="uniform", classes=2, images=BATCH)
+    settings = Settings(dataset=dataset, model=Model(name="resnet18", weights="random"))
+    trial = FineTune(make_trial(scratch / "throughput", images, settings, SPLIT), worker)
+    pieces, epochs = trial.pieces(1), itertools.count(1)
+    batch, targets = (
+        torch.randn(BATCH, 3, 224, 224).contiguous(memory_format=torch.channels_last),
+        torch.arange(BATCH) % 2,
+    )
+
+    def in_memory() -> None:
+        for _ in range(2):
+            nn.functional.cross_entropy(trial.model(batch), targets).backward()
+            trial.stepper.optimizer.step()
+            trial.stepper.optimizer.zero_grad()
+
+    rates = [
+        (_rate(lambda: trial.train(next(epochs), pieces), 2 * BATCH), _rate(in_memory, 2 * BATCH))
+        for _ in range(6)
+    ]
+    ours, ceiling = (statistics.median(one) for one in zip(*rates[1:], strict=True))
+    details = f"{ours:.1f} against {ceiling:.1f} images a second; 224 pixels, {worker.threads} threads, medians of 5"
+    report(
+        "ResNet-18 from 1,024-pixel JPEGs, as a share of its rate on a batch in memory",
+        ours / ceiling,
+        0.9,
+        details,
+    )
+
+
+def _torchvision_rate(images: Path, classes: int, steps: int) -> float:
+    """Time the fp32 loop of torchvision's fine-tuning guide, with a loader worker for each core."""
+    crop = transforms.RandomResizedCrop(299, (0.1, 1.0), (0.7, 1.33))
+    colour = transforms.ColorJitter(brightness=0.125, saturation=0.5)
+    chain = [
+        crop,
+        transforms.RandomHorizontalFlip(),
+        colour,
+        transforms.ToTensor(),
+        transforms.Normalize([0.5] * 3, [0.5] * 3),
+    ]
+    folder = datasets.ImageFolder(images, transforms.Compose(chain))
+    sampler = torch.utils.data.RandomSampler(folder, replacement=True, num_samples=BATCH * 3 * steps)
+    batches = iter(
+        DataLoader(folder, BATCH, sampler=sampler, num_workers=os.cpu_count() or 1, pin_memory=True)
+    )
+    model = models.inception_v3(num_classes=classes, init_weights=False).cuda().train()
+    optimizer = torch.optim.SGD(model.parameters(), 0.0045, momentum=0.9, weight_decay=4e-5)
+
+    def train() -> None:
+        for inputs, labels in itertools.islice(batches, steps):
+            labels = labels.cuda(non_blocking=True)
+            main, auxiliary = model(inputs.cuda(non_blocking=True))
+            optimizer.zero_grad()
+            (
+                nn.functional.cross_entropy(main, labels)
+                + 0.4 * nn.functional.cross_entropy(auxiliary, labels)
+            ).backward()
+            optimizer.step()
+
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
+        train()
+        return _rate(train, BATCH * steps)
+
+
+def on_gpu(scratch: Path, collection: Path | None) -> None:
+    """Time Inception-v3 at 299 pixels and batch 32, from random weights."""
+    if not torch.cuda.is_available():
+        print("Inception-v3 on a GPU: not measured, for lack of one")
+        return
+    classes, each = 16, 200
+    images, worker = (
+        write_photos(scratch / "gpu", classes, each + 2, SIZE),
+        Worker(threads=min(16, os.cpu_count() or 1)),
+    )
+    theirs = _torchvision_rate(images, classes, steps=150)
+    settings = Settings(
+        dataset=Dataset(shape="uniform", classes=classes, images=each), model=Model(weights="random")
+    )
+
+    def rates(training: Training, graphs: bool) -> tuple[float, float, float]:
+        trial = FineTune(
+            make_trial(scratch / "gpu-workspace", images, replace(settings, training=training), SPLIT), worker
+        )
+        trial.stepper = Stepper(trial.spec, trial.model, trial.stepper.objective.loss, worker, graphs)
+        pieces = trial.pieces(1)
+        losses = [trial.train(1, pieces)]
+        fed = _rate(
+            lambda: losses.extend(trial.train(epoch, pieces) for epoch in range(2, 6)), 4 * classes * each
+        )
+        piece = next(pieces)
+        del pieces
+        ready = itertools.repeat(
+            piece._replace(
+                pixels=piece.pixels.cuda(), colour=piece.colour.cuda(), targets=piece.targets.cuda()
+            )
+        )
+        return fed, _rate(lambda: trial.train(6, ready), classes * each), losses[-1]
+
+    ours, ceiling, loss = rates(Training(), graphs=True)
+    where = f"{torch.cuda.get_device_name()}, {worker.threads} cores"
+    details = (
+        f"{ours:,.0f} against {theirs:,.0f} images a second; {where}; training loss {loss:.2f} in epoch 5"
+    )
+    report("Inception-v3, times the rate of torchvision's fp32 loop", ours / theirs, 2, details)
+    report(
+        "Inception-v3, as a share of our rate with no input",
+        ours / ceiling,
+        0.85,
+        f"{ceiling:,.0f} with no input",
+    )
+    for name, training, graphs in (
+        ("no CUDA graph", Training(), False),
+        ("precision: fp32", Training(precision="fp32"), True),
+    ):
+        other, _, loss = rates(training, graphs)
+        report(
+            f"Inception-v3, times our rate with {name}",
+            ours / other,
+            None,
+            f"{other:,.0f} images a second; loss {loss:.2f}",
+        )

@@ -1,0 +1,78 @@
+# A Ray cluster on AWS for Longtail: a small head, and spot GPU workers that come and go with the work.
+# Run `make cluster-up` from this folder. docs/cluster.md has the whole way, and says what has been tried.
+# The two places to edit are marked EDIT.
+
+cluster_name: longtail
+max_workers: 4  # EDIT: the most GPU machines at once
+idle_timeout_minutes: 3
+
+provider:
+  type: aws
+  region: us-west-2  # EDIT: your bucket's region
+  cache_stopped_nodes: false
+  # Ray opens only SSH in this group, to the world unless you have made the group yourself as the docs show.
+  # The dashboard and MLflow listen on the head's own 127.0.0.1.
+  security_group: {GroupName: longtail}
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: rayproject/ray:2.61.0-py311-cu130
+  container_name: longtail
+  run_options:
+    - --ulimit nofile=65536:65536
+    - --env MLFLOW_TRACKING_URI=http://127.0.0.1:5000
+    - --env MLFLOW_DISABLE_TELEMETRY=true
+    - --env RAY_USAGE_STATS_ENABLED=0
+
+head_node_type: head
+available_node_types:
+  head:
+    max_workers: 0
+    resources: {CPU: 0}  # it plans and records, and never trains
+    node_config:
+      InstanceType: r6i.xlarge
+      IamInstanceProfile: {Name: longtail-head}  # may use the bucket, and start workers
+      # Ray's default image has a driver that is too old for CUDA 13.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 200, VolumeType: gp3}
+  one_gpu:
+    min_workers: 0
+    resources: {CPU: 8, GPU: 1}
+    node_config: &worker
+      InstanceType: g5.2xlarge
+      ImageId: *image
+      InstanceMarketOptions: {MarketType: spot}
+      IamInstanceProfile: {Name: longtail-worker}  # may use the bucket
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 500, VolumeType: gp3}  # holds this node's copy of the image packs
+  four_gpus:
+    min_workers: 0
+    resources: {CPU: 48, GPU: 4}
+    node_config:
+      <<: *worker
+      InstanceType: g5.12xlarge
+
+# The code reaches every node as a wheel that `make cluster-up` builds.
+file_mounts:
+  /tmp/longtail: ./dist
+
+setup_commands:
+  - pip install --constraint /tmp/longtail/constraints.txt "$(ls /tmp/longtail/longtail_sweep-*.whl)[s3]"
+
+head_start_ray_commands:
+  - >-
+    curl --silent --fail http://127.0.0.1:5000/health ||
+    (mkdir -p ~/mlflow && cd ~/mlflow &&
+    (nohup mlflow server --host 127.0.0.1 --port 5000 --workers 1 --backend-store-uri sqlite:///mlflow.db
+    --artifacts-destination artifacts > server.log 2>&1 < /dev/null &))
+  - ray stop
+  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379

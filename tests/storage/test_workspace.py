@@ -1,0 +1,119 @@
+import errno
+import json
+import os
+import time
+
+import pytest
+import torch
+
+from search_spaces.errors import BadInput
+from search_spaces.study import Source
+from storage import lock
+from storage.checkpoints import Background, load_checkpoint, save_checkpoint
+from storage.collection import load_collection
+from storage.files import Place, StorageError, locate, redact
+from storage.views import Cropped, Viewed
+from storage.workspace import Workspace
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    (tmp_path / "workspace.json").write_text('{"format": 99}')
+    with pytest.raises(BadInput, match="format version 99"):
+        Workspace.open(str(tmp_path))
+
+
+def test_a_users_own_report_folder_is_not_taken_over(tmp_path):
+    (tmp_path / "report").mkdir()
+    with pytest.raises(BadInput, match="is not a workspace"):
+        Workspace.open(str(tmp_path), create=True)
+
+
+def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (file := Place(str(tmp_path / "a"))).write("old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(StorageError, match="the disk is full"), Background() as background:
+        background.submit(lambda: file.write("new"))
+    assert file.read() == b"old" and os.listdir(tmp_path) == ["a"]
+
+
+def test_paths_as_people_type_them(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/x")
+    assert [locate(one, "/s") for one in ("~/a", "a\\b", "../a/", "file:///a")] == [
+        "/home/x/a",
+        "/s/a/b",
+        "/a",
+        "/a",
+    ]
+    assert locate("../a", "s3://b/c/d") == "s3://b/c/a"
+    for bad, message in (
+        ("memory://a", "private"),
+        ("C:\\a", "Windows path"),
+        ("s3://key:secret@b/a", r"s3://\*\*\*@b/a holds"),
+    ):
+        with pytest.raises(BadInput, match=message):
+            locate(bad)
+    assert redact("at http://u:p@h/x?token=abc&a=1") == "at http://***@h/x?token=***&a=1"
+
+
+@pytest.mark.parametrize("suffix", ["pack", "index"])
+def test_a_damaged_cache_is_noticed_and_rebuilt(tmp_path, images, suffix):
+    collection, view = load_collection(Source(path=str(images))), Cropped(16, 0.875, "bicubic")
+
+    def read_all():
+        viewed = Viewed(Place(str(tmp_path)), collection.root, view, collection.table[:5])
+        return [viewed[row] for row in range(5)]
+
+    expected, file = read_all(), next(tmp_path.glob(f"*/*.{suffix}"))
+    sound = file.read_bytes()
+    file.write_bytes(sound[:40] + bytes([sound[40] ^ 1]) + sound[41:])
+    assert read_all() == expected == read_all() and file.read_bytes() == sound
+
+
+def test_an_image_that_changed_since_the_check_is_not_used(tmp_path, images):
+    collection = load_collection(Source(path=str(images)))
+    with pytest.raises(StorageError, match="has changed"):
+        Viewed(
+            Place(str(tmp_path)),
+            collection.root,
+            Cropped(16, 1.0, "bicubic"),
+            collection.table[:1].assign(digest="0" * 32),
+        )
+
+
+class Bomb:
+    def __reduce__(self):
+        return pytest.fail, ("unpickled",)
+
+
+def test_a_damaged_or_foreign_checkpoint_counts_as_none(tmp_path):
+    save_checkpoint(file := Place(str(tmp_path / "c")), {"weights": torch.zeros(5000)})
+    sound = file.read()
+    assert load_checkpoint(file)["weights"].shape == (5000,)
+    for damaged in (sound[:9000], sound[:9000] + b"\1" + sound[9001:]):
+        file.write(damaged)
+        assert load_checkpoint(file) is None
+    save_checkpoint(file, {"weights": Bomb()})
+    assert load_checkpoint(file) is None
+
+
+def test_the_lock_names_a_live_holder_and_ignores_a_dead_one(tmp_path):
+    place, file = Place(str(tmp_path)), tmp_path / "lock.json"
+    with lock.hold(place):
+        lease = json.loads(file.read_text())
+        with pytest.raises(BadInput, match=f"held by process {os.getpid()}"), lock.hold(place):
+            pass
+        assert json.loads(file.read_text()) == lease
+    assert not file.exists()
+    elsewhere = {"machine": "another", "host": "another"}
+    for change, alive in (
+        ({"began": 0}, False),
+        (elsewhere, True),
+        (elsewhere | {"renewed": time.time() - 999}, False),
+    ):
+        file.write_text(json.dumps(lease | change))
+        assert bool(lock.holder(place)) == alive
+    with lock.hold(place):
+        assert lock.holder(place)

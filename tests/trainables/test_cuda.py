@@ -1,0 +1,117 @@
+"""What only a GPU can show. These need neither Ray nor downloaded weights."""
+
+import itertools
+import time
+
+import numpy as np
+import pytest
+import torch
+
+from search_spaces.settings import Dataset, Model
+from search_spaces.trials import Limits
+from tests.support import trial
+from trainables.finetune import FineTune
+from trainables.remedies import fit_remedies
+from trainables.step import Stepper
+from trainables.svm_solver import penalty_path
+from trainables.trial import run_trial
+from trainables.worker import Worker
+
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+CPU = Worker(torch.device("cpu"), 2)
+EXACT = {"precision": "fp32", "optimizer": "sgd", "lr": 0.01, "batch_size": 12, "piece_size": 4}
+
+
+def gpu():
+    return Worker(threads=3)
+
+
+def one_epoch(folder, worker, graphs=True):
+    tune = FineTune(folder, worker)
+    tune.stepper = Stepper(tune.spec, tune.model, tune.stepper.objective.loss, worker, graphs)
+    loss = tune.train(1, tune.pieces(1))
+    return loss, {key: value.cpu() for key, value in tune.model.state_dict().items()}, tune
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_fp32_makes_the_same_updates_as_a_cpu(tmp_path, images, graphs):
+    folder = trial(tmp_path, images, **EXACT)  # 21 images: pieces of 4, and one of 5 that no graph covers
+    loss, state, tune = one_epoch(folder, gpu(), graphs)
+    expected_loss, expected, _ = one_epoch(folder, CPU)
+    assert (tune.stepper._graph is not None) == graphs
+    assert loss == pytest.approx(expected_loss, rel=1e-3)
+    torch.testing.assert_close(state, expected, atol=2e-4, rtol=1e-2)
+
+
+def test_a_graph_draws_the_same_dropout_as_eager_code(tmp_path, images):
+    model = Model(name="test_resnet", weights="random", image_size=32, args={"drop_rate": 0.5})
+    folder = trial(tmp_path, images, model=model, **EXACT)
+    torch.testing.assert_close(
+        one_epoch(folder, gpu())[1], one_epoch(folder, gpu(), False)[1], atol=2e-4, rtol=1e-2
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop"])
+def test_bf16_learns_and_resumes(tmp_path, images, optimizer, monkeypatch):
+    folder = trial(
+        tmp_path,
+        images,
+        max_epochs=20,
+        patience=None,
+        optimizer=optimizer,
+        lr=0.01 if optimizer == "adamw" else 0.05,
+    )
+    clock = itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "trainables.finetune.time",
+            type("Clock", (), {"time": clock.__next__, "monotonic": time.monotonic}),
+        )
+        run_trial(folder, gpu(), Limits(deadline=4))
+    assert folder.result() is None and len(folder.history()) == 5
+    run_trial(folder, gpu())
+    assert folder.result()["hardware"]["device"] == "cuda"
+    assert len(folder.history()) == 20 and folder.result()["accuracy"] > 70
+
+
+def test_inception_trains_with_its_auxiliary_head(tmp_path, images):
+    folder = trial(tmp_path, images, model=Model(weights="random"), max_epochs=2, optimizer="sgd", lr=0.0045)
+    run_trial(folder, gpu())
+    assert folder.spec().model.args == {"aux_logits": True} and folder.result()["outcome"] == "complete"
+
+
+def test_distributed_data_parallel_over_nccl_matches_a_lone_worker(tmp_path, images):
+    folder = trial(tmp_path, images, **EXACT)
+    expected = one_epoch(folder, gpu())[1]
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        tune = FineTune(folder, gpu())
+        tune.train(1, tune.pieces(1))
+        tune.stepper.share_statistics()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert tune.stepper._shared is not None
+    torch.testing.assert_close(
+        {key: value.cpu() for key, value in tune.model.state_dict().items()}, expected, atol=2e-4, rtol=1e-2
+    )
+
+
+def test_the_svm_path_matches_a_cpu():
+    torch.manual_seed(0)
+    targets = torch.arange(7000) % 20
+    features = (torch.randn(20, 64)[targets] * 0.6 + torch.randn(7000, 64)).relu()
+    paths = (
+        penalty_path(features, targets, [0.001, 0.1, 10], torch.device(name)) for name in ("cuda", "cpu")
+    )
+    for (weight, _), (expected, _) in zip(*paths, strict=True):
+        assert (weight.cpu() - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("method", ["svm", "finetune"])
+def test_remedies_fit(tmp_path, images, method):
+    dataset = Dataset(shape="head_tail", classes=4, head_classes=2, head_images=20, tail_images=2)
+    folder = trial(tmp_path, images, method=method, dataset=dataset)
+    run_trial(folder, gpu())
+    fit_remedies(folder, ["logit_adjust", "tau_norm", "ncm", "crt", "lws", "best"], gpu())
+    assert folder.fitted("best")["val_accuracy"] >= folder.result()["val_accuracy"]
+    assert all(np.isfinite(folder.scores(name)["test"]).all() for name in ("tau_norm", "ncm", "crt", "lws"))

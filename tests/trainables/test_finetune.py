@@ -1,0 +1,254 @@
+import itertools
+import statistics
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.torch
+import torch
+
+from search_spaces.errors import BadInput
+from search_spaces.settings import Dataset, Model, OwnLoss
+from search_spaces.study import Split
+from search_spaces.trials import Limits
+from storage.files import Place
+from tests.support import TINY, trial
+from trainables.augment import Colour
+from trainables.finetune import FineTune
+from trainables.model_folder import load_model
+from trainables.models import build_model, check_weights, describe_network, outline
+from trainables.stopping import select
+from trainables.trial import run_trial
+from trainables.worker import Worker
+
+CPU = Worker(torch.device("cpu"), 1)
+SKEWED = Dataset(shape="head_tail", classes=4, head_classes=2, head_images=12, tail_images=2)
+
+
+def finished(*arguments, **options):
+    run_trial(folder := trial(*arguments, **options), CPU)
+    return folder
+
+
+def test_the_loop_makes_the_updates_of_plain_pytorch(tmp_path, images):
+    folder = trial(
+        tmp_path,
+        images,
+        optimizer="sgd",
+        lr=0.05,
+        nesterov=True,
+        weight_decay=0.01,
+        batch_size=12,
+        piece_size=4,
+    )
+    tune, spec = FineTune(folder, CPU), folder.spec()
+    pieces = list(itertools.islice(tune.pieces(1), 5))
+    tune.train(1, iter(pieces))
+
+    model, colour = (
+        build_model(spec.model, 3, 0, folder.cache).train(),
+        Colour(spec.model.mean, spec.model.std),
+    )
+    groups = [{"params": [one], "weight_decay": 0.01 * (one.ndim > 1)} for one in model.parameters()]
+    optimizer = torch.optim.SGD(groups, 0.05, momentum=0.9, nesterov=True)
+    for batch, size in ((pieces[:3], 12), (pieces[3:], 9)):
+        optimizer.zero_grad()
+        for piece in batch:
+            for module in model.modules():  # only the first piece moves the running statistics
+                if isinstance(module, torch.nn.BatchNorm2d):
+                    module.momentum = 0.1 * (piece is batch[0])
+            scores = model(colour(piece.pixels, piece.colour))
+            (torch.nn.functional.cross_entropy(scores, piece.targets, reduction="sum") / size).backward()
+        optimizer.step()
+    expected = {key: value for key, value in model.state_dict().items() if value.ndim}
+    torch.testing.assert_close(
+        {key: tune.model.state_dict()[key] for key in expected}, expected, atol=1e-5, rtol=1e-4
+    )
+
+
+def test_it_learns_stops_and_keeps_the_selected_epoch(tmp_path, images):
+    folder = finished(tmp_path, images, max_epochs=40, patience=3)
+    result, history, predictions = (
+        folder.result(),
+        folder.history(),
+        pd.read_csv(f"{folder.place}/predictions.csv"),
+    )
+    losses = [epoch["val_loss"] for epoch in history]
+    assert result["epochs"] == len(history) == losses.index(min(losses)) + 4 < 40
+    assert result["best_epoch"] == select(history) + 1 and result["accuracy"] > 70
+    assert result["accuracy"] == pytest.approx(
+        100 * (predictions["label"] == predictions["predicted"]).mean()
+    )
+    val = torch.nn.functional.cross_entropy(
+        torch.tensor(folder.scores()["val"]), torch.tensor([0, 0, 1, 1, 2, 2])
+    )
+    assert val.item() == pytest.approx(losses[result["best_epoch"] - 1], rel=1e-4)
+    assert not folder.checkpoint.parent.exists()
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop"])
+def test_a_trial_cut_off_at_every_epoch_ends_as_one_left_alone(tmp_path, images, optimizer, monkeypatch):
+    options = {"model": replace(TINY, args={"drop_rate": 0.3}), "dataset": SKEWED, "sampling": "uniform"}
+    options |= {"optimizer": optimizer, "max_epochs": 5, "patience": 2, "piece_size": 4}
+    alone, cut = finished(tmp_path / "a", images, **options), trial(tmp_path / "b", images, **options)
+    real, attempts = FineTune.train, 0
+
+    def dying(self, epoch, pieces):
+        loss = real(self, epoch, pieces)
+        if epoch > attempts:
+            raise KeyboardInterrupt
+        return loss
+
+    monkeypatch.setattr(FineTune, "train", dying)
+    while cut.result() is None:
+        attempts += 1
+        try:
+            run_trial(cut, CPU)
+        except KeyboardInterrupt:
+            assert len(cut.history()) == attempts
+    assert cut.history() == alone.history() and np.array_equal(cut.scores()["test"], alone.scores()["test"])
+
+
+def test_a_deadline_leaves_no_result(tmp_path, images):
+    run_trial(folder := trial(tmp_path, images), CPU, Limits(deadline=0))
+    assert folder.result() is None
+
+
+def test_divergence_is_a_result(tmp_path, images):
+    folder = finished(tmp_path, images, optimizer="sgd", lr=1e30)
+    assert (
+        folder.result()["outcome"] == "diverged"
+        and "accuracy" not in folder.result()
+        and len(folder.history()) == 1
+    )
+
+
+def test_a_poor_candidate_is_pruned_and_recorded(tmp_path, images):
+    run_trial(
+        folder := trial(tmp_path, images, max_epochs=9), CPU, Limits(search="s", rivals=((101.0,) * 8,) * 3)
+    )
+    assert {key: folder.result()[key] for key in ("outcome", "search", "epochs")} == {
+        "outcome": "pruned",
+        "search": "s",
+        "epochs": 2,
+    }
+
+
+def test_validation_on_the_head_uses_head_images_and_head_scores(tmp_path, images):
+    folder = finished(tmp_path, images, dataset=replace(SKEWED, validate_on="head"))
+    scores = torch.tensor(folder.scores()["val"])
+    loss = torch.nn.functional.cross_entropy(scores[:, :2], torch.tensor([0, 0, 1, 1]))
+    assert scores.shape == (4, 4) and folder.history()[folder.result()["best_epoch"] - 1][
+        "val_loss"
+    ] == pytest.approx(loss.item(), rel=1e-4)
+
+
+def test_last5_takes_the_median_and_needs_no_validation(tmp_path, images):
+    folder = finished(tmp_path, images, select="last5", max_epochs=7, patience=1, split=Split(test=6, val=0))
+    errors, result = [epoch.get("test_error") for epoch in folder.history()], folder.result()
+    assert errors[:2] == [None, None] and result["top1_error"] == statistics.median(errors[2:])
+    assert result["best_epoch"] == 7 and result["accuracy"] == pytest.approx(100 - errors[-1])
+
+
+def test_a_batch_of_8192_runs_in_pieces_of_32(tmp_path, images):
+    folder = trial(tmp_path, images, batch_size=8192, dataset=Dataset())
+    tune = FineTune(folder, CPU)
+    assert tune.per_epoch == 1 and [len(piece.targets) for piece in itertools.islice(tune.pieces(1), 3)] == [
+        32,
+        32,
+        33,
+    ]
+
+
+def test_goyals_initialisation(tmp_path):
+    network = describe_network(
+        Model(name="resnet18", weights="random", args={"zero_init_last": False}), "finetune"
+    )
+    model = build_model(network, 100, 0, Place(str(tmp_path)), "goyal")
+    assert model.layer1[0].bn2.weight.abs().sum() == 0 and model.fc.weight.std().item() == pytest.approx(
+        0.01, rel=0.03
+    )
+
+
+def test_a_users_loss_is_given_the_counts(tmp_path, images):
+    source = """import torch
+class Counting(torch.nn.Module):
+    def __init__(self, counts, times):
+        super().__init__()
+        self.value = times * counts[0] + counts[3]
+    def forward(self, scores, targets):
+        return 0 * scores.sum() + self.value
+"""
+    loss = OwnLoss(use="x.py:Counting", args={"times": 10})
+    assert (
+        finished(tmp_path, images, dataset=SKEWED, loss=loss, loss_source=source).history()[0]["train_loss"]
+        == 122
+    )
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_inception_trains_at_299_pixels_with_its_auxiliary_head(tmp_path, images, from_file):
+    from torchvision.models import inception_v3
+
+    weights = "random"
+    if from_file:
+        state, weights = inception_v3(init_weights=False).state_dict(), str(tmp_path / "inception.pth")
+        torch.save(state, weights)
+    dataset, split = Dataset(shape="uniform", classes=2, images=1), Split(test=1, val=1)
+    folder = trial(
+        tmp_path,
+        images,
+        model=Model(weights=weights),
+        dataset=dataset,
+        split=split,
+        max_epochs=1,
+        optimizer="sgd",
+        lr=1e-4,
+    )
+    tune = FineTune(folder, Worker(torch.device("cpu"), 2))
+    before = {
+        key: tune.model.state_dict()[key].clone()
+        for key in ("Conv2d_1a_3x3.conv.weight", "AuxLogits.fc.weight")
+    }
+    tune.run(Limits())
+    assert folder.result()["outcome"] == "complete" and not any(
+        torch.equal(tune.model.state_dict()[key], before[key]) for key in before
+    )
+    assert not from_file or torch.equal(
+        before["Conv2d_1a_3x3.conv.weight"], state["Conv2d_1a_3x3.conv.weight"]
+    )
+    network = load_model(folder.model).network
+    assert (network.name, network.image_size, network.mean) == ("inception_v3.tv_in1k", 299, (0.5, 0.5, 0.5))
+
+
+def test_a_weights_files_classifier_is_never_kept(tmp_path):
+    cache, file = Place(str(tmp_path)), tmp_path / "w.safetensors"
+    donor = build_model(describe_network(TINY, "svm"), 3, 1, cache)
+    safetensors.torch.save_file(donor.state_dict(), file)
+    model = build_model(describe_network(replace(TINY, weights=str(file)), "svm"), 3, 2, cache)
+    assert torch.equal(model.conv1[0].weight, donor.conv1[0].weight) and not torch.equal(
+        model.fc.weight, donor.fc.weight
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Model(name="resnet81"), "not a timm model. Did you mean resnet"),
+        (Model(name="resnet18.nope"), "not a timm model"),
+        (Model(image_size=32), "cannot run with model.image_size 32"),
+        (Model(name="resnet18", args={"nope": 1}), "nope"),
+        (Model(name="test_resnet"), "cannot be fetched"),
+        (replace(TINY, weights="other.pt"), "does not fit"),
+        (replace(TINY, weights="pickled.pt"), "not a file of plain tensors"),
+        (replace(TINY, weights="absent.pt"), "there is no file"),
+    ],
+)
+def test_a_model_that_cannot_work_is_bad_input(tmp_path, model, message):
+    torch.save({"w": torch.zeros(1)}, tmp_path / "other.pt")
+    torch.save(torch.nn.Linear(1, 1), tmp_path / "pickled.pt")
+    model = replace(model, weights=str(tmp_path / model.weights)) if model.weights.endswith(".pt") else model
+    with pytest.raises(BadInput, match=message):
+        network = describe_network(model, "finetune")
+        check_weights(outline(network), network, Place(str(tmp_path)))

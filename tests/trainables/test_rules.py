@@ -1,0 +1,159 @@
+"""The small rules of training and scoring, against hand-worked values."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from search_spaces.settings import Augment, Schedule, Training
+from trainables.augment import Colour, crop_box
+from trainables.losses import build_loss, class_balanced_weights
+from trainables.metrics import class_accuracies, overall_metrics, predict_isolated
+from trainables.order import batches, epoch_order
+from trainables.schedule import learning_rate
+from trainables.stopping import select, should_stop
+from trainables.svm import squared_hinge
+
+
+def history(losses, accuracies=None):
+    return [
+        {"val_loss": loss, "val_accuracy": accuracy}
+        for loss, accuracy in zip(losses, accuracies or losses, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("losses", "stops"),
+    [
+        ([3, 2, 2.5], False),
+        ([3, 2, 2.5, 2.1], True),
+        ([3, 2, 2.5, 1.9, 2], False),
+        ([2, 2, 2, 2], False),
+        ([1, 5, 4], True),
+    ],
+)
+def test_stopping_needs_patience_steps_above_the_lowest_loss(losses, stops):
+    assert should_stop(history(losses), 2) == stops and not should_stop(history(losses), None)
+
+
+def test_selection_is_by_accuracy_then_loss_and_skips_divergence():
+    steps = history([0.5, 0.9, 0.7, 0.8, math.nan], [60, 80, 80, 80, math.nan])
+    assert (select(steps), select(steps, "last5"), select(steps[4:])) == (2, 3, None)
+
+
+def test_the_staircase():
+    training = Training(schedule=Schedule(factor=0.94))
+    assert [learning_rate(training, step, 10) for step in (0, 39, 40, 80)] == pytest.approx(
+        [0.0045, 0.0045, 0.00423, 0.0039762]
+    )
+
+
+@pytest.mark.parametrize(
+    ("warmup", "expected"),
+    [
+        ("gradual", [0.1, 0.1062, 1.65, 3.1938, 3.2]),
+        ("constant", [0.1, 0.1, 0.1, 0.1, 3.2]),
+        ("none", [3.2] * 5),
+    ],
+)
+def test_goyals_rates(warmup, expected):
+    training = Training(
+        lr=0.1,
+        batch_size=8192,
+        reference_batch=256,
+        warmup=warmup,
+        schedule=Schedule(kind="step", factor=0.1),
+    )
+    steps = [0, 1, 250, 499, 500, 2999, 3000, 6000, 8000]
+    assert [learning_rate(training, step, 100) for step in steps] == pytest.approx(
+        [*expected, 3.2, 0.32, 0.032, 0.0032]
+    )
+
+
+def test_cosine_falls_from_the_end_of_the_warm_up():
+    training = Training(
+        lr=1,
+        batch_size=64,
+        reference_batch=32,
+        warmup="gradual",
+        warmup_epochs=2,
+        max_epochs=10,
+        schedule=Schedule(kind="cosine"),
+    )
+    assert [learning_rate(training, step, 10) for step in (10, 20, 60, 80)] == pytest.approx(
+        [1.5, 2, 1, 1 - 0.5**0.5]
+    )
+
+
+@pytest.mark.parametrize(
+    ("images", "expected"),
+    [(16, [[4, 4], [4, 4]]), (13, [[4, 4], [5]]), (17, [[4, 4], [4, 5]]), (18, [[4, 4], [4, 4], [2]])],
+)
+def test_a_remainder_of_one_joins_the_piece_before(images, expected):
+    cut = batches(images, 8, 4)
+    assert [[len(piece) for piece in batch] for batch in cut] == expected
+    assert [position for batch in cut for piece in batch for position in piece] == list(range(images))
+
+
+@pytest.mark.parametrize(("sampling", "share"), [("natural", 0.1), ("sqrt", 0.25), ("uniform", 0.5)])
+def test_sampling_gives_the_rare_class_its_share(sampling, share):
+    targets = np.array([1] * 9000 + [0] * 1000)
+    order = epoch_order(targets, sampling, 0, 1)
+    assert len(order) == 10_000 and (targets[order] == 0).mean() == pytest.approx(share, abs=0.015)
+    assert (len(set(order)) == 10_000) == (sampling == "natural")
+    assert not np.array_equal(order, epoch_order(targets, sampling, 0, 2))
+
+
+def test_crops_keep_to_their_ranges():
+    boxes = np.array([crop_box(400, 300, Augment(), random.Random(seed)) for seed in range(500)])
+    width, height = boxes[:, 2] - boxes[:, 0], boxes[:, 3] - boxes[:, 1]
+    assert boxes.min() >= 0 and boxes[:, 2].max() <= 400 and boxes[:, 3].max() <= 300
+    assert (
+        0.1 <= (width * height).min() / 120_000 < 0.12
+        and 0.699 < (width / height).min() < (width / height).max() < 1.331
+    )
+
+
+def test_colour():
+    red, colour = torch.tensor([[[[200, 0, 0]]]], dtype=torch.uint8), Colour((0.5,) * 3, (0.5,) * 3)
+    assert colour(red).flatten().tolist() == pytest.approx([200 / 127.5 - 1, -1, -1])
+    assert colour(red, torch.tensor([[0.1, 0.0]])).flatten().tolist() == pytest.approx(
+        [(59.8 + 25.5) / 127.5 - 1] * 3, abs=1e-5
+    )
+
+
+def test_losses():
+    scores, rare, counts = torch.zeros(1, 2), torch.tensor([1]), np.array([9, 1])
+    assert build_loss(Training(), counts)(scores, rare).item() == pytest.approx(math.log(2))
+    assert build_loss(Training(loss="logit_adjusted"), counts)(scores, rare).item() == pytest.approx(
+        math.log(10)
+    )
+    assert build_loss(Training(loss="logit_adjusted", sampling="uniform"), counts)(
+        scores, rare
+    ).item() == pytest.approx(math.log(2))
+    # Effective numbers 8.9964 and 1: weights 0.11116 and 1, scaled to sum to 2.
+    assert class_balanced_weights(counts) == pytest.approx([0.20007, 1.79993], abs=1e-5)
+    assert build_loss(Training(loss="class_balanced"), counts)(scores, rare).item() == pytest.approx(
+        1.79993 * math.log(2), abs=1e-4
+    )
+
+
+def test_isolated_accuracy_rules_out_the_other_part():
+    scores = np.array([[1, 9, 2, 0], [0, 9, 1, 5], [3, 0, 9, 2], [9, 2, 0, 1]])
+    targets, is_head = np.array([2, 3, 0, 1]), np.array([False, True, False, True])
+    assert predict_isolated(scores, targets, is_head).tolist() == [2, 1, 2, 1]
+    assert overall_metrics(scores, targets)["accuracy"] == 0
+
+
+def test_a_class_without_test_images_has_no_accuracy():
+    scores, targets = np.eye(3)[[0, 0, 1, 2]], np.array([0, 0, 0, 2])
+    assert np.isnan(class_accuracies(scores.argmax(axis=1), targets, 3)[1])
+    assert overall_metrics(scores, targets) == pytest.approx(
+        {"accuracy": 75, "class_accuracy": 250 / 3, "top1_error": 25}
+    )
+
+
+def test_the_svms_validation_loss():
+    assert squared_hinge(np.array([[0.5, -2.0], [0.0, 3.0]]), np.array([0, 1])) == (0.25 + 1) / 2
