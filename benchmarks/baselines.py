@@ -76,7 +76,8 @@ def finetune(cell: Cell, workers: int, under_ray: bool = False) -> float:
         import ray.train.torch
 
         model, train = ray.train.torch.prepare_model(model), ray.train.torch.prepare_data_loader(train)
-    optimizer, best = torch.optim.AdamW(model.parameters(), cell["lr"], weight_decay=4e-5), (-1.0, {})
+    optimizer = torch.optim.AdamW(model.parameters(), cell["lr"], weight_decay=4e-5)
+    best: tuple[float, Any] = (-1.0, None)
     for _ in range(cell["epochs"]):
         model.train()
         for images, labels in train:

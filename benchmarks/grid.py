@@ -105,7 +105,10 @@ def shrinking(scratch: Path, collection: Path | None) -> None:
     }
     results = _run(_study(scratch, images, seeds=[0, 1, 2], experiments={"shrinking": experiment}))[1]
     shrunk, original = (runs["accuracy"] for _, runs in results.groupby("model.source_size"))
-    details = f"{shrunk.mean():.1f} ± {shrunk.std():.1f} shrunk to 96 pixels, {original.mean():.1f} ± {original.std():.1f} on the originals"
+    details = (
+        f"{shrunk.mean():.1f} ± {shrunk.std():.1f} shrunk to 96 pixels, {original.mean():.1f} ± "
+        f"{original.std():.1f} on the originals"
+    )
     report(
         "Accuracy on shrunk images over that on the originals", shrunk.mean() / original.mean(), None, details
     )

@@ -75,7 +75,8 @@ def on_cpu(scratch: Path, collection: Path | None) -> None:
         ]
         details = (
             f"{ours:.1f} s against {theirs:.1f} s; objective against theirs {' '.join(f'{gap:+.4f}%' for gap in gaps)} "
-            f"(at most +0.1%: {'met' if max(gaps) <= 0.1 else 'MISSED'}); best held-out accuracy {best[0]:.1f} against {best[1]:.1f}"
+            f"(at most +0.1%: {'met' if max(gaps) <= 0.1 else 'MISSED'}); best held-out accuracy "
+            f"{best[0]:.1f} against {best[1]:.1f}"
         )
         report(
             f"SVM path on {fitted.shape[0]:,} × {fitted.shape[1]:,}, times faster than LinearSVC",
@@ -106,7 +107,10 @@ def on_gpu(scratch: Path, collection: Path | None) -> None:
         for weight, _ in penalty_path(features, targets, PENALTIES, features.device):
             weight.sum().item()
             times.append(time.perf_counter() - began)
-        details = f"{times[-1]:.0f} s for the path ({', '.join(f'{one:.0f}' for one in np.diff([0, *times]))} by penalty)"
+        details = (
+            f"{times[-1]:.0f} s for the path ({', '.join(f'{one:.0f}' for one in np.diff([0, *times]))} by "
+            "penalty)"
+        )
         work = f"SVM on {images:,} × 2,048 with {classes:,} classes, peak GPU memory over the features' size"
         report(work, torch.cuda.max_memory_allocated() / features.nbytes, None, details)
         del features

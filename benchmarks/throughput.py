@@ -128,7 +128,7 @@ def on_gpu(scratch: Path, collection: Path | None) -> None:
             lambda: losses.extend(trial.train(epoch, pieces) for epoch in range(2, 6)), 4 * classes * each
         )
         piece = next(pieces)
-        del pieces
+        pieces = iter([])  # ends the loader processes
         ready = itertools.repeat(
             piece._replace(
                 pixels=piece.pixels.cuda(), colour=piece.colour.cuda(), targets=piece.targets.cuda()

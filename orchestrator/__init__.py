@@ -18,7 +18,7 @@ def _claim(name: str, telltale: str) -> None:
     if any(Path(folder, telltale).exists() for folder in loaded):
         return
     root = next(
-        root for root in [Path(__file__).parents[1], *sys.path] if Path(root, name, telltale).exists()
+        root for root in [str(Path(__file__).parents[1]), *sys.path] if Path(root, name, telltale).exists()
     )
     spec = importlib.machinery.PathFinder.find_spec(name, [str(root)])
     assert spec and spec.loader

@@ -7,7 +7,10 @@ from search_spaces.trials import Limits
 from storage.files import StorageError, redact
 from storage.workspace import TrialFolder
 
-OUT_OF_MEMORY = "Out of memory. Lower training.piece_size or model.image_size, or run fewer trials at once with --trials-per-gpu."
+OUT_OF_MEMORY = (
+    "Out of memory. Lower training.piece_size or model.image_size, or run fewer trials at once with "
+    "--trials-per-gpu."
+)
 
 
 @dataclass(frozen=True)

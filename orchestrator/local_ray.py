@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import socket
 import tempfile
@@ -98,6 +99,8 @@ def _start(stack: ExitStack) -> None:
     port = free_port()
     # Without this, Ray Train's questions could go to another Ray on this machine.
     stack.enter_context(environment({"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{port}"}))
+    # Else Ray makes a token of its own, leaves it in the home folder, and says so past our log.
+    stack.enter_context(environment({"RAY_AUTH_TOKEN": secrets.token_hex()}))
     with without_cloud_lookup():
         ray.init(
             "local",

@@ -86,7 +86,9 @@ class PointSearch:
             kind = kinds.IntDistribution if isinstance(ends[0], int) else kinds.FloatDistribution
             # Choices go by position, since Optuna takes only plain values.
             ranges[key] = (
-                kinds.CategoricalDistribution(range(len(ends))) if one.choices else kind(*ends, log=one.log)
+                kinds.CategoricalDistribution(range(len(ends)))
+                if one.choices
+                else kind(ends[0], ends[1], log=one.log)
             )
         seed = int(fingerprint([self.id, len(self.candidates), attempt])[:8], 16)
         # TPE likes to repeat its favourite in a space of few values; chance then finds what is left.

@@ -12,7 +12,7 @@ import ray
 from orchestrator.jobs import Job, explain
 from search_spaces.trials import Network
 from storage.files import Place, StorageError, redact
-from storage.views import build_pack
+from storage.views import View, build_pack
 from storage.workspace import TrialFolder
 
 if TYPE_CHECKING:
@@ -26,9 +26,9 @@ def can_see(place: Place) -> bool:
     return False
 
 
-def make_views(*arguments: Any) -> None:
+def make_views(cache: Place, root: Place, wanted: dict[tuple[str, str], list[View]]) -> None:
     """Add one pack of shrunk images and crops to the cache."""
-    build_pack(*arguments, threads=1)
+    build_pack(cache, root, wanted, threads=1)
 
 
 def make_features(

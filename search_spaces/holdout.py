@@ -89,7 +89,7 @@ class _Board:
         filled = np.array([np.minimum(self.images[part] / count, 1) for part, count in self.counts.items()])
         return (
             filled.any(axis=1).sum(),
-            np.count_nonzero(self.images[TRAIN]),
+            int(np.count_nonzero(self.images[TRAIN])),
             (filled == 1).all(axis=0).sum(),
             round(filled.sum(), 9),
             sum(min(self.groups[part], wanted) for part, wanted in self.wanted.items()),

@@ -5,9 +5,7 @@ import json
 import typing
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 def nest(key: str, value: Any) -> dict[str, Any]:
@@ -71,12 +69,12 @@ def declared(
             yield from declared(inner, f"{prefix}{field.name}.")  # type: ignore[arg-type]
 
 
-def revive(section: type[T], plain: Mapping[str, Any]) -> T:
+def revive(section: Any, plain: Mapping[str, Any]) -> Any:
     """Rebuild a dataclass from JSON that was valid when written. What it lacks takes its default."""
     values = {}
     for name, value in plain.items():
-        inner = next(filter(dataclasses.is_dataclass, field_types(section)[name]), None)  # type: ignore[arg-type]
+        inner = [one for one in field_types(section)[name] if dataclasses.is_dataclass(one)]
         if inner and isinstance(value, Mapping):
-            value = revive(inner, value)  # type: ignore[arg-type]
+            value = revive(inner[0], value)
         values[name] = tuple(value) if isinstance(value, list) else value
     return section(**values)

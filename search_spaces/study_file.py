@@ -98,7 +98,7 @@ def parse_study(text: str, origin: str, stem: str, overrides: Mapping[str, Any] 
     with places.blame():
         _check_idle_keys(flatten(base), points, validate(Settings, base))
         _check_validation(header, points)
-    return Study(**(vars(header) | {"name": header.name or stem}), points=tuple(points))
+    return Study(**vars(dataclasses.replace(header, name=header.name or stem)), points=tuple(points))
 
 
 def _undot(mapping: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def _exclude_repeats(table: pd.DataFrame, key: str, rank: pd.Series) -> None:
     """Exclude an image that has two labels, and all but the lowest-ranked copy of one that has one."""
     usable = table[table["reason"] == ""]
     repeated = usable[usable[key].duplicated(keep=False)]
-    reasons = {}
+    reasons: dict[int, str] = {}
     copies: dict[str, list[tuple[int, str, str]]] = {}
     ranked = repeated.loc[rank[repeated.index].sort_values(kind="stable").index]
     for row, value, image, label in ranked[[key, "image", "label"]].itertuples(name=None):

@@ -60,7 +60,7 @@ def inspect_images(
 
 
 def _load(caches: Sequence[Place]) -> dict[str, tuple[str, str, str, str]]:
-    known = {}
+    known: dict[str, tuple[str, str, str, str]] = {}
     for cache in caches:
         with suppress(FileNotFoundError, StorageError):  # a damaged cache is rebuilt
             columns = [column.tolist() for _, column in read_parquet(cache).items()]

@@ -113,7 +113,7 @@ class Mirror:
     def trial(self, folder: TrialFolder, running: bool) -> None:
         """Bring one trial's run up to date."""
         result = folder.result()
-        contents = result and fingerprint(result)
+        contents = fingerprint(result) if result else None
         if contents and self._is_current("trial", folder.id, contents):
             return
         history, failure = folder.history(), None if result else folder.failure()
@@ -121,9 +121,7 @@ class Mirror:
             return
         spec = folder.spec()
         name = f"{spec.method} {spec.dataset.shape} {spec.id[:8]}"
-        run = self._open(
-            "trial", spec.id, contents or None, name, {"trial": spec.id, "collection": spec.collection}
-        )
+        run = self._open("trial", spec.id, contents, name, {"trial": spec.id, "collection": spec.collection})
         if run.steps < len(history) or not run.steps:
             # A parameter cannot be changed, and those outside the id can differ from one attempt to the next.
             logged = self.client.get_run(run.id).data.params

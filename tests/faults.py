@@ -156,5 +156,6 @@ if __name__ == "__main__":
         finally:
             server.kill()
     print(
-        f"{made.total()} kills ({dict(made)}) in {time.monotonic() - began:.0f} s: the same scores, and one MLflow run per trial."
+        f"{made.total()} kills ({dict(made)}) in {time.monotonic() - began:.0f} s: the same scores, and "
+        "one MLflow run per trial."
     )

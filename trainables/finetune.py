@@ -58,12 +58,12 @@ class FineTune:
         self.classes = class_names(images)
         self.validated = np.isin(self.classes, spec.head) if spec.head else None
         self.targets = {part: targets_of(images, part) for part in ("train", "val", "test")}
-        views = {"train": Shrunk(spec.model.source_size or 0), "val": Cropped.of(spec.model)}
+        shrunk, cropped = Shrunk(spec.model.source_size or 0), Cropped.of(spec.model)
         self.inputs = {
             part: Viewed(
                 folder.cache,
                 Place(spec.images_root),
-                views.get(part, views["val"]),
+                shrunk if part == "train" else cropped,
                 images[images["split"] == part],
             )
             for part in self.targets

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import numpy as np
 import torch
@@ -26,7 +27,9 @@ def open_classifier(name: str) -> Classifier:
     if folder.exists() or "/" in name:
         return load_model(folder / "model" if (folder / "spec.json").exists() else folder)
     config = timm_config(name)
-    crop = "full" if config.crop_mode == "squash" and config.crop_pct == 1 else config.crop_pct
+    crop: float | Literal["full"] = (
+        "full" if config.crop_mode == "squash" and config.crop_pct == 1 else config.crop_pct
+    )
     network = describe_network(Model(name=name, eval_crop=crop), "svm")
     classes = own_classes(config.to_dict())
     return Classifier(pretrained_model(network.name), network, classes)

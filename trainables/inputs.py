@@ -68,7 +68,7 @@ class TrainingPieces(Dataset[Piece]):
         pixels, colour = np.empty((len(order.rows), size, size, 3), np.uint8), []
         for place, row in enumerate(order.rows):
             rng = random.Random(f"{self.spec.seed} {order.epoch} {order.start + place}")
-            pixels[place] = random_crop(decode(self.images[row]), size, augment, rng)
+            pixels[place] = np.asarray(random_crop(decode(self.images[row]), size, augment, rng))
             colour.append(random_colour(augment, rng))
         return Piece(
             torch.from_numpy(pixels), torch.tensor(colour), torch.tensor(self.targets[order.rows]), order

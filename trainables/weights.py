@@ -47,9 +47,9 @@ def pretrained_source(name: str) -> dict[str, str]:
 
 def pretrained_model(name: str, **args: Any) -> torch.nn.Module:
     """Build a timm model with its own weights and its own classifier."""
-    overlay = pretrained_source(name)
+    source = pretrained_source(name)
     # The hub's copies are plain state dicts, even for tags whose first release was not.
-    overlay = overlay and overlay | {"custom_load": False}  # type: ignore[dict-item]
+    overlay = {**source, "custom_load": False} if source else None
     model: torch.nn.Module = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **args)
     return model
 

@@ -42,7 +42,8 @@ def check_collection(path: str, overrides: Sequence[str], annotations_only: bool
     )
     if len(groups):
         show(
-            f"Images per group: median {groups.median():g}, most {groups.max():,}; {len(table) - groups.sum():,} images have none."
+            f"Images per group: median {groups.median():g}, most {groups.max():,}; "
+            f"{len(table) - groups.sum():,} images have none."
         )
     else:
         show("Without groups, a split cannot keep one photographer or site to one side.")

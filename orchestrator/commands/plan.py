@@ -50,7 +50,8 @@ def show_plan(study: Study, annotations_only: bool, as_json: bool) -> None:
         )
         if costs.trials:
             show(
-                f"Still to run, with search candidates: {costs.trials:,} trials, {costs.images_per_epoch:,} images per epoch of all fine-tunes together."
+                f"Still to run, with search candidates: {costs.trials:,} trials, "
+                f"{costs.images_per_epoch:,} images per epoch of all fine-tunes together."
             )
             show(f"Disk: up to about {costs.disk_bytes / 1e9:,.1f} GB.")
             which = (

@@ -60,7 +60,8 @@ def show_status(study: Study, as_json: bool) -> None:
             show(f"{cell['experiment']} {cell['at']}".strip() + f" is {cell['status']}: {cell['reason']}")
     for search in status["searches"]:
         show(
-            f"Search in {search['experiment']}: {search['done']} of {len(search['trials']) + search['to_propose']} candidates done."
+            f"Search in {search['experiment']}: {search['done']} of "
+            f"{len(search['trials']) + search['to_propose']} candidates done."
         )
     if status["cells"]:
         show(

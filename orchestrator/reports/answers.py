@@ -19,7 +19,10 @@ def _best_fed(family: Family) -> str | None:
     whole = [one for one in family.points if one.settings.dataset.train_on != "tail"] or family.points
     best = max(whole, key=lambda one: (min(one.draw.counts), -len(one.draw.counts), len(one.runs)))
     images = f"{'' if best.flat else 'at least '}{min(best.draw.counts):,}"
-    return f"With {images} training images in each of {len(best.draw.counts):,} classes, accuracy is {best.accuracy.text(unit='%')}."
+    return (
+        f"With {images} training images in each of {len(best.draw.counts):,} classes, accuracy is "
+        f"{best.accuracy.text(unit='%')}."
+    )
 
 
 def _more_classes(family: Family) -> str | None:
@@ -35,7 +38,8 @@ def _more_classes(family: Family) -> str | None:
     before, after = family.uniform[few, images].accuracy, family.uniform[many, images].accuracy
     return (
         f"At {images:,} images per class, going from {few:,} to {many:,} classes takes error from "
-        f"{100 - before.value:.1f}% to {100 - after.value:.1f}%, {_change(before - after, 'a real cost', 'a real gain')}."
+        f"{100 - before.value:.1f}% to {100 - after.value:.1f}%, "
+        f"{_change(before - after, 'a real cost', 'a real gain')}."
     )
 
 
@@ -69,7 +73,8 @@ def _head_helps(family: Family) -> str | None:
         before, after, alone_before, alone_after = found
         if before and after and alone_before and alone_after:
             return (
-                f"As {first.head:,} head classes go from {first.head_images:,} to {last.head_images:,} images, accuracy "
+                f"As {first.head:,} head classes go from {first.head_images:,} to {last.head_images:,} "
+                "images, accuracy "
                 f"on the {first.classes - first.head:,} tail classes of {first.tail_images:,} images changes by "
                 f"{_change(after - before, 'the head helps', 'the head hurts')}. With head classes ruled out at test "
                 f"time it changes by {_change(alone_after - alone_before, 'a real gain', 'a real loss')}."
@@ -99,7 +104,8 @@ QUESTIONS: list[tuple[str, Callable[[Family], str | None], str]] = [
     (
         "Does the head help the tail?",
         _head_helps,
-        "head_tail cells that differ only in dataset.head_images, or a power_law cell with its dataset.train_on: tail model",
+        "head_tail cells that differ only in dataset.head_images, or a power_law cell with its "
+        "dataset.train_on: tail model",
     ),
 ]
 

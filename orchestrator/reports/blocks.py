@@ -62,7 +62,7 @@ def per_recipe(
             for family in findings.families:
                 if count < MOST_RECIPES and (made := make(family)):
                     kind = Table if isinstance(made[1], pd.DataFrame) else Figure
-                    block = kind(name, f"{title}: {family.name}", made[0], made[1])  # type: ignore[arg-type]
+                    block = kind(name, f"{title}: {family.name}", made[0], made[1])
                     count += 1
                     yield replace(block, name=f"{name}-{count}") if count > 1 else block
             if not count:

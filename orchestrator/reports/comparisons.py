@@ -17,7 +17,8 @@ SPREADS = {
 }
 CAPTION = (
     "Test accuracy in percent: mean ± sample standard deviation over n seeds. Each Δ is the paired difference from "
-    "the cell that has that key's first value and is otherwise the same, with its 95% interval; * marks one that excludes 0."
+    "the cell that has that key's first value and is otherwise the same, with its 95% interval; * "
+    "marks one that excludes 0."
 )
 
 

@@ -51,7 +51,8 @@ def cut_short(findings: Findings) -> Iterator[Block]:
     )
     if learning:
         sentence = (
-            f"{learning:,} of {len(tuned):,} fine-tunes reached training.max_epochs with validation loss still falling. "
+            f"{learning:,} of {len(tuned):,} fine-tunes reached training.max_epochs with validation "
+            "loss still falling. "
             "Small datasets get few updates, so more epochs would help them most, and would soften these effects."
         )
         yield Text("Read with care", [sentence])

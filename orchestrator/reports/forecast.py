@@ -118,7 +118,8 @@ def forecast_blocks(findings: Findings, forecast: Forecast | None, collect: pd.D
         return
     have, budget = _have_and_budget(findings)
     basis = (
-        f"The curve is a power law through {len(forecast.curve)} sizes of {forecast.classes:,} classes ({forecast.name}). It takes all "
+        f"The curve is a power law through {len(forecast.curve)} sizes of {forecast.classes:,} classes "
+        f"({forecast.name}). It takes all "
         f"{len(have):,} classes of the collection to follow it, and leaves out what imbalance itself costs."
     )
     yield Text(
@@ -181,7 +182,10 @@ def _target(forecast: Forecast, target: float) -> str:
         FURTHEST * max(forecast.curve),
     )
     if needed.value > furthest:
-        return f"Reaching {target:g}% would take over {furthest:,} images per class, which is too far beyond the cells to forecast."
+        return (
+            f"Reaching {target:g}% would take over {furthest:,} images per class, which is too far beyond "
+            "the cells to forecast."
+        )
     return f"Reaching {target:g}% would take about {needed.text(',.0f', ' training images per class')}."
 
 

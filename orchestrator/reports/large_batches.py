@@ -53,7 +53,10 @@ def top1_table(findings: Findings) -> Iterator[Block]:
         )
     if rows:
         table = pd.DataFrame(rows)
-        caption = "Each run's error is the median of its last five epochs; shown as mean ± standard deviation over n seeds."
+        caption = (
+            "Each run's error is the median of its last five epochs; shown as mean ± standard deviation "
+            "over n seeds."
+        )
         yield Table("top1-error", "Top-1 error", caption, table.loc[:, (table != "").any()])
 
 

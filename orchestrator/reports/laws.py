@@ -55,10 +55,8 @@ class ErrorLaw:
     def fit(cls, errors: Mapping[int, Estimate], floor: float) -> "ErrorLaw":
         """Fit to errors by images per class. `floor` stands in for an error of 0, which has no logarithm."""
         terms = np.linalg.pinv(np.column_stack([np.ones(len(errors)), np.log(list(errors))]))
-        level, slope = (
-            derive(lambda rows, row=row: row @ np.log(np.maximum(rows, floor)), list(errors.values()))
-            for row in terms
-        )  # type: ignore[misc]
+        rows = np.log(np.maximum([[one.value, *one.draws] for one in errors.values()], floor))
+        level, slope = (Estimate(float(row[0]), row[1:]) for row in terms @ rows)
         return cls(level, slope)
 
     @classmethod

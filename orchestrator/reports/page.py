@@ -78,7 +78,7 @@ def write_page(findings: Findings, results: pd.DataFrame) -> None:
     """Write the page and its files, and remove the figures and tables that it no longer has."""
     plan, written = findings.plan, set[Place]()
     folder = plan.workspace.report
-    with matplotlib.rc_context(matplotlib.rcParamsDefault | RC), warnings.catch_warnings():  # type: ignore[arg-type]
+    with matplotlib.rc_context(matplotlib.rcParamsDefault | RC), warnings.catch_warnings():
         warnings.filterwarnings(
             "ignore", "Glyph"
         )  # a label in a script that the font lacks still shows on the page

@@ -125,5 +125,8 @@ def table_3(family: Family) -> tuple[str, object] | None:
 def table_4(family: Family) -> tuple[str, object] | None:
     if (rows := _rows(family)) is None or rows["Head model"].isna().all():
         return None
-    caption = "Δ is the relative change in error from the head model to head isolated. Below zero, the tail helped the head."
+    caption = (
+        "Δ is the relative change in error from the head model to head isolated. Below zero, the tail "
+        "helped the head."
+    )
     return caption, _beside(head_table(rows), head_table(published_rows()), SIZES, family)

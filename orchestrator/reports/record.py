@@ -44,7 +44,10 @@ def split_summary(findings: Findings) -> Iterator[Block]:
     options = ", ".join(
         f"{key} {as_text(value)}" for key, value in asdict(plan.study.split).items() if value is not None
     )
-    caption = f"Collection {plan.pool.id}, read as {plan.collection.read_as}; {len(plan.collection.excluded):,} images excluded. Split: {options}."
+    caption = (
+        f"Collection {plan.pool.id}, read as {plan.collection.read_as}; {len(plan.collection.excluded):,} "
+        f"images excluded. Split: {options}."
+    )
     yield Table(
         "split", "The split", caption, pd.DataFrame(rows, columns=["Part", "Images", "Classes", "Groups"])
     )

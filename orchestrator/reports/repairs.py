@@ -1,7 +1,7 @@
 """The remedies compared, on the trials that they share."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,10 @@ def remedy_comparisons(findings: Findings) -> Iterator[Block]:
             for name in ["none", *fitted]
         }
         draw, method = point.draw, point.settings.method
-        name = f"{point.point.experiment}, {METHODS[method]} on {len(draw.counts):,} classes and {sum(draw.counts):,} images"
+        name = (
+            f"{point.point.experiment}, {METHODS[method]} on {len(draw.counts):,} classes and "
+            f"{sum(draw.counts):,} images"
+        )
         yield Table(f"remedies-{number}", f"Remedies: {name}", _caption(variants, method), _table(variants))
         if (
             (paths := [name for name in ("logit_adjust", "tau_norm") if name in variants])
@@ -76,7 +79,7 @@ def _table(variants: dict[str, Pooled]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _trade(name: str, title: str, variants: dict[str, Pooled], paths: list[str]) -> Figure:
+def _trade(name: str, title: str, variants: dict[str, Pooled], paths: Sequence[str]) -> Figure:
     figure, (axes,) = panels(1, size=(5.8, 3.8))
     base = variants["none"]
     targets, in_head = base.first.targets, (base.first.ranks < (base.draw.head or 0))[base.first.targets]

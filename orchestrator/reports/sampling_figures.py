@@ -55,7 +55,10 @@ def figure_4(family: Family) -> tuple[str, object] | None:
     if not most_skewed:
         return None
     figure, grid = panels(len(most_skewed), across=2, size=(4.4, 4.2))
-    caption = "Each mark is the classes with that pair of accuracies; larger marks hold more. Above the diagonal, natural sampling did better."
+    caption = (
+        "Each mark is the classes with that pair of accuracies; larger marks hold more. Above the "
+        "diagonal, natural sampling did better."
+    )
     for axes, row in zip(grid, most_skewed.values(), strict=True):
         uniform = _uniformly(family, row.pooled)
         assert uniform
@@ -74,7 +77,7 @@ def figure_4(family: Family) -> tuple[str, object] | None:
             }
             axes.scatter(
                 *np.array(list(marks)).T, s=areas, alpha=0.6, linewidths=0.5, label=f"{part} classes", **look
-            )  # type: ignore[arg-type]
+            )
         axes.set(
             xlabel="Accuracy, uniform sampling (%)", ylabel="Accuracy, natural sampling (%)", aspect="equal"
         )

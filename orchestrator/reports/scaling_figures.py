@@ -33,7 +33,10 @@ def figure_1(findings: Findings) -> Iterator[Block]:
     counts = np.sort(findings.plan.pool.classes["images"].to_numpy())[::-1]
     ranks = np.arange(1, len(counts) + 1)
     whole.plot(ranks, counts, label="Images", **series(0) | {"markersize": 3, "linestyle": "none"})
-    caption = f"The collection has {counts.sum():,} images of {len(counts):,} classes, from {counts[0]:,} down to {counts[-1]:,}. "
+    caption = (
+        f"The collection has {counts.sum():,} images of {len(counts):,} classes, from {counts[0]:,} down to "
+        f"{counts[-1]:,}. "
+    )
     if law := fit_broken_law(counts):
         whole.plot(
             ranks, law.at(ranks), color="black", linestyle="--", linewidth=1.1, label="Broken power law"
@@ -111,7 +114,7 @@ def figure_2a(findings: Findings) -> Iterator[Block]:
             )
     axes.set(xlabel="Training images per class", ylabel="Test error (%)")
     log_axis(axes, "x", (images for _, images in sizes))
-    if min(min(line.get_ydata()) for line in axes.lines) > 0.5:  # type: ignore[arg-type,type-var,operator]
+    if min(min(line.get_ydata()) for line in axes.lines) > 0.5:
         axes.set_ylim(bottom=max(axes.dataLim.y0 * 0.85, 0.3), top=axes.dataLim.y1 * 1.15)
         log_axis(axes, "y")
     legend_below(figure)
@@ -155,5 +158,8 @@ def figure_2b(findings: Findings) -> Iterator[Block]:
             fontsize=8,
         )
         axes.set_axis_off()
-    caption = f"The most confident of the {len(wrong):,} mistakes that {run.cell} made on {len(run.rows):,} test images."
+    caption = (
+        f"The most confident of the {len(wrong):,} mistakes that {run.cell} made on {len(run.rows):,} test "
+        "images."
+    )
     yield Figure("figure-2b", title, caption, figure)

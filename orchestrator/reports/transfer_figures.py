@@ -32,7 +32,7 @@ def _histogram(axes: Axes, family: Family, whole: Pooled) -> None:
             "hatch": hatch,
             "linewidth": 0.6,
         }
-        axes.hist(errors, bins, weights=weights, histtype="stepfilled", label=f"{name}, joint model", **look)  # type: ignore[arg-type]
+        axes.hist(errors, bins, weights=weights, histtype="stepfilled", label=f"{name}, joint model", **look)
         axes.plot(errors.mean(), 1.0, transform=axes.get_xaxis_transform(), clip_on=False, **series(colour))
         if alone:
             errors = 100 - alone.by_class[np.isfinite(alone.by_class)]
@@ -80,7 +80,10 @@ def figure_5(family: Family) -> tuple[str, object] | None:
         xlim=(-3, 106),
         ylim=(-3, 106),
     )
-    caption = "(a) Numbers are images per head class. A line that rises to the right would mean that the head helps the tail. "
+    caption = (
+        "(a) Numbers are images per head class. A line that rises to the right would mean that the head "
+        "helps the tail. "
+    )
     if tails:
         _histogram(second[0], family, max(tails, key=lambda one: sum(one.draw.counts)))
         second[0].set_title(f"(b) {second[0].get_title()}", pad=10)
@@ -103,7 +106,8 @@ def figure_6(family: Family) -> tuple[str, object] | None:
     legend_below(figure, across=4)
     errors = ", ".join(f"{100 - one.mean():.1f}%" for one in tails)
     return (
-        f"Marks at the top are means: filled for the joint model, hollow for a part's own. Overall joint error: {errors}.",
+        "Marks at the top are means: filled for the joint model, hollow for a part's own. Overall "
+        f"joint error: {errors}.",
         figure,
     )
 

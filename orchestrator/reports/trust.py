@@ -92,9 +92,11 @@ def trust_blocks(findings: Findings, table: pd.DataFrame) -> Iterator[Block]:
         return
     run, trust, verdicts = findings.featured.best_run, findings.plan.study.trust, Counter(table["verdict"])
     summary = (
-        f"Of {len(table):,} classes, {verdicts[VERDICTS[0]]:,} are reliable, {verdicts[VERDICTS[1]]:,} are unreliable, and "
+        f"Of {len(table):,} classes, {verdicts[VERDICTS[0]]:,} are reliable, {verdicts[VERDICTS[1]]:,} "
+        "are unreliable, and "
         f"{verdicts[VERDICTS[2]]:,} have too little evidence, against {as_percent(trust.recall):g}% recall and "
-        f"{as_percent(trust.precision):g}% precision. The model is {run.cell} (trial {run.folder.id}): of those with the most "
+        f"{as_percent(trust.precision):g}% precision. The model is {run.cell} (trial {run.folder.id}): "
+        "of those with the most "
         "classes and images, the best on validation."
     )
     yield Text("Verdicts", [summary])

@@ -53,8 +53,8 @@ def _form_of_file(place: Place, source: Source) -> str:
     for form, names in TELLTALES.items():
         if place.name in names and all((place.parent / name).exists() for name in names):
             return form
-    form = ENDINGS.get(_ending(place.name))
-    if form is None:
+    form = ENDINGS.get(_ending(place.name), "")
+    if not form:
         endings = ", ".join(f".{ending}" for ending in ENDINGS)
         raise BadInput(
             f"{place} is no known form of collection. Use a folder or {endings}, or set collection.form."

@@ -150,7 +150,8 @@ class Fragile(torch.nn.Module):
         if len(targets) > 2 and not os.path.exists("{tmp_path}/mended"):
             with open("{tmp_path}/attempts", "a") as file:
                 file.write(self.how + " ")
-            raise {{"memory": torch.OutOfMemoryError("CUDA out of memory"), "bug": ValueError("a slip"), "disk": OSError("away")}}[self.how]
+            errors = {{"memory": torch.OutOfMemoryError("CUDA out of memory"), "bug": ValueError("a slip")}}
+            raise errors.get(self.how, OSError("away"))
         return torch.nn.functional.cross_entropy(scores, targets)
 """
     )
@@ -260,6 +261,9 @@ def test_a_trial_runs_in_plain_python(images, tmp_path):
 
     folder = trial(tmp_path, images)
     banned = ["ray", "pydantic", "mlflow", "optuna", "sklearn", "psutil"]
-    script = f"import runpy, sys; sys.modules.update(dict.fromkeys({banned})); runpy.run_module('trainables.trial', run_name='__main__')"
+    script = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({banned})); "
+        "runpy.run_module('trainables.trial', run_name='__main__')"
+    )
     subprocess.run([sys.executable, "-c", script, folder.place.url], check=True, capture_output=True)
     assert folder.result()["outcome"] == "complete"

@@ -209,7 +209,8 @@ def test_a_macaulay_export(tmp_path):
 
 def test_a_darwin_core_archive(tmp_path):
     files = {
-        "occurrence.txt": 'gbifID\tremarks\tspecies\trecordedBy\n2\t"open quote\tPica pica\tBo\n1\t\tParus major\tAnn\n',
+        "occurrence.txt": "gbifID\tremarks\tspecies\trecordedBy\n"
+        '2\t"open quote\tPica pica\tBo\n1\t\tParus major\tAnn\n',
         "multimedia.txt": "gbifID\ttype\tidentifier\n1\tStillImage\thttp://127.0.0.1/1\n2\tSound\tx\n2\tStillImage\thttp://127.0.0.1/2\n",
     }
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:

@@ -1,0 +1,77 @@
+"""`make docs`: the study file's reference and its JSON Schema, from the settings' own declarations."""
+
+import dataclasses
+import json
+import re
+import typing
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from search_spaces.keys import as_text, declared
+from search_spaces.settings import Settings
+from search_spaces.study import Header, Range, Search
+
+MARK = "<!-- The rest is written by `make docs`. -->\n"
+
+
+def _table(section: type, prefix: str = "") -> str:
+    rows = ["| Key | Default | Meaning |", "|---|---|---|"]
+    for key, field, types in declared(section, prefix):
+        if all(map(dataclasses.is_dataclass, types)) and key != "collection":
+            continue
+        default = "" if field.default in (dataclasses.MISSING, None, "") else f"`{as_text(field.default)}`"
+        words = [
+            f"`{word}`"
+            for one in types
+            if typing.get_origin(one) is typing.Literal
+            for word in typing.get_args(one)
+        ]
+        choices = f" One of {', '.join(words)}." if len(words) > 1 else ""
+        rows.append(f"| `{key}` | {default} | {field.metadata['description']}{choices} |")
+    return "\n".join(rows)
+
+
+def reference() -> str:
+    """Write the tables of keys."""
+    tables = {
+        "Keys of the whole study": _table(Header),
+        "Settings": _table(Settings),
+        "Keys of a search": _table(Search, "search.")
+        + _table(Range, "search.space.KEY.").partition("|---|---|---|")[2],
+    }
+    return "".join(f"\n## {title}\n\n{table}\n" for title, table in tables.items())
+
+
+def schema() -> str:
+    """Write the JSON Schema that editors read."""
+    header, settings, search = (TypeAdapter(one).json_schema() for one in (Header, Settings, Search))
+    definitions: dict[str, Any] = (
+        header["$defs"] | settings["$defs"] | search.pop("$defs") | {"Search": search}
+    )
+    search["properties"]["space"]["additionalProperties"] = {
+        "anyOf": [{"$ref": "#/$defs/Range"}, {"type": "array"}]
+    }
+    for one in definitions.values():
+        one["additionalProperties"] = False
+    mapping = {"type": "object", "patternProperties": {r"\.": {}}, "additionalProperties": False}
+    grid = {"type": "object", "description": "Dotted key to a list of values."}
+    own = {"grid": grid, "search": {"$ref": "#/$defs/Search"}, "seeds": header["properties"]["seeds"]}
+    experiment = mapping | {"type": ["object", "null"], "properties": settings["properties"] | own}
+    keys = header["properties"] | settings["properties"]
+    keys["collection"] = {"anyOf": [{"type": "string"}, keys["collection"]]}
+    keys["experiments"] = {"type": "object", "additionalProperties": experiment, "minProperties": 1}
+    definitions["Source"] |= mapping
+    whole = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Longtail study", **mapping}
+    text = json.dumps(
+        whole | {"required": ["collection", "experiments"], "properties": keys, "$defs": definitions},
+        indent=1,
+    )
+    return re.sub(r"\n {4,}", " ", text) + "\n"
+
+
+if __name__ == "__main__":
+    page = Path(__file__).parent / "study-file.md"
+    page.write_text(page.read_text().partition(MARK)[0] + MARK + reference())
+    page.with_name("study.schema.json").write_text(schema())

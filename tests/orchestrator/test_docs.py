@@ -1,0 +1,88 @@
+"""The study files, commands and code that the docs show, run as they stand."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+import orchestrator
+from docs import generate
+from tests.support import write_images
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# No download, and seconds in place of minutes.
+TINY = ["model={name: test_resnet, weights: random, image_size: 32}", "training.max_epochs=1", "seeds=[0]"]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+STUDIES = [text for page in PAGES for text in blocks(page, "yaml") if "experiments:" in text]
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    write_images(tmp_path / "photos", [44] * 5)
+    write_images(tmp_path / "held-out", [2] * 5, size=(40, 48))
+    (tmp_path / "my_loss.py").write_text(blocks(ROOT / "docs/study-file.md", "python")[0])
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_reference_and_the_schema_are_current():
+    assert (ROOT / "docs/study-file.md").read_text().endswith(generate.MARK + generate.reference())
+    assert (ROOT / "docs/study.schema.json").read_text() == generate.schema()
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(
+            {"collection": "x", "experiments": {"a": {"trainig": {}}}}, json.loads(generate.schema())
+        )
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("on_ray")
+def test_each_study_file_runs(home, monkeypatch):
+    monkeypatch.setattr("orchestrator.running._recorder", lambda plan: None)
+    for text in STUDIES:
+        jsonschema.validate(yaml.safe_load(text.replace("1e-3", "0.001")), json.loads(generate.schema()))
+        (home / "study.yaml").write_text(text.replace("s3://my-longtail/", ""))
+        outcome = orchestrator.run(orchestrator.load_study("study.yaml", overrides=TINY))
+        assert outcome.exit_status == 0 and len(outcome.results) and not outcome.short, text
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("on_ray")
+def test_each_local_command_runs(home, command):
+    pages = [ROOT / name for name in ("README.md", "docs/collections.md", "docs/commands.md")]
+    lines = [
+        line
+        for page in pages
+        for text in blocks(page, "sh")
+        for line in text.splitlines()
+        if line.startswith("longtail ")
+    ]
+    assert len(lines) == 9
+    for line in lines:
+        arguments = shlex.split(line, comments=True)[1:]
+        status, _, err = command(*arguments)
+        assert status == 0, f"{line}\n{err}"
+        if arguments[0] == "init":
+            study = yaml.safe_load((home / "study.yaml").read_text())
+            study |= {
+                "model": yaml.safe_load(TINY[0].partition("=")[2]),
+                "training": {"max_epochs": 1},
+                "seeds": [0],
+            }
+            (home / "study.yaml").write_text(json.dumps(study))
+    exec(blocks(pages[2], "python")[0], notebook := {})
+    assert notebook["outcome"].exit_status == 0 and len(notebook["table"]) == len(notebook["cells"])

@@ -1,0 +1,218 @@
+import html
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import binomtest
+
+from orchestrator.costs import estimate_costs
+from orchestrator.reports import forecast, paper_tables
+from orchestrator.reports.answers import four_answers
+from orchestrator.reports.findings import Findings
+from orchestrator.reports.intervals import Bootstrap
+from orchestrator.reports.laws import fit_broken_law
+from orchestrator.reports.measured import measure
+from orchestrator.reports.table_text import to_latex
+from orchestrator.reports.trust import class_table, share_interval
+from orchestrator.reports.writing import write_report
+from search_spaces.settings import Dataset
+from search_spaces.shapes import class_counts
+from search_spaces.study import Trust
+from tests.orchestrator.finished import begin, made_up
+from tests.support import table_of
+
+EVIL = "=<script>$\\frac{$"
+SIZES = {"shape": "head_tail", "classes": 40, "head_classes": 10, "tail_images": 2}
+SCALING = {"dataset": {"shape": "uniform", "classes": 40}, "grid": {"dataset.images": [2, 4, 8, 16]}}
+
+
+@pytest.fixture
+def listed(study, tmp_path):
+    """A study on a manifest of 40 classes, without images."""
+    labels = [EVIL, *(f"k{number:02}" for number in range(39))]
+    table = pd.DataFrame(
+        [(f"{n}/{i}.jpg", label) for n, label in enumerate(labels) for i in range(300 - n)],
+        columns=["image", "label"],
+    )
+    table.to_csv(tmp_path / "m.csv", index=False)
+    return lambda experiments, **keys: study(
+        experiments, collection="m.csv", split={"test": 100, "val": 2}, **keys
+    )
+
+
+def answers_of(plan):
+    return [
+        " ".join(getattr(block, "sentences", [])) for block in four_answers(Findings(plan, measure(plan)))
+    ]
+
+
+def test_the_papers_accuracies_give_its_delta_columns():
+    rows, delta = paper_tables.published_rows(), paper_tables.DELTA
+    tail, head = paper_tables.tail_table(rows), paper_tables.head_table(rows)
+    assert list(tail[delta].dropna().round(1)) == [-1.2, -4.5, -6.6, -0.4, -2.8, -8.5, -24.5, -7.8]
+    # The paper prints −24.6 for the first, which its own inputs do not give.
+    assert list(head[delta].round(1)) == [
+        -24.8,
+        -12.7,
+        -23.7,
+        35,
+        -44.6,
+        -32.5,
+        -7.5,
+        -15,
+        -12.8,
+        3.9,
+        -38.3,
+        -6.3,
+    ]
+    assert (
+        " ".join(head["Head / tail images"])
+        == "0.01 0.10 1.01 10.10 0.01 0.10 1.01 0.11 1.11 11.11 0.11 1.11"
+    )
+
+
+def test_the_broken_law_is_recovered():
+    law = fit_broken_law(
+        np.array(
+            class_counts(Dataset(shape="power_law", head_classes=100, top_images=10**6, min_images=1000))
+        )
+    )
+    assert (law.head, law.head_exponent, law.tail_exponent) == pytest.approx(
+        (100, -0.3472, -1.7135), rel=0.02
+    )
+
+
+def test_every_figure_and_table_is_drawn_whatever_the_names_and_text_stays_text(listed, tmp_path):
+    law = {"shape": "power_law", "head_classes": 10, "top_images": 16, "min_images": 2}
+    experiments = {
+        EVIL: {
+            "dataset": {"shape": "uniform"},
+            "grid": {"dataset.classes": [10, 40], "dataset.images": [2, 10, 20]},
+        },
+        "b": {
+            "dataset": SIZES,
+            "grid": {"dataset.head_images": [10, 20], "training.sampling": ["natural", "uniform"]},
+        },
+        "c": {"dataset": law, "grid": {"dataset.train_on": ["all", "head", "tail"]}},
+        "d": {"dataset": SIZES | {"head_images": 20, "validate_on": "head"}},
+    }
+    plan = made_up(listed(experiments, name=EVIL, workspace="w"), lambda counts: 0.8 * counts**-0.5)
+    results, report = write_report(plan), tmp_path / "w/report"
+    page = (report / "index.html").read_text()
+    for name in ("1", "2a", *"345678"):
+        assert f'id="figure-{name}"' in page and all(
+            (report / f"figures/figure-{name}.{kind}").exists() for kind in ("png", "pdf")
+        )
+    assert all(
+        (report / f"tables/table-{number}.{kind}").exists() for number in "1234" for kind in ("csv", "tex")
+    )
+    assert (
+        page.count("<script>") == 1
+        and html.escape(EVIL) in page
+        and not re.search(r'(src|href)="(https?:)?//', page)
+    )
+    assert not any(re.search(r'(^|,)"?=', file.read_text(), re.MULTILINE) for file in report.rglob("*.csv"))
+    assert list(results["accuracy"]) == pytest.approx(
+        [plan.results[id]["accuracy"] for id in results["trial"]]
+    )
+
+    best, classes, images, head = answers_of(plan)
+    low, high = map(float, re.search(r"\(([\d.]+) to ([\d.]+)\)", images).groups())
+    assert "With 20 training images in each of 10 classes" in best and low < 10**0.5 < high
+    assert (
+        "not distinguishable" in classes
+        and "changes by +0.0 points (+0.0 to +0.0): not distinguishable" in head
+    )
+
+
+def test_a_report_of_nothing_says_what_each_figure_needs(study, tmp_path):
+    assert write_report(begin(study({"a": {}}))).empty
+    page = (tmp_path / "runs/study/report/index.html").read_text()
+    assert "0 of 1 cells have finished" in page and "It needs head_tail fine-tunes" in page
+
+
+def test_published_numbers_stand_only_beside_the_papers_sizes():
+    family, theirs = type("Family", (), {"method": "finetune"}), paper_tables.published_rows()
+    ours = theirs[:2].assign(Overall=1.0, **{"Tail classes": [990, 5]})
+    beside = paper_tables._beside(ours, theirs, paper_tables.SIZES, family)
+    assert beside["Overall, published on eBird"].tolist() == pytest.approx([33.2, np.nan], nan_ok=True)
+
+
+def test_a_forecast_finds_the_curve_and_spends_the_budget_on_the_rarest(listed):
+    plan = made_up(listed({"s": SCALING}, collect={"budget": 10}), lambda counts: 0.8 * counts**-0.5)
+    findings = Findings(plan, measure(plan))
+    fitted = forecast.fit_forecast(findings)
+    low, high = fitted.accuracy(40).interval
+    assert fitted.withheld is None and low < 100 - 80 / 40**0.5 < high < low + 4
+    table = forecast.collect_table(findings, fitted)
+    assert dict(zip(table["label"], table["add"], strict=True)) == {"k38": 4, "k37": 3, "k36": 2, "k35": 1}
+    assert forecast.level_up(np.array([9, 1, 3]), 5).tolist() == [0, 4, 1]
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (lambda n: np.where(n < 16, 0.8 * n**-0.5, 0.5), "back-test missed"),
+        (lambda n: 0.3 + 0 * n, "not distinguishable"),
+    ],
+)
+def test_a_forecast_is_withheld_when_the_curve_does_not_hold(listed, error, reason):
+    plan = made_up(listed({"s": SCALING}), error)
+    findings = Findings(plan, measure(plan))
+    fitted = forecast.fit_forecast(findings)
+    assert reason in fitted.withheld and forecast.collect_table(findings, fitted).empty
+
+
+def test_time_is_estimated_once_there_are_timings(listed):
+    assert estimate_costs(begin(listed({"s": SCALING}), True)).timed == 0
+    made_up(listed({"s": SCALING}), lambda counts: 0 * counts)
+    costs = estimate_costs(begin(listed({"s": SCALING | {"grid": {"dataset.images": [16, 32]}}}), True))
+    assert (costs.trials, costs.images_per_epoch, costs.seconds) == (1, 1280, 120)
+
+
+def estimate(groups, right, seeds=(0,)):
+    table = table_of({"a": groups}).assign(split="test")
+    return Bootstrap(table).accuracy(np.arange(len(table)), right, np.ones(len(table)), seeds)
+
+
+def test_intervals_are_by_group_and_seed_and_differences_are_paired():
+    right = np.arange(400) < 200
+    by_image, by_group = (
+        estimate(groups, [right]) for groups in ({"": 400}, {f"g{n:02}": 20 for n in range(20)})
+    )
+    assert by_image.interval == pytest.approx((45.1, 54.9), abs=0.5) and np.ptp(by_group.interval) > 40
+    assert np.ptp(estimate({"": 400}, [np.arange(400) < n for n in (100, 200, 300)], (0, 1, 2)).interval) > 30
+    assert (estimate({"": 400}, [np.arange(400) < 208]) - by_image).differs_from(0)
+
+
+def test_little_evidence_never_looks_certain():
+    assert estimate({"": 15}, [np.ones(15, bool)]).interval == pytest.approx((78.2, 100), abs=1.5)
+    assert estimate({"site": 90}, [np.arange(90) < 60]).text() == "66.7 (too few test groups for an interval)"
+
+
+@pytest.mark.parametrize("hits", [0, 12, 20])
+def test_a_class_interval_is_clopper_and_pearsons_without_groups(hits):
+    found = share_interval(np.arange(20), np.arange(20) < hits, np.ones(20), (1, 1), np.random.default_rng(0))
+    assert found == pytest.approx(
+        (5 * hits, *(100 * end for end in binomtest(hits, 20).proportion_ci())), abs=1.5
+    )
+
+
+def test_precision_is_at_the_collections_frequencies():
+    # A tenth of the common class is taken for the rare one, which is 9 times rarer: 10 true for 9 false.
+    targets = np.repeat([0, 1, 2], [200, 200, 2])
+    predicted = np.where(np.arange(402) < 20, 1, targets)
+    table = class_table(
+        targets, predicted, np.arange(402), np.array([900, 100, 100, 1]), Trust(recall=0.8, precision=80)
+    )
+    assert list(table["precision"][:2]) == pytest.approx([100, 100 * 100 / 190]) and np.isnan(
+        table["recall"][3]
+    )
+    assert list(table["verdict"]) == ["reliable", "unreliable", "too little evidence", "too little evidence"]
+
+
+def test_latex_keeps_text_as_text():
+    assert r"a\_b \textbackslash{}input\{x\} 5\% & 1,200 & $-$0.5 \\" in to_latex(
+        pd.DataFrame([(r"a_b \input{x} 5%", 1200, -0.5)], columns=list("abc"))
+    )
