@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
+
+from orchestrator.reaper import reaping
 from search_spaces.errors import BadInput
 
 PACKAGES = ("orchestrator", "search_spaces", "storage", "trainables")
@@ -101,6 +104,7 @@ def _start(stack: ExitStack) -> None:
     stack.enter_context(environment({"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{port}"}))
     # Else Ray makes a token of its own, leaves it in the home folder, and says so past our log.
     stack.enter_context(environment({"RAY_AUTH_TOKEN": secrets.token_hex()}))
+    before = set(psutil.Process().children(recursive=True))
     with without_cloud_lookup():
         ray.init(
             "local",
@@ -111,6 +115,8 @@ def _start(stack: ExitStack) -> None:
             log_to_driver=False,
             configure_logging=False,
         )
+    stack.enter_context(reaping([*set(psutil.Process().children(recursive=True)) - before]))
+    stack.callback(ray.shutdown)  # before the reaper has anything to do
 
 
 def join(address: str) -> None:

@@ -1,10 +1,16 @@
 """Ray Tune runs the agenda: one reused actor for each slot, and a Ray Train driver for each larger trial."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import ray
 from ray import tune
 from ray.tune.search import Searcher
+from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
+from ray.util.state import list_placement_groups
+from ray.util.state.exception import RayStateApiException
 
 from orchestrator.agenda import Agenda
 from orchestrator.cluster import ON_HEAD
@@ -82,10 +88,31 @@ def _resources(config: dict[str, Job]) -> tune.PlacementGroupFactory:
     return tune.PlacementGroupFactory([ON_HEAD if job.workers > 1 else job.resources])
 
 
+@contextmanager
+def _leaving_nothing() -> Iterator[None]:
+    """An interrupted Tuner leaves its trials running, which matters if this Ray outlives the run."""
+    before, job = set(placement_group_table()), ray.get_runtime_context().get_job_id()
+    try:
+        yield
+    except BaseException:
+        with suppress(RayStateApiException, ConnectionError):  # a Ray without its dashboard cannot tell
+            for group in list_placement_groups(
+                filters=[("creator_job_id", "=", job)], timeout=5, raise_on_missing_output=False
+            ):
+                if group.placement_group_id not in before:
+                    remove_placement_group(
+                        PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group.placement_group_id)))
+                    )
+        raise
+
+
 def run_agenda(agenda: Agenda) -> None:
     """Run trials until none is left. The two kinds take turns: an idle actor would hold a slot that Train needs."""
     while kinds := [several for several in (True, False) if agenda.has_work(several)]:
-        with tempfile.TemporaryDirectory(prefix="longtail-tune-", ignore_cleanup_errors=True) as scratch:
+        with (
+            tempfile.TemporaryDirectory(prefix="longtail-tune-", ignore_cleanup_errors=True) as scratch,
+            _leaving_nothing(),
+        ):
             tune.Tuner(
                 tune.with_resources(TrialActor, _resources),
                 tune_config=tune.TuneConfig(

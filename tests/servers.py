@@ -159,7 +159,7 @@ def two_nodes():
             "object_store_memory": 128 << 20,
         }
         head |= {"dashboard_agent_listen_port": free_port(), "_system_config": prompt}
-        with without_cloud_lookup("StateHead,JobHead"):
+        with without_cloud_lookup("StateHead,JobHead,NodeHead"):
             cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             yield TwoNodes(cluster, f"http://127.0.0.1:{port}")

@@ -15,7 +15,7 @@ from torch import Tensor
 TOLERANCE = 1e-5  # a class is done when a full step would gain less than this share of its objective
 MAX_STEPS = 200
 MAX_PASSES = 250
-EXACT_WORTH_PASSES = 12
+EXACT_WORTH_PASSES = 3
 KERNEL_IMAGES = 6000
 BLOCK_VALUES = {"cpu": 1 << 23, "cuda": 1 << 27}  # in each working array, whatever the features' size
 

@@ -30,8 +30,12 @@ def read_export(sheet: pd.DataFrame, place: Place, source: Source) -> Reading:
     groups = first("group", "recordist")
     if not (numbers and labels):
         raise BadInput(f"{place} is not a Macaulay Library export: it needs ML Catalog Number and a species.")
+    notes = []
     if "format" in headers:
-        sheet = sheet[sheet[headers["format"]].str.strip().str.lower() == "photo"]
+        formats = sheet[headers["format"]].str.strip()
+        sheet = sheet[formats.str.lower() == "photo"]
+        others = formats[~formats.str.lower().isin(["photo", ""])].value_counts()
+        notes = [f"{count:,} rows of the format {name!r} are left out." for name, count in others.items()]
     label = sheet[labels[0]].str.strip()
     for fallback in labels[1:]:
         label = label.where(label != "", sheet[fallback].str.strip())
@@ -42,9 +46,9 @@ def read_export(sheet: pd.DataFrame, place: Place, source: Source) -> Reading:
     columns = {"image": numbers[0], "label": ", else ".join(labels)} | (
         {"group": groups[0]} if groups else {}
     )
-    return Reading(table, root, "a Macaulay Library export", columns)
+    return Reading(table, root, "a Macaulay Library export", columns, tuple(notes))
 
 
 def _number(name: str) -> str:
-    match = re.match(r"(?i)\s*(?:ML)?(\d+)(?!\w)", name)
+    match = re.match(r"(?i)\s*(?:ML)?(\d+)(?!\w|[.,]\d+E)", name)
     return match[1] if match else name

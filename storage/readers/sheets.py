@@ -61,9 +61,11 @@ def _parquet(place: Place) -> pd.DataFrame:
 
 def _json_lines(place: Place) -> pd.DataFrame:
     rows = []
-    for number, line in enumerate(decode_text(read_within_limit(place, header=0), place).split("\n"), 1):
+    for number, line in enumerate(
+        io.StringIO(decode_text(read_within_limit(place, header=0), place), newline=None), 1
+    ):
         try:
-            row = json.loads(line, parse_int=str, parse_float=str) if line.strip() else {}
+            row = json.loads(line) if line.strip() else {}
             rows.append({key: as_text(value) for key, value in row.items()})
         except (ValueError, AttributeError):
             raise BadInput(f"{place}, line {number}: each line must be one JSON object.") from None

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.ray
 
 def test_a_search_survives_ctrl_c_sigterm_and_a_kill_and_then_grows(study, command, tmp_path):
     search = {"trials": 6, "space": {"training.lr": {"low": 1e-5, "high": 0.1, "log": True}}}
-    file = study({"rate": {"training": {"max_epochs": 40, "patience": None}, "search": search}})
+    file = study({"rate": {"training": {"max_epochs": 20, "patience": None}, "search": search}})
     workspace, log = tmp_path / "runs/study", tmp_path / "log"
 
     def histories():
@@ -35,7 +35,7 @@ def test_a_search_survives_ctrl_c_sigterm_and_a_kill_and_then_grows(study, comma
             else:
                 run.send_signal(number)
             assert run.wait(60) == status, log.read_text()
-            wait_for(lambda: not alive(started), 60)  # noqa: B023
+            wait_for(lambda: not alive(started), 30)  # noqa: B023
             assert (workspace / "lock.json").exists() == (number == signal.SIGKILL)
         finally:
             kill_family(run)

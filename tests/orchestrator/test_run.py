@@ -184,6 +184,21 @@ def test_max_hours_stops_at_a_checkpoint_and_exits_3(study, command, tmp_path, m
     assert status == 3 and "Report:" in out and checkpoints and not results_files(tmp_path / "runs/study")
 
 
+def test_an_interrupted_run_frees_a_ray_that_outlives_it(study, monkeypatch):
+    import ray
+
+    def interrupt(board, id):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("orchestrator.progress.Board.started", interrupt)
+    monkeypatch.setattr("orchestrator.running._recorder", lambda plan: None)
+    with pytest.raises(KeyboardInterrupt):
+        orchestrator.run(
+            study({"endless": {"training": {"max_epochs": 10**6, "patience": None}}}, dataset=UNIFORM)
+        )
+    assert wait_for(lambda: ray.available_resources().get("CPU") == 2, 30)
+
+
 def test_each_grid_point_searches_and_the_winner_runs_at_the_other_seeds(study, tmp_path):
     search = {"trials": 9, "space": {"training.optimizer": ["sgd", "adamw"], "model.image_size": [24, 32]}}
     file = study({"s": {"grid": {"dataset.images": [3, 7]}, "search": search}}, dataset=UNIFORM, seeds=[0, 1])

@@ -207,6 +207,11 @@ def test_a_macaulay_export(tmp_path):
     assert rows(tmp_path / "ml.csv") == [["13.jpg", "Wren", "Bo"], ["media/ML11.png", "Junco", "Ann"]]
 
 
+def test_a_site_is_one_group_however_its_number_was_stored(tmp_path):
+    lines = '{"image": "a", "label": "x", "site": 12}\r{"image": "b", "label": "x", "site": 12.0}\r'
+    assert rows(write(tmp_path, {"m.jsonl": lines}) / "m.jsonl") == [["a", "x", "12"], ["b", "x", "12"]]
+
+
 def test_a_darwin_core_archive(tmp_path):
     files = {
         "occurrence.txt": "gbifID\tremarks\tspecies\trecordedBy\n"
