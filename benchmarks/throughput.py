@@ -19,7 +19,6 @@ from benchmarks.trials import make_trial
 from search_spaces.settings import Dataset, Model, Settings, Training
 from search_spaces.study import Split
 from trainables.finetune import FineTune
-from trainables.step import Stepper
 from trainables.worker import Worker
 
 SIZE, BATCH = (1024, 768), 32
@@ -119,9 +118,9 @@ def on_gpu(scratch: Path, collection: Path | None) -> None:
 
     def rates(training: Training, graphs: bool) -> tuple[float, float, float]:
         trial = FineTune(
-            make_trial(scratch / "gpu-workspace", images, replace(settings, training=training), SPLIT), worker
+            make_trial(scratch / "gpu-workspace", images, replace(settings, training=training), SPLIT),
+            replace(worker, cuda_graphs=graphs),
         )
-        trial.stepper = Stepper(trial.spec, trial.model, trial.stepper.objective.loss, worker, graphs)
         pieces = trial.pieces(1)
         losses = [trial.train(1, pieces)]
         fed = _rate(
@@ -136,26 +135,15 @@ def on_gpu(scratch: Path, collection: Path | None) -> None:
         )
         return fed, _rate(lambda: trial.train(6, ready), classes * each), losses[-1]
 
-    ours, ceiling, loss = rates(Training(), graphs=True)
     where = f"{torch.cuda.get_device_name()}, {worker.threads} cores"
-    details = (
-        f"{ours:,.0f} against {theirs:,.0f} images a second; {where}; training loss {loss:.2f} in epoch 5"
-    )
-    report("Inception-v3, times the rate of torchvision's fp32 loop", ours / theirs, 2, details)
-    report(
-        "Inception-v3, as a share of our rate with no input",
-        ours / ceiling,
-        0.85,
-        f"{ceiling:,.0f} with no input",
-    )
     for name, training, graphs in (
-        ("no CUDA graph", Training(), False),
-        ("precision: fp32", Training(precision="fp32"), True),
+        ("as by default", Training(), False),
+        ("with --cuda-graphs", Training(), True),
+        ("with --cuda-graphs in fp32", Training(precision="fp32"), True),
     ):
-        other, _, loss = rates(training, graphs)
+        ours, ceiling, loss = rates(training, graphs)
+        details = f"{ours:,.0f} against {theirs:,.0f} images a second; {where}; loss {loss:.2f} in epoch 5"
+        report(f"Inception-v3 {name}, times the rate of torchvision's fp32 loop", ours / theirs, 2, details)
         report(
-            f"Inception-v3, times our rate with {name}",
-            ours / other,
-            None,
-            f"{other:,.0f} images a second; loss {loss:.2f}",
+            "  as a share of its rate with no input", ours / ceiling, 0.85, f"{ceiling:,.0f} with no input"
         )

@@ -106,7 +106,9 @@ class Agenda:
         self.plan.write_inputs(cell)
         self.running[wanted.id] = wanted
         self.board.submitted(cell)
-        return Job(folder, limits, wanted.workers, self.capacity.resources(wanted.workers))
+        return Job(
+            folder, limits, wanted.workers, self.capacity.resources(wanted.workers), self.capacity.cuda_graphs
+        )
 
     def _limits(self, wanted: _Wanted) -> Limits:
         search, results = wanted.search, self.plan.results

@@ -37,6 +37,7 @@ def run(
     max_gpus: int | None = None,
     trials_per_gpu: int = 1,
     device: str = "auto",
+    cuda_graphs: bool = False,
 ) -> Outcome:
     """Run what is missing and write the report. If this process has called `ray.init`, that Ray is used."""
     if (
@@ -48,7 +49,9 @@ def run(
         raise BadInput(
             "device is auto, gpu or cpu; trials_per_gpu is at least 1; max_gpus and max_hours at least 0."
         )
-    return run_study(_loaded(study), address, max_hours, Spending(max_gpus, trials_per_gpu, device))
+    return run_study(
+        _loaded(study), address, max_hours, Spending(max_gpus, trials_per_gpu, device, cuda_graphs)
+    )
 
 
 def results(study: StudyLike) -> pd.DataFrame:

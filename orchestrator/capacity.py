@@ -15,11 +15,12 @@ UNKNOWN_GPUS = 8
 
 @dataclass(frozen=True)
 class Spending:
-    """The limits that the user set."""
+    """How the user wants GPUs used."""
 
     max_gpus: int | None = None
     trials_per_gpu: int = 1
     device: str = "auto"
+    cuda_graphs: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Capacity:
     gpus: float
     most_workers: int
     gpus_to_come: bool = False
+    cuda_graphs: bool = False
 
     def resources(self, workers: int = 1) -> dict[str, float]:
         """Return what each of a trial's workers asks for. Workers of one trial never share a GPU."""
@@ -72,7 +74,7 @@ def decide(
     if gpus:
         # No CPUs are asked for: a GPU's share of its node's cores comes with it.
         share = spending.trials_per_gpu
-        return Capacity(gpus * share, 0, math.floor(1e4 / share) / 1e4, gpus, gpus_to_come=up == 0)
+        return Capacity(gpus * share, 0, math.floor(1e4 / share) / 1e4, gpus, up == 0, spending.cuda_graphs)
     sizes = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
     if not sizes:
         raise BadInput(

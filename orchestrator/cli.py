@@ -152,6 +152,10 @@ def run(
     device: Annotated[
         Device, Option(help="gpu waits for GPUs even if none is known to be coming.")
     ] = Device.auto,
+    cuda_graphs: Annotated[
+        bool,
+        Option("--cuda-graphs", help="Replay one-GPU steps as CUDA graphs. Check with `make gpu` first."),
+    ] = False,
 ) -> None:
     """Run what is missing, then write the report."""
     from orchestrator.loading import load_study
@@ -161,7 +165,9 @@ def run(
     from orchestrator.commands.outcome import show_outcome
     from orchestrator.running import run_study
 
-    outcome = run_study(loaded, address, max_hours, Spending(max_gpus, trials_per_gpu, device.value))
+    outcome = run_study(
+        loaded, address, max_hours, Spending(max_gpus, trials_per_gpu, device.value, cuda_graphs)
+    )
     show_outcome(outcome)
     raise typer.Exit(outcome.exit_status)
 

@@ -21,6 +21,7 @@ class Job:
     limits: Limits
     workers: int
     resources: dict[str, float]
+    cuda_graphs: bool
 
 
 def explain(error: BaseException) -> str:

@@ -47,7 +47,7 @@ def make_remedies(folder: TrialFolder, names: Sequence[str], resources: dict[str
     fit_remedies(folder, names, _worker(resources))
 
 
-def _worker(resources: dict[str, float], device: Any = None, **place: int) -> "Worker":
+def _worker(resources: dict[str, float], device: Any = None, **place: Any) -> "Worker":
     """Match threads to what Ray granted: the CPUs asked for, or a GPU's share of its node's."""
     import torch
 
@@ -80,7 +80,7 @@ def run_job(job: Job) -> dict[str, Any]:
             from trainables.trial import run_trial
 
             with _recording_failure(job.folder):
-                run_trial(job.folder, _worker(job.resources), job.limits)
+                run_trial(job.folder, _worker(job.resources, cuda_graphs=job.cuda_graphs), job.limits)
     except Exception as error:
         if job.workers == 1 and "CUDA error" in str(error):
             raise  # the process's GPU context is spoilt, and Tune must not give it another trial

@@ -81,16 +81,15 @@ def _as_it_is(piece: Piece) -> Piece:
 
 def load_pieces(pieces: TrainingPieces, orders: Iterable[Order], worker: Worker) -> Iterator[Piece]:
     """Yield pieces in order. Beside a GPU, other processes make them ahead, across the ends of epochs."""
-    helpers = max(1, worker.threads - 1) if worker.device.type == "cuda" else 0
-    if not helpers:
+    if not worker.loaders:
         return (pieces[order] for order in orders)
     loader = DataLoader(
         pieces,
         batch_size=None,
         sampler=orders,
         collate_fn=_as_it_is,  # type: ignore[arg-type]
-        num_workers=helpers,
-        pin_memory=True,
+        num_workers=worker.loaders,
+        pin_memory=worker.device.type == "cuda",
         multiprocessing_context="fork" if hasattr(os, "fork") else None,
     )
     return iter(loader)

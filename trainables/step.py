@@ -54,9 +54,7 @@ def build_optimizer(parameters: list[nn.Parameter], training: Training) -> torch
 class Stepper:
     """Holds a model in training, and updates it batch by batch."""
 
-    def __init__(
-        self, spec: TrialSpec, model: nn.Module, loss: nn.Module, worker: Worker, graphs: bool = True
-    ) -> None:
+    def __init__(self, spec: TrialSpec, model: nn.Module, loss: nn.Module, worker: Worker) -> None:
         cuda, training = worker.device.type == "cuda", spec.training
         bf16 = (
             cuda and training.precision == "auto" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -70,7 +68,9 @@ class Stepper:
         if torch.distributed.is_initialized():
             self._shared = DistributedDataParallel(self.objective, broadcast_buffers=False)
         # A user's loss may keep state in Python, which a replayed graph would not see.
-        self._wants_graph = graphs and cuda and not self._shared and not isinstance(training.loss, OwnLoss)
+        self._wants_graph = (
+            worker.cuda_graphs and cuda and not self._shared and not isinstance(training.loss, OwnLoss)
+        )
         self._graph: _Graph | None = None
         self._generator = (
             torch.cuda.default_generators[worker.device.index or 0] if cuda else torch.default_generator

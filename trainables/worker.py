@@ -25,6 +25,12 @@ class Worker:
     threads: int = field(default_factory=torch.get_num_threads)
     rank: int = 0
     world_size: int = 1
+    cuda_graphs: bool = False
+
+    @property
+    def loaders(self) -> int:
+        """Count the processes that prepare images. On a CPU they would only take cores from training."""
+        return max(1, self.threads - 1) if self.device.type == "cuda" else 0
 
     def prepare(self, reduced_precision: bool = False) -> None:
         """Set torch's process-wide switches, which an earlier trial in this process may have left otherwise."""

@@ -50,7 +50,7 @@ def export_model(study: Study, trial: str, output: str, remedy: str | None, regi
     (folder / "README.md").write(render("model_card.md.j2", **values))
     _write_mlflow_files(folder, run)
     show(
-        f"Exported {run.cell} (trial {run.folder.id}, remedy {run.remedy}, test accuracy "
+        f"Exported {run.cell.point.experiment} (trial {run.folder.id}, remedy {run.remedy}, test accuracy "
         f"{run.value('accuracy'):.1f}%) to {output}"
     )
     if register:

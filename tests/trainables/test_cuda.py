@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from search_spaces.trials import Limits
 from tests.support import trial
 from trainables.finetune import FineTune
 from trainables.remedies import fit_remedies
-from trainables.step import Stepper
 from trainables.svm_solver import penalty_path
 from trainables.trial import run_trial
 from trainables.worker import Worker
@@ -27,8 +27,7 @@ def gpu():
 
 
 def one_epoch(folder, worker, graphs=True):
-    tune = FineTune(folder, worker)
-    tune.stepper = Stepper(tune.spec, tune.model, tune.stepper.objective.loss, worker, graphs)
+    tune = FineTune(folder, replace(worker, cuda_graphs=graphs))
     loss = tune.train(1, tune.pieces(1))
     return loss, {key: value.cpu() for key, value in tune.model.state_dict().items()}, tune
 

@@ -110,6 +110,13 @@ def test_a_trial_cut_off_at_every_epoch_ends_as_one_left_alone(tmp_path, images,
     assert cut.history() == alone.history() and np.array_equal(cut.scores()["test"], alone.scores()["test"])
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_loader_processes_of_a_gpu_give_the_same_result(tmp_path, images, monkeypatch):
+    expected = finished(tmp_path / "a", images).scores()["test"]
+    monkeypatch.setattr(Worker, "loaders", 2)
+    assert np.array_equal(finished(tmp_path / "b", images).scores()["test"], expected)
+
+
 def test_a_deadline_leaves_no_result(tmp_path, images):
     run_trial(folder := trial(tmp_path, images), CPU, Limits(deadline=0))
     assert folder.result() is None
