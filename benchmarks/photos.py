@@ -40,7 +40,7 @@ def write_photos(folder: Path, classes: int, images: int, size: tuple[int, int])
 
 
 def write_ebird_manifest(file: Path, scale: float = 1.0) -> Path:
-    """List 3 million images of 2,500 species, enough for the `tails` template; or a share of each species."""
+    """List 4 million images of 2,500 species, enough for the `tails` template; or a share of each species."""
     ranks, rng = np.arange(1, 2501), np.random.default_rng(0)
     counts = np.where(ranks <= 100, 13_000 * ranks**-0.04, 10_800 * (ranks / 100) ** -1.18) + 135
     labels = np.repeat(ranks, np.round(counts * scale).astype(int))

@@ -13,7 +13,7 @@ from storage.collection import load_collection
 
 
 def planning(scratch: Path, collection: Path | None) -> None:
-    """Plan the `tails` template on 3 million rows, and on a tenth of them."""
+    """Plan the `tails` template on 4 million rows, and on a tenth of them."""
     manifest, study, runs = scratch / "ebird.csv", scratch / "tails.yaml", []
     study.unlink(missing_ok=True)
     for scale in (0.1, 1.0):

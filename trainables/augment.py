@@ -45,18 +45,19 @@ class Colour(torch.nn.Module):
 
     scale: torch.Tensor
     shift: torch.Tensor
-    luma: torch.Tensor
 
     def __init__(self, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
         super().__init__()
-        self.register_buffer("scale", 1 / (255 * torch.tensor(std)), persistent=False)
-        self.register_buffer("shift", -torch.tensor(mean) / torch.tensor(std), persistent=False)
-        self.register_buffer("luma", torch.tensor(LUMA), persistent=False)
+        centre, spread = (torch.tensor(values)[:, None, None] for values in (mean, std))
+        self.register_buffer("scale", 1 / (255 * spread), persistent=False)
+        self.register_buffer("shift", -centre / spread, persistent=False)
 
     def forward(self, pixels: torch.Tensor, colour: torch.Tensor | None = None) -> torch.Tensor:
-        values = pixels.float()
+        # Whole planes, since arithmetic along an axis of three values is several times slower.
+        values = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
         if colour is not None:
             brightness, saturation = colour[:, 0, None, None, None], colour[:, 1, None, None, None]
-            grey = (values * self.luma).sum(dim=3, keepdim=True)
-            values = values.mul_(saturation).add_(grey * (1 - saturation) + 255 * brightness).clamp_(0, 255)
-        return values.mul_(self.scale).add_(self.shift).permute(0, 3, 1, 2)
+            red, green, blue = values.split(1, dim=1)
+            grey = (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
+            values.mul_(saturation).add_(grey.mul_(1 - saturation).add_(255 * brightness)).clamp_(0, 255)
+        return values.mul_(self.scale).add_(self.shift).contiguous(memory_format=torch.channels_last)

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -64,15 +64,29 @@ class TrainingPieces(Dataset[Piece]):
         self.spec, self.images, self.targets = spec, images, targets
 
     def __getitem__(self, order: Order) -> Piece:
+        return self.make(order, map)
+
+    def make(self, order: Order, each: Callable[..., Iterator[tuple[float, float]]]) -> Piece:
+        """Make a piece, with `each` to map over its images."""
         size, augment = self.spec.model.image_size, self.spec.training.augment
-        pixels, colour = np.empty((len(order.rows), size, size, 3), np.uint8), []
-        for place, row in enumerate(order.rows):
+        pixels = np.empty((len(order.rows), size, size, 3), np.uint8)
+
+        def fill(place: int) -> tuple[float, float]:
             rng = random.Random(f"{self.spec.seed} {order.epoch} {order.start + place}")
-            pixels[place] = np.asarray(random_crop(decode(self.images[row]), size, augment, rng))
-            colour.append(random_colour(augment, rng))
-        return Piece(
-            torch.from_numpy(pixels), torch.tensor(colour), torch.tensor(self.targets[order.rows]), order
-        )
+            pixels[place] = np.asarray(
+                random_crop(decode(self.images[order.rows[place]]), size, augment, rng)
+            )
+            return random_colour(augment, rng)
+
+        colour = torch.tensor(list(each(fill, range(len(pixels)))))
+        return Piece(torch.from_numpy(pixels), colour, torch.tensor(self.targets[order.rows]), order)
+
+
+def _on_all_threads(pieces: TrainingPieces, orders: Iterable[Order], threads: int) -> Iterator[Piece]:
+    """Make each piece with all the cores that training has, which would otherwise wait for one."""
+    with ThreadPoolExecutor(threads) as pool:
+        for order in orders:
+            yield pieces.make(order, pool.map if threads > 1 else map)
 
 
 def _as_it_is(piece: Piece) -> Piece:
@@ -82,7 +96,7 @@ def _as_it_is(piece: Piece) -> Piece:
 def load_pieces(pieces: TrainingPieces, orders: Iterable[Order], worker: Worker) -> Iterator[Piece]:
     """Yield pieces in order. Beside a GPU, other processes make them ahead, across the ends of epochs."""
     if not worker.loaders:
-        return (pieces[order] for order in orders)
+        return _on_all_threads(pieces, orders, worker.threads)
     loader = DataLoader(
         pieces,
         batch_size=None,
