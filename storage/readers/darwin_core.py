@@ -10,6 +10,7 @@ from search_spaces.errors import BadInput
 from search_spaces.study import Source
 from storage.files import Place, decode_text
 from storage.readers.reading import Reading, check_rows, read_within_limit
+from storage.readers.sheets import only_pictures
 
 
 def read_darwin_core(place: Place, source: Source) -> Reading:
@@ -24,16 +25,18 @@ def read_darwin_core(place: Place, source: Source) -> Reading:
     for role, header in [("id", "gbifID"), ("image", "gbifID"), *columns.items()]:
         if header not in (media if role == "image" else occurrences):
             raise BadInput(
-                f"{place}: {'multimedia' if role == 'image' else 'occurrence'}.txt has no column {header}."
+                f"{place}: {'multimedia' if role == 'image' else 'occurrence'}.txt has no column {header}. "
+                "It must be as GBIF writes it: tab-separated, unquoted, with the headers on its first line."
             )
+    notes: tuple[str, ...] = ()
     if "type" in media:
-        media = media[media["type"].isin(["StillImage", ""])]
+        pictures, notes = only_pictures(media["type"], {"stillimage", "image", ""})
+        media = media[pictures]
     by_id = occurrences.drop_duplicates("gbifID").set_index("gbifID")
     joined = {role: media["gbifID"].map(by_id[header]) for role, header in columns.items() if role != "image"}
     table = pd.DataFrame({"image": media[columns["image"]], **joined}).fillna("")
-    return Reading(
-        table, place if place.kind() == "directory" else place.parent, "a Darwin Core archive", columns
-    )
+    root = place if place.kind() == "directory" else place.parent
+    return Reading(table, root, "a Darwin Core archive", columns, notes)
 
 
 def _table(place: Place, name: str) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from search_spaces.study import Source
 from storage.files import Place
 from storage.readers.folders import list_images
 from storage.readers.reading import Reading
-from storage.readers.sheets import plain
+from storage.readers.sheets import only_pictures, plain
 
 CATALOG = "mlcatalognumber"
 
@@ -30,12 +30,10 @@ def read_export(sheet: pd.DataFrame, place: Place, source: Source) -> Reading:
     groups = first("group", "recordist")
     if not (numbers and labels):
         raise BadInput(f"{place} is not a Macaulay Library export: it needs ML Catalog Number and a species.")
-    notes = []
+    notes: tuple[str, ...] = ()
     if "format" in headers:
-        formats = sheet[headers["format"]].str.strip()
-        sheet = sheet[formats.str.lower() == "photo"]
-        others = formats[~formats.str.lower().isin(["photo", ""])].value_counts()
-        notes = [f"{count:,} rows of the format {name!r} are left out." for name, count in others.items()]
+        pictures, notes = only_pictures(sheet[headers["format"]], {"photo"})
+        sheet = sheet[pictures]
     label = sheet[labels[0]].str.strip()
     for fallback in labels[1:]:
         label = label.where(label != "", sheet[fallback].str.strip())
@@ -46,7 +44,7 @@ def read_export(sheet: pd.DataFrame, place: Place, source: Source) -> Reading:
     columns = {"image": numbers[0], "label": ", else ".join(labels)} | (
         {"group": groups[0]} if groups else {}
     )
-    return Reading(table, root, "a Macaulay Library export", columns, tuple(notes))
+    return Reading(table, root, "a Macaulay Library export", columns, notes)
 
 
 def _number(name: str) -> str:

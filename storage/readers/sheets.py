@@ -27,6 +27,16 @@ def plain(header: str) -> str:
     return re.sub(r"[\W_]", "", header.lower())
 
 
+def only_pictures(kinds: pd.Series, wanted: set[str]) -> tuple[pd.Series, tuple[str, ...]]:
+    """Mark the rows whose kind of media is wanted, and say what else there was."""
+    kinds = kinds.str.strip()
+    pictures = kinds.isin([kind for kind in kinds.unique() if plain(kind) in wanted])
+    others = kinds[~pictures & (kinds != "")].value_counts()
+    return pictures, tuple(
+        f"Rows of the format {name!r} are left out: {count:,}." for name, count in others.items()
+    )
+
+
 def as_text(value: Any) -> str:
     """Write a cell as its owner saw it: 7 for a whole number stored as 7.0, nothing for an empty one."""
     if value is None or value != value:

@@ -216,13 +216,16 @@ def test_a_darwin_core_archive(tmp_path):
     files = {
         "occurrence.txt": "gbifID\tremarks\tspecies\trecordedBy\n"
         '2\t"open quote\tPica pica\tBo\n1\t\tParus major\tAnn\n',
-        "multimedia.txt": "gbifID\ttype\tidentifier\n1\tStillImage\thttp://127.0.0.1/1\n2\tSound\tx\n2\tStillImage\thttp://127.0.0.1/2\n",
+        "multimedia.txt": "gbifID\ttype\tidentifier\n1\tStillImage\thttp://127.0.0.1/1\n2\tSound\tx\n2\tstill image \thttp://127.0.0.1/2\n",
     }
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         for name, text in files.items():
             archive.writestr(name, text)
     expected = [["http://127.0.0.1/1", "Parus major", "Ann"], ["http://127.0.0.1/2", "Pica pica", "Bo"]]
     assert rows(write(tmp_path / "unpacked", files)) == rows(tmp_path / "a.zip") == expected
+    assert read_annotations(Source(path=str(tmp_path / "a.zip"))).notes == (
+        "Rows of the format 'Sound' are left out: 1.",
+    )
 
 
 def test_linked_class_folders_are_followed_once(tmp_path):
