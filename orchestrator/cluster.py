@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import ray
 
 from orchestrator.capacity import Capacity, Spending, autoscaler_gpus, decide, describe_head
+from orchestrator.local_ray import on_node
 from orchestrator.planning import Plan
 from orchestrator.tasks import can_see
 from search_spaces.errors import BadInput
@@ -37,12 +38,7 @@ def survey(plan: Plan, spending: Spending, workers: Sequence[int], joined: bool)
                 f"The {what} is on this node's own disk, where the workers that are still to come cannot see it. "
                 "Put it in a bucket. If this is a shared disk, keep one worker up so that it can be checked."
             )
-        probes = [
-            ray.remote(can_see)
-            .options(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})
-            .remote(place)
-            for node in nodes
-        ]
+        probes = [on_node(node, can_see).remote(place) for node in nodes]
         for node, probe in zip(nodes, probes, strict=True):
             if ray.wait([probe], timeout=120)[0] and _answer(probe) is False:
                 raise BadInput(

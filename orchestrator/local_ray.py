@@ -7,7 +7,7 @@ import signal
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -142,6 +142,16 @@ def join(address: str) -> None:
                 f"The cluster at {address} runs another Ray or Python than this. Use the same on both. {versions}"
             ) from None
         raise BadInput(f"No Ray cluster can be joined at {address}: {error}") from None
+    # Each node unpacks a job's folder anew. Where nodes share a disk, that folder is ours: let them finish.
+    ready = [on_node(node, lambda: None).remote() for node in ray.nodes() if node["Alive"]]
+    ray.wait(ready, num_returns=len(ready), timeout=60)
+
+
+def on_node(node: dict[str, Any], function: Callable[..., Any]) -> Any:
+    """Make a task that runs on this node, however busy it is."""
+    import ray
+
+    return ray.remote(function).options(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})
 
 
 @contextmanager
