@@ -18,6 +18,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def counted(number: int, noun: str) -> str:
+    """Write `1 trial` or `1,200 trials`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def name_some(names: Iterable[object], most: int = 5) -> str:
     """Quote the first few names and count the rest."""
     quoted = [repr(name) for name in names]

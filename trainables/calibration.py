@@ -4,9 +4,10 @@ import numpy as np
 import torch
 
 from storage.files import Place
+from storage.tables import write_parquet
 from storage.workspace import TrialFolder, read_arrays
 from trainables.metrics import targets_of
-from trainables.model_folder import load_model, save_model
+from trainables.model_folder import SEEN, load_model, save_model
 from trainables.models import last_layer, last_layer_name, with_last_layer
 
 
@@ -41,4 +42,5 @@ def write_calibrated(trial: TrialFolder, remedy: str, folder: Place) -> float | 
         state = with_last_layer(classifier.model, weight / temperature, bias / temperature)
     about = {"trial": trial.id, "method": trial.spec().method, "remedy": remedy, "temperature": temperature}
     save_model(folder, state, classifier.network, classifier.classes, about)
+    write_parquet(folder / SEEN, trial.images().query("split != 'test'")[["digest"]])
     return temperature

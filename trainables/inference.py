@@ -2,13 +2,15 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import numpy as np
+import timm
 import torch
 
+from search_spaces.errors import BadInput, did_you_mean
 from search_spaces.settings import Model
 from storage.files import Place, StorageError, locate
 from storage.images import Unusable, centre_crop, decode
@@ -21,11 +23,21 @@ from trainables.weights import pretrained_model
 from trainables.worker import Worker
 
 
-def open_classifier(name: str) -> Classifier:
-    """Open a model folder, a trial's folder, or a pretrained timm model with its own classifier."""
+def model_folder(name: str) -> Place | None:
+    """Find the model in a folder or a trial's folder. A timm name has none."""
     folder = Place(locate(name))
     if folder.exists() or "/" in name:
-        return load_model(folder / "model" if (folder / "spec.json").exists() else folder)
+        return folder / "model" if (folder / "spec.json").exists() else folder
+    if not timm.is_model(name):
+        known = folder.parent.names() + timm.list_models()
+        raise BadInput(f"{name} is neither a model folder nor a timm model.{did_you_mean(name, known)}")
+    return None
+
+
+def open_classifier(name: str) -> Classifier:
+    """Open a model folder, a trial's folder, or a pretrained timm model with its own classifier."""
+    if folder := model_folder(name):
+        return load_model(folder)
     config = timm_config(name)
     crop: float | Literal["full"] = (
         "full" if config.crop_mode == "squash" and config.crop_pct == 1 else config.crop_pct
@@ -36,7 +48,9 @@ def open_classifier(name: str) -> Classifier:
 
 
 @torch.no_grad()
-def stream_scores(classifier: Classifier, files: Iterable[Place]) -> Iterator[np.ndarray | str]:
+def stream_scores(
+    classifier: Classifier, files: Iterable[Place], read: Callable[[Place], bytes] = Place.read
+) -> Iterator[np.ndarray | str]:
     """Yield each file's scores, or the reason that it is unusable. Memory holds two batches."""
     network, worker = classifier.network, Worker()
     torch.backends.cudnn.allow_tf32 = False
@@ -46,7 +60,7 @@ def stream_scores(classifier: Classifier, files: Iterable[Place]) -> Iterator[np
     def crop(file: Place) -> np.ndarray | str:
         try:
             return centre_crop(
-                decode(file.read()), network.image_size, network.eval_crop, network.interpolation
+                decode(read(file)), network.image_size, network.eval_crop, network.interpolation
             )
         except FileNotFoundError:
             return "missing"

@@ -11,9 +11,12 @@ from torch import nn
 from search_spaces.errors import BadInput
 from search_spaces.trials import Network
 from storage.files import Place
+from storage.tables import read_parquet
 from storage.workspace import FORMAT, check_format
 from trainables.models import AUXILIARY_HEAD, timm_config
 from trainables.weights import State
+
+SEEN = "seen.parquet"
 
 
 @dataclass(frozen=True)
@@ -84,3 +87,12 @@ def load_model(folder: Place) -> Classifier:
     return Classifier(
         model.eval(), replace(network, name=config["longtail"]["started_from"]), config["label_names"]
     )
+
+
+def seen_digests(folder: Place) -> set[str]:
+    """Name the images that trained or chose a model. An export lists them; a trial's model lies beside its images."""
+    if (folder / SEEN).exists():
+        return set(read_parquet(folder / SEEN)["digest"])
+    if (images := folder.parent / "images.parquet").exists() and (folder.parent / "spec.json").exists():
+        return set(read_parquet(images).query("split != 'test'")["digest"])
+    return set()

@@ -9,12 +9,14 @@ import pandas as pd
 
 from orchestrator.console import progress_bar, say, show
 from orchestrator.loading import load_options
-from search_spaces.errors import BadInput
+from search_spaces.errors import BadInput, counted
+from search_spaces.hashing import digest
 from storage.annotations import read_annotations
 from storage.collection import check_share
+from storage.files import Place
 from trainables.imagenet import SYNSET, match_labels
-from trainables.inference import open_classifier, stream_scores
-from trainables.model_folder import Classifier
+from trainables.inference import model_folder, open_classifier, stream_scores
+from trainables.model_folder import Classifier, seen_digests
 from trainables.models import outline
 
 
@@ -39,27 +41,56 @@ def show_errors(
         # A class number says nothing sure about the class, but a synset in the path does.
         labels = table["image"].str.extract(f"({SYNSET})")[0].fillna(labels)
     targets = labels.map(match_labels(labels.unique(), classifier.classes))
-    reasons, ranks = [], []
-    with progress_bar("Scoring images") as progress:
-        for target, scores in zip(
-            targets, stream_scores(classifier, (reading.root / one for one in table["image"])), strict=True
-        ):
-            reasons.append(scores if isinstance(scores, str) else "")
-            if not isinstance(scores, str):
-                ranks.append(int(np.flatnonzero(np.argsort(-scores, kind="stable") == target)[0]))
-            progress(len(reasons), len(table))
-    table = table.assign(reason=reasons)
-    check_share(table, reading.root, source.max_excluded if ranks else 0)
-    excluded = table.loc[table["reason"] != "", ["image", "reason"]]
+    known = seen_digests(folder) if (folder := model_folder(model)) else set()
+    table = _score(classifier, table.assign(target=targets), reading.root, known)
+    scored, excluded = table[table["reason"] == ""], table.loc[table["reason"] != "", ["image", "reason"]]
+    check_share(table, reading.root, source.max_excluded if len(scored) else 0)
     for image, reason in excluded.itertuples(index=False):
         say(f"Left out {image}: {reason}")
-    errors = {f"top{top}_error": 100 * sum(rank >= top for rank in ranks) / len(ranks) for top in (1, 5)}
-    if as_json:
-        show(json.dumps({"images": len(ranks)} | errors | {"excluded": excluded.to_dict("records")}))
-    else:
-        show(
-            f"{len(ranks):,} images: top-1 error {errors['top1_error']:.2f}%, top-5 error {errors['top5_error']:.2f}%"
+    if seen := int(scored["seen"].sum()):
+        others = scored[~scored["seen"]]
+        say(
+            f"Warning: the model was trained or chosen on {seen:,} of these images, so the error is too low."
+            + (f" Without them, {_describe(others)}." if len(others) else "")
         )
+    if as_json:
+        more = {"seen": seen, "excluded": excluded.to_dict("records")}
+        show(json.dumps({"images": len(scored)} | _errors(scored) | more))
+    else:
+        show(_describe(scored))
+
+
+def _score(classifier: Classifier, table: pd.DataFrame, root: Place, known: set[str]) -> pd.DataFrame:
+    """Add each image's `rank` of its true class or its `reason` to have none, and whether it was `seen`."""
+    files, seen, rows = [root / image for image in table["image"]], set(), []
+
+    def read(file: Place) -> bytes:
+        data = file.read()
+        if known and digest(data) in known:
+            seen.add(file.url)
+        return data
+
+    with progress_bar("Scoring images") as progress:
+        for target, scores in zip(table["target"], stream_scores(classifier, files, read), strict=True):
+            if isinstance(scores, str):
+                rows.append((-1, scores))
+            else:
+                rows.append((int(np.flatnonzero(np.argsort(-scores, kind="stable") == target)[0]), ""))
+            progress(len(rows), len(table))
+    return table.assign(
+        rank=[rank for rank, _ in rows],
+        reason=[reason for _, reason in rows],
+        seen=[file.url in seen for file in files],
+    )
+
+
+def _errors(scored: pd.DataFrame) -> dict[str, float]:
+    return {f"top{top}_error": 100 * int((scored["rank"] >= top).sum()) / len(scored) for top in (1, 5)}
+
+
+def _describe(scored: pd.DataFrame) -> str:
+    errors = "top-1 error {top1_error:.2f}%, top-5 error {top5_error:.2f}%".format(**_errors(scored))
+    return f"{counted(len(scored), 'image')}: {errors}"
 
 
 def _choose_part(table: pd.DataFrame, part: str | None) -> pd.DataFrame:

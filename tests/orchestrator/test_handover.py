@@ -49,6 +49,13 @@ def test_an_export_reproduces_its_cell_after_the_workspace_is_gone(
     )
     assert len(rows) == 80 and list(rows["predicted"][tests]) == expected
 
+    _, out, err = command("evaluate", tmp_path / "model", photos, "--json")
+    assert (
+        json.loads(out)["seen"] == 22 + 12
+        and "on 34 of these images" in err
+        and "Without them, 46 images" in err
+    )
+
     served = (
         import_mlflow()
         .pyfunc.load_model(str(tmp_path / "model"))
@@ -110,6 +117,11 @@ def test_evaluate_maps_classes_by_name(study, command, images, tmp_path):
         6,
         pytest.approx(100 * (some["label"] != some["predicted"]).mean()),
     )
+    assert (
+        found["seen"] == 0
+        and json.loads(command("evaluate", folder, images, "--json")[1])["seen"] == 127 - 18
+    )
+    assert "neither a model folder nor a timm model" in command("evaluate", "modle", images)[2]
     assert found["top5_error"] <= found["top1_error"] and command(*arguments, "--resize", 16)[0] == 2
     some.assign(label="heron")[["image", "label"]].to_csv(tmp_path / "some.csv", index=False)
     status, _, err = command(*arguments)
