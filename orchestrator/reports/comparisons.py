@@ -20,6 +20,7 @@ CAPTION = (
     "the cell that has that key's first value and is otherwise the same, with its 95% interval; * "
     "marks one that excludes 0."
 )
+UNLIKE = "† marks a difference between tests of different classes, where fewer classes are an easier task."
 
 
 def difference(change: Estimate) -> str:
@@ -40,19 +41,26 @@ def experiment_tables(findings: Findings) -> Iterator[Block]:
             for key, value in first.items():
                 base = by_grid.get(repr(one.point.grid | {key: value}))
                 row[f"Δ from {key.rpartition('.')[2]} {as_text(value)}"] = (
-                    difference(one.accuracy - base.accuracy) if base and base is not one else ""
+                    _change(one, base) if base and base is not one else ""
                 )
             rows.append(row)
         if rows:
             table = pd.DataFrame(rows).fillna("")
             if table["Class accuracy"].equals(table["Accuracy"]):
                 table["Class accuracy"] = ""
+            unlike = len({frozenset(one.draw.labels) for one in points}) > 1
             yield Table(
                 f"experiment-{number}",
                 name,
-                CAPTION if number == 1 else "",
+                " ".join([CAPTION] * (number == 1) + [UNLIKE] * unlike),
                 table.loc[:, (table != "").any()],
             )
+
+
+def _change(one: Pooled, base: Pooled) -> str:
+    return difference(one.accuracy - base.accuracy) + (
+        "" if set(one.draw.labels) == set(base.draw.labels) else " †"
+    )
 
 
 def _row(one: Pooled) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """What to collect: forecasts from the study's own error curve, each backed by a test of that curve."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -60,7 +60,32 @@ def fit_forecast(findings: Findings) -> Forecast | None:
         withheld = f"the back-test missed by more than {ALLOWED_MISS:g} points"
     elif not law.slope.interval[1] < 0:
         withheld = "the fall in error with more images is not distinguishable from none"
-    return Forecast(family.name, classes, curve, law, back_test, withheld)
+    forecast = Forecast(family.name, classes, curve, law, back_test, withheld)
+    return forecast if withheld else _check_beyond(forecast, findings)
+
+
+def _check_beyond(forecast: Forecast, findings: Findings) -> Forecast:
+    """Test the curve on the best-fed cell that it was not fitted to, such as the whole collection's."""
+    last, apart = forecast.curve[max(forecast.curve)], ("dataset", "training.sampling", "remedy")
+    beyond = [
+        one
+        for one in findings.points
+        if one.draw.labels == last.draw.labels
+        and min(one.draw.counts) > max(forecast.curve)
+        and one.settings_without(*apart) == last.settings_without(*apart)
+    ]
+    point = max(beyond, key=lambda one: (sum(one.draw.counts), one.val_accuracy), default=None)
+    if not (point and (measured := point.estimate("class_accuracy"))):
+        return forecast
+    predicted = forecast.accuracy(np.array(point.draw.counts))
+    miss, cell = predicted - measured, f"the larger cell “{point}”"
+    failed = miss.value > ALLOWED_MISS and miss.differs_from(0)
+    return replace(
+        forecast,
+        back_test=f"{forecast.back_test} For {cell}, the whole curve predicts {predicted.text(unit='%')}, and "
+        f"{measured.text(unit='%')} was measured.",
+        withheld=f"{cell} falls well short of the curve" if failed else None,
+    )
 
 
 def level_up(have: np.ndarray, budget: int) -> np.ndarray:

@@ -61,7 +61,7 @@ def figure_1(findings: Findings) -> Iterator[Block]:
         )
     for axes in figure.axes:
         axes.set_xlabel("Class, by rank")
-        log_axis(axes, "x")
+        log_axis(axes, "x", range(1, int(axes.dataLim.x1) + 1))
         log_axis(axes, "y")
         axes.legend(
             loc="upper center",
@@ -159,7 +159,7 @@ def figure_2b(findings: Findings) -> Iterator[Block]:
         )
         axes.set_axis_off()
     caption = (
-        f"The most confident of the {len(wrong):,} mistakes that {run.cell} made on {len(run.rows):,} test "
-        "images."
+        f"The cell “{run.cell}” got {len(wrong):,} of {len(run.rows):,} test images wrong. These are its most "
+        "confident mistakes."
     )
     yield Figure("figure-2b", title, caption, figure)

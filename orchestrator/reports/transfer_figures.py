@@ -199,10 +199,9 @@ def figure_8(family: Family) -> tuple[str, object] | None:
                 axes.vlines(x, *error.interval, color="black", linewidth=0.9)
                 axes.annotate(
                     f"{error.value:.1f}",
-                    (x, error.interval[1]),
-                    xytext=(0, 2),
+                    (x, error.value),
+                    xytext=(2, 2),
                     textcoords="offset points",
-                    ha="center",
                     fontsize=8,
                 )
     names = [

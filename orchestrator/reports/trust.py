@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+from scipy.stats import binomtest
 
 from orchestrator.reports.blocks import Block, Missing, Table, Text
 from orchestrator.reports.findings import Findings
@@ -22,17 +23,19 @@ def share_interval(
     hits: np.ndarray,
     weights: np.ndarray,
     unseen: tuple[float, float],
-    rng: np.random.Generator,
 ) -> tuple[float, float, float]:
     """Return the weighted share of hits in percent, with its 95% interval.
 
     Whole groups are redrawn with exponential weights. One more group, of misses for the lower end and of hits
     for the upper, with the weights in `unseen`, allows for what the test set did not happen to hold. With one
-    image a group and equal weights, that is Clopper and Pearson's exact interval.
+    image a group and equal weights, that is Clopper and Pearson's interval, and needs no draws.
     """
     if not len(groups):
         return np.nan, np.nan, np.nan
-    codes = np.unique(groups, return_inverse=True)[1]
+    codes, rng = np.unique(groups, return_inverse=True)[1], np.random.default_rng(0)
+    if codes.max() + 1 == len(groups) and np.allclose([*weights, *unseen], weights[0], atol=0):
+        low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci()
+        return 100 * hits.mean(), 100 * low, 100 * high
     sums = np.array([np.bincount(codes, weights * hits), np.bincount(codes, weights)])
     kinds, repeats = np.unique(sums, axis=1, return_counts=True)  # like groups add up to one gamma draw
     good, total = kinds @ rng.gamma(repeats[:, None], size=(len(repeats), DRAWS))
@@ -45,7 +48,7 @@ def class_table(
     targets: np.ndarray, predicted: np.ndarray, groups: np.ndarray, frequencies: np.ndarray, trust: Trust
 ) -> pd.DataFrame:
     """Judge each class. Precision weighs test images so that classes are as common as `frequencies` says."""
-    rng, tests = np.random.default_rng(0), np.bincount(targets, minlength=len(frequencies))
+    tests = np.bincount(targets, minlength=len(frequencies))
     weights = frequencies / np.maximum(tests, 1)
     distinct = np.bincount(np.unique(np.stack([targets, groups]), axis=1)[0], minlength=len(frequencies))
     per_group = np.where(tests > 0, frequencies / np.maximum(distinct, 1), 0)
@@ -53,12 +56,12 @@ def class_table(
     for index, count in enumerate(tests):
         own, called = targets == index, predicted == index
         size = count / max(1, distinct[index])
-        recall = share_interval(groups[own], called[own], np.ones(count), (size, size), rng)
+        recall = share_interval(groups[own], called[own], np.ones(count), (size, size))
         # A false alarm that the test set missed would most likely come from a common class.
         others = np.delete(np.stack([per_group, frequencies * (tests > 0)]), index, axis=1)
         unseen = others[0] @ others[1] / max(others[1].sum(), 1e-9), per_group[index]
         called &= count > 0
-        precision = share_interval(groups[called], own[called], weights[targets[called]], unseen, rng)
+        precision = share_interval(groups[called], own[called], weights[targets[called]], unseen)
         pairs = [(recall, as_percent(trust.recall)), (precision, as_percent(trust.precision))]
         reliable, unreliable = (
             all(one[1] >= bar for one, bar in pairs),

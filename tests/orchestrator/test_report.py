@@ -155,10 +155,11 @@ def test_a_forecast_finds_the_curve_and_spends_the_budget_on_the_rarest(listed):
     [
         (lambda n: np.where(n < 16, 0.8 * n**-0.5, 0.5), "back-test missed"),
         (lambda n: 0.3 + 0 * n, "not distinguishable"),
+        (lambda n: np.maximum(0.8 * n**-0.5, 0.2), "“whole” falls well short"),
     ],
 )
 def test_a_forecast_is_withheld_when_the_curve_does_not_hold(listed, error, reason):
-    plan = made_up(listed({"s": SCALING}), error)
+    plan = made_up(listed({"s": SCALING, "whole": {}}), error)
     findings = Findings(plan, measure(plan))
     fitted = forecast.fit_forecast(findings)
     assert reason in fitted.withheld and forecast.collect_table(findings, fitted).empty
@@ -193,10 +194,11 @@ def test_little_evidence_never_looks_certain():
 
 @pytest.mark.parametrize("hits", [0, 12, 20])
 def test_a_class_interval_is_clopper_and_pearsons_without_groups(hits):
-    found = share_interval(np.arange(20), np.arange(20) < hits, np.ones(20), (1, 1), np.random.default_rng(0))
-    assert found == pytest.approx(
-        (5 * hits, *(100 * end for end in binomtest(hits, 20).proportion_ci())), abs=1.5
-    )
+    exact = (5 * hits, *(100 * end for end in binomtest(hits, 20).proportion_ci()))
+    assert share_interval(np.arange(20), np.arange(20) < hits, np.ones(20), (1, 1)) == pytest.approx(exact)
+    # Pairs that always agree count as one image each.
+    pairs = np.arange(40) // 2
+    assert share_interval(pairs, pairs < hits, np.ones(40), (2, 2)) == pytest.approx(exact, abs=1.5)
 
 
 def test_precision_is_at_the_collections_frequencies():
