@@ -6,6 +6,7 @@ import pandas as pd
 
 from orchestrator.reports.intervals import FEWEST_GROUPS
 from search_spaces.datasets import Pool
+from search_spaces.errors import counted
 from search_spaces.split import group_keys, leaked_test_images
 from storage.collection import Collection
 
@@ -15,7 +16,7 @@ def collection_warnings(collection: Collection, pool: Pool) -> Iterator[str]:
     table, classes = pool.table, pool.classes
     yield from collection.notes
     if len(collection.excluded):
-        yield f"{len(collection.excluded):,} images are excluded. `longtail check` lists them with the reasons."
+        yield f"Excluded: {counted(len(collection.excluded), 'image')}. `longtail check` gives the reasons."
     if ungrouped := int((table["group"] == "").sum()):
         which = "The images have" if ungrouped == len(table) else f"{ungrouped:,} images have"
         yield f"{which} no group, so the split is unprotected: one photographer or site can be on both sides."
@@ -25,7 +26,7 @@ def collection_warnings(collection: Collection, pool: Pool) -> Iterator[str]:
         yield "The collection has a split of its own, which is not used. Set split.source: given to use it."
     tested = group_keys(table[table["split"] == "test"]).nunique()
     if ungrouped < len(table) and tested < FEWEST_GROUPS:
-        yield f"The test images come from only {tested} groups, too few to give intervals."
+        yield f"The test images come from only {counted(tested, 'group')}, too few to give intervals."
     if thin := int(classes["thin"].sum()):
         untested, untrained = int((classes["test"] == 0).sum()), int((classes["train"] == 0).sum())
         yield (

@@ -42,6 +42,21 @@ Preset = StrEnum("Preset", ["cpu"])
 Device = StrEnum("Device", ["auto", "gpu", "cpu"])
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"longtail {version('longtail-sweep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the release.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def demo(workspace: Annotated[str, Option(metavar="URL", help="Where it all goes.")] = "runs/demo") -> None:
     """Run a small real study on handwritten digits."""

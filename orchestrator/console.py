@@ -69,13 +69,13 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function of (done, total) that draws a bar."""
+def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
+    """Yield a function of (done, total if known) that draws a bar."""
     columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=console(), redirect_stdout=False, redirect_stderr=False)
     task = bar.add_task(title, total=None)
 
-    def advance(done: int, total: int) -> None:
+    def advance(done: int, total: int | None) -> None:
         bar.start()
         bar.update(task, completed=done, total=total)
 

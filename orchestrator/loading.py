@@ -25,7 +25,9 @@ def load_study(path: Any, workspace: Any = None, overrides: Overrides = None) ->
     """Read and check a study file. `overrides` are as for `--set`: a mapping, or `key=value` texts."""
     file = Place(locate(str(path)))
     if file.kind() != "file":
-        raise BadInput(f"There is no study file {file}. `longtail init COLLECTION` writes one.")
+        inside = [name for name in file.names() if name.endswith((".yaml", ".yml"))]
+        hint = f"Did you mean {file / inside[0]}?" if inside else "`longtail init COLLECTION` writes one."
+        raise BadInput(f"There is no study file {file}. {hint}")
     with file.open() as stream:
         data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:

@@ -122,8 +122,8 @@ class Board:
                 if history and "val_accuracy" in history[-1]
                 else ""
             )
-            lines.append(f"  {cells[id]}: {step} {len(history) + 1}{score}")
-        waiting = f", {len(cells) - len(started)} waiting for a machine" if len(cells) > len(started) else ""
+            lines.append(f"  {cells[id]}: " + (f"{step} {len(history)}{score}" if history else "starting"))
+        waiting = f", {len(cells) - len(started)} waiting to start" if len(cells) > len(started) else ""
         return "\n".join(
             [f"Trials done: {self._count()}{waiting}. {self._time_left(started, epochs)}", *lines]
         )

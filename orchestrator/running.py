@@ -21,7 +21,7 @@ from orchestrator.planning import Plan
 from orchestrator.progress import Board
 from orchestrator.recording import Recorder
 from orchestrator.reports.writing import write_report
-from search_spaces.errors import BadInput
+from search_spaces.errors import BadInput, counted
 from search_spaces.hashing import fingerprint
 from search_spaces.study import Study
 from storage.files import Place, StorageError, user_cache
@@ -170,8 +170,12 @@ def _compute(
         capacity = survey(plan, spending, _workers_of_fine_tunes(plan), joined)
         check_workers(max([1, *(cell.workers for cell in _to_run(plan))]), capacity)
         board.slots, board.stage = capacity.slots, None
-        where = f"{capacity.most_workers} GPUs" if capacity.gpus else f"{capacity.slots * capacity.cpus} CPUs"
-        board.say(f"{len(remaining(plan))} trials to run on {where}. Ray's log is {log}")
+        where = (
+            counted(capacity.most_workers, "GPU")
+            if capacity.gpus
+            else counted(capacity.slots * capacity.cpus, "CPU")
+        )
+        board.say(f"{counted(len(remaining(plan)), 'trial')} to run on {where}. Ray's log is {log}")
         if capacity.gpus_to_come:
             board.say(
                 "No GPU is up yet. Waiting for the autoscaler to bring GPUs; nothing will train on CPUs."

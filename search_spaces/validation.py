@@ -58,6 +58,10 @@ def _explain(error: ValidationError, known: list[str]) -> Wrong:
             key = key_of(item)
             elsewhere = [other for other in known if other.endswith("." + key.rpartition(".")[2])]
             hint = f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, known)
+            if ":" in key:
+                hint = " Put a space after the colon."
+            elif key.rpartition(".")[2].isdigit():
+                hint = " Write a number with a decimal point, and without commas."
             return Wrong(key, f"is not a known key.{hint}")
     key = key_of(items[0])
     wants = [

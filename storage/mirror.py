@@ -23,6 +23,7 @@ from storage.tracking import Tracking
 from storage.workspace import TrialFolder, Workspace
 
 FINAL_METRICS = ("accuracy", "class_accuracy", "top1_error", "epochs", "best_epoch")
+NAMED_SIZES = ("classes", "images", "head_images", "tail_images", "top_images")
 
 
 @dataclass
@@ -120,7 +121,8 @@ class Mirror:
         if not (result or history or failure or running):
             return
         spec = folder.spec()
-        name = f"{spec.method} {spec.dataset.shape} {spec.id[:8]}"
+        sizes = "".join(f" {key}={size}" for key in NAMED_SIZES if (size := getattr(spec.dataset, key)))
+        name = f"{spec.method} {spec.dataset.shape}{sizes} seed={spec.seed} {spec.id[:8]}"
         run = self._open("trial", spec.id, contents, name, {"trial": spec.id, "collection": spec.collection})
         if run.steps < len(history) or not run.steps:
             # A parameter cannot be changed, and those outside the id can differ from one attempt to the next.

@@ -65,6 +65,10 @@ def _choose(plan: Plan, name: str) -> Measured:
         if len({one.folder.id for one in found}) > 1:
             raise BadInput(f"{name} is the start of several trials' ids. Give more of it.")
         found = [one for one in found if one.remedy == "none"] or found
+    if not found and any(point.experiment == name for point in plan.study.points):
+        raise BadInput(
+            f"The experiment {name} has no finished model yet. `longtail status` shows how far it is."
+        )
     if not found:
         known = list(dict.fromkeys(one.cell.point.experiment for one in runs))
         have = f"Experiments with one: {', '.join(known)}." if known else "Start with `longtail run`."

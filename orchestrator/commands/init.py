@@ -55,6 +55,8 @@ def write_study(
         "cpu": preset == "cpu",
     }
     file.write(render(f"{template or 'scaled'}.yaml.j2", design=design, file=file.name, **values))
+    for note in found.notes:
+        say(f"Note: {note}")
     if sites:
         say(
             "The groups look like camera sites: each stays on one side for all classes, and whole frames are scored."

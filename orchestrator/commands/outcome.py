@@ -2,6 +2,7 @@
 
 from orchestrator.console import say, show, show_table
 from orchestrator.running import Outcome
+from search_spaces.errors import counted
 
 COLUMNS = {"accuracy": "accuracy", "head": "head_accuracy", "tail": "tail_accuracy"}
 MOST_NAMED = 20
@@ -38,7 +39,9 @@ def show_outcome(outcome: Outcome) -> None:
         if len(cells) > MOST_NAMED:
             say(f"... and {len(cells) - MOST_NAMED:,} more, which the report lists.")
     if outcome.unfinished:
-        say(f"{outcome.unfinished:,} cells have not finished. `longtail run` goes on from their checkpoints.")
+        say(
+            f"{counted(outcome.unfinished, 'cell')} did not finish. `longtail run` goes on from the checkpoints."
+        )
     if outcome.unrecorded:
         say(outcome.unrecorded)
     show(f"Report: {outcome.report}")

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from orchestrator.console import duration, say, show, show_table
 from orchestrator.costs import estimate_costs
 from orchestrator.planning import Plan
-from search_spaces.errors import BadInput
+from search_spaces.errors import BadInput, counted
 from search_spaces.study import Study
 
 
@@ -45,12 +45,15 @@ def show_plan(study: Study, annotations_only: bool, as_json: bool) -> None:
         )
         show(
             "\n".join(
-                [*reasons, f"\n{len(cells):,} cells ({statuses}) share {described['trials']:,} trials."]
+                [
+                    *reasons,
+                    f"\n{counted(len(cells), 'cell')} ({statuses}) in {counted(described['trials'], 'trial')}.",
+                ]
             )
         )
         if costs.trials:
             show(
-                f"Still to run, with search candidates: {costs.trials:,} trials, "
+                f"Still to run, with search candidates: {counted(costs.trials, 'trial')}, "
                 f"{costs.images_per_epoch:,} images per epoch of all fine-tunes together."
             )
             show(f"Disk: up to about {costs.disk_bytes / 1e9:,.1f} GB.")

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from orchestrator.console import say
-from search_spaces.errors import BadInput
+from orchestrator.console import progress_bar, say
+from search_spaces.errors import BadInput, counted
 from search_spaces.study import Columns, Source
 from storage.annotations import read_annotations
 from storage.files import Place, locate
@@ -65,8 +65,16 @@ def write_predictions(model: str, arguments: Sequence[str], output: str | None, 
     stream, done = rows(), 0
     if not (chunk := list(itertools.islice(stream, CHUNK))):
         raise BadInput(f"There is no readable image in {', '.join(arguments)}.")
-    with Place(locate(output)).open_to_write() if output else nullcontext(sys.stdout) as file:
+    with (
+        Place(locate(output)).open_to_write() if output else nullcontext(sys.stdout) as file,
+        progress_bar("Classifying") as progress,
+    ):
         while chunk:
+            if output and done:
+                progress(done + len(chunk), None)
             file.write(csv_text(pd.DataFrame(chunk, columns=columns), header=not done))
             done, chunk = done + len(chunk), list(itertools.islice(stream, CHUNK))
-    say(f"Classified {done:,} images" + (f"; {unreadable:,} could not be read." if unreadable else "."))
+    say(
+        f"Classified {counted(done, 'image')}"
+        + (f"; {unreadable:,} could not be read." if unreadable else ".")
+    )
