@@ -29,9 +29,8 @@ def serve_ui(study: Study, port: int) -> None:
     if not (running and tracking == own) and (trouble := Recorder(tracking, study.name, workspace).finish()):
         say(trouble)
     experiment = tracking.connect(study.name)[1]
-    show(
-        f"MLflow for {study.name}: http://127.0.0.1:{port}/#/experiments/{experiment}/runs  (Ctrl-C stops it)"
-    )
+    show(f"MLflow for {study.name}, until Ctrl-C:")
+    show(f"http://127.0.0.1:{port}/#/experiments/{experiment}/runs?workflowType=machine_learning")
     # The store goes by the environment, since a command line would show its password to every user.
     settings = {"MLFLOW_BACKEND_STORE_URI": tracking.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     command = [
@@ -51,5 +50,6 @@ def serve_ui(study: Study, port: int) -> None:
         if tracking.folder
         else []
     )
-    quiet = ["--uvicorn-opts", "--log-level warning"]
+    # On the first page load, MLflow's assistant panel logs long tracebacks that do no harm.
+    quiet = ["--uvicorn-opts", "--log-level critical"]
     os.execve(sys.executable, [sys.executable, *command, *artifacts, *quiet], os.environ | QUIET | settings)

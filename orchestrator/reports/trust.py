@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from scipy.stats import binomtest
+from scipy.special import betaincinv
 
 from orchestrator.reports.blocks import Block, Missing, Table, Text
 from orchestrator.reports.findings import Findings
@@ -34,7 +34,9 @@ def share_interval(
         return np.nan, np.nan, np.nan
     codes, rng = np.unique(groups, return_inverse=True)[1], np.random.default_rng(0)
     if codes.max() + 1 == len(groups) and np.allclose([*weights, *unseen], weights[0], atol=0):
-        low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci()
+        right, wrong = hits.sum(), (~hits).sum()
+        low = betaincinv(right, wrong + 1, 0.025) if right else 0.0
+        high = betaincinv(right + 1, wrong, 0.975) if wrong else 1.0
         return 100 * hits.mean(), 100 * low, 100 * high
     sums = np.array([np.bincount(codes, weights * hits), np.bincount(codes, weights)])
     kinds, repeats = np.unique(sums, axis=1, return_counts=True)  # like groups add up to one gamma draw
