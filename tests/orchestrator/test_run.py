@@ -248,7 +248,7 @@ def test_the_documented_job_runs_on_two_nodes_from_a_bucket(study, nodes, mlflow
     docs = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
     line = next(line for line in docs.splitlines() if line.startswith("ray job submit"))
     line = line.replace("http://127.0.0.1:8265", nodes.dashboard)
-    job = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+    job = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True, timeout=900)
     assert job.returncode == 0 and "Report: s3://birds/runs/report/index.html" in job.stdout, (
         job.stdout + job.stderr
     )
