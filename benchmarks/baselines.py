@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 from torchvision import datasets, transforms
 
-from trainables.weights import pretrained_source
+from trainables.backbones.weights import pretrained_source
 
 Cell = dict[str, Any]
 

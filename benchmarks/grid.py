@@ -10,8 +10,8 @@ import pandas as pd
 from benchmarks.measuring import report, run_module
 from benchmarks.photos import CAMERA, write_photos
 from orchestrator.local_ray import environment
-from search_spaces.settings import Svm
-from storage.workspace import Workspace
+from search_spaces.config.settings import Svm
+from storage.workspace.layout import Workspace
 
 MODEL, SIZE, EPOCHS, RATE, AREA = "resnet18.a1_in1k", 64, 3, 0.001, [0.35, 1.0]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from benchmarks.measuring import report, run_module
 from benchmarks.photos import write_ebird_manifest, write_photos
 from benchmarks.trials import make_trial
-from search_spaces.settings import Dataset, Model, Settings, Training
-from search_spaces.study import Source, Split
-from storage.collection import load_collection
+from search_spaces.config.settings import Dataset, Model, Settings, Training
+from search_spaces.config.study import Source, Split
+from storage.collection.loading import load_collection
 
 
 def planning(scratch: Path, collection: Path | None) -> None:

@@ -9,13 +9,13 @@ import torch
 
 from benchmarks.measuring import report
 from benchmarks.photos import write_photos
-from search_spaces.settings import Model, Svm
-from search_spaces.study import Source
-from storage.collection import load_collection
-from storage.files import Place
-from trainables.features import Extractor
-from trainables.models import describe_network
-from trainables.svm_solver import penalty_path
+from search_spaces.config.settings import Model, Svm
+from search_spaces.config.study import Source
+from storage.collection.loading import load_collection
+from storage.fs.paths import StoragePath
+from trainables.backbones.timm_backbone import describe_network
+from trainables.inference.features import Extractor
+from trainables.linear.svm_solver import penalty_path
 from trainables.worker import Worker
 
 PENALTIES = Svm().penalties
@@ -47,7 +47,7 @@ def on_cpu(scratch: Path, collection: Path | None) -> None:
     threads, cpu = torch.get_num_threads(), torch.device("cpu")
     for name, target in (("resnet18.a1_in1k", 10), ("resnet50.a1_in1k", 5)):
         extractor = Extractor.starting(
-            describe_network(Model(name=name, image_size=112), "svm"), Place(str(scratch / "cache"))
+            describe_network(Model(name=name, image_size=112), "svm"), StoragePath(str(scratch / "cache"))
         )
         features = extractor.load(table, found.root, Worker(cpu, threads))
         fitted, labels = features[train], targets[train]

@@ -16,9 +16,9 @@ from torchvision import datasets, models, transforms
 from benchmarks.measuring import report
 from benchmarks.photos import write_photos
 from benchmarks.trials import make_trial
-from search_spaces.settings import Dataset, Model, Settings, Training
-from search_spaces.study import Split
-from trainables.finetune import FineTune
+from search_spaces.config.settings import Dataset, Model, Settings, Training
+from search_spaces.config.study import Split
+from trainables.finetune.loop import FineTune
 from trainables.worker import Worker
 
 SIZE, BATCH = (1024, 768), 32

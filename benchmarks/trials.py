@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from search_spaces.datasets import Pool
-from search_spaces.settings import Settings
-from search_spaces.split import split_collection
-from search_spaces.study import Source, Split
+from search_spaces.config.settings import Settings
+from search_spaces.config.study import Source, Split
+from search_spaces.shapes.subsets import SplitIndex
+from search_spaces.splits.split import split_collection
 from search_spaces.trials import make_spec, resolve
-from storage.collection import load_collection
-from storage.workspace import TrialFolder, Workspace
-from trainables.models import describe_network
+from storage.collection.loading import load_collection
+from storage.workspace.layout import TrialFolder, Workspace
+from trainables.backbones.timm_backbone import describe_network
 
 
 def make_trial(
@@ -25,7 +25,7 @@ def make_trial(
     space = Workspace.open(str(workspace), create=True)
     collection = load_collection(Source(path=str(images)), caches=[space.cache / "digests.parquet"])
     pool, network = (
-        Pool(split_collection(collection.table, split), split),
+        SplitIndex(split_collection(collection.table, split), split),
         describe_network(settings.model, settings.method),
     )
     draw = pool.draw(settings.dataset)

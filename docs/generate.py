@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from search_spaces.keys import as_text, declared
-from search_spaces.settings import Settings
-from search_spaces.study import Header, Range, Search
+from search_spaces.config.keys import as_text, declared
+from search_spaces.config.settings import Settings
+from search_spaces.config.study import Range, Search, StudySettings
 
 MARK = "<!-- The rest is written by `make docs`. -->\n"
 
@@ -36,7 +36,7 @@ def _table(section: type, prefix: str = "") -> str:
 def reference() -> str:
     """Write the tables of keys."""
     tables = {
-        "Keys of the whole study": _table(Header),
+        "Keys of the whole study": _table(StudySettings),
         "Settings": _table(Settings),
         "Keys of a search": _table(Search, "search.")
         + _table(Range, "search.space.KEY.").partition("|---|---|---|")[2],
@@ -46,7 +46,7 @@ def reference() -> str:
 
 def schema() -> str:
     """Write the JSON Schema that editors read."""
-    header, settings, search = (TypeAdapter(one).json_schema() for one in (Header, Settings, Search))
+    header, settings, search = (TypeAdapter(one).json_schema() for one in (StudySettings, Settings, Search))
     definitions: dict[str, Any] = (
         header["$defs"] | settings["$defs"] | search.pop("$defs") | {"Search": search}
     )

@@ -12,23 +12,27 @@ if TYPE_CHECKING:
 __all__ = ["BadInput", "load_study", "plan", "results", "run"]
 
 
-def _claim(name: str, telltale: str) -> None:
-    """Import our own package of this name, even if a user's `storage.py` comes earlier on the path."""
-    loaded = getattr(sys.modules.get(name), "__path__", [])
-    if any(Path(folder, telltale).exists() for folder in loaded):
+# An empty file in each of our packages, which tells it from a user's package of the same name.
+MARKER_FILE = "longtail.marker"
+
+
+def _import_own_package(name: str) -> None:
+    """Import our package of this name, even if a user's `storage.py` comes earlier on the path."""
+    imported_from = getattr(sys.modules.get(name), "__path__", [])
+    if any(Path(folder, MARKER_FILE).exists() for folder in imported_from):
         return
-    root = next(
-        root for root in [str(Path(__file__).parents[1]), *sys.path] if Path(root, name, telltale).exists()
-    )
-    spec = importlib.machinery.PathFinder.find_spec(name, [str(root)])
+    roots = [str(Path(__file__).parents[1]), *sys.path]
+    root = next(root for root in roots if Path(root, name, MARKER_FILE).exists())
+    spec = importlib.machinery.PathFinder.find_spec(name, [root])
     assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
 
 
-_claim("search_spaces", "holdout.py")
-_claim("storage", "packs.py")
-_claim("trainables", "svm_solver.py")
+_import_own_package("search_spaces")
+_import_own_package("storage")
+_import_own_package("trainables")
 
 
 def __getattr__(name: str) -> Any:

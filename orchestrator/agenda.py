@@ -14,8 +14,8 @@ from orchestrator.jobs import Job
 from orchestrator.planning import Plan
 from orchestrator.progress import Board
 from orchestrator.searches import PointSearch
-from search_spaces.trials import Limits
-from storage.files import StorageError
+from search_spaces.trials import StopConditions
+from storage.fs.paths import StorageError
 
 ATTEMPTS = 4  # in a row without finishing an epoch; spot nodes may be lost any number of times otherwise
 
@@ -110,11 +110,11 @@ class Agenda:
             folder, limits, wanted.workers, self.capacity.resources(wanted.workers), self.capacity.cuda_graphs
         )
 
-    def _limits(self, wanted: _Wanted) -> Limits:
+    def _limits(self, wanted: _Wanted) -> StopConditions:
         search, results = wanted.search, self.plan.results
         # What one search pruned, another runs to the end: else the two would undo each other for ever.
         if not search or not search.search.prune or wanted.id in results:
-            return Limits(deadline=self.deadline)
+            return StopConditions(deadline=self.deadline)
         finished = [
             one.spec.id
             for one in search.candidates
@@ -123,10 +123,10 @@ class Agenda:
         curves = [
             self.plan.workspace.trial(id).history() for id in finished if results[id]["outcome"] == "complete"
         ]
-        rivals = tuple(tuple(epoch["val_accuracy"] for epoch in curve) for curve in curves)
-        return Limits(deadline=self.deadline, search=search.id, rivals=rivals)
+        completed_curves = tuple(tuple(epoch["val_accuracy"] for epoch in curve) for curve in curves)
+        return StopConditions(deadline=self.deadline, search=search.id, completed_curves=completed_curves)
 
-    def ended(self, id: str, cause: str | None, may_pass: bool) -> None:
+    def ended(self, id: str, cause: str | None, retryable: bool) -> None:
         """Judge an attempt by the workspace, whatever Ray says of it."""
         folder, wanted = self.plan.workspace.trial(id), self.running.pop(id)
         if result := folder.result():
@@ -137,7 +137,7 @@ class Agenda:
         self._attempts[stuck_at := (id, len(folder.history()))] += 1
         if cause is None and self.out_of_time:
             self.board.ended(id, "paused at a checkpoint")
-        elif may_pass and self._attempts[stuck_at] < ATTEMPTS:
+        elif retryable and self._attempts[stuck_at] < ATTEMPTS:
             self.board.ended(id, f"was lost, and will resume. {cause}")
         else:
             self.plan.failures[id] = cause = cause or "It ended without a result."

@@ -4,14 +4,14 @@ from os import PathLike
 
 import pandas as pd
 
-from orchestrator.capacity import Spending
+from orchestrator.capacity import ResourceLimits
 from orchestrator.loading import load_study
 from orchestrator.planning import Plan
 from orchestrator.reports.measured import measure
 from orchestrator.reports.rows import results_table
 from orchestrator.running import Outcome, run_study
+from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
-from search_spaces.study import Study
 
 __all__ = ["BadInput", "load_study", "plan", "results", "run"]
 StudyLike = Study | str | PathLike[str]
@@ -50,7 +50,7 @@ def run(
             "device is auto, gpu or cpu; trials_per_gpu is at least 1; max_gpus and max_hours at least 0."
         )
     return run_study(
-        _loaded(study), address, max_hours, Spending(max_gpus, trials_per_gpu, device, cuda_graphs)
+        _loaded(study), address, max_hours, ResourceLimits(max_gpus, trials_per_gpu, device, cuda_graphs)
     )
 
 

@@ -14,7 +14,7 @@ UNKNOWN_GPUS = 8
 
 
 @dataclass(frozen=True)
-class Spending:
+class ResourceLimits:
     """How the user wants GPUs used."""
 
     max_gpus: int | None = None
@@ -60,7 +60,7 @@ def autoscaler_gpus(config: Mapping[str, Any] | None) -> int:
 
 
 def decide(
-    nodes: Sequence[Mapping[str, float]], to_come: int, spending: Spending, workers: Sequence[int]
+    nodes: Sequence[Mapping[str, float]], to_come: int, spending: ResourceLimits, workers: Sequence[int]
 ) -> Capacity:
     """Choose GPUs or CPUs. `workers` is of all the study's trials, done or not, so that it never changes:
     the number of threads decides the last bits of a CPU's arithmetic, and a resumed trial must match."""

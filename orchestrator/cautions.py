@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import pandas as pd
 
 from orchestrator.reports.intervals import FEWEST_GROUPS
-from search_spaces.datasets import Pool
 from search_spaces.errors import counted
-from search_spaces.split import group_keys, leaked_test_images
-from storage.collection import Collection
+from search_spaces.shapes.subsets import SplitIndex
+from search_spaces.splits.split import group_keys, leaked_test_images
+from storage.collection.loading import Collection
 
 
-def collection_warnings(collection: Collection, pool: Pool) -> Iterator[str]:
+def collection_warnings(collection: Collection, pool: SplitIndex) -> Iterator[str]:
     """Say what was left out of a collection, and where its split does not protect."""
     table, classes = pool.table, pool.classes
     yield from collection.notes

@@ -8,27 +8,27 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from search_spaces.datasets import Draw, Pool
-from search_spaces.errors import BadInput, Short
-from search_spaces.keys import as_text
+from search_spaces.config.keys import as_text
+from search_spaces.config.settings import Dataset, OwnLoss, Settings
+from search_spaces.config.study import GridPoint
+from search_spaces.config.validation import ConfigError, with_values
+from search_spaces.errors import BadInput, InsufficientData
 from search_spaces.remedies import why_not
-from search_spaces.settings import Dataset, OwnLoss, Settings
-from search_spaces.study import Point
-from search_spaces.trials import Network, TrialSpec, make_spec, resolve
-from search_spaces.validation import Wrong, with_values
-from storage.files import Place, decode_text, locate
-from trainables.losses import check_loss
-from trainables.models import describe_network, last_layer_name, outline
+from search_spaces.shapes.subsets import SplitIndex, Subset
+from search_spaces.trials import BackboneSpec, TrialSpec, make_spec, resolve
+from storage.fs.paths import StoragePath, decode_text, resolve_path
+from trainables.backbones.timm_backbone import describe_network, last_layer_name, outline
+from trainables.finetune.losses import check_loss
 
 
 @dataclass(frozen=True, eq=False)
 class Cell:
     """One row of the results. `short` says why it cannot run; `spec` is absent then, and during a search."""
 
-    point: Point
+    point: GridPoint
     seed: int
     settings: Settings
-    draw: Draw | None = None
+    draw: Subset | None = None
     spec: TrialSpec | None = None
     short: str | None = None
     searched: dict[str, Any] = field(default_factory=dict)
@@ -60,15 +60,15 @@ def one_per_trial(cells: Iterable[Cell]) -> list[Cell]:
 class CellMaker:
     """Makes the cells of one study, looking up each network, loss and dataset once."""
 
-    def __init__(self, pool: Pool, folder: str, images_root: Place, collection_id: str) -> None:
+    def __init__(self, pool: SplitIndex, folder: str, images_root: StoragePath, collection_id: str) -> None:
         self.pool, self._folder = pool, folder
         self._origin: dict[str, Any] = {"images_root": images_root.url, "collection": collection_id}
-        self._networks: dict[str, Network] = {}
+        self._networks: dict[str, BackboneSpec] = {}
         self._outlines: dict[str, nn.Module] = {}
-        self._draws: dict[Dataset, Draw] = {}
+        self._draws: dict[Dataset, Subset] = {}
         self._losses: dict[str, str] = {}
 
-    def make(self, point: Point, seed: int, searched: dict[str, Any] | None = None) -> Cell:
+    def make(self, point: GridPoint, seed: int, searched: dict[str, Any] | None = None) -> Cell:
         """Make a point's cell, with the values that a search proposed, if any."""
         cell = Cell(point, seed, point.settings, searched=searched or {})
         try:
@@ -77,7 +77,7 @@ class CellMaker:
             cell = replace(cell, settings=(settings := resolve(settings, network)))
             if settings.dataset not in self._draws:
                 self._draws[settings.dataset] = self.pool.draw(settings.dataset)
-        except (Short, Wrong) as lack:
+        except (InsufficientData, ConfigError) as lack:
             return replace(cell, short=str(lack))
         draw = self._draws[settings.dataset]
         if reason := why_not(settings.remedy, settings.method):
@@ -86,11 +86,11 @@ class CellMaker:
         spec = make_spec(settings, seed, network, draw, images, self._loss_source(settings, draw))
         return replace(cell, draw=draw, spec=replace(spec, **self._origin))
 
-    def _network(self, settings: Settings) -> Network:
+    def _network(self, settings: Settings) -> BackboneSpec:
         model, key = settings.model, json.dumps([asdict(settings.model), settings.method])
         if key not in self._networks:
             if model.weights not in ("pretrained", "random"):
-                model = replace(model, weights=locate(model.weights, self._folder))
+                model = replace(model, weights=resolve_path(model.weights, self._folder))
             self._networks[key] = describe_network(model, settings.method)
         network = self._networks[key]
         if last_layer_name(self.outline(network)) is None and (
@@ -101,19 +101,19 @@ class CellMaker:
             )
         return network
 
-    def outline(self, network: Network) -> nn.Module:
+    def outline(self, network: BackboneSpec) -> nn.Module:
         """Return the network's model without values."""
         key = json.dumps([network.name, network.args, network.image_size])
         if key not in self._outlines:
             self._outlines[key] = outline(network)
         return self._outlines[key]
 
-    def _loss_source(self, settings: Settings, draw: Draw) -> str | None:
+    def _loss_source(self, settings: Settings, draw: Subset) -> str | None:
         loss = settings.training.loss
         if settings.method == "svm" or not isinstance(loss, OwnLoss):
             return None
         if (key := json.dumps(asdict(loss))) not in self._losses:
-            file = Place(locate(loss.use.rpartition(":")[0], self._folder))
+            file = StoragePath(resolve_path(loss.use.rpartition(":")[0], self._folder))
             if file.kind() != "file":
                 raise BadInput(f"training.loss: there is no file {file}.")
             self._losses[key] = decode_text(file.read(), file).replace("\r\n", "\n")

@@ -176,12 +176,12 @@ def run(
     from orchestrator.loading import load_study
 
     loaded = load_study(study, workspace, overrides)
-    from orchestrator.capacity import Spending
+    from orchestrator.capacity import ResourceLimits
     from orchestrator.commands.outcome import show_outcome
     from orchestrator.running import run_study
 
     outcome = run_study(
-        loaded, address, max_hours, Spending(max_gpus, trials_per_gpu, device.value, cuda_graphs)
+        loaded, address, max_hours, ResourceLimits(max_gpus, trials_per_gpu, device.value, cuda_graphs)
     )
     show_outcome(outcome)
     raise typer.Exit(outcome.exit_status)
@@ -286,7 +286,7 @@ def main() -> None:
         app(prog_name="longtail")
     except (BadInput, OSError) as error:
         from orchestrator.console import say
-        from storage.files import redact
+        from storage.fs.paths import redact
 
         say(f"Error: {redact(str(error))}")
         sys.exit(getattr(error, "exit_status", 2))

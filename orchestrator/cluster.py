@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import ray
 
-from orchestrator.capacity import Capacity, Spending, autoscaler_gpus, decide, describe_head
+from orchestrator.capacity import Capacity, ResourceLimits, autoscaler_gpus, decide, describe_head
 from orchestrator.local_ray import on_node
 from orchestrator.planning import Plan
 from orchestrator.tasks import can_see
@@ -13,7 +13,7 @@ from search_spaces.errors import BadInput
 ON_HEAD = {"node:__internal_head__": 0.001}
 
 
-def survey(plan: Plan, spending: Spending, workers: Sequence[int], joined: bool) -> Capacity:
+def survey(plan: Plan, spending: ResourceLimits, workers: Sequence[int], joined: bool) -> Capacity:
     """Find what the cluster offers, and refuse a run that its nodes could not do."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     resources = [node["Resources"] for node in nodes]

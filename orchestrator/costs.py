@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from orchestrator.cells import Cell, one_per_trial
 from orchestrator.planning import Plan
 from search_spaces.trials import TrialSpec
-from storage.views import Cropped, Shrunk
+from storage.cache.images import Cropped, Resized
 
 JPEG_BYTES_PER_PIXEL = 0.4
 USUAL_ASPECT = 4 / 3
@@ -103,7 +103,7 @@ def estimate_costs(plan: Plan) -> Costs:
         side = network.source_size or 0
         train = crop if svm else JPEG_BYTES_PER_PIXEL * USUAL_ASPECT * side**2
         for label, count in zip(draw.labels, draw.counts, strict=True):  # datasets at one seed are nested
-            key = (Cropped.of(network) if svm else Shrunk(side), cell.seed), label
+            key = (Cropped.of(network) if svm else Resized(side), cell.seed), label
             cached[key] = max(cached[key], count * train)
             cached[Cropped.of(network), label] = held_out / len(draw.labels) * crop
     times = [seconds for cell in cells if (seconds := timings.seconds(cell)) is not None]

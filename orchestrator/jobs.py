@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from search_spaces.errors import BadInput
-from search_spaces.trials import Limits
-from storage.files import StorageError, redact
-from storage.workspace import TrialFolder
+from search_spaces.trials import StopConditions
+from storage.fs.paths import StorageError, redact
+from storage.workspace.layout import TrialFolder
 
 OUT_OF_MEMORY = (
     "Out of memory. Lower training.piece_size or model.image_size, or run fewer trials at once with "
@@ -18,7 +18,7 @@ class Job:
     """One attempt at a trial. `resources` is what each of its workers asks for."""
 
     folder: TrialFolder
-    limits: Limits
+    limits: StopConditions
     workers: int
     resources: dict[str, float]
     cuda_graphs: bool

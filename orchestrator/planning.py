@@ -9,13 +9,13 @@ from orchestrator.cautions import collection_warnings
 from orchestrator.cells import Cell, CellMaker
 from orchestrator.loading import open_collection
 from orchestrator.searches import PointSearch
-from search_spaces.datasets import Pool
+from search_spaces.config.study import Study
 from search_spaces.errors import name_some
-from search_spaces.study import Study
+from search_spaces.shapes.subsets import SplitIndex
 from search_spaces.trials import dotted
-from storage.tables import write_csv, write_parquet
-from storage.workspace import Workspace
-from trainables.imagenet import seen_in_imagenet
+from storage.fs.tables import write_csv, write_parquet
+from storage.workspace.layout import Workspace
+from trainables.backbones.imagenet import seen_in_imagenet
 
 
 class Plan:
@@ -26,7 +26,7 @@ class Plan:
         self.workspace = Workspace.open(study.workspace)
         cache = self.workspace.cache if (self.workspace.place / "workspace.json").exists() else None
         self.collection, table = open_collection(study, annotations_only, cache)
-        self.pool = Pool(table, study.split)
+        self.pool = SplitIndex(table, study.split)
         self.maker = CellMaker(self.pool, study.folder, self.collection.root, self.pool.id)
         self._fixed = {
             index: [self.maker.make(point, seed) for seed in point.seeds]

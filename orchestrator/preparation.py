@@ -16,11 +16,11 @@ from orchestrator.jobs import explain
 from orchestrator.planning import Plan
 from orchestrator.progress import Board
 from search_spaces.remedies import to_fit
-from search_spaces.trials import Network
-from storage.files import Place
-from storage.packs import Packed
-from storage.views import PACK_IMAGES, Cropped, Shrunk, View, features_folder
-from trainables.features import PACK_FEATURES
+from search_spaces.trials import BackboneSpec
+from storage.cache.images import SHARD_IMAGES, Cropped, Resized, View, features_folder
+from storage.cache.shards import ShardLookup
+from storage.fs.paths import StoragePath
+from trainables.inference.features import SHARD_FEATURES
 
 RETRIES = 5
 
@@ -55,9 +55,9 @@ def _run_all(
     board.stage = None
 
 
-def _lacking(folder: Place, parts: list[pd.DataFrame]) -> pd.DataFrame:
+def _lacking(folder: StoragePath, parts: list[pd.DataFrame]) -> pd.DataFrame:
     images = pd.concat(parts).drop_duplicates("digest")
-    return images.iloc[Packed.find(folder, images["digest"].tolist()).missing]
+    return images.iloc[ShardLookup.find(folder, images["digest"].tolist()).missing]
 
 
 def _chunks(length: int, most: int, at_once: int) -> list[slice]:
@@ -71,7 +71,7 @@ def fill_cache(plan: Plan, cells: Sequence[Cell], capacity: Capacity, board: Boa
     """Make once what these cells' trials would each make for themselves. A failure is left for them to report."""
     cache, root = plan.workspace.cache, plan.collection.root
     views: dict[View, list[pd.DataFrame]] = defaultdict(list)
-    features: dict[Place, tuple[Network, list[pd.DataFrame]]] = {}
+    features: dict[StoragePath, tuple[BackboneSpec, list[pd.DataFrame]]] = {}
     # Small datasets first, so that they lie in few packs and a node fetches little for them.
     for cell in sorted(cells, key=lambda cell: sum(cell.draw.counts) if cell.draw else 0):
         assert cell.spec and cell.draw
@@ -80,13 +80,13 @@ def fill_cache(plan: Plan, cells: Sequence[Cell], capacity: Capacity, board: Boa
         if cell.spec.method == "svm":
             features.setdefault(features_folder(cache, network), (network, []))[1].append(images)
         else:
-            views[Shrunk(network.source_size or 0)].append(images[train])
+            views[Resized(network.source_size or 0)].append(images[train])
             views[Cropped.of(network)].append(images[~train])
     feature_calls, resources = [], capacity.resources()
     for folder, (network, parts) in features.items():
         images = _lacking(folder, parts)
         views[Cropped.of(network)].append(images)
-        chunks = _chunks(len(images), PACK_FEATURES, capacity.slots)
+        chunks = _chunks(len(images), SHARD_FEATURES, capacity.slots)
         feature_calls += [(network, images.iloc[chunk], root, cache, resources) for chunk in chunks]
     wanted: dict[tuple[str, str], list[View]] = defaultdict(list)
     for view, parts in views.items():
@@ -95,7 +95,7 @@ def fill_cache(plan: Plan, cells: Sequence[Cell], capacity: Capacity, board: Boa
     # Asking for more cores than the allowed GPUs come with would make the autoscaler bring more of them.
     cores = max(int(ray.cluster_resources().get("CPU", 0)), 4 * capacity.most_workers if capacity.gpus else 1)
     items = list(wanted.items())
-    view_calls = [(cache, root, dict(items[chunk])) for chunk in _chunks(len(items), PACK_IMAGES, cores)]
+    view_calls = [(cache, root, dict(items[chunk])) for chunk in _chunks(len(items), SHARD_IMAGES, cores)]
     list(
         _run_all(
             "Resizing images, in packs", tasks.make_views, view_calls, {"CPU": 1}, cores, board, deadline

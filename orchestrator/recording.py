@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 
 from orchestrator.jobs import explain
-from storage.mirror import Mirror
-from storage.tracking import Tracking
-from storage.workspace import Workspace
+from storage.tracking.mirror import Mirror
+from storage.tracking.store import Tracking
+from storage.workspace.layout import Workspace
 
 LOOK_SECONDS = 2.0
 

@@ -12,7 +12,7 @@ def render(template: str, **values: Any) -> str:
     """Fill in a template. In HTML, every value is escaped."""
     environment = Environment(
         loader=ChoiceLoader(
-            [PackageLoader("orchestrator", "templates"), PackageLoader("search_spaces", "studies")]
+            [PackageLoader("orchestrator", "templates"), PackageLoader("search_spaces", "templates")]
         ),
         autoescape=select_autoescape(["html.j2"], default_for_string=False),
         undefined=StrictUndefined,

@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 from orchestrator.agenda import Agenda
-from orchestrator.capacity import Spending, check_workers
+from orchestrator.capacity import ResourceLimits, check_workers
 from orchestrator.cells import Cell, one_per_trial
 from orchestrator.console import say
 from orchestrator.costs import remaining
@@ -21,15 +21,15 @@ from orchestrator.planning import Plan
 from orchestrator.progress import Board
 from orchestrator.recording import Recorder
 from orchestrator.reports.writing import write_report
+from search_spaces.config.study import Study
 from search_spaces.errors import BadInput, counted
 from search_spaces.hashing import fingerprint
-from search_spaces.study import Study
-from storage.files import Place, StorageError, user_cache
-from storage.lock import hold, holder
-from storage.tracking import Tracking, import_mlflow
-from storage.workspace import Workspace
-from trainables.models import check_weights
-from trainables.weights import staged_weights
+from storage.fs.lock import hold, holder
+from storage.fs.paths import StorageError, StoragePath, user_cache
+from storage.tracking.store import Tracking, import_mlflow
+from storage.workspace.layout import Workspace
+from trainables.backbones.timm_backbone import check_weights
+from trainables.backbones.weights import staged_weights
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,12 @@ class Outcome:
     exit_status: int
 
 
-def run_study(study: Study, address: str | None, max_hours: float | None, spending: Spending) -> Outcome:
+def run_study(
+    study: Study, address: str | None, max_hours: float | None, spending: ResourceLimits
+) -> Outcome:
     """Run the trials that have no result, then write the report."""
     deadline = math.inf if max_hours is None else time.time() + 3600 * max_hours
-    source = Place(study.collection.path or study.collection.train or "")
+    source = StoragePath(study.collection.path or study.collection.train or "")
     if not source.exists():
         raise BadInput(f"The collection {source} does not exist. Give a folder of images, or a manifest.")
     workspace = Workspace.open(study.workspace, create=True)
@@ -147,14 +149,14 @@ def _stage_weights(plan: Plan) -> None:
     }.values():
         check_weights(plan.maker.outline(network), network, cache)
         if network.weights_file:
-            staged_weights(cache, network.weights).write(Place(network.weights_file).read())
+            staged_weights(cache, network.weights).write(StoragePath(network.weights_file).read())
 
 
 def _compute(
     plan: Plan,
     board: Board,
     address: str | None,
-    spending: Spending,
+    spending: ResourceLimits,
     deadline: float,
     lock_lost: threading.Event,
 ) -> None:

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from orchestrator.cells import Cell, CellMaker
+from search_spaces.config.study import GridPoint
 from search_spaces.hashing import fingerprint
 from search_spaces.search import bounds, extremes
-from search_spaces.study import Point
-from storage.workspace import Workspace
+from storage.workspace.layout import Workspace
 
 Results = Mapping[str, Mapping[str, Any]]
 RANDOM_FIRST = 4
@@ -18,7 +18,7 @@ TRIES = 200
 class PointSearch:
     """The candidates of one search, which all run at its first seed."""
 
-    def __init__(self, point: Point, maker: CellMaker, workspace: Workspace) -> None:
+    def __init__(self, point: GridPoint, maker: CellMaker, workspace: Workspace) -> None:
         assert point.search
         self.point, self.search, self._maker = point, point.search, maker
         # Making a cell at each end of each range finds a bad model or loss before anything runs.

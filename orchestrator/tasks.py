@@ -10,39 +10,43 @@ import pandas as pd
 import ray
 
 from orchestrator.jobs import Job, explain
-from search_spaces.trials import Network
-from storage.files import Place, StorageError, redact
-from storage.views import View, build_pack
-from storage.workspace import TrialFolder
+from search_spaces.trials import BackboneSpec
+from storage.cache.images import View, build_shard
+from storage.fs.paths import StorageError, StoragePath, redact
+from storage.workspace.layout import TrialFolder
 
 if TYPE_CHECKING:
     from trainables.worker import Worker
 
 
-def can_see(place: Place) -> bool:
+def can_see(place: StoragePath) -> bool:
     """Say whether this node can reach a file."""
     with suppress(StorageError):
         return place.exists()
     return False
 
 
-def make_views(cache: Place, root: Place, wanted: dict[tuple[str, str], list[View]]) -> None:
+def make_views(cache: StoragePath, root: StoragePath, wanted: dict[tuple[str, str], list[View]]) -> None:
     """Add one pack of shrunk images and crops to the cache."""
-    build_pack(cache, root, wanted, threads=1)
+    build_shard(cache, root, wanted, threads=1)
 
 
 def make_features(
-    network: Network, images: pd.DataFrame, root: Place, cache: Place, resources: dict[str, float]
+    network: BackboneSpec,
+    images: pd.DataFrame,
+    root: StoragePath,
+    cache: StoragePath,
+    resources: dict[str, float],
 ) -> None:
     """Add one pack of features to the cache."""
-    from trainables.features import Extractor
+    from trainables.inference.features import Extractor
 
     Extractor.starting(network, cache).add(images, root, _worker(resources))
 
 
 def make_remedies(folder: TrialFolder, names: Sequence[str], resources: dict[str, float]) -> None:
     """Fit a finished trial's remedies."""
-    from trainables.remedies import fit_remedies
+    from trainables.posthoc.remedies import fit_remedies
 
     fit_remedies(folder, names, _worker(resources))
 
@@ -90,8 +94,8 @@ def run_job(job: Job) -> dict[str, Any]:
             isinstance(one, OSError | ray.exceptions.RayError) or "Connection" in str(one) for one in causes
         )
         from_ray_train = job.workers > 1 and type(causes[0]).__module__.startswith("ray.train")
-        return {"cause": explain(causes[0]), "may_pass": lost or from_ray_train}
-    return {"cause": None, "may_pass": False}
+        return {"cause": explain(causes[0]), "retryable": lost or from_ray_train}
+    return {"cause": None, "retryable": False}
 
 
 def _run_under_ray_train(job: Job) -> None:

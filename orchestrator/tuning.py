@@ -55,7 +55,7 @@ class _Watcher(_OnTheDriver, tune.Callback):
         self.agenda.board.started(trial.config["job"].folder.id)
 
     def on_trial_complete(self, trial: Any, **_: Any) -> None:
-        self._ended(trial, trial.last_result.get("cause"), trial.last_result.get("may_pass", False))
+        self._ended(trial, trial.last_result.get("cause"), trial.last_result.get("retryable", False))
 
     def on_trial_error(self, trial: Any, **_: Any) -> None:
         error = str(trial.get_error())
@@ -64,9 +64,9 @@ class _Watcher(_OnTheDriver, tune.Callback):
         told = trial.config["job"].folder.failure()
         self._ended(trial, OUT_OF_MEMORY if starved else told or died, True)
 
-    def _ended(self, trial: Any, cause: str | None, may_pass: bool) -> None:
+    def _ended(self, trial: Any, cause: str | None, retryable: bool) -> None:
         if (id := trial.config["job"].folder.id) in self.agenda.running:
-            self.agenda.ended(id, cause, may_pass)
+            self.agenda.ended(id, cause, retryable)
 
 
 class _NothingToWaitFor(_OnTheDriver, tune.Stopper):

@@ -8,7 +8,7 @@ class BadInput(Exception):
     """Something that the user gave is wrong. The message names it, and says how to fix it."""
 
 
-class Short(Exception):
+class InsufficientData(Exception):
     """The collection cannot fill a cell. The message says what is lacking."""
 
 

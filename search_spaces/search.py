@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from search_spaces.keys import declared
-from search_spaces.settings import Settings
-from search_spaces.study import Range, Search
+from search_spaces.config.keys import declared
+from search_spaces.config.settings import Settings
+from search_spaces.config.study import Range, Search
 
 WHOLE_NUMBER_KEYS = {key for key, _, types in declared(Settings) if int in types}
 RIVALS_NEEDED = 3
@@ -28,14 +28,16 @@ def extremes(search: Search) -> list[dict[str, Any]]:
     ]
 
 
-def should_prune(accuracies: Sequence[float], rivals: Sequence[Sequence[float]], max_epochs: int) -> bool:
+def should_prune(
+    accuracies: Sequence[float], completed_curves: Sequence[Sequence[float]], max_epochs: int
+) -> bool:
     """Say whether a candidate's best validation accuracy so far is under its finished rivals' median.
 
     The first quarter of the rivals' usual length is safe, because low rates start slowly.
     """
     epoch = len(accuracies)
-    if len(rivals) < RIVALS_NEEDED or epoch >= max_epochs:
+    if len(completed_curves) < RIVALS_NEEDED or epoch >= max_epochs:
         return False
-    if epoch < max(2, statistics.median(map(len, rivals)) / 4):
+    if epoch < max(2, statistics.median(map(len, completed_curves)) / 4):
         return False
-    return max(accuracies) < statistics.median(max(rival[:epoch]) for rival in rivals)
+    return max(accuracies) < statistics.median(max(rival[:epoch]) for rival in completed_curves)

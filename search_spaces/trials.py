@@ -5,11 +5,11 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from search_spaces.datasets import Draw
+from search_spaces.config.keys import flatten, within
+from search_spaces.config.settings import Dataset, Model, OwnLoss, Schedule, Settings, Svm, Training
 from search_spaces.hashing import fingerprint
-from search_spaces.keys import flatten, within
-from search_spaces.settings import Dataset, Model, OwnLoss, Schedule, Settings, Svm, Training
-from search_spaces.shapes import unused_keys
+from search_spaces.shapes.counts import unused_keys
+from search_spaces.shapes.subsets import Subset
 
 PIECE_SIZE = 32
 SCHEDULE_KEYS = {"exponential": ("factor", "every"), "step": ("factor", "milestones")}
@@ -17,7 +17,7 @@ SCHEDULE_FACTORS = {"exponential": 0.94, "step": 0.1}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Network:
+class BackboneSpec:
     """`model`, with all that it left to timm filled in. `weights` is a file's digest, if it was one."""
 
     name: str
@@ -43,7 +43,7 @@ class TrialSpec:
     id: str
     method: str
     seed: int
-    model: Network
+    model: BackboneSpec
     training: Training = field(default_factory=Training)
     svm: Svm = field(default_factory=Svm)
     head: tuple[str, ...] | None = None
@@ -63,15 +63,15 @@ class TrialSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class StopConditions:
     """What may end a fine-tune early: a time, and the validation curves of its rivals in a search."""
 
     deadline: float = math.inf
     search: str | None = None
-    rivals: tuple[tuple[float, ...], ...] = ()
+    completed_curves: tuple[tuple[float, ...], ...] = ()
 
 
-def resolve(settings: Settings, network: Network) -> Settings:
+def resolve(settings: Settings, network: BackboneSpec) -> Settings:
     """Fill in the settings whose defaults depend on others."""
     training, schedule = settings.training, settings.training.schedule
     piece = training.piece_size or min(PIECE_SIZE, training.batch_size // training.workers)
@@ -95,7 +95,12 @@ def dotted(settings: Settings) -> dict[str, Any]:
 
 
 def make_spec(
-    settings: Settings, seed: int, network: Network, draw: Draw, images_hash: str, loss_source: str | None
+    settings: Settings,
+    seed: int,
+    network: BackboneSpec,
+    draw: Subset,
+    images_hash: str,
+    loss_source: str | None,
 ) -> TrialSpec:
     """Reduce a cell's resolved settings to the work that they ask for, and name it."""
     head = tuple(sorted(draw.validated)) if draw.head_validates else None

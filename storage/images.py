@@ -17,29 +17,29 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
-class Unusable(Exception):
+class UnusableImage(Exception):
     """These bytes cannot be shown as a picture. The message is the reason."""
 
 
 def decode(data: bytes, at_least: int | None = None) -> Image.Image:
     """Return upright RGB. With `at_least`, a JPEG may be decoded smaller, down to that shorter side."""
     if not data:
-        raise Unusable("empty file")
+        raise UnusableImage("empty file")
     too_large = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
-            raise Unusable(too_large)
+            raise UnusableImage(too_large)
         if at_least:
             image.draft(None, (at_least, at_least))
         ImageOps.exif_transpose(image, in_place=True)
         return _as_rgb(image)
     except Image.DecompressionBombError:
-        raise Unusable(too_large) from None
+        raise UnusableImage(too_large) from None
     except Image.UnidentifiedImageError:
-        raise Unusable("not an image, or in a format that cannot be read") from None
+        raise UnusableImage("not an image, or in a format that cannot be read") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, ImageCms.PyCMSError) as error:
-        raise Unusable(f"truncated or damaged: {error}") from None
+        raise UnusableImage(f"truncated or damaged: {error}") from None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -89,7 +89,7 @@ class MlflowServer:
 
 
 def runs_in(uri, study):
-    from storage.tracking import Tracking
+    from storage.tracking.store import Tracking
 
     client, experiment = Tracking(uri).connect(study)
     return client, client.search_runs([experiment])

@@ -7,8 +7,8 @@ import pandas as pd
 from PIL import Image
 
 from benchmarks.trials import make_trial
-from search_spaces.settings import Augment, Dataset, Model, Settings, Training
-from search_spaces.study import Split
+from search_spaces.config.settings import Augment, Dataset, Model, Settings, Training
+from search_spaces.config.study import Split
 
 COLOURS = [(200, 60, 60), (60, 200, 60), (60, 60, 200), (190, 190, 60), (60, 190, 190), (190, 60, 190)]
 TINY = Model(name="test_resnet", weights="random", image_size=32)

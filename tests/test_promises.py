@@ -12,7 +12,7 @@ import orchestrator
 from orchestrator.commands.export import export_model
 from orchestrator.commands.predict import write_predictions
 from orchestrator.commands.status import read_status
-from storage.workspace import Workspace
+from storage.workspace.layout import Workspace
 from tests.orchestrator.finished import trained
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from search_spaces.trials import TrialSpec
-from storage.workspace import TrialFolder
+from storage.workspace.layout import TrialFolder
+from trainables.backbones.weights import State
+from trainables.inference.model_folder import save_model
 from trainables.metrics import class_names, overall_metrics, predict_among, targets_of
-from trainables.model_folder import save_model
-from trainables.weights import State
 from trainables.worker import Worker
 
 PACKAGES = ("longtail-sweep", "torch", "torchvision", "timm", "numpy", "pillow")

@@ -10,11 +10,11 @@ import numpy as np
 from orchestrator.cautions import describe_leak
 from orchestrator.console import say, show, show_table
 from orchestrator.loading import load_options, open_collection
-from search_spaces.design import largest_splits
+from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
-from search_spaces.split import split_collection
-from search_spaces.study import Split
-from storage.collection import Collection
+from search_spaces.splits.split import split_collection
+from search_spaces.templates.sizes import largest_splits
+from storage.collection.loading import Collection
 
 PLOT_ROWS, PLOT_WIDTH = 12, 40
 

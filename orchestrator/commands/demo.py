@@ -7,13 +7,13 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from orchestrator.rendering import render
-from storage.files import Place, locate
-from storage.workspace import Workspace
+from storage.fs.paths import StoragePath, resolve_path
+from storage.workspace.layout import Workspace
 
 SIDE = 32
 
 
-def write_digits(folder: Place) -> None:
+def write_digits(folder: StoragePath) -> None:
     """Write the 1,797 digits (Alpaydin and Kaynak, UCI repository, CC BY 4.0) as a folder per class."""
     digits = load_digits()
     present = {label: set((folder / str(label)).names()) for label in digits.target_names}
@@ -26,7 +26,7 @@ def write_digits(folder: Place) -> None:
 
 def write_demo(workspace: str) -> str:
     """Put the digits and their study into the workspace, and return the study file."""
-    place = Workspace.open(locate(workspace), create=True).place
+    place = Workspace.open(resolve_path(workspace), create=True).place
     write_digits(place / "digits")
     if not (study := place / "demo.yaml").exists():
         study.write(render("demo.yaml.j2"))

@@ -11,13 +11,13 @@ from orchestrator.console import progress_bar, say, show
 from orchestrator.loading import load_options
 from search_spaces.errors import BadInput, counted
 from search_spaces.hashing import digest
-from storage.annotations import read_annotations
-from storage.collection import check_share
-from storage.files import Place
-from trainables.imagenet import SYNSET, match_labels
-from trainables.inference import model_folder, open_classifier, stream_scores
-from trainables.model_folder import Classifier, seen_digests
-from trainables.models import outline
+from storage.collection.annotations import read_annotations
+from storage.collection.loading import check_share
+from storage.fs.paths import StoragePath
+from trainables.backbones.imagenet import SYNSET, match_labels
+from trainables.backbones.timm_backbone import outline
+from trainables.inference.model_folder import Classifier, seen_digests
+from trainables.inference.streaming import model_folder, open_classifier, stream_scores
 
 
 def show_errors(
@@ -60,11 +60,11 @@ def show_errors(
         show(_describe(scored))
 
 
-def _score(classifier: Classifier, table: pd.DataFrame, root: Place, known: set[str]) -> pd.DataFrame:
+def _score(classifier: Classifier, table: pd.DataFrame, root: StoragePath, known: set[str]) -> pd.DataFrame:
     """Add each image's `rank` of its true class or its `reason` to have none, and whether it was `seen`."""
     files, seen, rows = [root / image for image in table["image"]], set(), []
 
-    def read(file: Place) -> bytes:
+    def read(file: StoragePath) -> bytes:
         data = file.read()
         if known and digest(data) in known:
             seen.add(file.url)

@@ -13,22 +13,22 @@ from orchestrator.planning import Plan
 from orchestrator.rendering import render
 from orchestrator.reports.measured import Measured, measure
 from orchestrator.reports.table_text import shown_rows
+from search_spaces.config.study import Study
 from search_spaces.errors import BadInput, did_you_mean
 from search_spaces.hashing import fingerprint
 from search_spaces.remedies import REMEDIES, to_fit, why_not
-from search_spaces.study import Study
 from storage import images
-from storage.files import Place, locate
-from storage.tables import write_csv
-from storage.tracking import Tracking
-from trainables.calibration import write_calibrated
-from trainables.remedies import fit_remedies
+from storage.fs.paths import StoragePath, resolve_path
+from storage.fs.tables import write_csv
+from storage.tracking.store import Tracking
+from trainables.posthoc.calibration import write_calibrated
+from trainables.posthoc.remedies import fit_remedies
 from trainables.worker import Worker
 
 
 def export_model(study: Study, trial: str, output: str, remedy: str | None, register: str | None) -> None:
     """Write the weights, with the remedy and the calibration folded in, and the card."""
-    folder = Place(locate(output))
+    folder = StoragePath(resolve_path(output))
     if folder.kind() == "file" or (
         folder.names() and "longtail" not in ((folder / "config.json").read_json() or {})
     ):
@@ -98,7 +98,7 @@ def _with_remedy(plan: Plan, run: Measured, remedy: str | None) -> Measured:
     return run.with_remedy(remedy)
 
 
-def _write_mlflow_files(folder: Place, run: Measured) -> None:
+def _write_mlflow_files(folder: StoragePath, run: Measured) -> None:
     """Make the folder an MLflow model too. Its loader carries our image decoding, and so needs no Longtail."""
     loader = render("mlflow_loader.py.j2", decoding=inspect.getsource(images))
     module = f"longtail_model_{fingerprint(loader)[:8]}"
@@ -126,7 +126,7 @@ def _write_mlflow_files(folder: Place, run: Measured) -> None:
     (folder / "MLmodel").write(yaml.safe_dump({"flavors": {"python_function": flavor}}))
 
 
-def _register(plan: Plan, folder: Place, name: str) -> None:
+def _register(plan: Plan, folder: StoragePath, name: str) -> None:
     place = plan.workspace.place
     tracking = Tracking.of(plan.study.tracking_uri, place) or Tracking.copy_of(place)
     try:
@@ -135,7 +135,7 @@ def _register(plan: Plan, folder: Place, name: str) -> None:
             experiment, run_name=f"export {name}", tags={"collection": plan.pool.id}
         ).info
         with tempfile.TemporaryDirectory() as copy:
-            folder.copy_into(Place(copy))
+            folder.copy_into(StoragePath(copy))
             client.log_artifacts(info.run_id, copy, "model")
         client.set_terminated(info.run_id)
         try:

@@ -9,12 +9,12 @@ from typing import Any
 from orchestrator.console import say, show
 from orchestrator.loading import load_options, open_collection
 from orchestrator.rendering import render
-from search_spaces.design import choose_split, scale_design
+from search_spaces.config.keys import flatten
+from search_spaces.config.study import Source, Split, StudySettings
+from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput
-from search_spaces.keys import flatten
-from search_spaces.study import Header, Source, Split
-from search_spaces.study_file import parse_overrides
-from storage.files import Place, locate
+from search_spaces.templates.sizes import choose_split, scale_design
+from storage.fs.paths import StoragePath, resolve_path
 
 SITE_HEADER = re.compile(r"(?i)site|location|camera|station|deployment")
 TEMPLATE_SPLITS = {"tails": {"max_share": 1.0}, "large-batch": {"val": 0}}
@@ -29,7 +29,7 @@ def write_study(
     annotations_only: bool,
 ) -> None:
     """Write a bundled study, or the paper's design scaled to what the collection can fill."""
-    file = Place(locate(output))
+    file = StoragePath(resolve_path(output))
     if file.exists():
         raise BadInput(f"{output} exists already, and is left as it is. Name another file with -o.")
     header = load_options(collection, overrides)
@@ -64,15 +64,15 @@ def write_study(
     show(f"Wrote {output}. Next: longtail plan {output}")
 
 
-def _near(path: str, study: Place) -> str:
+def _near(path: str, study: StoragePath) -> str:
     """Write a path relative to the study file, if they lie close together."""
-    if not (Place(path).local and study.local):
+    if not (StoragePath(path).local and study.local):
         return path
     relative = os.path.relpath(path, study.parent.url).replace(os.sep, "/")
     return path if relative.count("../") > 2 else relative
 
 
-def _source(header: Header, study: Place) -> Any:
+def _source(header: StudySettings, study: StoragePath) -> Any:
     defaults = flatten(asdict(Source()))
     given = {
         key: value for key, value in flatten(asdict(header.collection)).items() if value != defaults[key]
@@ -85,7 +85,7 @@ def _source(header: Header, study: Place) -> Any:
     return given["path"] if list(given) == ["path"] else given
 
 
-def _split(split: Split, study: Place) -> dict[str, Any]:
+def _split(split: Split, study: StoragePath) -> dict[str, Any]:
     defaults = asdict(Split(source="drawn"))
     given = {
         key: value for key, value in asdict(split).items() if value != defaults[key] or key in ("test", "val")

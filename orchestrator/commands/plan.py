@@ -7,8 +7,8 @@ from dataclasses import asdict
 from orchestrator.console import duration, say, show, show_table
 from orchestrator.costs import estimate_costs
 from orchestrator.planning import Plan
+from search_spaces.config.study import Study
 from search_spaces.errors import BadInput, counted
-from search_spaces.study import Study
 
 
 def show_plan(study: Study, annotations_only: bool, as_json: bool) -> None:

@@ -10,21 +10,21 @@ import pandas as pd
 from scipy.special import softmax
 
 from orchestrator.console import progress_bar, say
+from search_spaces.config.study import Columns, Source
 from search_spaces.errors import BadInput, counted
-from search_spaces.study import Columns, Source
-from storage.annotations import read_annotations
-from storage.files import Place, locate
-from storage.readers.folders import list_images
-from storage.readers.forms import ENDINGS
-from storage.tables import csv_text
-from trainables.inference import open_classifier, stream_scores
+from storage.collection.annotations import read_annotations
+from storage.collection.readers.folders import list_images
+from storage.collection.readers.forms import ENDINGS
+from storage.fs.paths import StoragePath, resolve_path
+from storage.fs.tables import csv_text
+from trainables.inference.streaming import open_classifier, stream_scores
 
 CHUNK = 256
 
 
-def _images(argument: str, alone: bool) -> Iterator[tuple[str, Place]]:
+def _images(argument: str, alone: bool) -> Iterator[tuple[str, StoragePath]]:
     """Yield each image's name and place. Names start from the folder, if only one was given."""
-    place = Place(locate(argument))
+    place = StoragePath(resolve_path(argument))
     if place.kind() == "directory":
         prefix = "" if alone else argument.rstrip("/") + "/"
         yield from ((prefix + name, place / name) for name in list_images(place))
@@ -39,7 +39,7 @@ def _images(argument: str, alone: bool) -> Iterator[tuple[str, Place]]:
 
 def write_predictions(model: str, arguments: Sequence[str], output: str | None, top: int) -> None:
     """Write `image,predicted,probability` and the runners-up. Unreadable files are listed, and skipped."""
-    if output and locate(output) in map(locate, arguments):
+    if output and resolve_path(output) in map(resolve_path, arguments):
         raise BadInput(f"{output} is one of the inputs, and is left as it is. Name another file with -o.")
     names, places = itertools.tee(
         one for argument in arguments for one in _images(argument, len(arguments) == 1)
@@ -66,7 +66,7 @@ def write_predictions(model: str, arguments: Sequence[str], output: str | None, 
     if not (chunk := list(itertools.islice(stream, CHUNK))):
         raise BadInput(f"There is no readable image in {', '.join(arguments)}.")
     with (
-        Place(locate(output)).open_to_write() if output else nullcontext(sys.stdout) as file,
+        StoragePath(resolve_path(output)).open_to_write() if output else nullcontext(sys.stdout) as file,
         progress_bar("Classifying") as progress,
     ):
         while chunk:

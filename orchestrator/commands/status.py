@@ -5,9 +5,9 @@ from collections import Counter
 from typing import Any
 
 from orchestrator.console import show, show_table
-from search_spaces.study import Study
-from storage.lock import holder
-from storage.workspace import Workspace
+from search_spaces.config.study import Study
+from storage.fs.lock import holder
+from storage.workspace.layout import Workspace
 
 
 def read_status(workspace: Workspace) -> dict[str, Any]:

@@ -6,11 +6,11 @@ import sys
 
 from orchestrator.console import say, show
 from orchestrator.recording import Recorder
+from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
-from search_spaces.study import Study
-from storage.lock import holder
-from storage.tracking import QUIET, Tracking
-from storage.workspace import Workspace
+from storage.fs.lock import holder
+from storage.tracking.store import QUIET, Tracking
+from storage.workspace.layout import Workspace
 
 
 def serve_ui(study: Study, port: int) -> None:

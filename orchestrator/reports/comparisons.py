@@ -7,7 +7,7 @@ import pandas as pd
 from orchestrator.reports.blocks import Block, Table
 from orchestrator.reports.findings import Findings, Pooled
 from orchestrator.reports.intervals import Estimate
-from search_spaces.keys import as_text
+from search_spaces.config.keys import as_text
 
 SPREADS = {
     "Accuracy": "accuracy",

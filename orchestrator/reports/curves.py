@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from orchestrator.reports.blocks import Block, Figure, Text
 from orchestrator.reports.findings import Findings, Pooled
 from orchestrator.reports.style import COLOURS, GREY, clip, legend_below, log_axis, panels, series
-from search_spaces.keys import as_text
+from search_spaces.config.keys import as_text
 
 MOST_PANELS = 12
 

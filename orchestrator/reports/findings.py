@@ -10,8 +10,8 @@ import numpy as np
 from orchestrator.planning import Plan
 from orchestrator.reports.intervals import Bootstrap, Estimate
 from orchestrator.reports.measured import Measured
-from search_spaces.datasets import Draw
-from search_spaces.keys import as_text, within
+from search_spaces.config.keys import as_text, within
+from search_spaces.shapes.subsets import Subset
 from search_spaces.trials import dotted
 
 METHODS = {"finetune": "fine-tune", "svm": "SVM"}
@@ -115,7 +115,7 @@ class Family:
 
     def find(
         self,
-        draw: Draw,
+        draw: Subset,
         ranks: slice = slice(None),
         sampling: str = "natural",
         head_validates: int | None = None,
@@ -204,7 +204,7 @@ class Family:
         }
         return sorted(found.values(), key=lambda one: (one.draw.head, sum(one.draw.counts)))
 
-    def part_models(self, draw: Draw, head: int | None = None) -> tuple[Pooled | None, Pooled | None]:
+    def part_models(self, draw: Subset, head: int | None = None) -> tuple[Pooled | None, Pooled | None]:
         """Find a dataset's head-only and tail-only models."""
         head = head or draw.head
         return self.find(draw, slice(head)), self.find(draw, slice(head, None))

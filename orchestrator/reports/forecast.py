@@ -11,7 +11,7 @@ from orchestrator.reports.findings import Findings, Pooled
 from orchestrator.reports.intervals import Estimate, derive
 from orchestrator.reports.laws import ErrorLaw
 from orchestrator.reports.style import COLOURS, legend_below, log_axis, panels, plot_estimates, series
-from search_spaces.study import as_percent
+from search_spaces.config.study import as_percent
 
 FEWEST_SIZES = 3
 ALLOWED_MISS = 3.0

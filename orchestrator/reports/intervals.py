@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from search_spaces.split import group_keys
+from search_spaces.splits.split import group_keys
 
 FEWEST_GROUPS = 5
 MOST_DRAWS, FEWEST_DRAWS, MOST_WEIGHTS = 2000, 400, 1 << 26

@@ -8,8 +8,8 @@ import numpy as np
 
 from orchestrator.cells import Cell
 from orchestrator.planning import Plan
-from search_spaces.datasets import Draw
-from storage.workspace import TrialFolder
+from search_spaces.shapes.subsets import Subset
+from storage.workspace.layout import TrialFolder
 from trainables.metrics import class_accuracies, percent, predict_among, predict_isolated
 
 HEAD_METRICS = ("head_accuracy", "tail_accuracy", "head_isolated_accuracy", "tail_isolated_accuracy")
@@ -21,7 +21,7 @@ class Measured:
     """A finished cell. `rows` are its test images in the collection's table; classes are in label order."""
 
     cell: Cell
-    draw: Draw
+    draw: Subset
     folder: TrialFolder
     result: dict[str, Any]
     rows: np.ndarray

@@ -29,8 +29,8 @@ from orchestrator.reports.blocks import Block, Figure, Maker, Table
 from orchestrator.reports.findings import Findings
 from orchestrator.reports.style import RC
 from orchestrator.reports.table_text import numeric_columns, shown_rows, to_latex
-from storage.files import Place
-from storage.tables import write_csv
+from storage.fs.paths import StoragePath
+from storage.fs.tables import write_csv
 
 DPI = 150
 FIGURES: list[Maker] = [
@@ -47,7 +47,9 @@ FIGURES: list[Maker] = [
 TABLES: list[Maker] = [paper_tables.table_1, paper_tables.table_2, paper_tables.table_3, paper_tables.table_4]
 
 
-def _sections(findings: Findings, results: pd.DataFrame, folder: Place) -> dict[str, list[Iterator[Block]]]:
+def _sections(
+    findings: Findings, results: pd.DataFrame, folder: StoragePath
+) -> dict[str, list[Iterator[Block]]]:
     classes, fitted = trust.classes_table(findings), forecast.fit_forecast(findings)
     collect = forecast.collect_table(findings, fitted)
     write_csv(folder / "classes.csv", classes)
@@ -76,7 +78,7 @@ def _sections(findings: Findings, results: pd.DataFrame, folder: Place) -> dict[
 
 def write_page(findings: Findings, results: pd.DataFrame) -> None:
     """Write the page and its files, and remove the figures and tables that it no longer has."""
-    plan, written = findings.plan, set[Place]()
+    plan, written = findings.plan, set[StoragePath]()
     folder = plan.workspace.report
     with matplotlib.rc_context(matplotlib.rcParamsDefault | RC), warnings.catch_warnings():
         warnings.filterwarnings(
@@ -98,7 +100,7 @@ def write_page(findings: Findings, results: pd.DataFrame) -> None:
     (folder / "index.html").write(page)
 
 
-def _save(block: Block, folder: Place, written: set[Place]) -> dict[str, Any]:
+def _save(block: Block, folder: StoragePath, written: set[StoragePath]) -> dict[str, Any]:
     """Write a block's files, and return what the page shows of it."""
     shown = {"kind": type(block).__name__} | {
         key: value for key, value in vars(block).items() if key != "drawing"

@@ -7,8 +7,8 @@ import pandas as pd
 
 from orchestrator.reports.blocks import Block, Table
 from orchestrator.reports.findings import Findings
-from search_spaces.keys import as_text
-from search_spaces.split import PARTS, group_keys
+from search_spaces.config.keys import as_text
+from search_spaces.splits.split import PARTS, group_keys
 from search_spaces.trials import dotted
 
 SHOWN = ["experiment", "seed", "trial", "method", "remedy", "classes", "train_images", "epochs", "best_epoch"]

@@ -12,7 +12,7 @@ from orchestrator.reports.findings import METHODS, Findings, Pooled
 from orchestrator.reports.measured import SHOTS
 from orchestrator.reports.style import legend_below, panels, series
 from search_spaces.remedies import REMEDIES, why_not
-from storage.workspace import read_arrays
+from storage.workspace.layout import read_arrays
 
 MOST_TRIALS = 6
 COLUMNS = {"Overall": "accuracy", "Head": "head_accuracy", "Tail": "tail_accuracy"}

@@ -8,8 +8,8 @@ import pandas as pd
 from orchestrator.cells import Cell
 from orchestrator.planning import Plan
 from orchestrator.reports.measured import HEAD_METRICS, SHOTS, Measured
-from search_spaces.keys import as_text, declared
-from search_spaces.settings import Settings
+from search_spaces.config.keys import as_text, declared
+from search_spaces.config.settings import Settings
 from search_spaces.trials import dotted
 
 METRICS = ("accuracy", "class_accuracy", "top1_error", *HEAD_METRICS, *SHOTS)

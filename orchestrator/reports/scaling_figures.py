@@ -10,8 +10,8 @@ from orchestrator.reports.blocks import MOST_RECIPES, Block, Figure, Missing
 from orchestrator.reports.findings import Findings
 from orchestrator.reports.laws import fit_broken_law
 from orchestrator.reports.style import GREY, clip, legend_below, log_axis, panels, plot_estimates, series
-from storage.images import Unusable, centre_crop, decode
-from storage.views import read_original
+from storage.cache.images import read_original
+from storage.images import UnusableImage, centre_crop, decode
 
 GALLERY = 8
 
@@ -144,7 +144,7 @@ def figure_2b(findings: Findings) -> Iterator[Block]:
     shown = []
     for index in wrong[:GALLERY]:
         row = plan.pool.table.iloc[run.rows[index]]
-        with suppress(OSError, Unusable):
+        with suppress(OSError, UnusableImage):
             picture = decode(read_original(plan.collection.root, row["image"], row["digest"]), at_least=256)
             shown.append((index, centre_crop(picture, 256, 1.0, "bicubic")))
     if not shown:

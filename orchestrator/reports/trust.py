@@ -9,7 +9,7 @@ from scipy.special import betaincinv
 
 from orchestrator.reports.blocks import Block, Missing, Table, Text
 from orchestrator.reports.findings import Findings
-from search_spaces.study import Trust, as_percent
+from search_spaces.config.study import Trust, as_percent
 
 DRAWS = 4000
 MOST_PAIRS = 15

@@ -9,7 +9,7 @@ from orchestrator.reports.findings import Findings
 from orchestrator.reports.measured import measure
 from orchestrator.reports.rows import results_table, searches_table
 from search_spaces.hashing import fingerprint
-from storage.tables import csv_text
+from storage.fs.tables import csv_text
 
 
 def write_report(plan: Plan, force: bool = False) -> pd.DataFrame:

@@ -7,9 +7,9 @@ from orchestrator.cells import one_per_trial
 from orchestrator.loading import load_study
 from orchestrator.planning import Plan
 from search_spaces.remedies import to_fit
-from storage.workspace import Workspace
+from storage.workspace.layout import Workspace
 from trainables.metrics import overall_metrics, targets_of
-from trainables.remedies import fit_remedies
+from trainables.posthoc.remedies import fit_remedies
 from trainables.trial import run_trial
 from trainables.worker import Worker
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from orchestrator.capacity import Spending, autoscaler_gpus, check_workers, decide
+from orchestrator.capacity import ResourceLimits, autoscaler_gpus, check_workers, decide
 from orchestrator.local_ray import free_port, join, without_cloud_lookup
 from search_spaces.errors import BadInput
-from storage.tracking import Tracking
+from storage.tracking.store import Tracking
 
 ROOT = Path(__file__).parents[2]
 GIB = 1 << 30
@@ -59,10 +59,10 @@ def test_the_image_has_our_ray_and_nothing_listens_outside(config):
 
 def test_gpus_that_can_still_come_are_waited_for(config):
     head = [{"CPU": 4, "memory": 16 * GIB}]
-    capacity = decide(head, autoscaler_gpus(config), Spending(), [1, 1])
+    capacity = decide(head, autoscaler_gpus(config), ResourceLimits(), [1, 1])
     assert (capacity.resources(), capacity.slots, capacity.gpus_to_come) == ({"GPU": 1}, 16, True)
-    assert decide(head, 0, Spending(device="gpu", max_gpus=3), [1]).slots == 3
-    capped = decide(head, 16, Spending(max_gpus=2, trials_per_gpu=2), [1])
+    assert decide(head, 0, ResourceLimits(device="gpu", max_gpus=3), [1]).slots == 3
+    capped = decide(head, 16, ResourceLimits(max_gpus=2, trials_per_gpu=2), [1])
     assert (capped.slots, capped.resources(), capped.resources(2), capped.taken_by(2)) == (
         4,
         {"GPU": 0.5},
@@ -78,7 +78,7 @@ def test_gpus_that_can_still_come_are_waited_for(config):
     [(64, [1] * 20, 8, 1), (64, [1], 1, 8), (12, [1] * 20, 4, 2), (3, [4], 4, 2)],
 )
 def test_cores_are_shared_out_within_memory(memory, workers, slots, threads):
-    capacity = decide([{"CPU": 8, "memory": memory * GIB}], 0, Spending(), workers)
+    capacity = decide([{"CPU": 8, "memory": memory * GIB}], 0, ResourceLimits(), workers)
     assert (capacity.slots, capacity.resources()) == (slots, {"CPU": threads})
 
 

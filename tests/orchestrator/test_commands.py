@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from orchestrator.loading import load_study
-from search_spaces.shapes import class_counts
+from search_spaces.shapes.counts import class_counts
 from tests.orchestrator.finished import begin
 from tests.servers import BIN
 from tests.support import table_of

@@ -12,10 +12,10 @@ import timm
 import torch
 
 from search_spaces.errors import BadInput
-from storage.tracking import import_mlflow
+from storage.tracking.store import import_mlflow
 from tests.orchestrator.finished import trained
 from tests.support import write_images
-from trainables.imagenet import match_labels, own_classes
+from trainables.backbones.imagenet import match_labels, own_classes
 
 SKEWED = {"shape": "head_tail", "classes": 4, "head_classes": 2, "head_images": 9, "tail_images": 2}
 

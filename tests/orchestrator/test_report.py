@@ -16,9 +16,9 @@ from orchestrator.reports.measured import measure
 from orchestrator.reports.table_text import to_latex
 from orchestrator.reports.trust import class_table, share_interval
 from orchestrator.reports.writing import write_report
-from search_spaces.settings import Dataset
-from search_spaces.shapes import class_counts
-from search_spaces.study import Trust
+from search_spaces.config.settings import Dataset
+from search_spaces.config.study import Trust
+from search_spaces.shapes.counts import class_counts
 from tests.orchestrator.finished import begin, made_up
 from tests.support import table_of
 

@@ -14,7 +14,7 @@ import torch
 
 import orchestrator
 from orchestrator.local_ray import free_port
-from storage.workspace import Workspace
+from storage.workspace.layout import Workspace
 from tests.servers import answers, kill_family, longtail, runs_in, wait_for
 from tests.support import picture, write_images
 from trainables.trial import run_trial
@@ -231,11 +231,11 @@ def test_what_the_cluster_cannot_do_is_refused_before_any_trial(study, command, 
 
 def test_the_documented_job_runs_on_two_nodes_from_a_bucket(study, nodes, mlflow_server, images, tmp_path):
     from orchestrator.loading import load_study
-    from storage.files import Place
+    from storage.fs.paths import StoragePath
 
-    bucket = Place("s3://birds")
+    bucket = StoragePath("s3://birds")
     bucket.fs.mkdir("birds")
-    Place(str(images)).copy_into(bucket / "photos")
+    StoragePath(str(images)).copy_into(bucket / "photos")
     experiments = {"spread": {"training": {"workers": 2}}, "svm": {"method": "svm", "remedy": "ncm"}}
     file = study(
         experiments,

@@ -2,17 +2,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from search_spaces.datasets import Pool
-from search_spaces.errors import Short
-from search_spaces.settings import Dataset
-from search_spaces.shapes import class_counts
-from search_spaces.split import split_collection
-from search_spaces.study import Split
+from search_spaces.config.settings import Dataset
+from search_spaces.config.study import Split
+from search_spaces.errors import InsufficientData
+from search_spaces.shapes.counts import class_counts
+from search_spaces.shapes.subsets import SplitIndex
+from search_spaces.splits.split import split_collection
 from tests.support import table_of
 
 SPLIT = Split(test=3, val=2)
 SIZES = {"b": 40, "a": 40, "c": 30, "d": 25, "e": 15, "thin": 4, "lone": 1}
-POOL = Pool(split_collection(table_of({label: {"": size} for label, size in SIZES.items()}), SPLIT), SPLIT)
+POOL = SplitIndex(
+    split_collection(table_of({label: {"": size} for label, size in SIZES.items()}), SPLIT), SPLIT
+)
 
 
 def drawn(seed=0, **dataset):
@@ -61,12 +63,12 @@ def test_the_seed_changes_training_images_only():
 
 def test_only_shape_all_keeps_thin_classes():
     assert POOL.draw(Dataset(max_images=20)).counts == (20, 20, 20, 20, 10, 2, 1)
-    with pytest.raises(Short, match="needs 6 classes, and the collection has 5"):
+    with pytest.raises(InsufficientData, match="needs 6 classes, and the collection has 5"):
         POOL.draw(Dataset(shape="uniform", classes=6, images=1))
 
 
 def test_a_short_cell_names_what_is_lacking():
-    with pytest.raises(Short, match="e has 10 and needs 11"):
+    with pytest.raises(InsufficientData, match="e has 10 and needs 11"):
         POOL.draw(Dataset(shape="uniform", classes=5, images=11))
 
 

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from search_spaces.datasets import Pool
+from search_spaces.config.settings import Dataset
+from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
-from search_spaces.settings import Dataset
-from search_spaces.split import leaked_test_images, split_collection
-from search_spaces.study import Split
+from search_spaces.shapes.subsets import SplitIndex
+from search_spaces.splits.split import leaked_test_images, split_collection
 from tests.support import table_of
 
 GROUPS = st.dictionaries(st.sampled_from([*"pqrstuvwxyz", ""]), st.integers(1, 6), min_size=1)
@@ -96,7 +96,7 @@ def test_camera_sites_stay_on_one_side_as_the_collection_grows():
     assert (table.groupby("label").size() < 40).sum() == 20 and table["group"].nunique() == 35
     first = split_collection(table, split)
     assert (sides(first, "group") == 1).all() and first["group"][first["split"] != "train"].nunique() <= 17
-    pool = Pool(first, split)
+    pool = SplitIndex(first, split)
     assert len(pool.draw(Dataset()).labels) == 60 and (~pool.classes["thin"]).sum() >= 20
     assert parts(split_collection(table.iloc[::-1], split)) == parts(first)
 

@@ -1,7 +1,7 @@
 import pytest
 
+from search_spaces.config.study_file import parse_overrides, parse_study
 from search_spaces.errors import BadInput
-from search_spaces.study_file import parse_overrides, parse_study
 
 TOP = "collection: photos\n"
 ONE = "experiments:\n  a: {}\n"

@@ -4,19 +4,19 @@ from pathlib import Path
 
 import pytest
 
-from search_spaces.datasets import Pool
-from search_spaces.keys import flatten, revive
+from search_spaces.config.keys import flatten, from_dict
+from search_spaces.config.settings import Settings
+from search_spaces.config.study import Split
+from search_spaces.config.validation import with_values
 from search_spaces.search import should_prune
-from search_spaces.settings import Settings
-from search_spaces.split import split_collection
-from search_spaces.study import Split
-from search_spaces.trials import Network, TrialSpec, make_spec, resolve
-from search_spaces.validation import with_values
+from search_spaces.shapes.subsets import SplitIndex
+from search_spaces.splits.split import split_collection
+from search_spaces.trials import BackboneSpec, TrialSpec, make_spec, resolve
 from tests.support import table_of
 
 SPLIT = Split(test=2, val=1)
 TABLE = table_of({label: {"": 20} for label in "abcd"}).assign(digest=[f"{n:032x}" for n in range(80)])
-NETWORK = Network(
+NETWORK = BackboneSpec(
     name="net.tag",
     weights="pretrained",
     image_size=64,
@@ -33,7 +33,7 @@ SKEWED = {
 
 
 def spec(values, table=TABLE, seed=0, network=NETWORK, source=None):
-    pool, settings = Pool(split_collection(table, SPLIT), SPLIT), with_values(Settings(), values)
+    pool, settings = SplitIndex(split_collection(table, SPLIT), SPLIT), with_values(Settings(), values)
     draw = pool.draw(settings.dataset)
     return make_spec(resolve(settings, network), seed, network, draw, pool.images_hash(draw, seed), source)
 
@@ -110,14 +110,14 @@ def test_a_spec_survives_json():
         SKEWED | {"dataset.validate_on": "head", "training.loss": {"use": "a.py:L", "args": {"gamma": 2}}},
         source="x",
     )
-    assert revive(TrialSpec, json.loads(json.dumps(asdict(one)))) == one
+    assert from_dict(TrialSpec, json.loads(json.dumps(asdict(one)))) == one
 
 
 def test_a_candidate_under_the_median_is_pruned_once_it_has_had_a_chance():
-    rivals = [[10, 20, 30, 40], [20, 40, 60, 80], [30, 60, 90, 95]]
-    assert should_prune([5, 39], rivals, 4) and not should_prune([40, 5], rivals, 4)
+    completed_curves = [[10, 20, 30, 40], [20, 40, 60, 80], [30, 60, 90, 95]]
+    assert should_prune([5, 39], completed_curves, 4) and not should_prune([40, 5], completed_curves, 4)
     assert (
-        not should_prune([5], rivals, 4)
-        and not should_prune([5, 5], rivals[:2], 4)
-        and not should_prune([5] * 4, rivals, 4)
+        not should_prune([5], completed_curves, 4)
+        and not should_prune([5, 5], completed_curves[:2], 4)
+        and not should_prune([5] * 4, completed_curves, 4)
     )

@@ -7,11 +7,11 @@ import threading
 import pandas as pd
 import pytest
 
+from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from search_spaces.study import Source
-from storage import inspection
-from storage.collection import load_collection
-from storage.files import Place
+from storage.collection import inspection
+from storage.collection.loading import load_collection
+from storage.fs.paths import StoragePath
 from tests.support import picture, write_images
 
 
@@ -60,7 +60,7 @@ def test_of_two_copies_the_held_out_one_stays(tmp_path):
 def test_a_rerun_reads_only_what_changed_even_with_the_old_time(tmp_path, monkeypatch):
     source, caches = (
         Source(path=str(write_images(tmp_path / "i", [3, 3], ending="bmp"))),
-        [Place(str(tmp_path / "cache"))],
+        [StoragePath(str(tmp_path / "cache"))],
     )
     before, opened, real = load_collection(source, caches=caches).table, [], inspection._open
     stat = (file := tmp_path / "i/c1/001.bmp").stat()
@@ -84,7 +84,7 @@ def test_images_can_be_urls(tmp_path):
         )
         source, caches = (
             Source(path=str(tmp_path / "m.csv"), max_excluded=0.5),
-            [Place(str(tmp_path / "cache"))],
+            [StoragePath(str(tmp_path / "cache"))],
         )
         collection = load_collection(source, caches=caches)
         server.shutdown()

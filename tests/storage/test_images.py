@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from timm.data import create_transform
 
-from storage.images import Unusable, centre_crop, decode, shrink
+from storage.images import UnusableImage, centre_crop, decode, shrink
 from tests.support import picture
 
 
@@ -61,7 +61,7 @@ def test_shrinking_leaves_small_images_alone_and_sizes_large_ones():
 @pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
 def test_truncation_is_found_even_at_the_quickest_decoding(form):
     data = encoded(picture(0, 0, (200, 200)), form)
-    with pytest.raises(Unusable):
+    with pytest.raises(UnusableImage):
         decode(data[: len(data) * 9 // 10], at_least=1)
 
 
@@ -71,7 +71,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
         encoded(Image.new("L", (1, 1))),
         b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0),
     )
-    with pytest.raises(Unusable, match="limit of 200 megapixels"):
+    with pytest.raises(UnusableImage, match="limit of 200 megapixels"):
         decode(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
 
 

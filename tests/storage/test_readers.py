@@ -4,11 +4,11 @@ import zipfile
 import pandas as pd
 import pytest
 
+from search_spaces.config.study import Columns, Source
 from search_spaces.errors import BadInput
-from search_spaces.study import Columns, Source
-from storage.annotations import read_annotations
-from storage.files import Place
-from storage.tables import write_csv
+from storage.collection.annotations import read_annotations
+from storage.fs.paths import StoragePath
+from storage.fs.tables import write_csv
 
 CLEAN = "path,species,photographer\na/1.jpg,NA,Ann\nb/2.jpg,007,Bö\n"
 ROWS = [["a/1.jpg", "NA", "Ann"], ["b/2.jpg", "007", "Bö"]]
@@ -98,7 +98,7 @@ def test_case_makes_a_warning_for_labels_and_one_group_for_groups(tmp_path):
 
 def test_formulas_are_written_as_text_and_read_back(tmp_path):
     labels = ["=1+1", "'=x", "@home", "-1", "+a", "it's"]
-    write_csv(Place(str(tmp_path / "m.csv")), pd.DataFrame({"image": list("abcdef"), "label": labels}))
+    write_csv(StoragePath(str(tmp_path / "m.csv")), pd.DataFrame({"image": list("abcdef"), "label": labels}))
     assert (tmp_path / "m.csv").read_text().splitlines()[1:5] == ["a,'=1+1", "b,''=x", "c,'@home", "d,-1"]
     assert [row[1] for row in rows(tmp_path / "m.csv")] == labels
 

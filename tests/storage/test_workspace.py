@@ -6,14 +6,14 @@ import time
 import pytest
 import torch
 
+from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from search_spaces.study import Source
-from storage import lock
-from storage.checkpoints import Background, load_checkpoint, save_checkpoint
-from storage.collection import load_collection
-from storage.files import Place, StorageError, locate, redact
-from storage.views import Cropped, Viewed
-from storage.workspace import Workspace
+from storage.cache.images import CachedImages, Cropped
+from storage.collection.loading import load_collection
+from storage.fs import lock
+from storage.fs.paths import StorageError, StoragePath, redact, resolve_path
+from storage.workspace.checkpoints import BackgroundWriter, load_checkpoint, save_checkpoint
+from storage.workspace.layout import Workspace
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
@@ -32,29 +32,29 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    (file := Place(str(tmp_path / "a"))).write("old")
+    (file := StoragePath(str(tmp_path / "a"))).write("old")
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(StorageError, match="the disk is full"), Background() as background:
+    with pytest.raises(StorageError, match="the disk is full"), BackgroundWriter() as background:
         background.submit(lambda: file.write("new"))
     assert file.read() == b"old" and os.listdir(tmp_path) == ["a"]
 
 
 def test_paths_as_people_type_them(monkeypatch):
     monkeypatch.setenv("HOME", "/home/x")
-    assert [locate(one, "/s") for one in ("~/a", "a\\b", "../a/", "file:///a")] == [
+    assert [resolve_path(one, "/s") for one in ("~/a", "a\\b", "../a/", "file:///a")] == [
         "/home/x/a",
         "/s/a/b",
         "/a",
         "/a",
     ]
-    assert locate("../a", "s3://b/c/d") == "s3://b/c/a"
+    assert resolve_path("../a", "s3://b/c/d") == "s3://b/c/a"
     for bad, message in (
         ("memory://a", "private"),
         ("C:\\a", "Windows path"),
         ("s3://key:secret@b/a", r"s3://\*\*\*@b/a holds"),
     ):
         with pytest.raises(BadInput, match=message):
-            locate(bad)
+            resolve_path(bad)
     assert redact("at http://u:p@h/x?token=abc&a=1") == "at http://***@h/x?token=***&a=1"
 
 
@@ -63,7 +63,7 @@ def test_a_damaged_cache_is_noticed_and_rebuilt(tmp_path, images, suffix):
     collection, view = load_collection(Source(path=str(images))), Cropped(16, 0.875, "bicubic")
 
     def read_all():
-        viewed = Viewed(Place(str(tmp_path)), collection.root, view, collection.table[:5])
+        viewed = CachedImages(StoragePath(str(tmp_path)), collection.root, view, collection.table[:5])
         return [viewed[row] for row in range(5)]
 
     expected, file = read_all(), next(tmp_path.glob(f"*/*.{suffix}"))
@@ -75,8 +75,8 @@ def test_a_damaged_cache_is_noticed_and_rebuilt(tmp_path, images, suffix):
 def test_an_image_that_changed_since_the_check_is_not_used(tmp_path, images):
     collection = load_collection(Source(path=str(images)))
     with pytest.raises(StorageError, match="has changed"):
-        Viewed(
-            Place(str(tmp_path)),
+        CachedImages(
+            StoragePath(str(tmp_path)),
             collection.root,
             Cropped(16, 1.0, "bicubic"),
             collection.table[:1].assign(digest="0" * 32),
@@ -89,7 +89,7 @@ class Bomb:
 
 
 def test_a_damaged_or_foreign_checkpoint_counts_as_none(tmp_path):
-    save_checkpoint(file := Place(str(tmp_path / "c")), {"weights": torch.zeros(5000)})
+    save_checkpoint(file := StoragePath(str(tmp_path / "c")), {"weights": torch.zeros(5000)})
     sound = file.read()
     assert load_checkpoint(file)["weights"].shape == (5000,)
     for damaged in (sound[:9000], sound[:9000] + b"\1" + sound[9001:]):
@@ -100,7 +100,7 @@ def test_a_damaged_or_foreign_checkpoint_counts_as_none(tmp_path):
 
 
 def test_the_lock_names_a_live_holder_and_ignores_a_dead_one(tmp_path):
-    place, file = Place(str(tmp_path)), tmp_path / "lock.json"
+    place, file = StoragePath(str(tmp_path)), tmp_path / "lock.json"
     with lock.hold(place):
         lease = json.loads(file.read_text())
         with pytest.raises(BadInput, match=f"held by process {os.getpid()}"), lock.hold(place):

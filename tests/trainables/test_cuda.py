@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from search_spaces.settings import Dataset, Model
-from search_spaces.trials import Limits
+from search_spaces.config.settings import Dataset, Model
+from search_spaces.trials import StopConditions
 from tests.support import trial
-from trainables.finetune import FineTune
-from trainables.remedies import fit_remedies
-from trainables.svm_solver import penalty_path
+from trainables.finetune.loop import FineTune
+from trainables.linear.svm_solver import penalty_path
+from trainables.posthoc.remedies import fit_remedies
 from trainables.trial import run_trial
 from trainables.worker import Worker
 
@@ -63,10 +63,10 @@ def test_bf16_learns_and_resumes(tmp_path, images, optimizer, monkeypatch):
     clock = itertools.count()
     with monkeypatch.context() as patch:
         patch.setattr(
-            "trainables.finetune.time",
+            "trainables.finetune.loop.time",
             type("Clock", (), {"time": clock.__next__, "monotonic": time.monotonic}),
         )
-        run_trial(folder, gpu(), Limits(deadline=4))
+        run_trial(folder, gpu(), StopConditions(deadline=4))
     assert folder.result() is None and len(folder.history()) == 5
     run_trial(folder, gpu())
     assert folder.result()["hardware"]["device"] == "cuda"

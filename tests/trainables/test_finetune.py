@@ -8,16 +8,16 @@ import pytest
 import safetensors.torch
 import torch
 
+from search_spaces.config.settings import Dataset, Model, OwnLoss
+from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
-from search_spaces.settings import Dataset, Model, OwnLoss
-from search_spaces.study import Split
-from search_spaces.trials import Limits
-from storage.files import Place
+from search_spaces.trials import StopConditions
+from storage.fs.paths import StoragePath
 from tests.support import TINY, trial
-from trainables.augment import Colour
-from trainables.finetune import FineTune
-from trainables.model_folder import load_model
-from trainables.models import build_model, check_weights, describe_network, outline
+from trainables.backbones.timm_backbone import build_model, check_weights, describe_network, outline
+from trainables.data.augment import ColourTransform
+from trainables.finetune.loop import FineTune
+from trainables.inference.model_folder import load_model
 from trainables.stopping import select
 from trainables.trial import run_trial
 from trainables.worker import Worker
@@ -48,7 +48,7 @@ def test_the_loop_makes_the_updates_of_plain_pytorch(tmp_path, images):
 
     model, colour = (
         build_model(spec.model, 3, 0, folder.cache).train(),
-        Colour(spec.model.mean, spec.model.std),
+        ColourTransform(spec.model.mean, spec.model.std),
     )
     groups = [{"params": [one], "weight_decay": 0.01 * (one.ndim > 1)} for one in model.parameters()]
     optimizer = torch.optim.SGD(groups, 0.05, momentum=0.9, nesterov=True)
@@ -118,7 +118,7 @@ def test_the_loader_processes_of_a_gpu_give_the_same_result(tmp_path, images, mo
 
 
 def test_a_deadline_leaves_no_result(tmp_path, images):
-    run_trial(folder := trial(tmp_path, images), CPU, Limits(deadline=0))
+    run_trial(folder := trial(tmp_path, images), CPU, StopConditions(deadline=0))
     assert folder.result() is None
 
 
@@ -133,7 +133,9 @@ def test_divergence_is_a_result(tmp_path, images):
 
 def test_a_poor_candidate_is_pruned_and_recorded(tmp_path, images):
     run_trial(
-        folder := trial(tmp_path, images, max_epochs=9), CPU, Limits(search="s", rivals=((101.0,) * 8,) * 3)
+        folder := trial(tmp_path, images, max_epochs=9),
+        CPU,
+        StopConditions(search="s", completed_curves=((101.0,) * 8,) * 3),
     )
     assert {key: folder.result()[key] for key in ("outcome", "search", "epochs")} == {
         "outcome": "pruned",
@@ -172,7 +174,7 @@ def test_goyals_initialisation(tmp_path):
     network = describe_network(
         Model(name="resnet18", weights="random", args={"zero_init_last": False}), "finetune"
     )
-    model = build_model(network, 100, 0, Place(str(tmp_path)), "goyal")
+    model = build_model(network, 100, 0, StoragePath(str(tmp_path)), "goyal")
     assert model.layer1[0].bn2.weight.abs().sum() == 0 and model.fc.weight.std().item() == pytest.approx(
         0.01, rel=0.03
     )
@@ -218,7 +220,7 @@ def test_inception_trains_at_299_pixels_with_its_auxiliary_head(tmp_path, images
         key: tune.model.state_dict()[key].clone()
         for key in ("Conv2d_1a_3x3.conv.weight", "AuxLogits.fc.weight")
     }
-    tune.run(Limits())
+    tune.run(StopConditions())
     assert folder.result()["outcome"] == "complete" and not any(
         torch.equal(tune.model.state_dict()[key], before[key]) for key in before
     )
@@ -230,7 +232,7 @@ def test_inception_trains_at_299_pixels_with_its_auxiliary_head(tmp_path, images
 
 
 def test_a_weights_files_classifier_is_never_kept(tmp_path):
-    cache, file = Place(str(tmp_path)), tmp_path / "w.safetensors"
+    cache, file = StoragePath(str(tmp_path)), tmp_path / "w.safetensors"
     donor = build_model(describe_network(TINY, "svm"), 3, 1, cache)
     safetensors.torch.save_file(donor.state_dict(), file)
     model = build_model(describe_network(replace(TINY, weights=str(file)), "svm"), 3, 2, cache)
@@ -258,4 +260,4 @@ def test_a_model_that_cannot_work_is_bad_input(tmp_path, model, message):
     model = replace(model, weights=str(tmp_path / model.weights)) if model.weights.endswith(".pt") else model
     with pytest.raises(BadInput, match=message):
         network = describe_network(model, "finetune")
-        check_weights(outline(network), network, Place(str(tmp_path)))
+        check_weights(outline(network), network, StoragePath(str(tmp_path)))

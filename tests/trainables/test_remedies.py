@@ -5,15 +5,15 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
+from search_spaces.config.settings import Dataset
 from search_spaces.remedies import to_fit
-from search_spaces.settings import Dataset
-from storage.tables import write_parquet
-from storage.workspace import write_arrays
+from storage.fs.tables import write_parquet
+from storage.workspace.layout import write_arrays
 from tests.support import trial
-from trainables import remedy_rules as rules
-from trainables.calibration import fit_temperature
-from trainables.remedies import fit_remedies
-from trainables.remedy_rules import Head
+from trainables.posthoc import rules
+from trainables.posthoc.calibration import fit_temperature
+from trainables.posthoc.remedies import fit_remedies
+from trainables.posthoc.rules import Head
 from trainables.trial import run_trial
 from trainables.worker import Worker
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from search_spaces.settings import Augment, Schedule, Training
-from trainables.augment import Colour, crop_box
-from trainables.losses import build_loss, class_balanced_weights
+from search_spaces.config.settings import Augment, Schedule, Training
+from trainables.data.augment import ColourTransform, crop_box
+from trainables.data.order import batches, epoch_order
+from trainables.finetune.losses import build_loss, class_balanced_weights
+from trainables.finetune.schedule import learning_rate
+from trainables.linear.svm import squared_hinge
 from trainables.metrics import class_accuracies, overall_metrics, predict_isolated
-from trainables.order import batches, epoch_order
-from trainables.schedule import learning_rate
 from trainables.stopping import select, should_stop
-from trainables.svm import squared_hinge
 
 
 def history(losses, accuracies=None):
@@ -117,7 +117,7 @@ def test_crops_keep_to_their_ranges():
 
 
 def test_colour():
-    red, colour = torch.tensor([[[[200, 0, 0]]]], dtype=torch.uint8), Colour((0.5,) * 3, (0.5,) * 3)
+    red, colour = torch.tensor([[[[200, 0, 0]]]], dtype=torch.uint8), ColourTransform((0.5,) * 3, (0.5,) * 3)
     assert colour(red).flatten().tolist() == pytest.approx([200 / 127.5 - 1, -1, -1])
     assert colour(red, torch.tensor([[0.1, 0.0]])).flatten().tolist() == pytest.approx(
         [(59.8 + 25.5) / 127.5 - 1] * 3, abs=1e-5

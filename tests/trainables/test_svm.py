@@ -4,9 +4,10 @@ import torch
 from sklearn.svm import LinearSVC
 
 from benchmarks.svm import objective
-from search_spaces.settings import Dataset
+from search_spaces.config.settings import Dataset
 from tests.support import trial
-from trainables import features, svm_solver
+from trainables.inference import features
+from trainables.linear import svm_solver
 from trainables.stopping import select
 from trainables.trial import run_trial
 from trainables.worker import Worker

@@ -1,0 +1,132 @@
+"""A study: its collection, its split and its experiments."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from search_spaces.config.settings import Section, Settings, setting
+
+Form = Literal["folders", "manifest", "nabirds", "coco", "list", "imagenet", "macaulay", "darwin_core"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns(Section):
+    """A manifest's headers, where the usual names do not settle them."""
+
+    image: str | None = setting(None, "Header of the image paths.")
+    label: str | None = setting(None, "Header of the labels.")
+    group: str | None = setting(None, "Header of the groups, or `none` to use no groups.")
+    split: str | None = setting(None, "Header of a given split, or `none`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Section):
+    """Where a collection is, and how to read it."""
+
+    path: str | None = setting(None, "Folder, annotation file or fsspec URL, relative to the study file.")
+    train: str | None = setting(None, "In place of `path`: the training part of a published split.")
+    val: str | None = setting(None, "Its validation part.")
+    test: str | None = setting(None, "Its test part.")
+    images_root: str | None = setting(
+        None, "What image paths start from; by default the annotations' folder."
+    )
+    form: Form | None = setting(None, "The collection's form; by default recognised from the path.")
+    columns: Columns = setting(Columns, "A manifest's headers.")
+    max_excluded: float = setting(0.05, "Largest share of images that may be unusable.", ge=0, le=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split(Section):
+    """How images are held out."""
+
+    test: int = setting(30, "Test images per class.", ge=1)
+    val: int = setting(10, "Validation images per class. 0 needs `training.select: last5`.", ge=0)
+    max_share: float = setting(0.5, "Largest share of the groups that may be held out.", gt=0, le=1)
+    seed: int = setting(0, "Breaks ties between groups and between images.", ge=0, lt=2**32)
+    holdout: Literal["smallest", "random"] = setting("smallest", "Which of a class's groups are held out.")
+    scope: Literal["class", "collection"] = setting(
+        "class", "Keep a group on one side within each class, or for all classes, as camera sites need."
+    )
+    keep_unused: bool = setting(False, "Add a held-out group's remaining images to its part.")
+    source: Literal["drawn", "given"] | None = setting(
+        None, "`given` uses the collection's own split. By default only `collection.train` does that."
+    )
+    extend: str | None = setting(None, "An earlier split file, whose held-out images stay held out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Range(Section):
+    """The values that a search may give one setting."""
+
+    low: float | None = setting(None, "Smallest value.")
+    high: float | None = setting(None, "Largest value.")
+    log: bool = setting(False, "Search on a log scale.")
+    choices: tuple[Any, ...] | None = setting(None, "In place of `low` and `high`: a list.", min_length=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search(Section):
+    """A search that each grid point runs for itself."""
+
+    trials: int = setting(12, "Candidates per grid point.", ge=1, le=10_000)
+    space: dict[str, Range] = setting(dict, "Dotted key to `{low, high, log}` or to `{choices}`.")
+    prune: bool = setting(True, "End a candidate that falls below the median of the finished ones.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trust(Section):
+    """What a class must reach to be called reliable."""
+
+    recall: float = setting(80.0, "Least recall, in percent. A value up to 1 is a share.", gt=0, le=100)
+    precision: float = setting(80.0, "Least precision, likewise.", gt=0, le=100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collect(Section):
+    """The questions that the forecast answers."""
+
+    budget: int | None = setting(
+        None, "Images to collect; by default a quarter of the training images.", ge=1
+    )
+    target: float = setting(90.0, "Accuracy to reach, in percent. A value up to 1 is a share.", gt=0, lt=100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudySettings(Section):
+    """The keys that hold for a whole study."""
+
+    name: str = setting("", "Names the MLflow experiment; by default the file's stem.", max_length=200)
+    collection: Source = setting(Source, "The labelled images. A plain value is its `path`. Required.")
+    workspace: str = setting("", "Folder or fsspec URL for all that is produced; by default `runs/<name>`.")
+    tracking_uri: str | None = setting(
+        None, "MLflow server; by default `MLFLOW_TRACKING_URI`, else SQLite in a local workspace."
+    )
+    split: Split = setting(Split, "How images are held out.")
+    seeds: tuple[int, ...] = setting(
+        (0,), "Each grid point runs once per seed. An experiment may have its own.", min_length=1
+    )
+    trust: Trust = setting(Trust, "What a class must reach to be called reliable.")
+    collect: Collect = setting(Collect, "The questions that the forecast answers.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridPoint:
+    """One point of an experiment's grid. With a seed, it is a cell."""
+
+    experiment: str
+    grid: dict[str, Any]
+    settings: Settings
+    seeds: tuple[int, ...]
+    search: Search | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study(StudySettings):
+    """A study file, checked and expanded. `folder` is what its relative paths start from."""
+
+    points: tuple[GridPoint, ...] = ()
+    folder: str = "."
+
+
+def as_percent(value: float) -> float:
+    """Read a threshold that may have been written as a share."""
+    return 100 * value if value <= 1 else value

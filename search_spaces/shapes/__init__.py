@@ -1,0 +1,1 @@
+"""Datasets drawn from a split: how many images each class gets, and which ones."""

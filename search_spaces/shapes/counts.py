@@ -1,0 +1,83 @@
+"""Shapes: how many training images each class gets, by its rank."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+from search_spaces.config.settings import Dataset
+from search_spaces.errors import InsufficientData
+
+MAX_CLASSES = 1_000_000
+
+
+def uniform(available: Sequence[int], classes: int, images: int) -> list[int]:
+    """Give every class the same count."""
+    return head_tail(available, classes, 0, images, images)
+
+
+def head_tail(
+    available: Sequence[int], classes: int, head_classes: int, head_images: int, tail_images: int
+) -> list[int]:
+    """Give the head one count and the tail another."""
+    if classes > MAX_CLASSES:
+        raise InsufficientData(f"needs {classes:,} classes")
+    return [head_images] * head_classes + [tail_images] * (classes - head_classes)
+
+
+def power_law(
+    available: Sequence[int],
+    head_classes: int,
+    top_images: int,
+    min_images: int,
+    head_exponent: float,
+    tail_exponent: float,
+) -> list[int]:
+    """Follow Van Horn and Perona's broken power law, down to `min_images`."""
+    tail_scale = top_images * head_classes ** (head_exponent - tail_exponent)
+    counts: list[int] = []
+    for rank in itertools.count(1):
+        exact = top_images * rank**head_exponent if rank <= head_classes else tail_scale * rank**tail_exponent
+        if (count := math.floor(exact + 1e-9)) < min_images:
+            break
+        if rank > MAX_CLASSES:
+            raise InsufficientData(f"needs over {MAX_CLASSES:,} classes")
+        counts.append(count)
+    return counts
+
+
+def everything(available: Sequence[int], max_images: int | None) -> list[int]:
+    """Take what each class has."""
+    return [min(count, max_images or count) for count in available]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """A function from the ranked classes' available images and some `dataset` keys to their counts."""
+
+    counts: Callable[..., list[int]]
+    needs: tuple[str, ...]
+    takes: tuple[str, ...] = ()
+    keeps_thin: bool = False
+
+
+SHAPES = {
+    "uniform": Shape(uniform, ("classes", "images")),
+    "head_tail": Shape(head_tail, ("classes", "head_classes", "head_images", "tail_images")),
+    "power_law": Shape(
+        power_law, ("head_classes", "top_images"), ("min_images", "head_exponent", "tail_exponent")
+    ),
+    "all": Shape(everything, (), ("max_images",), keeps_thin=True),
+}
+
+
+def class_counts(dataset: Dataset, available: Sequence[int] = ()) -> list[int]:
+    """Return the training images that a dataset asks of each class, in rank order."""
+    shape = SHAPES[dataset.shape]
+    return shape.counts(available, **{key: getattr(dataset, key) for key in shape.needs + shape.takes})
+
+
+def unused_keys(shape: str) -> set[str]:
+    """Name the `dataset` keys that belong only to other shapes."""
+    of = {name: {*one.needs, *one.takes} for name, one in SHAPES.items()}
+    return set().union(*of.values()) - of[shape] - {"head_classes"}

@@ -1,0 +1,1 @@
+"""Which images train, validate and test. The photographer rule is in `holdout`."""

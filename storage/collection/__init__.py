@@ -1,0 +1,1 @@
+"""Reading a collection: its annotations first, then a check of every image."""

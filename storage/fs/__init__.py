@@ -1,0 +1,1 @@
+"""Files on a disk or in a bucket: paths, atomic writes, the lock, tables and records."""

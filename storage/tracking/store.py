@@ -1,0 +1,107 @@
+"""Reaching MLflow: where a study's record lives, and a client that fails fast."""
+
+import logging
+import os
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from search_spaces.errors import BadInput
+from search_spaces.hashing import fingerprint
+from storage.fs.paths import StoragePath, redact, user_cache
+
+QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+# MLflow's own retries stall each call to a dead server for minutes. The mirror simply tries again later.
+IMPATIENT = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
+
+@dataclass(frozen=True)
+class Tracking:
+    """An MLflow store. `folder` is set if it is Longtail's own SQLite database there."""
+
+    uri: str
+    folder: Path | None = None
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Tracking":
+        path = (folder / "mlflow.db").as_posix().replace("%", "%25").replace("?", "%3F")
+        return cls(f"sqlite:///{path}", folder)
+
+    @classmethod
+    def of(cls, tracking_uri: str | None, workspace: StoragePath) -> "Tracking | None":
+        """Choose the store. A bucket has none by default, since SQLite cannot live in one."""
+        if uri := tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"):
+            return cls(uri)
+        return cls.in_folder(Path(workspace.url)) if workspace.local else None
+
+    @classmethod
+    def copy_of(cls, workspace: StoragePath) -> "Tracking":
+        """Return the store on this machine that a bucket's record is rebuilt into."""
+        return cls.in_folder(user_cache() / "mlflow" / fingerprint(workspace.url))
+
+    def __str__(self) -> str:
+        return redact(self.uri)
+
+    @property
+    def is_server(self) -> bool:
+        return self.uri.startswith(("http://", "https://", "databricks"))
+
+    def connect(self, study_name: str) -> tuple[Any, str]:
+        """Return a client, and the id of the experiment that has the study's name."""
+        artifacts = None
+        if self.folder:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            artifacts = (self.folder / "mlflow-artifacts").as_uri()
+        client = import_mlflow().MlflowClient(self.uri, self.uri)
+        experiment = client.get_experiment_by_name(study_name)
+        if experiment is None:
+            return client, client.create_experiment(
+                study_name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
+            )
+        if experiment.lifecycle_stage == "deleted":
+            client.restore_experiment(experiment.experiment_id)
+        if self.folder and artifacts and experiment.artifact_location != artifacts:
+            _follow_move(self.folder / "mlflow.db", experiment.artifact_location, artifacts)
+        return client, experiment.experiment_id
+
+    def check_access(self, study_name: str) -> None:
+        """Refuse a store that cannot work. One that is only down is no reason not to train."""
+        if ("://" not in self.uri and not self.is_server) or self.uri.startswith("file:"):
+            raise BadInput(
+                f"tracking_uri: {self} is no MLflow store. Give http://host:port or sqlite:///file.db."
+            )
+        try:
+            if self.is_server:
+                self.connect(study_name)
+        except Exception as error:
+            if getattr(error, "get_http_status_code", lambda: 0)() in (401, 403):
+                raise BadInput(
+                    f"The MLflow server {self} rejects our credentials or this host name. Set "
+                    "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
+                ) from None
+
+
+def import_mlflow() -> Any:
+    """Import MLflow with its telemetry off."""
+    os.environ.update(IMPATIENT | dict(os.environ) | QUIET)
+    import mlflow
+
+    for name in ("mlflow", "alembic"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    return mlflow
+
+
+def _follow_move(database: Path, old: str, new: str) -> None:
+    """MLflow stores absolute paths and has no call to change them, so a moved workspace would lose its files."""
+    paths = [("experiments", "artifact_location"), ("runs", "artifact_uri")]
+    paths += [("model_versions", "source"), ("model_versions", "storage_location")]
+    with closing(sqlite3.connect(database)) as connection, connection:
+        for table, column in paths:
+            connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, new))

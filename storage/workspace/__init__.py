@@ -1,0 +1,1 @@
+"""The workspace: its layout, the records in it, and checkpoints."""

@@ -1,0 +1,1 @@
+"""Pretrained networks. Only this folder knows which library a backbone comes from."""

@@ -1,0 +1,1 @@
+"""Training by gradient descent: the loop, one update, losses and the learning rate."""

@@ -1,0 +1,24 @@
+"""The learning rate, as a pure function of the iteration."""
+
+import math
+
+from search_spaces.config.settings import Training
+
+
+def learning_rate(training: Training, iteration: int, per_epoch: int) -> float:
+    """Return the rate of an update, counted from 0 over the whole trial."""
+    scaled = training.lr * training.batch_size / (training.reference_batch or training.batch_size)
+    warmup = training.warmup_epochs * per_epoch if training.warmup != "none" and scaled > training.lr else 0
+    if iteration < warmup:
+        climbed = iteration / warmup if training.warmup == "gradual" else 0
+        return training.lr + climbed * (scaled - training.lr)
+    schedule, epochs_done = training.schedule, iteration // per_epoch
+    if schedule.kind == "cosine":
+        progress = (iteration - warmup) / (training.max_epochs * per_epoch - warmup)
+        return scaled * (1 + math.cos(math.pi * progress)) / 2
+    if schedule.kind == "constant":
+        return scaled
+    assert schedule.factor is not None, "settings are resolved before a trial starts"
+    if schedule.kind == "step":
+        return scaled * schedule.factor ** sum(epochs_done >= milestone for milestone in schedule.milestones)
+    return scaled * schedule.factor ** (epochs_done // schedule.every)

@@ -1,0 +1,1 @@
+"""Running a network without training it: scores, features and saved models."""

@@ -1,0 +1,1 @@
+"""What is fitted to a finished trial: remedies for the tail, and calibration."""
