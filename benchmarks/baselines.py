@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 from torchvision import datasets, transforms
 
-from trainables.backbones.weights import pretrained_source
+from trainables.backbones.timm_files import pretrained_source
 
 Cell = dict[str, Any]
 
@@ -75,7 +75,8 @@ def finetune(cell: Cell, workers: int, under_ray: bool = False) -> float:
     if under_ray:
         import ray.train.torch
 
-        model, train = ray.train.torch.prepare_model(model), ray.train.torch.prepare_data_loader(train)
+        model = ray.train.torch.prepare_model(model)
+        train = ray.train.torch.prepare_data_loader(train)
     optimizer = torch.optim.AdamW(model.parameters(), cell["lr"], weight_decay=4e-5)
     best: tuple[float, Any] = (-1.0, None)
     for _ in range(cell["epochs"]):
@@ -112,7 +113,7 @@ def plain(cells: list[Cell]) -> list[float]:
 
 def with_tune(cells: list[Cell], scratch: Path) -> list[float]:
     """Run the cells under Tune, each fine-tune in a `TorchTrainer` and each SVM as a plain function."""
-    from orchestrator.local_ray import ray_session
+    from orchestrator.execution.ray.session import ray_session
 
     def work(cell: Cell) -> None:
         accuracy = svm(cell, 0) if cell["method"] == "svm" else finetune(cell, 0, under_ray=True)

@@ -9,11 +9,15 @@ import pandas as pd
 
 from benchmarks.measuring import report, run_module
 from benchmarks.photos import CAMERA, write_photos
-from orchestrator.local_ray import environment
+from orchestrator.execution.ray.session import environment
 from search_spaces.config.settings import Svm
 from storage.workspace.layout import Workspace
 
-MODEL, SIZE, EPOCHS, RATE, AREA = "resnet18.a1_in1k", 64, 3, 0.001, [0.35, 1.0]
+MODEL = "resnet18.a1_in1k"
+SIZE = 64
+EPOCHS = 3
+RATE = 0.001
+AREA = [0.35, 1.0]
 
 
 def _study(scratch: Path, images: Path, **more: Any) -> Path:
@@ -33,7 +37,8 @@ def _study(scratch: Path, images: Path, **more: Any) -> Path:
     }
     for cold in ("workspace", "user-cache"):
         shutil.rmtree(scratch / cold, ignore_errors=True)
-    (file := scratch / "study.yaml").write_text(json.dumps(study | more))
+    file = scratch / "study.yaml"
+    file.write_text(json.dumps(study | more))
     return file
 
 

@@ -1,5 +1,6 @@
 """Timing a process, and printing a comparison."""
 
+import re
 import subprocess
 import sys
 import time
@@ -18,22 +19,27 @@ class Finished:
     output: str
 
 
+def _private_memory(pid: int) -> int:
+    with suppress(OSError):
+        if match := re.search(r"RssAnon:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text()):
+            return 1024 * int(match[1])
+    return 0
+
+
 def run_module(module: str, *arguments: object, scratch: Path) -> Finished:
     """Run `python -m module`, watching its anonymous resident memory, which needs Linux."""
     command: Sequence[str] = [sys.executable, "-m", module, *map(str, arguments)]
-    out, log, peak, began = scratch / "stdout.txt", scratch / "stderr.txt", 0, time.perf_counter()
+    out = scratch / "stdout.txt"
+    log = scratch / "stderr.txt"
+    peak = 0
+    began = time.perf_counter()
     with (
         out.open("w") as stdout,
         log.open("w") as stderr,
         subprocess.Popen(command, stdout=stdout, stderr=stderr) as process,
     ):
         while process.poll() is None:
-            with suppress(OSError, IndexError):
-                peak = max(
-                    peak,
-                    1024
-                    * int(Path(f"/proc/{process.pid}/status").read_text().split("RssAnon:")[1].split()[0]),
-                )
+            peak = max(peak, _private_memory(process.pid))
             time.sleep(0.02)
     if process.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
@@ -42,10 +48,8 @@ def run_module(module: str, *arguments: object, scratch: Path) -> Finished:
 
 def report(work: str, ratio: float, target: float | None, details: str, at_most: bool = False) -> None:
     """Print one row: the ratio, whether it meets its target, and what it was made from."""
-    met = target is not None and (ratio <= target if at_most else ratio >= target)
-    verdict = (
-        ""
-        if target is None
-        else f" (target {'≤' if at_most else '≥'} {target:g}: {'met' if met else 'MISSED'})"
-    )
+    verdict = ""
+    if target is not None:
+        met = ratio <= target if at_most else ratio >= target
+        verdict = f" (target {'≤' if at_most else '≥'} {target:g}: {'met' if met else 'MISSED'})"
     print(f"{work}: {ratio:.2f}{verdict}\n    {details}", flush=True)

@@ -12,9 +12,11 @@ CAMERA = (2048, 1536)
 
 def photo(label: int, number: int, size: tuple[int, int]) -> Image.Image:
     """Draw a class's colours and stripes under clutter at several scales, with a sensor's grain."""
-    own, rng = np.random.default_rng([1, label]), np.random.default_rng([2, label, number])
+    own = np.random.default_rng([1, label])
+    rng = np.random.default_rng([2, label, number])
     rows, columns = np.mgrid[0:96, 0:128] / 96
-    angle, waves = own.uniform(0, np.pi / 2) + rng.normal(0, 0.15), own.uniform(3, 12)
+    angle = own.uniform(0, np.pi / 2) + rng.normal(0, 0.15)
+    waves = own.uniform(3, 12)
     stripes = np.sin(2 * np.pi * (waves * (rows * np.cos(angle) + columns * np.sin(angle)) + rng.random()))
     small = own.uniform(90, 165, 3) + rng.normal(0, 12, 3) + stripes[..., None] * own.uniform(-45, 45, 3)
     for side in (4, 12, 32):
@@ -41,7 +43,8 @@ def write_photos(folder: Path, classes: int, images: int, size: tuple[int, int])
 
 def write_ebird_manifest(file: Path, scale: float = 1.0) -> Path:
     """List 4 million images of 2,500 species, enough for the `tails` template; or a share of each species."""
-    ranks, rng = np.arange(1, 2501), np.random.default_rng(0)
+    ranks = np.arange(1, 2501)
+    rng = np.random.default_rng(0)
     counts = np.where(ranks <= 100, 13_000 * ranks**-0.04, 10_800 * (ranks / 100) ** -1.18) + 135
     labels = np.repeat(ranks, np.round(counts * scale).astype(int))
     table = pd.DataFrame({"path": np.arange(len(labels)), "species": labels})

@@ -14,7 +14,9 @@ from storage.collection.loading import load_collection
 
 def planning(scratch: Path, collection: Path | None) -> None:
     """Plan the `tails` template on 4 million rows, and on a tenth of them."""
-    manifest, study, runs = scratch / "ebird.csv", scratch / "tails.yaml", []
+    manifest = scratch / "ebird.csv"
+    study = scratch / "tails.yaml"
+    runs = []
     study.unlink(missing_ok=True)
     for scale in (0.1, 1.0):
         write_ebird_manifest(manifest, scale)
@@ -23,8 +25,10 @@ def planning(scratch: Path, collection: Path | None) -> None:
         runs.append(
             run_module("orchestrator", "plan", study, "--annotations-only", "--json", scratch=scratch)
         )
-    (small, large), rows = runs, manifest.read_bytes().count(b"\n") - 1
-    plan, met = json.loads(large.output), large.seconds < 60 and large.memory < 4 << 30
+    small, large = runs
+    rows = manifest.read_bytes().count(b"\n") - 1
+    plan = json.loads(large.output)
+    met = large.seconds < 60 and large.memory < 4 << 30
     details = (
         f"{large.seconds:.0f} s against {small.seconds:.0f} s, {large.memory / 2**30:.1f} GiB (under 60 s and 4 GiB: "
         f"{'met' if met else 'MISSED'}); {len(plan['cells'])} cells, {plan['trials']} trials, "
@@ -41,15 +45,14 @@ def planning(scratch: Path, collection: Path | None) -> None:
 
 def memory(scratch: Path, collection: Path | None) -> None:
     """Fine-tune for an epoch on 8,000 images, and on a tenth of them, from a cold cache."""
-    images, peaks = write_photos(scratch / "many", 10, 802, (160, 120)), []
+    images = write_photos(scratch / "many", 10, 802, (160, 120))
+    model = Model(name="resnet18", weights="random", image_size=32)
+    peaks = []
     for each in (80, 800):
-        model, dataset = (
-            Model(name="resnet18", weights="random", image_size=32),
-            Dataset(shape="uniform", classes=10, images=each),
-        )
+        dataset = Dataset(shape="uniform", classes=10, images=each)
         settings = Settings(dataset=dataset, model=model, training=Training(max_epochs=1))
         folder = make_trial(scratch / f"memory-{each}", images, settings, Split(test=1, val=1))
-        peaks.append(run_module("trainables.trial", folder.place.url, scratch=scratch).memory)
+        peaks.append(run_module("trainables.trial", folder.path.url, scratch=scratch).memory)
         folder.cache.remove()
     details = f"{peaks[1] / 2**20:,.0f} MiB on 8,000 images against {peaks[0] / 2**20:,.0f} MiB on 800"
     report(

@@ -18,10 +18,13 @@ from benchmarks.photos import write_photos
 from benchmarks.trials import make_trial
 from search_spaces.config.settings import Dataset, Model, Settings, Training
 from search_spaces.config.study import Split
-from trainables.finetune.loop import FineTune
+from trainables.data.micro_batches import MicroBatch
+from trainables.data.trial_data import TrialData
+from trainables.finetune.loop import TrainingLoop
 from trainables.worker import Worker
 
-SIZE, BATCH = (1024, 768), 32
+SIZE = (1024, 768)
+BATCH = 32
 SPLIT = Split(test=1, val=1)
 
 
@@ -36,27 +39,27 @@ def _rate(work: Callable[[], object], images: int) -> float:
 
 def on_cpu(scratch: Path, collection: Path | None) -> None:
     """Alternate epochs of the real loop with steps of the same model on a ready batch."""
-    images, worker = write_photos(scratch / "medium", 2, 34, SIZE), Worker(torch.device("cpu"))
+    images = write_photos(scratch / "medium", 2, 34, SIZE)
+    worker = Worker(torch.device("cpu"))
     dataset = Dataset(shape="uniform", classes=2, images=BATCH)
     settings = Settings(dataset=dataset, model=Model(name="resnet18", weights="random"))
-    trial = FineTune(make_trial(scratch / "throughput", images, settings, SPLIT), worker)
-    pieces, epochs = trial.pieces(1), itertools.count(1)
-    batch, targets = (
-        torch.randn(BATCH, 3, 224, 224).contiguous(memory_format=torch.channels_last),
-        torch.arange(BATCH) % 2,
-    )
+    loop = TrainingLoop(TrialData(make_trial(scratch / "throughput", images, settings, SPLIT)), worker)
+    micro_batches = loop.micro_batches(first_epoch=1)
+    epochs = itertools.count(1)
+    batch = torch.randn(BATCH, 3, 224, 224).contiguous(memory_format=torch.channels_last)
+    targets = torch.arange(BATCH) % 2
+
+    def from_jpegs() -> None:
+        loop.train_epoch(next(epochs), micro_batches)
 
     def in_memory() -> None:
         for _ in range(2):
-            nn.functional.cross_entropy(trial.model(batch), targets).backward()
-            trial.stepper.optimizer.step()
-            trial.stepper.optimizer.zero_grad()
+            nn.functional.cross_entropy(loop.network(batch), targets).backward()
+            loop.stepper.optimizer.step()
+            loop.stepper.optimizer.zero_grad()
 
-    rates = [
-        (_rate(lambda: trial.train(next(epochs), pieces), 2 * BATCH), _rate(in_memory, 2 * BATCH))
-        for _ in range(6)
-    ]
-    ours, ceiling = (statistics.median(one) for one in zip(*rates[1:], strict=True))
+    rates = [(_rate(from_jpegs, 2 * BATCH), _rate(in_memory, 2 * BATCH)) for _ in range(6)]
+    ours, ceiling = (statistics.median(series) for series in zip(*rates[1:], strict=True))
     details = f"{ours:.1f} against {ceiling:.1f} images a second; 224 pixels, {worker.threads} threads, medians of 5"
     report(
         "ResNet-18 from 1,024-pixel JPEGs, as a share of its rate on a batch in memory",
@@ -106,34 +109,30 @@ def on_gpu(scratch: Path, collection: Path | None) -> None:
     if not torch.cuda.is_available():
         print("Inception-v3 on a GPU: not measured, for lack of one")
         return
-    classes, each = 16, 200
-    images, worker = (
-        write_photos(scratch / "gpu", classes, each + 2, SIZE),
-        Worker(threads=min(16, os.cpu_count() or 1)),
-    )
+    classes = 16
+    each = 200
+    images = write_photos(scratch / "gpu", classes, each + 2, SIZE)
+    worker = Worker(threads=min(16, os.cpu_count() or 1))
     theirs = _torchvision_rate(images, classes, steps=150)
     settings = Settings(
         dataset=Dataset(shape="uniform", classes=classes, images=each), model=Model(weights="random")
     )
 
     def rates(training: Training, graphs: bool) -> tuple[float, float, float]:
-        trial = FineTune(
-            make_trial(scratch / "gpu-workspace", images, replace(settings, training=training), SPLIT),
-            replace(worker, cuda_graphs=graphs),
-        )
-        pieces = trial.pieces(1)
-        losses = [trial.train(1, pieces)]
-        fed = _rate(
-            lambda: losses.extend(trial.train(epoch, pieces) for epoch in range(2, 6)), 4 * classes * each
-        )
-        piece = next(pieces)
-        pieces = iter([])  # ends the loader processes
-        ready = itertools.repeat(
-            piece._replace(
-                pixels=piece.pixels.cuda(), colour=piece.colour.cuda(), targets=piece.targets.cuda()
-            )
-        )
-        return fed, _rate(lambda: trial.train(6, ready), classes * each), losses[-1]
+        folder = make_trial(scratch / "gpu-workspace", images, replace(settings, training=training), SPLIT)
+        loop = TrainingLoop(TrialData(folder), replace(worker, cuda_graphs=graphs))
+        micro_batches = loop.micro_batches(first_epoch=1)
+        losses = [loop.train_epoch(1, micro_batches)]
+
+        def four_epochs() -> None:
+            losses.extend(loop.train_epoch(epoch, micro_batches) for epoch in range(2, 6))
+
+        with_input = _rate(four_epochs, 4 * classes * each)
+        pixels, jitter, targets, order = next(micro_batches)
+        micro_batches = iter([])  # ends the loader processes
+        on_the_gpu = itertools.repeat(MicroBatch(pixels.cuda(), jitter.cuda(), targets.cuda(), order))
+        without_input = _rate(lambda: loop.train_epoch(6, on_the_gpu), classes * each)
+        return with_input, without_input, losses[-1]
 
     where = f"{torch.cuda.get_device_name()}, {worker.threads} cores"
     for name, training, graphs in (

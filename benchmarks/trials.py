@@ -5,12 +5,14 @@ from pathlib import Path
 
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import Source, Split
-from search_spaces.shapes.subsets import SplitIndex
+from search_spaces.shapes.subsets import draw_subset, hash_subset_images, list_subset_images
+from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.split import split_collection
-from search_spaces.trials import make_spec, resolve
+from search_spaces.trials import make_spec, resolve_defaults
 from storage.collection.loading import load_collection
-from storage.workspace.layout import TrialFolder, Workspace
-from trainables.backbones.timm_backbone import describe_network
+from storage.workspace.layout import Workspace
+from storage.workspace.trial_folder import TrialFolder
+from trainables.backbones.libraries import describe_backbone
 
 
 def make_trial(
@@ -22,16 +24,15 @@ def make_trial(
     loss_source: str | None = None,
 ) -> TrialFolder:
     """Write a trial's spec and list of images, ready for `run_trial`."""
-    space = Workspace.open(str(workspace), create=True)
-    collection = load_collection(Source(path=str(images)), caches=[space.cache / "digests.parquet"])
-    pool, network = (
-        SplitIndex(split_collection(collection.table, split), split),
-        describe_network(settings.model, settings.method),
+    layout = Workspace.open(str(workspace), create=True)
+    collection = load_collection(Source(path=str(images)), caches=[layout.cache / "digests.parquet"])
+    index = SplitIndex(split_collection(collection.table, split), split)
+    backbone = describe_backbone(settings.model, settings.method_info.trains_on_images)
+    subset = draw_subset(index, settings.dataset)
+    images_hash = hash_subset_images(index, subset, seed)
+    spec = make_spec(resolve_defaults(settings, backbone), seed, backbone, subset, images_hash, loss_source)
+    folder = layout.trial(spec.id)
+    folder.write_inputs(
+        replace(spec, images_root=collection.root.url), list_subset_images(index, subset, seed)
     )
-    draw = pool.draw(settings.dataset)
-    spec = make_spec(
-        resolve(settings, network), seed, network, draw, pool.images_hash(draw, seed), loss_source
-    )
-    folder = space.trial(spec.id)
-    folder.write_inputs(replace(spec, images_root=collection.root.url), pool.images(draw, seed))
     return folder

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from search_spaces.config.keys import as_text, declared
+from search_spaces.config.keys import as_text, declared_keys
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import Range, Search, StudySettings
 
@@ -18,16 +18,13 @@ MARK = "<!-- The rest is written by `make docs`. -->\n"
 
 def _table(section: type, prefix: str = "") -> str:
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for key, field, types in declared(section, prefix):
+    for key, field, types in declared_keys(section, prefix):
         if all(map(dataclasses.is_dataclass, types)) and key != "collection":
             continue
-        default = "" if field.default in (dataclasses.MISSING, None, "") else f"`{as_text(field.default)}`"
-        words = [
-            f"`{word}`"
-            for one in types
-            if typing.get_origin(one) is typing.Literal
-            for word in typing.get_args(one)
-        ]
+        has_default = field.default not in (dataclasses.MISSING, None, "")
+        default = f"`{as_text(field.default)}`" if has_default else ""
+        literals = [kind for kind in types if typing.get_origin(kind) is typing.Literal]
+        words = [f"`{word}`" for literal in literals for word in typing.get_args(literal)]
         choices = f" One of {', '.join(words)}." if len(words) > 1 else ""
         rows.append(f"| `{key}` | {default} | {field.metadata['description']}{choices} |")
     return "\n".join(rows)
@@ -46,15 +43,17 @@ def reference() -> str:
 
 def schema() -> str:
     """Write the JSON Schema that editors read."""
-    header, settings, search = (TypeAdapter(one).json_schema() for one in (StudySettings, Settings, Search))
+    header, settings, search = (
+        TypeAdapter(section).json_schema() for section in (StudySettings, Settings, Search)
+    )
     definitions: dict[str, Any] = (
         header["$defs"] | settings["$defs"] | search.pop("$defs") | {"Search": search}
     )
     search["properties"]["space"]["additionalProperties"] = {
         "anyOf": [{"$ref": "#/$defs/Range"}, {"type": "array"}]
     }
-    for one in definitions.values():
-        one["additionalProperties"] = False
+    for definition in definitions.values():
+        definition["additionalProperties"] = False
     mapping = {"type": "object", "patternProperties": {r"\.": {}}, "additionalProperties": False}
     grid = {"type": "object", "description": "Dotted key to a list of values."}
     own = {"grid": grid, "search": {"$ref": "#/$defs/Search"}, "seeds": header["properties"]["seeds"]}

@@ -1,4 +1,4 @@
-"""The command line, Ray, MLflow's live mirror and the report. For notebooks: load_study, plan, run, results."""
+"""From a study to its report: planning, execution, analysis and the commands. `api` has what notebooks call."""
 
 import importlib.machinery
 import importlib.util
@@ -24,7 +24,8 @@ def _import_own_package(name: str) -> None:
     roots = [str(Path(__file__).parents[1]), *sys.path]
     root = next(root for root in roots if Path(root, name, MARKER_FILE).exists())
     spec = importlib.machinery.PathFinder.find_spec(name, [root])
-    assert spec and spec.loader
+    assert spec
+    assert spec.loader
     module = importlib.util.module_from_spec(spec)
     sys.modules[name] = module
     spec.loader.exec_module(module)

@@ -1,5 +1,5 @@
 """`python -m orchestrator` is `longtail`, for where only the source is at hand."""
 
-from orchestrator.cli import main
+from orchestrator.cli.entry import main
 
 main()

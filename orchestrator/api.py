@@ -1,20 +1,28 @@
 """Longtail from a notebook or a script. Bad input raises `BadInput`."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
 from os import PathLike
 
 import pandas as pd
 
-from orchestrator.capacity import ResourceLimits
-from orchestrator.loading import load_study
-from orchestrator.planning import Plan
-from orchestrator.reports.measured import measure
-from orchestrator.reports.rows import results_table
-from orchestrator.running import Outcome, run_study
+from orchestrator.analysis.result_tables import results_table
+from orchestrator.analysis.study_results import read_results
+from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.runner import RunOptions
+from orchestrator.logs import log_to_terminal
+from orchestrator.planning.loading import load_study
+from orchestrator.planning.plan import make_plan
+from orchestrator.planning.state import StudyState
+from orchestrator.workflows.report import Outcome
+from orchestrator.workflows.run import run_study
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 
 __all__ = ["BadInput", "load_study", "plan", "results", "run"]
 StudyLike = Study | str | PathLike[str]
+
+log_to_terminal()
 
 
 def _loaded(study: StudyLike) -> Study:
@@ -23,10 +31,12 @@ def _loaded(study: StudyLike) -> Study:
 
 def plan(study: StudyLike, *, annotations_only: bool = False) -> pd.DataFrame:
     """Return a row for each cell, with its settings, its trial and its status. Starts no Ray."""
-    cells = Plan(_loaded(study), annotations_only).to_json()["cells"]
-    return pd.DataFrame(
-        [{key: cell[key] for key in cell if key != "settings"} | cell["settings"] for cell in cells]
-    )
+    rows = []
+    for cell in StudyState(make_plan(_loaded(study), annotations_only)).to_record().cells:
+        row = asdict(cell)
+        settings = row.pop("settings")
+        rows.append(row | settings)
+    return pd.DataFrame(rows)
 
 
 def run(
@@ -38,22 +48,20 @@ def run(
     trials_per_gpu: int = 1,
     device: str = "auto",
     cuda_graphs: bool = False,
+    in_process: bool = False,
+    only: str | Sequence[str] = (),
 ) -> Outcome:
     """Run what is missing and write the report. If this process has called `ray.init`, that Ray is used."""
-    if (
-        device not in ("auto", "gpu", "cpu")
-        or trials_per_gpu < 1
-        or (max_gpus or 0) < 0
-        or (max_hours or 0) < 0
-    ):
-        raise BadInput(
-            "device is auto, gpu or cpu; trials_per_gpu is at least 1; max_gpus and max_hours at least 0."
-        )
-    return run_study(
-        _loaded(study), address, max_hours, ResourceLimits(max_gpus, trials_per_gpu, device, cuda_graphs)
+    limits = ResourceLimits(
+        max_gpus=max_gpus, trials_per_gpu=trials_per_gpu, device=device, cuda_graphs=cuda_graphs
     )
+    experiments = (only,) if isinstance(only, str) else tuple(only or ())
+    options = RunOptions(
+        in_process=in_process, address=address, only=experiments, max_hours=max_hours, limits=limits
+    )
+    return run_study(_loaded(study), options)
 
 
 def results(study: StudyLike) -> pd.DataFrame:
-    """Return the rows of `results.csv`: one for each cell that has finished."""
-    return results_table(measure(Plan(_loaded(study))))
+    """Return the rows of `results.csv`: one for each cell that has finished. The workspace alone is enough."""
+    return results_table(read_results(_loaded(study)).cells)

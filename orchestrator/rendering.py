@@ -20,6 +20,7 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"quoted": partial(json.dumps, ensure_ascii=False), "thousands": "{:,}".format}
+    environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
+    environment.filters["thousands"] = "{:,}".format
     environment.filters["markdown"] = partial(re.sub, r"([\\`*_\[\]<>|#&$~])", r"\\\1")
     return environment.get_template(template).render(**values)

@@ -1,24 +1,37 @@
 """Which remedies there are, and which methods they apply to."""
 
+from search_spaces.methods import Method
+
 REMEDIES = ("logit_adjust", "tau_norm", "ncm", "crt", "lws")
-NOT_APPLICABLE = {("lws", "svm"): "it learns scales by cross-entropy, and an SVM's scores are not logits"}
 
 
-def why_not(remedy: str, method: str) -> str | None:
+def why_not_applicable(remedy: str, method: Method) -> str | None:
     """Say why a remedy does not apply to a method, if it does not."""
-    reason = NOT_APPLICABLE.get((remedy, method))
-    return reason and f"remedy {remedy} does not apply to method {method}: {reason}"
+    if remedy == "lws" and not method.scores_are_logits:
+        return (
+            f"remedy lws does not apply to method {method.name}: it learns scales by cross-entropy, "
+            "and that method's scores are not logits"
+        )
+    return None
 
 
-def to_fit(remedy: str, method: str) -> list[str]:
+def applicable_remedies(method: Method) -> list[str]:
+    """List the remedies that `best` chooses among."""
+    return [remedy for remedy in REMEDIES if not why_not_applicable(remedy, method)]
+
+
+def remedies_to_fit(remedy: str, method: Method) -> list[str]:
     """List what must be fitted for a cell's remedy, in order."""
+    if remedy == "none":
+        return []
     if remedy == "best":
-        return [*(name for name in REMEDIES if not why_not(name, method)), "best"]
-    return [] if remedy == "none" else [remedy]
+        return [*applicable_remedies(method), "best"]
+    return [remedy]
 
 
-def taus(remedy: str, method: str) -> list[float]:
-    """List the strengths to try: 0 to 2 by tenths, and finer where they are added to an SVM's small scores."""
-    tenths = {step / 10 for step in range(21)}
-    fine = (remedy, method) == ("logit_adjust", "svm")
-    return sorted(tenths | {step / 100 for step in range(60)} if fine else tenths)
+def taus_to_try(remedy: str, method: Method) -> list[float]:
+    """List the strengths to try: 0 to 2 by tenths, and finer where they are added to scores smaller than logits."""
+    taus = {step / 10 for step in range(21)}
+    if remedy == "logit_adjust" and not method.scores_are_logits:
+        taus |= {step / 100 for step in range(60)}
+    return sorted(taus)

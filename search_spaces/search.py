@@ -1,43 +1,49 @@
-"""Search ranges, and the rule that ends a poor candidate."""
+"""Search ranges, and the rule that prunes a poor candidate."""
 
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from search_spaces.config.keys import declared
+from search_spaces.config.keys import declared_keys
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import Range, Search
 
-WHOLE_NUMBER_KEYS = {key for key, _, types in declared(Settings) if int in types}
-RIVALS_NEEDED = 3
+WHOLE_NUMBER_KEYS = {key.name for key in declared_keys(Settings) if int in key.types}
+CURVES_NEEDED_TO_PRUNE = 3
 
 
-def bounds(key: str, one: Range) -> tuple[Any, ...]:
+def bounds(key: str, values: Range) -> tuple[Any, ...]:
     """Return a range's choices, or its two ends in the setting's own type."""
-    if one.choices:
-        return one.choices
-    assert one.low is not None and one.high is not None
-    return (round(one.low), round(one.high)) if key in WHOLE_NUMBER_KEYS else (one.low, one.high)
+    if values.choices:
+        return values.choices
+    assert values.low is not None
+    assert values.high is not None
+    if key in WHOLE_NUMBER_KEYS:
+        return round(values.low), round(values.high)
+    return values.low, values.high
 
 
 def extremes(search: Search) -> list[dict[str, Any]]:
     """List candidates that between them take every end and every choice, to be checked beforehand."""
-    first = {key: bounds(key, one)[0] for key, one in search.space.items()}
-    return [first] + [
-        first | {key: value} for key, one in search.space.items() for value in bounds(key, one)[1:]
-    ]
+    lowest = {key: bounds(key, values)[0] for key, values in search.space.items()}
+    candidates = [lowest]
+    for key, values in search.space.items():
+        candidates += [lowest | {key: value} for value in bounds(key, values)[1:]]
+    return candidates
 
 
 def should_prune(
     accuracies: Sequence[float], completed_curves: Sequence[Sequence[float]], max_epochs: int
 ) -> bool:
-    """Say whether a candidate's best validation accuracy so far is under its finished rivals' median.
+    """Say whether a candidate's best validation accuracy so far is under the median of the completed ones.
 
-    The first quarter of the rivals' usual length is safe, because low rates start slowly.
+    The first quarter of their usual length is safe, because low learning rates start slowly.
     """
     epoch = len(accuracies)
-    if len(completed_curves) < RIVALS_NEEDED or epoch >= max_epochs:
+    if len(completed_curves) < CURVES_NEEDED_TO_PRUNE or epoch >= max_epochs:
         return False
-    if epoch < max(2, statistics.median(map(len, completed_curves)) / 4):
+    usual_length = statistics.median(len(curve) for curve in completed_curves)
+    if epoch < max(2, usual_length / 4):
         return False
-    return max(accuracies) < statistics.median(max(rival[:epoch]) for rival in completed_curves)
+    best_by_this_epoch = [max(curve[:epoch]) for curve in completed_curves]
+    return max(accuracies) < statistics.median(best_by_this_epoch)

@@ -1,4 +1,7 @@
-"""Image bytes into the picture that a viewer shows. Every path that decodes an image comes through here."""
+"""Image bytes into the picture that a viewer shows. Every path that decodes an image comes through here.
+
+An exported model carries a copy of this file for MLflow, so it imports nothing of Longtail's.
+"""
 
 import io
 import math
@@ -11,7 +14,7 @@ from PIL import Image, ImageCms, ImageOps
 MAX_PIXELS = 200_000_000
 # Pillow knows more formats, but some of them run other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"]
-SHRUNK_QUALITY = 95
+RESIZED_QUALITY = 95
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -44,28 +47,34 @@ def decode(data: bytes, at_least: int | None = None) -> Image.Image:
 
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        # `convert` would clip these at 255 and leave the picture white.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = (
-            65535
-            if image.mode.startswith("I;")
-            else 1
-            if values.max() <= 1
-            else 255
-            if values.max() <= 255
-            else 65535
-        )
-        image = Image.fromarray((values / white * 255).round().clip(0, 255).astype(np.uint8))
+        image = _scale_to_8_bits(image)
     elif image.mode == "CMYK" and "icc_profile" in image.info:
-        profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
-        if profile.profile.xcolor_space.strip() == "CMYK":
-            image = (
-                ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
-                or image
-            )
+        image = _apply_cmyk_profile(image)
     elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _scale_to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey values, which `convert` would clip at 255, leaving the picture white."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    is_16_bit = image.mode.startswith("I;")
+    if is_16_bit or values.max() > 255:
+        white = 65535
+    elif values.max() > 1:
+        white = 255
+    else:
+        white = 1
+    return Image.fromarray((values / white * 255).round().clip(0, 255).astype(np.uint8))
+
+
+def _apply_cmyk_profile(image: Image.Image) -> Image.Image:
+    profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
+    if profile.profile.xcolor_space.strip() != "CMYK":
+        return image
+    converted = ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
+    return converted or image
 
 
 def shrink(data: bytes, side: int) -> bytes:
@@ -76,7 +85,7 @@ def shrink(data: bytes, side: int) -> bytes:
         return data
     size = (round(image.width * scale), round(image.height * scale))
     out = io.BytesIO()
-    image.resize(size, Image.Resampling.BICUBIC).save(out, "JPEG", quality=SHRUNK_QUALITY)
+    image.resize(size, Image.Resampling.BICUBIC).save(out, "JPEG", quality=RESIZED_QUALITY)
     return out.getvalue()
 
 
@@ -90,5 +99,7 @@ def centre_crop(
     short = math.floor(size / share)
     long = int(short * max(image.size) / min(image.size))
     width, height = (short, long) if image.width <= image.height else (long, short)
-    left, top = round((width - size) / 2), round((height - size) / 2)
-    return np.asarray(image.resize((width, height), resample).crop((left, top, left + size, top + size)))
+    left = round((width - size) / 2)
+    top = round((height - size) / 2)
+    resized = image.resize((width, height), resample)
+    return np.asarray(resized.crop((left, top, left + size, top + size)))

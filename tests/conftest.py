@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import orchestrator
 from tests.support import write_images
 
 settings.register_profile(
@@ -40,3 +41,26 @@ def own_cache(tmp_path_factory):
 def images(tmp_path_factory):
     """Six classes of falling size. Read-only: copy it to change it."""
     return write_images(tmp_path_factory.mktemp("images"), [30, 29, 20, 18, 16, 14])
+
+
+@pytest.fixture
+def without_mlflow(monkeypatch):
+    """Leave MLflow out of a test that is not about it, since making its database takes seconds."""
+    for module in ("run", "report"):
+        monkeypatch.setattr(f"orchestrator.workflows.{module}.open_recorder", lambda study, workspace: None)
+
+
+@pytest.fixture
+def without_page(monkeypatch):
+    """Write the report's CSV files, but draw nothing."""
+    monkeypatch.setattr("orchestrator.report.page.write_page", lambda results, tables: None)
+
+
+@pytest.fixture
+def run_here(without_mlflow, without_page):
+    """Run a study in this process, for a test that needs only its results."""
+
+    def run(study, **options):
+        return orchestrator.run(study, in_process=True, **options)
+
+    return run

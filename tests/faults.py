@@ -53,7 +53,10 @@ class Round:
     """One run of the study to its end, however often it is cut off."""
 
     def __init__(self, name, study, nodes, mlflow):
-        self.name, self.nodes, self.mlflow, self.workspace = name, nodes, mlflow, study.parent / name
+        self.name = name
+        self.nodes = nodes
+        self.mlflow = mlflow
+        self.workspace = study.parent / name
         self.log = study.parent / f"{name}.log"
         self.arguments = [
             study,
@@ -115,20 +118,21 @@ class Round:
             assert longtail("report", *self.arguments, log=self.log).wait() == 0
         runs = [run for run in runs_in(self.mlflow.url, self.name)[1] if "trial" in run.data.tags]
         assert sorted(run.data.tags["trial"] for run in runs) == sorted(
-            one.name for one in (self.workspace / "trials").iterdir()
+            folder.name for folder in (self.workspace / "trials").iterdir()
         )
         assert {run.info.status for run in runs} == {"FINISHED"}
-        assert (
-            not list(self.workspace.glob("trials/*/resume")) and not (self.workspace / "lock.json").exists()
-        )
+        assert not list(self.workspace.glob("trials/*/resume"))
+        assert not (self.workspace / "lock.json").exists()
         return outputs(self.workspace)
 
 
-def run_faults(study, nodes, mlflow, victims, seed):
+def run_faults(study, nodes, mlflow, expected, victims, seed):
     """Return the kills made, having checked that each disturbed run ends as the undisturbed one did."""
-    rng, victims, kills = random.Random(seed), list(victims), Counter()
+    rng = random.Random(seed)
+    victims = list(victims)
+    kills = Counter()
     rng.shuffle(victims)
-    expected, number = Round("undisturbed", study, nodes, mlflow).finish(), 0
+    number = 0
     while victims:
         number += 1
         disturbed = Round(f"disturbed-{number}", study, nodes, mlflow)
@@ -147,12 +151,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     with tempfile.TemporaryDirectory() as temporary, two_nodes() as cluster:
-        folder, began = Path(temporary), time.monotonic()
+        folder = Path(temporary)
+        began = time.monotonic()
         file = write_study(folder, write_images(folder / "images", [40, 30, 24, 18]), epochs=120, workers=2)
         server = MlflowServer(folder).start().ready()
         try:
             wanted = ["worker"] * 20 + ["driver"] * 5 + ["mlflow"] * 4 + ["node"] * 3
-            made = run_faults(file, cluster, server, wanted, parser.parse_args().seed)
+            undisturbed = Round("undisturbed", file, cluster, server).finish()
+            made = run_faults(file, cluster, server, undisturbed, wanted, parser.parse_args().seed)
         finally:
             server.kill()
     print(

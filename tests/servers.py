@@ -10,9 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.local_ray import QUIET, environment, free_port, without_cloud_lookup
+from orchestrator.execution.ray.private_api import without_cloud_lookup
+from orchestrator.execution.ray.session import RAY_ENVIRONMENT, environment, free_port
 
 BIN = Path(sys.executable).parent
+BUSY_TITLES = ("ray::ResourceTrainable", "ray::TrialActor", "ray::RayTrainWorker", "ray::run_task")
 
 
 def wait_for(condition, seconds=120, every=0.05):
@@ -32,7 +34,8 @@ def answers(url):
 
 def family(process):
     with suppress(psutil.NoSuchProcess):
-        return [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+        parent = psutil.Process(process.pid)
+        return [parent, *parent.children(recursive=True)]
     return []
 
 
@@ -40,7 +43,8 @@ def alive(processes):
     found = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
     return found
 
 
@@ -59,7 +63,9 @@ def longtail(*arguments, log, **options):
 
 class MlflowServer:
     def __init__(self, folder):
-        self.folder, self.port, self.process = folder, free_port(), None
+        self.folder = folder
+        self.port = free_port()
+        self.process = None
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self):
@@ -114,7 +120,9 @@ class TwoNodes:
     """One CPU on each node, so that a trial with two workers must span both."""
 
     def __init__(self, cluster, dashboard):
-        self.cluster, self.dashboard, self.address = cluster, dashboard, cluster.address
+        self.cluster = cluster
+        self.dashboard = dashboard
+        self.address = cluster.address
         self.add_worker()
 
     def add_worker(self):
@@ -130,17 +138,15 @@ class TwoNodes:
         for node in self.cluster.list_all_nodes():
             for process in family(node.all_processes["raylet"][0].process):
                 with suppress(psutil.Error):
-                    title = " ".join(process.cmdline())
-                    found += [process] * title.startswith(
-                        ("ray::ResourceTrainable", "ray::TrialActor", "ray::RayTrainWorker", "ray::make_")
-                    )
+                    if " ".join(process.cmdline()).startswith(BUSY_TITLES):
+                        found.append(process)
         return found
 
 
 @contextmanager
 def two_nodes():
     port = free_port()
-    settings = QUIET | {
+    settings = RAY_ENVIRONMENT | {
         "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{port}",
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
     }

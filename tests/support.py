@@ -4,16 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import torch
 from PIL import Image
 
 from benchmarks.trials import make_trial
 from search_spaces.config.settings import Augment, Dataset, Model, Settings, Training
 from search_spaces.config.study import Split
+from trainables.worker import Worker
 
 COLOURS = [(200, 60, 60), (60, 200, 60), (60, 60, 200), (190, 190, 60), (60, 190, 190), (190, 60, 190)]
 TINY = Model(name="test_resnet", weights="random", image_size=32)
 RECIPE = Training(max_epochs=3, batch_size=8, optimizer="adamw", lr=0.01, augment=Augment(area=(0.5, 1.0)))
 SPLIT = Split(test=3, val=2)
+CPU = Worker(torch.device("cpu"), threads=1)
 
 
 def picture(label, number, size=(48, 40)):

@@ -1,6 +1,7 @@
 """What format version 1 wrote must open in every later version. Never regenerate `fixtures/format-1`."""
 
 import io
+import json
 import shutil
 from pathlib import Path
 
@@ -9,32 +10,63 @@ import pandas as pd
 import pytest
 
 import orchestrator
-from orchestrator.commands.export import export_model
-from orchestrator.commands.predict import write_predictions
-from orchestrator.commands.status import read_status
+from orchestrator.workflows.export import export_model
+from orchestrator.workflows.predict import write_predictions
+from orchestrator.workflows.status import read_status
+from storage.fs.paths import StoragePath
+from storage.fs.records import read_record, write_record
 from storage.workspace.layout import Workspace
-from tests.orchestrator.finished import trained
+from storage.workspace.records import BestRemedy, FittedRemedy, RunRecord, SearchRecord, TrialResult
+
+FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
 
 
 @pytest.fixture
 def old(tmp_path):
-    return shutil.copytree(Path(__file__).parent / "fixtures/format-1", tmp_path / "old")
+    return shutil.copytree(FORMAT_1, tmp_path / "old")
 
 
-def test_a_format_1_workspace_is_finished_and_has_the_same_results(old):
-    study = orchestrator.load_study(old / "study.yaml")
+def assert_same_results(study, old):
     released = pd.read_csv(old / "workspace/report/results.csv", dtype={"trial": str})
-    assert set(orchestrator.plan(study)["status"]) == {"done"} and read_status(
-        Workspace.open(study.workspace)
-    )["done"] == len(released)
     now = pd.read_csv(io.StringIO(orchestrator.results(study).to_csv(index=False)), dtype={"trial": str})
     pd.testing.assert_frame_equal(now[released.columns], released)
 
 
+def test_a_format_1_workspace_is_finished_and_has_the_same_results(old):
+    study = orchestrator.load_study(old / "study.yaml")
+    assert list(orchestrator.plan(study)["status"]) == ["done"] * 4
+    assert read_status(Workspace.open(study.workspace)).done == 4
+    assert_same_results(study, old)
+
+
+def test_a_format_1_workspace_has_its_results_without_the_photographs(old):
+    shutil.rmtree(old / "photos")
+    study = orchestrator.load_study(old / "study.yaml")
+    assert_same_results(study, old)
+    assert export_model(study, "svm", str(old / "again")).run.remedy == "logit_adjust"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kind", "omit_none"),
+    [
+        ("cells.json", RunRecord, False),
+        ("searches/*.json", SearchRecord, False),
+        ("trials/*/result.json", TrialResult, True),
+        ("trials/*/remedies/best/fitted.json", BestRemedy, False),
+        ("trials/*/remedies/[!b]*/fitted.json", FittedRemedy, True),
+    ],
+)
+def test_records_are_written_as_format_1_wrote_them(tmp_path, pattern, kind, omit_none):
+    files = list((FORMAT_1 / "workspace").glob(pattern))
+    copy = StoragePath(f"{tmp_path}/copy.json")
+    assert files
+    for file in files:
+        write_record(copy, read_record(StoragePath(str(file)), kind), omit_none)
+        assert copy.read_json() == json.loads(file.read_text())
+
+
 def test_a_format_1_model_predicts_as_it_did_and_as_a_new_export_does(old):
-    export_model(
-        orchestrator.load_study(old / "study.yaml"), "tuned", str(old / "again"), "logit_adjust", None
-    )
+    export_model(orchestrator.load_study(old / "study.yaml"), "tuned", str(old / "again"), "logit_adjust")
     for model in ("model", "again"):
         write_predictions(str(old / model), [str(old / "photos")], str(old / "now.csv"), 3)
         pd.testing.assert_frame_equal(
@@ -42,10 +74,12 @@ def test_a_format_1_model_predicts_as_it_did_and_as_a_new_export_does(old):
         )
 
 
-def test_training_still_gives_the_scores_that_its_ids_stand_for(old):
+def test_training_still_gives_the_scores_that_its_ids_stand_for(old, run_here):
     released = Workspace.open(str(shutil.move(old / "workspace", old / "released")))
-    (old / "study.yaml").write_text((old / "study.yaml").read_text().partition("  searched:")[0])
-    now = trained(old / "study.yaml").workspace
-    assert len(now.trial_ids()) == 2
-    for id in now.trial_ids():
-        assert np.allclose(now.trial(id).scores()["test"], released.trial(id).scores()["test"], atol=5e-3)
+    run_here(old / "study.yaml")
+    now = Workspace.open(str(old / "workspace"))
+    assert now.trial_ids() == released.trial_ids()
+    for trial_id in now.trial_ids():
+        assert np.allclose(
+            now.trial(trial_id).scores()["test"], released.trial(trial_id).scores()["test"], atol=5e-3
+        )

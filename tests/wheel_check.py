@@ -23,7 +23,8 @@ assert len(orchestrator.results("study.yaml")) == 2
 """
 
 with tempfile.TemporaryDirectory() as temporary:
-    home, site = Path(temporary, "home"), Path(temporary, "site")
+    home = Path(temporary, "home")
+    site = Path(temporary, "site")
     wheels = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(temporary)
     if len(sys.argv) == 1:
         subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", wheels], check=True)
@@ -40,7 +41,10 @@ with tempfile.TemporaryDirectory() as temporary:
         ["run", "study.yaml"],
         ["export", "study.yaml", "all", "-o", "model"],
     ]
-    for command in [*([site / "bin/longtail", *one] for one in commands), [sys.executable, "-c", NOTEBOOK]]:
+    for command in [
+        *([site / "bin/longtail", *arguments] for arguments in commands),
+        [sys.executable, "-c", NOTEBOOK],
+    ]:
         subprocess.run(command, cwd=home, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
     assert "<style>body" in (home / "runs/study/report/index.html").read_text()
 print("The wheel works outside the checkout.")

@@ -1,1 +1,1 @@
-"""How one trial computes: models, inputs, the training loop, the SVM, remedies and metrics."""
+"""How one trial computes. Start at `trial`. The rule for early stopping is in `early_stopping`."""

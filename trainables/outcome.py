@@ -2,59 +2,70 @@
 
 import platform
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib import metadata
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from search_spaces.trials import TrialSpec
-from storage.workspace.layout import TrialFolder
-from trainables.backbones.weights import State
-from trainables.inference.model_folder import save_model
-from trainables.metrics import class_names, overall_metrics, predict_among, targets_of
+from storage.workspace.records import TrainingSummary, TrialResult
+from trainables.backbones.backbone import StateDict
+from trainables.backbones.libraries import open_backbone
+from trainables.data.trial_data import TrialData
+from trainables.metrics import accuracy, class_accuracy, predict_among
 from trainables.worker import Worker
 
 PACKAGES = ("longtail-sweep", "torch", "torchvision", "timm", "numpy", "pillow")
 
 
 @dataclass(frozen=True)
-class Selected:
+class SelectedModel:
     """The weights that validation chose, and their scores."""
 
-    state: State
-    val: np.ndarray
-    test: np.ndarray
+    state: StateDict
+    val_scores: np.ndarray
+    test_scores: np.ndarray
 
 
-def versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     """Name the versions that can change a number."""
-    found = {name: one.version for name in PACKAGES for one in metadata.distributions(name=name)}
-    return {"python": platform.python_version(), **found}
+    versions = {"python": platform.python_version()}
+    for name in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def write_outcome(
-    folder: TrialFolder,
-    spec: TrialSpec,
-    images: pd.DataFrame,
-    selected: Selected | None,
-    result: dict[str, Any],
-    worker: Worker,
+    data: TrialData, selected: SelectedModel | None, summary: TrainingSummary, worker: Worker
 ) -> None:
     """Write the model, the scores and the predictions, and `result.json` last."""
-    classes = class_names(images)
-    metrics: dict[str, float] = {}
+    result = TrialResult(
+        **vars(summary),
+        classes=len(data.classes),
+        train_images=len(data.targets["train"]),
+        finished=time.time(),
+        versions=library_versions(),
+        hardware=worker.hardware(),
+    )
     if selected:
-        test = images[images["split"] == "test"]
-        predictions = test[["image", "label"]].assign(
-            predicted=np.array(classes)[predict_among(selected.test)]
-        )
-        save_model(
-            folder.model, selected.state, spec.model, classes, {"trial": spec.id, "method": spec.method}
-        )
-        folder.write_scores({"val": selected.val, "test": selected.test}, predictions)
-        metrics = overall_metrics(selected.test, targets_of(images, "test"))
-    sizes = {"classes": len(classes), "train_images": int((images["split"] == "train").sum())}
-    about = {"finished": time.time(), "versions": versions(), "hardware": worker.hardware()}
-    folder.finish({"outcome": "complete"} | metrics | result | sizes | about)
+        _write_model_and_scores(data, selected)
+        result = _with_test_metrics(result, selected.test_scores, data.targets["test"])
+    data.folder.finish(result)
+
+
+def _write_model_and_scores(data: TrialData, selected: SelectedModel) -> None:
+    spec = data.spec
+    about = {"trial": spec.id, "method": spec.method}
+    open_backbone(spec.model).save(data.folder.model, selected.state, data.classes, about)
+    predicted = np.array(data.classes)[predict_among(selected.test_scores)]
+    predictions = data.images("test")[["image", "label"]].assign(predicted=predicted)
+    data.folder.write_scores({"val": selected.val_scores, "test": selected.test_scores}, predictions)
+
+
+def _with_test_metrics(result: TrialResult, scores: np.ndarray, targets: np.ndarray) -> TrialResult:
+    test_accuracy = accuracy(scores, targets)
+    top1_error = 100 - test_accuracy if result.top1_error is None else result.top1_error
+    return replace(
+        result, accuracy=test_accuracy, class_accuracy=class_accuracy(scores, targets), top1_error=top1_error
+    )

@@ -1,38 +1,38 @@
 """Running one trial from its folder, with or without Ray: `python -m trainables.trial WORKSPACE/trials/ID`."""
 
 import gc
+import importlib
 import sys
 
 import torch
 
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StoragePath, resolve_path
-from storage.workspace.layout import TrialFolder
-from trainables.finetune.loop import FineTune
-from trainables.linear.svm import run_svm
+from storage.workspace.trial_folder import TrialFolder
 from trainables.worker import Worker
 
 
-def run_trial(
-    folder: TrialFolder, worker: Worker | None = None, limits: StopConditions | None = None
-) -> None:
+def run_trial(folder: TrialFolder, worker: Worker | None = None, stop: StopConditions | None = None) -> None:
     """Run a trial, or go on with it, until it has a result or reaches the deadline."""
     worker = worker or Worker()
+    method_module = importlib.import_module(folder.spec().method_info.module)
     try:
-        if folder.spec().method == "svm":
-            run_svm(folder, worker)
-        else:
-            FineTune(folder, worker).run(limits or StopConditions())
+        method_module.run(folder, worker, stop or StopConditions())
     finally:
         if worker.device.type == "cuda":  # this process may share its GPU, and will be given another trial
             gc.collect()
             torch.cuda.empty_cache()
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Run the trial that the command line names, unless it is finished, and print its result."""
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    trial = TrialFolder(StoragePath(resolve_path(sys.argv[1])))
-    if trial.result() is None:
-        run_trial(trial)
-    print((trial.place / "result.json").read().decode())
+    folder = TrialFolder(StoragePath(resolve_path(sys.argv[1])))
+    if folder.result() is None:
+        run_trial(folder)
+    print((folder.path / "result.json").read().decode())
+
+
+if __name__ == "__main__":
+    main()

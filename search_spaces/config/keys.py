@@ -2,10 +2,11 @@
 
 import dataclasses
 import json
+import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def nest(key: str, value: Any) -> dict[str, Any]:
@@ -19,8 +20,10 @@ def merge(base: Mapping[str, Any], *overrides: Mapping[str, Any]) -> dict[str, A
     merged = dict(base)
     for override in overrides:
         for key, value in override.items():
-            both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-            merged[key] = merge(merged[key], value) if both else value
+            if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
+                merged[key] = merge(merged[key], value)
+            else:
+                merged[key] = value
     return merged
 
 
@@ -40,6 +43,18 @@ def within(key: str, section: str) -> bool:
     return key == section or key.startswith(f"{section}.")
 
 
+def without_sections(dotted: Mapping[str, Any], sections: Sequence[str]) -> dict[str, Any]:
+    """Drop the keys that lie in any of these sections."""
+    return {
+        key: value for key, value in dotted.items() if not any(within(key, section) for section in sections)
+    }
+
+
+def last_part(key: str) -> str:
+    """Shorten `training.lr` to `lr`."""
+    return key.rpartition(".")[2]
+
+
 def as_text(value: Any) -> str:
     """Write a setting's value as a study file would."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -49,32 +64,42 @@ def as_text(value: Any) -> str:
 def field_types(section: type) -> dict[str, tuple[Any, ...]]:
     """Map each field of a dataclass to the types that its annotation allows."""
     hints = typing.get_type_hints(section)
-    unions = (typing.Union, type(int | None))
-    return {
-        field.name: typing.get_args(hint)
-        if typing.get_origin(hint := hints[field.name]) in unions
-        else (hint,)
-        for field in dataclasses.fields(section)
-    }
+    return {field.name: _union_members(hints[field.name]) for field in dataclasses.fields(section)}
 
 
-def declared(
-    section: type, prefix: str = ""
-) -> Iterator[tuple[str, dataclasses.Field[Any], tuple[Any, ...]]]:
-    """Yield the dotted key, the field and the allowed types of every setting and section."""
+def _union_members(hint: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+class DeclaredKey(NamedTuple):
+    """A setting or a section: its dotted name, its declaration, and the types that it allows."""
+
+    name: str
+    field: dataclasses.Field[Any]
+    types: tuple[Any, ...]
+
+
+def declared_keys(section: Any, prefix: str = "") -> Iterator[DeclaredKey]:
+    """Yield every setting and section in a dataclass, at any depth."""
     for field in dataclasses.fields(section):
-        types = field_types(section)[field.name]
-        yield prefix + field.name, field, types
-        for inner in filter(dataclasses.is_dataclass, types):
-            yield from declared(inner, f"{prefix}{field.name}.")  # type: ignore[arg-type]
+        allowed = field_types(section)[field.name]
+        yield DeclaredKey(prefix + field.name, field, allowed)
+        for inner in filter(dataclasses.is_dataclass, allowed):
+            yield from declared_keys(inner, f"{prefix}{field.name}.")
 
 
 def from_dict(section: Any, plain: Mapping[str, Any]) -> Any:
     """Rebuild a dataclass from JSON that was valid when written. What it lacks takes its default."""
-    values = {}
-    for name, value in plain.items():
-        inner = [one for one in field_types(section)[name] if dataclasses.is_dataclass(one)]
-        if inner and isinstance(value, Mapping):
-            value = from_dict(inner[0], value)
-        values[name] = tuple(value) if isinstance(value, list) else value
-    return section(**values)
+    allowed = field_types(section)
+    return section(**{name: _from_json(value, allowed[name]) for name, value in plain.items()})
+
+
+def _from_json(value: Any, allowed: tuple[Any, ...]) -> Any:
+    if isinstance(value, Mapping):
+        section = next(filter(dataclasses.is_dataclass, allowed), None)
+        return from_dict(section, value) if section else value
+    if isinstance(value, list):
+        item_types = tuple(item for hint in allowed for item in typing.get_args(hint))
+        return tuple(_from_json(item, item_types) for item in value)
+    return value

@@ -5,7 +5,14 @@ workspace format: trial ids leave out the settings that have theirs, so one must
 """
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from search_spaces.methods import METHODS, Method
+
+if TYPE_CHECKING:
+    MethodName = str
+else:
+    MethodName = Literal[*METHODS]
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
@@ -89,6 +96,14 @@ class OwnLoss(Section):
     use: str = setting("", "`file.py:ClassName`, relative to the study file.")
     args: dict[str, Any] = setting(dict, "Passed to the class, after the class counts.")
 
+    @property
+    def file(self) -> str:
+        return self.use.rpartition(":")[0]
+
+    @property
+    def class_name(self) -> str:
+        return self.use.rpartition(":")[2]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Section):
@@ -147,7 +162,7 @@ class Svm(Section):
 class Settings(Section):
     """All that an experiment can override, put on a grid or search."""
 
-    method: Literal["finetune", "svm"] = setting("finetune", "Train all layers, or an SVM on fixed features.")
+    method: MethodName = setting("finetune", "Train all layers, or an SVM on fixed features.")
     dataset: Dataset = setting(Dataset, "The classes and training images that a cell draws.")
     model: Model = setting(Model, "The network, and how it sees an image.")
     training: Training = setting(Training, "The recipe of a fine-tune. An SVM ignores it.")
@@ -155,3 +170,7 @@ class Settings(Section):
     remedy: Literal["none", "logit_adjust", "tau_norm", "ncm", "crt", "lws", "best"] = setting(
         "none", "A repair for the tail, applied after training."
     )
+
+    @property
+    def method_info(self) -> Method:
+        return METHODS[self.method]

@@ -33,6 +33,15 @@ class Source(Section):
     columns: Columns = setting(Columns, "A manifest's headers.")
     max_excluded: float = setting(0.05, "Largest share of images that may be unusable.", ge=0, le=1)
 
+    @property
+    def location(self) -> str:
+        """The path that stands for the whole collection in messages."""
+        return self.path or self.train or ""
+
+
+# The keys of `collection` whose values are paths.
+SOURCE_PATH_KEYS = ("path", "train", "val", "test", "images_root")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Split(Section):
@@ -125,6 +134,11 @@ class Study(StudySettings):
 
     points: tuple[GridPoint, ...] = ()
     folder: str = "."
+
+    @property
+    def experiments(self) -> list[str]:
+        """The experiments' names, in the file's order."""
+        return list(dict.fromkeys(point.experiment for point in self.points))
 
 
 def as_percent(value: float) -> float:

@@ -13,12 +13,13 @@ MAX_DEPTH = 30
 TOO_LARGE = "is over the limit of 1 MB for a study file, counting each alias at its full size"
 
 # YAML 1.2's scalars. PyYAML follows 1.1, where `no` is false, `010` is 8 and `1e-3` is text.
+NULL = r"|~|null|Null|NULL"
 SCALARS: list[tuple[str, Callable[[str], Any]]] = [
-    (r"|~|null|Null|NULL", lambda text: None),
     (r"true|True|TRUE|false|False|FALSE", lambda text: text.lower() == "true"),
     (r"[-+]?\d[\d_]{0,30}", lambda text: int(text.replace("_", ""))),
     (r"[-+]?(\.\d+|\d+(\.\d*)?)([eE][-+]?\d+)?", float),
 ]
+# Names and paths stay text, even if they look like numbers.
 TEXT_KEYS = r"name|workspace|tracking_uri|split\.extend|collection(?!\.max_excluded).*|(.*\.)?model\.weights"
 
 
@@ -33,12 +34,14 @@ def parse_yaml(text: str, origin: str, key: str = "") -> tuple[Any, dict[str, in
         raise BadInput(_explain(error, text, origin)) from None
     except (yaml.YAMLError, RecursionError) as error:
         raise BadInput(f"{origin} is not YAML text: {error}") from None
-    return (None if root is None else reader.read(root, key, 0)), reader.lines
+    document = None if root is None else reader.read(root, key, depth=0)
+    return document, reader.lines
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str, origin: str) -> str:
     number = error.problem_mark.line if error.problem_mark else 0
-    line = [*text.splitlines(), "", ""][number]
+    lines = text.splitlines()
+    line = lines[number] if number < len(lines) else ""
     hint = ""
     if "\t" in line:
         hint = " The line has a tab: use spaces."
@@ -47,7 +50,23 @@ def _explain(error: yaml.MarkedYAMLError, text: str, origin: str) -> str:
     return f"{origin}, line {number + 1}: {error.problem}.{hint}"
 
 
+def _read_scalar(node: yaml.Node, key: str) -> Any:
+    is_quoted = bool(getattr(node, "style", None))
+    if is_quoted:
+        return node.value
+    if re.fullmatch(NULL, node.value):
+        return None
+    if re.fullmatch(TEXT_KEYS, key):
+        return node.value
+    for pattern, convert in SCALARS:
+        if re.fullmatch(pattern, node.value):
+            return convert(node.value)
+    return node.value
+
+
 class _Reader:
+    """Walks YAML's nodes, noting each key's line and counting the size with aliases expanded."""
+
     def __init__(self, origin: str) -> None:
         self.origin = origin
         self.lines: dict[str, int] = {}
@@ -61,18 +80,14 @@ class _Reader:
             return [self.read(item, key, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth + 1)
-        if getattr(node, "style", None):
-            return node.value
-        for pattern, convert in SCALARS[:1] if re.fullmatch(TEXT_KEYS, key) else SCALARS:
-            if re.fullmatch(pattern, node.value):
-                return convert(node.value)
-        return node.value
+        return _read_scalar(node, key)
 
     def _mapping(self, node: yaml.MappingNode, key: str, depth: int) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for name_node, value_node in node.value:
-            name, line = name_node.value, name_node.start_mark.line + 1
+            name = name_node.value
+            line = name_node.start_mark.line + 1
             where = f"{self.origin}, line {line}"
             if not isinstance(name, str):
                 raise BadInput(f"{where}: a key must be plain text.")

@@ -38,7 +38,8 @@ def power_law(
     counts: list[int] = []
     for rank in itertools.count(1):
         exact = top_images * rank**head_exponent if rank <= head_classes else tail_scale * rank**tail_exponent
-        if (count := math.floor(exact + 1e-9)) < min_images:
+        count = math.floor(exact + 1e-9)
+        if count < min_images:
             break
         if rank > MAX_CLASSES:
             raise InsufficientData(f"needs over {MAX_CLASSES:,} classes")
@@ -56,28 +57,34 @@ class Shape:
     """A function from the ranked classes' available images and some `dataset` keys to their counts."""
 
     counts: Callable[..., list[int]]
-    needs: tuple[str, ...]
-    takes: tuple[str, ...] = ()
-    keeps_thin: bool = False
+    required_keys: tuple[str, ...] = ()
+    optional_keys: tuple[str, ...] = ()
+    keeps_thin_classes: bool = False
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.required_keys + self.optional_keys
 
 
 SHAPES = {
-    "uniform": Shape(uniform, ("classes", "images")),
-    "head_tail": Shape(head_tail, ("classes", "head_classes", "head_images", "tail_images")),
+    "uniform": Shape(uniform, required_keys=("classes", "images")),
+    "head_tail": Shape(head_tail, required_keys=("classes", "head_classes", "head_images", "tail_images")),
     "power_law": Shape(
-        power_law, ("head_classes", "top_images"), ("min_images", "head_exponent", "tail_exponent")
+        power_law,
+        required_keys=("head_classes", "top_images"),
+        optional_keys=("min_images", "head_exponent", "tail_exponent"),
     ),
-    "all": Shape(everything, (), ("max_images",), keeps_thin=True),
+    "all": Shape(everything, optional_keys=("max_images",), keeps_thin_classes=True),
 }
 
 
 def class_counts(dataset: Dataset, available: Sequence[int] = ()) -> list[int]:
     """Return the training images that a dataset asks of each class, in rank order."""
     shape = SHAPES[dataset.shape]
-    return shape.counts(available, **{key: getattr(dataset, key) for key in shape.needs + shape.takes})
+    return shape.counts(available, **{key: getattr(dataset, key) for key in shape.keys})
 
 
-def unused_keys(shape: str) -> set[str]:
-    """Name the `dataset` keys that belong only to other shapes."""
-    of = {name: {*one.needs, *one.takes} for name, one in SHAPES.items()}
-    return set().union(*of.values()) - of[shape] - {"head_classes"}
+def keys_of_other_shapes(name: str) -> set[str]:
+    """Name the `dataset` keys that this shape ignores. Any shape can have `head_classes`."""
+    all_keys = {key for shape in SHAPES.values() for key in shape.keys}
+    return all_keys - {*SHAPES[name].keys, "head_classes"}

@@ -1,8 +1,8 @@
 """The paper's design, scaled to what a collection can fill."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -10,113 +10,166 @@ from search_spaces.config.settings import Dataset
 from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
 from search_spaces.shapes.counts import class_counts
-from search_spaces.shapes.subsets import SplitIndex
+from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.split import split_collection
 
-SPLITS = [(100, 30), (50, 15), (30, 10), (20, 7), (15, 5), (10, 4), (6, 2), (3, 1), (1, 1)]
-PAPER = {"classes": 1000, "images": 10_000, "tail": 10, "all": None}
-CPU = {"classes": 100, "images": 100, "tail": 10, "all": 12_000}
-CPU_TUNED_CLASSES, CPU_TUNED_IMAGES = 20, 600
+
+class SplitSize(NamedTuple):
+    """Held-out images for each class."""
+
+    test: int
+    val: int
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """One family of experiments: `classes` in all, of which `head` can have any of `images`, the rest the first."""
+PAPER_SPLIT = SplitSize(30, 10)
+# From the largest down.
+USUAL_SPLITS = [
+    SplitSize(test, val)
+    for test, val in [(100, 30), (50, 15), (30, 10), (20, 7), (15, 5), (10, 4), (6, 2), (3, 1), (1, 1)]
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeLimits:
+    """The largest sizes that a study may ask for."""
 
     classes: int
-    head: int
-    images: list[int]
-    uniform: dict[int, list[int]]
-    top_images: list[int]
+    head_images: int
+    tail_images: int
+    whole_collection_images: int | None
 
 
-@dataclass(frozen=True)
+PAPER_LIMITS = SizeLimits(classes=1000, head_images=10_000, tail_images=10, whole_collection_images=None)
+CPU_LIMITS = SizeLimits(classes=100, head_images=100, tail_images=10, whole_collection_images=12_000)
+CPU_FINETUNE_CLASSES = 20
+CPU_FINETUNE_IMAGES = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """The sizes of one family of experiments."""
+
+    classes: int
+    head: int  # classes in the head
+    images: list[int]  # the head can have any of these for each class, and the tail has the first
+    uniform: dict[int, list[int]]  # for each number of classes, the images per class that all can fill
+    top_images: list[int]  # the heights of the power laws
+
+
+@dataclass(frozen=True, kw_only=True)
 class Design:
-    """The sizes for SVMs, those for fine-tunes, and the cap on the `shape: all` cell."""
+    """The sizes for methods on frozen features, those for fine-tunes, and the cap on the `shape: all` cell."""
 
     full: Sizes
     tuned: Sizes
     max_images: int | None
 
 
-def _pools(
-    table: pd.DataFrame, split: Split, sizes: list[tuple[int, int]]
-) -> Iterator[tuple[SplitIndex, int]]:
-    for test, val in sizes:
-        trying = replace(split, test=test, val=val)
-        pool = SplitIndex(split_collection(table, trying), trying)
-        yield pool, int((~pool.classes["thin"]).sum())
+def _index_at(table: pd.DataFrame, split: Split, size: SplitSize) -> SplitIndex:
+    split = replace(split, test=size.test, val=size.val)
+    return SplitIndex(split_collection(table, split), split)
 
 
-def largest_splits(table: pd.DataFrame, split: Split) -> Iterator[tuple[tuple[int, int], int]]:
-    """Yield the largest usual split that half the classes can fill, then the one that the most can."""
-    classes, best, half = table["label"].nunique(), None, None
-    for pool, filled in _pools(table, split, SPLITS):
-        found = (pool.split.test, pool.split.val), filled
-        best = found if filled > (best[1] if best else 0) else best
-        half = half or (found if 2 * filled >= classes else None)
-        if filled == classes:
+def _filled_classes(index: SplitIndex) -> int:
+    return int((~index.classes["thin"]).sum())
+
+
+def largest_splits(table: pd.DataFrame, split: Split) -> dict[SplitSize, int]:
+    """Find the largest usual split that half the classes can fill, then the one that the most can.
+
+    Return each with the number of classes that fill it.
+    """
+    classes = table["label"].nunique()
+    filled = {}
+    for size in USUAL_SPLITS:
+        filled[size] = _filled_classes(_index_at(table, split, size))
+        if filled[size] == classes:
             break
-    yield from (one for one in dict.fromkeys([half, best]) if one)
+    filled_by_half = [size for size in filled if 2 * filled[size] >= classes]
+    filled_by_most = max(filled, key=lambda size: filled[size])
+    return {size: filled[size] for size in [*filled_by_half[:1], filled_by_most] if filled[size]}
 
 
-def choose_split(table: pd.DataFrame, split: Split, fixed: bool) -> tuple[Split, SplitIndex]:
+def choose_split(table: pd.DataFrame, split: Split, size_is_fixed: bool) -> SplitIndex:
     """Take the paper's 30 and 10, or else the largest smaller split that enough classes can fill."""
-    sizes = (
-        [(split.test, split.val)] if fixed or split.source == "given" else SPLITS[SPLITS.index((30, 10)) :]
-    )
-    enough, tried = max(2, min(100, math.ceil(table["label"].nunique() / 2))), []
-    for pool, filled in _pools(table, split, sizes):
-        tried.append((filled, pool))
-        if filled >= enough:
+    if size_is_fixed or split.source == "given":
+        sizes = [SplitSize(split.test, split.val)]
+    else:
+        sizes = USUAL_SPLITS[USUAL_SPLITS.index(PAPER_SPLIT) :]
+    half_the_classes = math.ceil(table["label"].nunique() / 2)
+    enough = max(2, min(100, half_the_classes))
+    tried = []
+    for size in sizes:
+        tried.append(_index_at(table, split, size))
+        if _filled_classes(tried[-1]) >= enough:
             break
-    filled, pool = max(tried, key=lambda one: one[0])
-    if filled < 2:
+    best = max(tried, key=_filled_classes)
+    if _filled_classes(best) < 2:
         raise BadInput(
             "Fewer than two classes have training, validation and test images from different groups. Add images or "
             "groups, or --set split.max_share=1; --set collection.columns.group=none ignores the groups."
         )
-    return pool.split, pool
+    return best
 
 
-def scale_design(pool: SplitIndex, cpu: bool) -> Design:
+def scale_design(index: SplitIndex, for_cpu: bool) -> Design:
     """Fit the experiments to the classes that can fill the split."""
-    limits = CPU if cpu else PAPER
-    have = pool.classes["train"][~pool.classes["thin"]].tolist()
-    full = _sizes(have[: limits["classes"]], limits["images"] or 0, limits["tail"] or 0)
+    limits = CPU_LIMITS if for_cpu else PAPER_LIMITS
+    available = index.classes["train"][~index.classes["thin"]].tolist()
+    full = _fit_sizes(available[: limits.classes], limits.head_images, limits.tail_images)
     tuned = full
-    if cpu:
-        classes = min(full.classes, CPU_TUNED_CLASSES)
-        tuned = _sizes(have[:classes], min(full.images[-1], CPU_TUNED_IMAGES // classes), full.images[0])
-    total, cap = pool.classes["train"], limits["all"]
-    most = (
-        max((n for n in range(1, cap + 1) if total.clip(upper=n).sum() <= cap), default=1)
-        if cap and total.sum() > cap
-        else None
-    )
-    return Design(full, tuned, most)
+    if for_cpu:
+        classes = min(full.classes, CPU_FINETUNE_CLASSES)
+        most_images = min(full.images[-1], CPU_FINETUNE_IMAGES // classes)
+        tuned = _fit_sizes(available[:classes], most_images, most_tail_images=full.images[0])
+    max_images = _cap_per_class(index.classes["train"], limits.whole_collection_images)
+    return Design(full=full, tuned=tuned, max_images=max_images)
 
 
-def _sizes(have: list[int], most_images: int, most_tail: int) -> Sizes:
-    head = min(10, max(2, len(have) // 4))
-    top = min(have[head - 1], most_images)
-    tail = max(1, min(most_tail, top // 10 if top >= 20 else top // 4))
-    classes = sum(count >= tail for count in have)
-    steps = max(3, round(math.log10(top / tail)))
-    images = sorted({round(tail * (top / tail) ** (step / steps)) for step in range(steps + 1)})
-    counts = sorted({head, classes, *([round(math.sqrt(head * classes))] if classes >= 9 * head else [])})
-    uniform = {count: [size for size in images if size <= have[count - 1]] for count in counts}
-    return Sizes(classes, head, images, uniform, _power_laws(have, head, tail, most_images))
+def _cap_per_class(available: pd.Series, most_in_all: int | None) -> int | None:
+    """Find the highest cap on a class's images that keeps the total within a limit, if one is needed."""
+    if most_in_all is None or available.sum() <= most_in_all:
+        return None
+    caps = range(1, most_in_all + 1)
+    return max((cap for cap in caps if available.clip(upper=cap).sum() <= most_in_all), default=1)
 
 
-def _power_laws(have: list[int], head: int, tail: int, most_images: int) -> list[int]:
+def _fit_sizes(available: list[int], most_images: int, most_tail_images: int) -> Sizes:
+    head_classes = min(10, max(2, len(available) // 4))
+    head_images = min(available[head_classes - 1], most_images)
+    imbalance = 10 if head_images >= 20 else 4
+    tail_images = max(1, min(most_tail_images, head_images // imbalance))
+    classes = sum(count >= tail_images for count in available)
+
+    ratio = head_images / tail_images
+    steps = max(3, round(math.log10(ratio)))
+    images = sorted({round(tail_images * ratio ** (step / steps)) for step in range(steps + 1)})
+
+    numbers_of_classes = {head_classes, classes}
+    if classes >= 9 * head_classes:
+        numbers_of_classes.add(round(math.sqrt(head_classes * classes)))
+    uniform = {
+        number: [size for size in images if size <= available[number - 1]]
+        for number in sorted(numbers_of_classes)
+    }
+    top_images = _fit_power_laws(available, head_classes, tail_images, most_images)
+    return Sizes(classes=classes, head=head_classes, images=images, uniform=uniform, top_images=top_images)
+
+
+def _fit_power_laws(available: list[int], head_classes: int, min_images: int, most_images: int) -> list[int]:
     """Find the highest power law that fits and has a tail, and one half as high."""
 
-    def fits(top: int) -> bool:
-        counts = class_counts(Dataset(shape="power_law", head_classes=head, top_images=top, min_images=tail))
-        return head + 2 <= len(counts) <= len(have) and all(
-            a <= b for a, b in zip(counts, have, strict=False)
+    def fits(top_images: int) -> bool:
+        dataset = Dataset(
+            shape="power_law", head_classes=head_classes, top_images=top_images, min_images=min_images
         )
+        counts = class_counts(dataset)
+        if not head_classes + 2 <= len(counts) <= len(available):
+            return False
+        return all(needed <= present for needed, present in zip(counts, available, strict=False))
 
-    highest = next(filter(fits, range(min(have[0], most_images), tail, -1)), None)
-    return [top for top in (highest // 2, highest) if fits(top)] if highest else []
+    heights = range(min(available[0], most_images), min_images, -1)
+    highest = next(filter(fits, heights), None)
+    if highest is None:
+        return []
+    return [height for height in (highest // 2, highest) if fits(height)]

@@ -1,22 +1,23 @@
-"""The two forms in which trials read an image, made once from the original and shared through the cache."""
+"""The two forms in which trials read an image. Each is made once from the original, and shared through the cache."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from search_spaces.hashing import digest, fingerprint
+from search_spaces.hashing import digest
 from search_spaces.trials import BackboneSpec
 from storage.cache.shards import ShardLookup, write_shard
 from storage.fs.paths import StorageError, StoragePath
 from storage.images import centre_crop, decode, shrink
 
 SHARD_IMAGES = 512
-FETCH_THREADS = 16
+REMOTE_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,13 @@ class Resized:
 
     side: int
 
+    @classmethod
+    def of(cls, backbone: BackboneSpec) -> "Resized":
+        assert backbone.source_size, "only a method that trains on images has a source size"
+        return cls(backbone.source_size)
+
     @property
-    def name(self) -> str:
+    def folder_name(self) -> str:
         return f"shrunk-{self.side}"
 
     def make(self, original: bytes) -> bytes:
@@ -42,76 +48,100 @@ class Cropped:
     interpolation: str
 
     @classmethod
-    def of(cls, network: BackboneSpec) -> "Cropped":
-        return cls(network.image_size, network.eval_crop, network.interpolation)
+    def of(cls, backbone: BackboneSpec) -> "Cropped":
+        return cls(backbone.image_size, backbone.eval_crop, backbone.interpolation)
 
     @property
-    def name(self) -> str:
+    def folder_name(self) -> str:
         return f"cropped-{self.size}-{self.share}-{self.interpolation}"
 
+    def pixels(self, original: bytes) -> np.ndarray:
+        return centre_crop(decode(original), self.size, self.share, self.interpolation)
+
     def make(self, original: bytes) -> bytes:
-        return centre_crop(decode(original), self.size, self.share, self.interpolation).tobytes()
+        return self.pixels(original).tobytes()
 
 
-View = Resized | Cropped
+ImageForm = Resized | Cropped
 
 
-def features_folder(cache: StoragePath, network: BackboneSpec) -> StoragePath:
-    """Say where the cache keeps a starting network's features."""
-    return cache / f"features-{fingerprint(network.identity())}"
+class Original(NamedTuple):
+    """An image of the collection, and the digest that it had when the collection was checked."""
+
+    image: str
+    digest: str
+
+    def read(self, root: StoragePath) -> bytes:
+        """Read the file, and make sure that it is the one that a trial's id stands for."""
+        data = (root / self.image).read()
+        if digest(data) != self.digest:
+            raise StorageError(
+                f"{root / self.image} has changed since the run began. Run again to use it as it is now."
+            )
+        return data
 
 
-def read_original(root: StoragePath, image: str, expected: str) -> bytes:
-    """Read an image, and make sure that it is the one that the trial's id stands for."""
-    data = (root / image).read()
-    if digest(data) != expected:
-        raise StorageError(
-            f"{root / image} has changed since the run began. Run again to use it as it is now."
-        )
-    return data
+def originals_of(images: pd.DataFrame) -> list[Original]:
+    """List a table's images."""
+    return [Original(*row) for row in zip(images["image"], images["digest"], strict=True)]
 
 
-def build_shard(
-    cache: StoragePath, root: StoragePath, wanted: Mapping[tuple[str, str], Sequence[View]], threads: int
+def reading_threads(root: StoragePath, image: str, cores: int) -> int:
+    """Choose how many images to read at once. Remote reads mostly wait, so they get more threads than cores."""
+    return cores if (root / image).local else max(cores, REMOTE_THREADS)
+
+
+def cache_images(
+    cache: StoragePath, root: StoragePath, wanted: Mapping[Original, Sequence[ImageForm]], cores: int
 ) -> None:
-    """Fetch each (image, digest) once, and add to the cache all the views that are wanted of it."""
+    """Read each original once, and add one shard for each form that is wanted."""
 
-    def make(key: tuple[str, str]) -> dict[View, bytes]:
-        original = read_original(root, *key)
-        return {view: view.make(original) for view in wanted[key]}
+    def make_forms(original: Original) -> dict[ImageForm, bytes]:
+        data = original.read(root)
+        return {form: form.make(data) for form in wanted[original]}
 
-    remote = not all((root / image).local for image, _ in wanted)
-    packs: dict[View, dict[str, bytes]] = {}
-    with ThreadPoolExecutor(max(threads, FETCH_THREADS) if remote else threads) as pool:
-        for (_, key), blobs in zip(wanted, pool.map(make, wanted), strict=True):
-            for view, blob in blobs.items():
-                packs.setdefault(view, {})[key] = blob
-    for view, pack in packs.items():
-        write_shard(cache / view.name, pack)
+    shards: dict[ImageForm, dict[str, bytes]] = defaultdict(dict)
+    threads = max(reading_threads(root, original.image, cores) for original in wanted)
+    with ThreadPoolExecutor(threads) as pool:
+        for original, blobs in zip(wanted, pool.map(make_forms, wanted), strict=True):
+            for form, blob in blobs.items():
+                shards[form][original.digest] = blob
+    for form, shard in shards.items():
+        write_shard(cache / form.folder_name, shard)
 
 
 class CachedImages:
-    """One view of a list of images. What the cache lacks, or loses, is made again from the original."""
+    """A list of images in one form. What the cache lacks, or loses, is made again from the original."""
 
-    def __init__(self, cache: StoragePath, root: StoragePath, view: View, images: pd.DataFrame) -> None:
-        self.root, self.view = root, view
-        # An array of bytes, since loader processes would each end up with their own copy of Python strings.
+    def __init__(self, cache: StoragePath, root: StoragePath, form: ImageForm, images: pd.DataFrame) -> None:
+        self.root = root
+        self.form = form
+        self._cache = cache
+        # Arrays of bytes, since loader processes would each end up with their own copy of Python strings.
         self._images = np.array([image.encode() for image in images["image"].tolist()], dtype=bytes)
         self._digests = np.array(images["digest"].tolist(), dtype="S32")
-        self._packed = ShardLookup.find(cache / view.name, images["digest"].tolist())
-        missing = self._packed.missing
-        for start in range(0, len(missing), SHARD_IMAGES):
-            wanted = {self._key(position): [view] for position in missing[start : start + SHARD_IMAGES]}
-            build_shard(cache, root, wanted, os.cpu_count() or 1)
-        if len(missing):
-            self._packed = ShardLookup.find(cache / view.name, images["digest"].tolist())
-        self._packed.fetch()
+        self._look_up()
 
-    def _key(self, position: int) -> tuple[str, str]:
-        return self._images[position].decode(), self._digests[position].decode()
+    def _look_up(self) -> None:
+        self._lookup = ShardLookup.find(self._cache / self.form.folder_name, self._digests.tolist())
+        self._lookup.fetch()
+
+    def cache_missing(self) -> None:
+        """Add to the cache those that it lacks, for images that will be read more than once."""
+        missing = self._lookup.missing
+        for start in range(0, len(missing), SHARD_IMAGES):
+            wanted = {
+                self.original(position): [self.form] for position in missing[start : start + SHARD_IMAGES]
+            }
+            cache_images(self._cache, self.root, wanted, cores=os.cpu_count() or 1)
+        if len(missing):
+            self._look_up()
+
+    def original(self, position: int) -> Original:
+        return Original(self._images[position].decode(), self._digests[position].decode())
 
     def __len__(self) -> int:
         return len(self._images)
 
     def __getitem__(self, position: int) -> bytes:
-        return self._packed.read(position) or self.view.make(read_original(self.root, *self._key(position)))
+        return self._lookup.read(position) or self.form.make(self.original(position).read(self.root))

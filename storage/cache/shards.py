@@ -1,4 +1,7 @@
-"""A cache of blobs by image digest, packed many to a file. Anything in it can be lost or damaged."""
+"""A cache of blobs by image digest, many to a file. Anything in it can be lost or damaged.
+
+A shard is two files: `NAME.pack` holds the blobs, and `NAME.index` says where each one lies.
+"""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -8,35 +11,41 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from search_spaces.hashing import digest, fingerprint
 from storage.fs.paths import StoragePath, user_cache
 
-ENTRY = np.dtype([("digest", "S32"), ("offset", "<i8"), ("length", "<i8"), ("crc", "<u4")])
+INDEX_ENTRY = np.dtype([("digest", "S32"), ("offset", "<i8"), ("length", "<i8"), ("crc", "<u4")])
+NOT_FOUND = -1
 FETCH_THREADS = 8
 
 
 def write_shard(folder: StoragePath, blobs: Mapping[str, bytes]) -> None:
-    """Add one pack. Its index goes last, and is named by its own digest."""
-    entries = np.zeros(len(blobs), ENTRY)
-    entries["digest"] = list(blobs)
-    entries["length"] = [len(blob) for blob in blobs.values()]
-    entries["offset"] = np.cumsum(entries["length"]) - entries["length"]
-    entries["crc"] = [zlib.crc32(blob) for blob in blobs.values()]
-    name = digest(entries.tobytes())
-    for suffix, data in (("pack", b"".join(blobs.values())), ("index", entries.tobytes())):
-        if not folder.local:
-            StoragePath(str(_on_this_node(folder / f"{name}.{suffix}"))).write(data)
-        (folder / f"{name}.{suffix}").write(data)
+    """Add one shard. Its index goes last, and its name is the digest of that index."""
+    index = np.zeros(len(blobs), INDEX_ENTRY)
+    index["digest"] = list(blobs)
+    index["length"] = [len(blob) for blob in blobs.values()]
+    index["offset"] = np.cumsum(index["length"]) - index["length"]
+    index["crc"] = [zlib.crc32(blob) for blob in blobs.values()]
+    name = digest(index.tobytes())
+    for ending, data in (("pack", b"".join(blobs.values())), ("index", index.tobytes())):
+        file = folder / f"{name}.{ending}"
+        if not file.local:
+            StoragePath(str(_local_copy(file))).write(data)
+        file.write(data)
 
 
-def _on_this_node(file: StoragePath) -> Path:
-    return Path(file.url) if file.local else user_cache() / "packs" / fingerprint(file.parent.url) / file.name
+def _local_copy(file: StoragePath) -> Path:
+    """Say where this node reads a file: in place, or from its copy of a bucket's."""
+    if file.local:
+        return Path(file.url)
+    return user_cache() / "packs" / fingerprint(file.parent.url) / file.name
 
 
 def _fetch(file: StoragePath) -> Path:
     """Bring a remote file to this node, once for all the processes on it."""
-    copy = _on_this_node(file)
+    copy = _local_copy(file)
     if not file.local and not copy.exists():
         from filelock import FileLock
 
@@ -47,57 +56,74 @@ def _fetch(file: StoragePath) -> Path:
     return copy
 
 
+def _list_shards(folder: StoragePath) -> list[str]:
+    files = set(folder.names())
+    indexed = [file.removesuffix(".index") for file in files if file.endswith(".index")]
+    return sorted(name for name in indexed if f"{name}.pack" in files)
+
+
+def _read_index(folder: StoragePath, name: str, copy: Path) -> np.ndarray:
+    """Read a shard's index. One that is gone or damaged has no entries."""
+    with suppress(FileNotFoundError):
+        data = copy.read_bytes()
+        if digest(data) == name:
+            return np.frombuffer(data, INDEX_ENTRY)
+        _discard(folder, name)
+    return np.zeros(0, INDEX_ENTRY)
+
+
+def _discard(folder: StoragePath, name: str) -> None:
+    for file in (folder / f"{name}.index", folder / f"{name}.pack"):
+        file.remove()
+        _local_copy(file).unlink(missing_ok=True)
+
+
 @dataclass(frozen=True)
 class ShardLookup:
-    """Where the blobs of some images are. `pack` is -1 for those that are in none."""
+    """Where the blobs of some images are: for each, the number of its shard and its entry in that index."""
 
     folder: StoragePath
-    names: list[str]
-    pack: np.ndarray
+    shard_names: list[str]
+    shard_numbers: np.ndarray
     entries: np.ndarray
 
     @classmethod
     def find(cls, folder: StoragePath, digests: Sequence[str]) -> "ShardLookup":
         """Look up images, one index at a time, so that memory does not grow with the cache."""
-        wanted, positions = np.unique(np.array(digests, dtype="S32"), return_inverse=True)
-        pack, entries = np.full(len(wanted), -1, np.int32), np.zeros(len(wanted), ENTRY)
-        files = set(folder.names()) if len(wanted) else set()
-        names = sorted(
-            f.removesuffix(".index") for f in files if f.endswith(".index") and f[:-5] + "pack" in files
-        )
+        wanted, original_order = np.unique(np.array(digests, dtype="S32"), return_inverse=True)
+        shard_numbers = np.full(len(wanted), NOT_FOUND, np.int32)
+        entries = np.zeros(len(wanted), INDEX_ENTRY)
+        names = _list_shards(folder) if len(wanted) else []
         with ThreadPoolExecutor(FETCH_THREADS) as pool:
-            for number, copy in enumerate(pool.map(_fetch, [folder / f"{name}.index" for name in names])):
-                with suppress(FileNotFoundError):
-                    data = copy.read_bytes()
-                    if digest(data) != names[number]:
-                        _discard(folder, names[number])
-                        continue
-                    index = np.frombuffer(data, ENTRY)
-                    at = np.searchsorted(wanted, index["digest"]).clip(max=len(wanted) - 1)
-                    hit = (wanted[at] == index["digest"]) & (pack[at] < 0)
-                    pack[at[hit]], entries[at[hit]] = number, index[hit]
-        return cls(folder, names, pack[positions], entries[positions])
+            copies = pool.map(_fetch, [folder / f"{name}.index" for name in names])
+            for number, copy in enumerate(copies):
+                index = _read_index(folder, names[number], copy)
+                positions = np.searchsorted(wanted, index["digest"]).clip(max=len(wanted) - 1)
+                is_new = (wanted[positions] == index["digest"]) & (shard_numbers[positions] == NOT_FOUND)
+                shard_numbers[positions[is_new]] = number
+                entries[positions[is_new]] = index[is_new]
+        return cls(folder, names, shard_numbers[original_order], entries[original_order])
 
     @property
     def missing(self) -> np.ndarray:
-        return np.flatnonzero(self.pack < 0)
+        """The positions of the images that are in no shard."""
+        return np.flatnonzero(self.shard_numbers == NOT_FOUND)
 
-    def fetch(self) -> "ShardLookup":
-        """Bring the packs that hold these images to this node, several at a time."""
+    def fetch(self) -> None:
+        """Bring the shards that hold these images to this node, several at a time."""
+        numbers = np.unique(self.shard_numbers[self.shard_numbers != NOT_FOUND])
+        files = [self.folder / f"{self.shard_names[number]}.pack" for number in numbers]
         with ThreadPoolExecutor(FETCH_THREADS) as pool:
-            list(
-                pool.map(
-                    _fetch, [self.folder / f"{self.names[n]}.pack" for n in np.unique(self.pack) if n >= 0]
-                )
-            )
-        return self
+            list(pool.map(_fetch, files))
 
     def read(self, position: int) -> bytes | None:
-        """Return one blob, or nothing if it is absent or damaged. A damaged pack leaves the cache."""
-        if self.pack[position] < 0:
+        """Return one blob, or nothing if it is absent or damaged. A damaged shard leaves the cache."""
+        if self.shard_numbers[position] == NOT_FOUND:
             return None
-        name, (_, offset, length, crc) = self.names[self.pack[position]], self.entries[position].item()
-        with suppress(FileNotFoundError), _on_this_node(self.folder / f"{name}.pack").open("rb", 0) as file:
+        name = self.shard_names[self.shard_numbers[position]]
+        _, offset, length, crc = self.entries[position].item()
+        copy = _local_copy(self.folder / f"{name}.pack")
+        with suppress(FileNotFoundError), copy.open("rb", buffering=0) as file:
             file.seek(offset)
             blob = file.read(length)
             if zlib.crc32(blob) == crc:
@@ -106,7 +132,7 @@ class ShardLookup:
         return None
 
 
-def _discard(folder: StoragePath, name: str) -> None:
-    for file in (folder / f"{name}.index", folder / f"{name}.pack"):
-        file.remove()
-        _on_this_node(file).unlink(missing_ok=True)
+def images_not_in(folder: StoragePath, images: pd.DataFrame) -> pd.DataFrame:
+    """Keep the rows whose `digest` is in none of a folder's shards, once each."""
+    distinct = images.drop_duplicates("digest")
+    return distinct.iloc[ShardLookup.find(folder, distinct["digest"].tolist()).missing]

@@ -1,52 +1,57 @@
 """A collection's annotations, from one reader or several, made into one tidy table."""
 
-import dataclasses
 import posixpath
+from collections.abc import Sequence
+from dataclasses import replace
 
 import pandas as pd
 
 from search_spaces.config.study import Source
-from search_spaces.errors import BadInput, name_some
+from search_spaces.errors import BadInput
+from search_spaces.wording import name_some
 from storage.collection.readers.forms import read_form
-from storage.collection.readers.reading import Reading, check_rows
+from storage.collection.readers.table import Annotations, check_row_limit
 from storage.fs.paths import StoragePath
 
 
-def read_annotations(source: Source, labelled: bool = True) -> Reading:
+def read_annotations(source: Source, needs_labels: bool = True) -> Annotations:
     """Read a collection without opening an image. `source` holds absolute paths."""
-    if source.path:
-        reading = read_form(StoragePath(source.path), source)
-    else:
-        parts = {part: getattr(source, part) for part in ("train", "val", "test") if getattr(source, part)}
-        reading = _join({part: read_form(StoragePath(path), source) for part, path in parts.items()}, source)
-    origin = StoragePath(source.path or source.train or "")
-    check_rows(len(reading.table), origin)
-    table = _tidy(reading.table, origin)
-    if labelled and (table["label"] == "").all():
+    annotations = read_form(StoragePath(source.path), source) if source.path else _read_parts(source)
+    origin = StoragePath(source.location)
+    check_row_limit(len(annotations.table), origin)
+    table = _tidy(annotations.table, origin)
+    if needs_labels and (table["label"] == "").all():
         raise BadInput(
             f"{origin} has no labels. A study needs a class for each image; `predict` takes it as it is."
         )
-    root = StoragePath(source.images_root) if source.images_root else reading.root
-    table["image"], root = _relative(table["image"], root, moved=source.images_root is not None)
-    return dataclasses.replace(
-        reading, table=table, root=root, notes=reading.notes + _case_notes(table["label"])
-    )
+    root = StoragePath(source.images_root) if source.images_root else annotations.root
+    table["image"], root = _make_relative(table["image"], root, root_is_given=source.images_root is not None)
+    notes = annotations.notes + _notes_on_case(table["label"])
+    return replace(annotations, table=table, root=root, notes=notes)
 
 
-def _join(parts: dict[str, Reading], source: Source) -> Reading:
-    """Join a published split's parts, with their images under one root."""
-    roots = {part: reading.root.url for part, reading in parts.items()}
-    shared = posixpath.commonprefix([f"{root}/" for root in roots.values()]).rpartition("/")[0]
+def _shared_folder(paths: Sequence[str]) -> str:
+    return posixpath.commonprefix(list(paths)).rpartition("/")[0]
+
+
+def _read_parts(source: Source) -> Annotations:
+    """Read and join the files of a published split, with their images under one root."""
+    paths = {"train": source.train, "val": source.val, "test": source.test}
+    parts = {part: read_form(StoragePath(path), source) for part, path in paths.items() if path}
+    shared = _shared_folder([f"{annotations.root.url}/" for annotations in parts.values()])
     tables = []
-    for part, reading in parts.items():
-        prefix = "" if source.images_root else f"{roots[part]}/"[len(shared) + 1 :]
-        images = reading.table["image"].astype(str)
-        absolute = images.str.contains(r"^/|://|^$")
-        tables.append(reading.table.assign(image=images.where(absolute, prefix + images), split=part))
-    first = parts["train"]
-    read_as = f"{first.read_as}, in {' and '.join(parts)} parts"
-    return Reading(
-        pd.concat(tables, ignore_index=True).fillna(""), StoragePath(shared or "/"), read_as, first.columns
+    for part, annotations in parts.items():
+        prefix = "" if source.images_root else f"{annotations.root.url}/".removeprefix(f"{shared}/")
+        images = annotations.table["image"].astype(str)
+        takes_no_prefix = images.str.contains(r"^/|://|^$")
+        tables.append(
+            annotations.table.assign(image=images.where(takes_no_prefix, prefix + images), split=part)
+        )
+    return Annotations(
+        table=pd.concat(tables, ignore_index=True).fillna(""),
+        root=StoragePath(shared or "/"),
+        read_as=f"{parts['train'].read_as}, in {' and '.join(parts)} parts",
+        columns=parts["train"].columns,
     )
 
 
@@ -57,31 +62,45 @@ def _tidy(table: pd.DataFrame, origin: StoragePath) -> pd.DataFrame:
     if table.empty:
         raise BadInput(f"{origin} lists no images.")
     for name in ("image", "label", "group"):
-        if (broken := table[name].str.contains(r"[\n\0]")).any():
-            value = table[name][broken].iloc[0][:80]
+        spans_lines = table[name].str.contains(r"[\n\0]")
+        if spans_lines.any():
+            value = table[name][spans_lines].iloc[0][:80]
             raise BadInput(f"{origin}: the {name} {value!r} spans lines. Look for a stray quotation mark.")
-    spellings = sorted(table["group"].unique(), reverse=True)
-    usual = {group.casefold(): group for group in spellings}
-    if len(usual) < len(spellings):
-        table["group"] = table["group"].map({group: usual[group.casefold()] for group in spellings})
-    images = table["image"].str.replace("\\", "/", regex=False).str.replace(r"^file://", "", regex=True)
-    untidy = images.str.contains(r"(?:^|/)\.\.?/|//") & ~images.str.contains("://", regex=False)
-    table["image"] = images.mask(untidy, images[untidy].map(posixpath.normpath)) if untidy.any() else images
-    return table
+    return table.assign(image=_tidy_paths(table["image"]), group=_unify_case(table["group"]))
 
 
-def _relative(images: pd.Series, root: StoragePath, moved: bool) -> tuple[pd.Series, StoragePath]:
-    """Make absolute paths relative, so that moving the collection changes no split."""
+def _unify_case(groups: pd.Series) -> pd.Series:
+    """Spell groups that differ only in case in one way: the first in sorted order."""
+    spellings = sorted(groups.unique(), reverse=True)
+    chosen = {group.casefold(): group for group in spellings}
+    if len(chosen) == len(spellings):
+        return groups
+    return groups.map({group: chosen[group.casefold()] for group in spellings})
+
+
+def _tidy_paths(images: pd.Series) -> pd.Series:
+    images = images.str.replace("\\", "/", regex=False).str.replace(r"^file://", "", regex=True)
+    has_detours = images.str.contains(r"(?:^|/)\.\.?/|//") & ~images.str.contains("://", regex=False)
+    if not has_detours.any():
+        return images
+    return images.mask(has_detours, images[has_detours].map(posixpath.normpath))
+
+
+def _make_relative(
+    images: pd.Series, root: StoragePath, root_is_given: bool
+) -> tuple[pd.Series, StoragePath]:
+    """Make absolute paths relative, so that moving the collection changes no split. Return them with their root."""
     images = images.str.removeprefix(f"{root.url}/")
     named = images[images != ""]
-    if len(named) and named.str.match(r"/|[A-Za-z]:/").all():
-        shared = posixpath.commonprefix([named.min(), named.max()]).rpartition("/")[0]
-        stays = named.str.startswith("/").all() and not moved
-        return images.str.removeprefix(f"{shared}/"), StoragePath(shared or "/") if stays else root
-    return images, root
+    if named.empty or not named.str.match(r"/|[A-Za-z]:/").all():
+        return images, root
+    shared = _shared_folder([named.min(), named.max()])
+    if named.str.startswith("/").all() and not root_is_given:
+        root = StoragePath(shared or "/")
+    return images.str.removeprefix(f"{shared}/"), root
 
 
-def _case_notes(labels: pd.Series) -> tuple[str, ...]:
+def _notes_on_case(labels: pd.Series) -> tuple[str, ...]:
     distinct = pd.Series(sorted(labels.unique()))
     alike = distinct[distinct.str.casefold().duplicated(keep=False)]
     if alike.empty:

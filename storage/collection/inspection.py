@@ -2,113 +2,131 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from search_spaces.hashing import digest
-from storage.fs.paths import StorageError, StoragePath
+from storage.fs.paths import StorageError, StoragePath, is_url
 from storage.fs.tables import read_parquet, write_parquet
 from storage.images import UnusableImage, decode
+from storage.progress import ProgressCallback
 
-Progress = Callable[[int, int], None]
-CHUNK = 1024
-REMOTE_THREADS = 32
+IMAGES_PER_PROGRESS_STEP = 1024
+MOST_THREADS = 32
+# What stores say of a file that changes whenever the file does.
 STAMP_KEYS = ("size", "mtime", "created", "ETag", "etag", "md5Hash", "generation", "Last-Modified")
 
 
+class Inspection(NamedTuple):
+    """What opening a file showed. It holds for as long as the file has the same `stamp`."""
+
+    url: str
+    stamp: str
+    digest: str
+    problem: str
+
+
 def inspect_images(
-    root: StoragePath, images: Sequence[str], caches: Sequence[StoragePath], progress: Progress
+    root: StoragePath, images: Sequence[str], caches: Sequence[StoragePath], progress: ProgressCallback
 ) -> pd.DataFrame:
     """Return each image's `digest` and `problem`. Only files that changed are read; the first cache is kept current."""
-    kept = _load(caches[:1])
-    known = _load(caches[1:]) | kept
-    found: list[tuple[str, str, str, str]] = []
-    threads = min(32, os.cpu_count() or 1) if root.local and "://" not in images[0] else REMOTE_THREADS
-    with ThreadPoolExecutor(threads) as pool:
-        listed = {} if root.local or _on_the_web(root) else _list_stamps(root, images, pool)
+    in_first_cache = _read_caches(caches[:1])
+    known = _read_caches(caches[1:]) | in_first_cache
+    inspections: list[Inspection] = []
+    is_local = (root / images[0]).local
+    with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1) if is_local else MOST_THREADS) as pool:
+        is_bucket = not (root.local or root.on_the_web)
+        stamps = _list_stamps(root, images, pool) if is_bucket else {}
 
-        def inspect(image: str) -> tuple[str, str, str, str]:
-            place = root / image
-            before = known.get(place.url)
-            stamp = listed.get(image) or _stamp(place)
-            if before and stamp and before[1] == stamp:
-                return before
-            try:
-                return place.url, stamp, *_open(place)
-            except StorageError as error:
-                if not _on_the_web(place):
-                    raise
-                # What was read before still stands. A new image is left out until its server answers.
-                return before or (place.url, "", "", f"cannot be read: {error.__cause__}")
+        def inspect_one(image: str) -> Inspection:
+            file = root / image
+            return _inspect(file, stamps.get(image) or _read_stamp(file), known.get(file.url))
 
         try:
-            for start in range(0, len(images), CHUNK):
-                found += pool.map(inspect, images[start : start + CHUNK])
-                progress(len(found), len(images))
-        finally:
+            for start in range(0, len(images), IMAGES_PER_PROGRESS_STEP):
+                inspections += pool.map(inspect_one, images[start : start + IMAGES_PER_PROGRESS_STEP])
+                progress(len(inspections), len(images))
+        finally:  # also when interrupted, so that the next check goes on from here
             pool.shutdown(cancel_futures=True)
-            # Also when interrupted, so that the next check goes on from here. A failed read may pass next time.
-            fresh = {row[0]: row for row in found if row[2] and kept.get(row[0]) != row}
-            if caches and fresh:
-                rows = list((kept | fresh).values())
-                write_parquet(caches[0], pd.DataFrame(rows, columns=["url", "stamp", "digest", "problem"]))
-    return pd.DataFrame([row[2:] for row in found], columns=["digest", "problem"])
+            if caches:
+                _update_cache(caches[0], in_first_cache, inspections)
+    return pd.DataFrame(inspections, columns=Inspection._fields)[["digest", "problem"]]
 
 
-def _load(caches: Sequence[StoragePath]) -> dict[str, tuple[str, str, str, str]]:
-    known: dict[str, tuple[str, str, str, str]] = {}
+def _inspect(file: StoragePath, stamp: str, earlier: Inspection | None) -> Inspection:
+    if earlier and stamp and earlier.stamp == stamp:
+        return earlier
+    try:
+        data = file.read()
+    except FileNotFoundError:
+        return Inspection(file.url, stamp, digest="", problem="missing")
+    except StorageError as error:
+        unreadable = Inspection(file.url, stamp="", digest="", problem=f"cannot be read: {error.__cause__}")
+        if file.local:
+            return unreadable
+        if (
+            file.on_the_web
+        ):  # what was read before still stands; a new image is left out until its server answers
+            return earlier or unreadable
+        raise  # a bucket's bad moment must not become an exclusion, which would change the split
+    return Inspection(file.url, stamp, digest(data), _decoding_problem(data))
+
+
+def _decoding_problem(data: bytes) -> str:
+    try:
+        decode(data, at_least=1)
+    except UnusableImage as problem:
+        return str(problem)
+    return ""
+
+
+def _read_caches(caches: Sequence[StoragePath]) -> dict[str, Inspection]:
+    known: dict[str, Inspection] = {}
     for cache in caches:
         with suppress(FileNotFoundError, StorageError):  # a damaged cache is rebuilt
-            columns = [column.tolist() for _, column in read_parquet(cache).items()]
-            known |= {row[0]: row for row in zip(*columns, strict=True)}
+            table = read_parquet(cache)
+            rows = zip(*(table[name].tolist() for name in Inspection._fields), strict=True)
+            known |= {inspection.url: inspection for inspection in map(Inspection._make, rows)}
     return known
 
 
-def _on_the_web(place: StoragePath) -> bool:
-    return place.url.startswith(("http://", "https://"))
+def _update_cache(cache: StoragePath, cached: dict[str, Inspection], inspections: list[Inspection]) -> None:
+    # A file that could not be read has no digest, and is tried again next time.
+    changed = {
+        inspection.url: inspection
+        for inspection in inspections
+        if inspection.digest and cached.get(inspection.url) != inspection
+    }
+    if changed:
+        write_parquet(cache, pd.DataFrame(list((cached | changed).values()), columns=Inspection._fields))
 
 
-def _describe(info: dict[str, Any]) -> str:
-    return " ".join(str(info[key]) for key in STAMP_KEYS if info.get(key) is not None)
+def _stamp_of(file_info: dict[str, Any]) -> str:
+    return " ".join(str(file_info[key]) for key in STAMP_KEYS if file_info.get(key) is not None)
 
 
-def _stamp(place: StoragePath) -> str:
+def _read_stamp(file: StoragePath) -> str:
     """Return what changes whenever the file does, or nothing if that cannot be told."""
     with suppress(OSError):
-        return _describe(place.fs.info(os.path.realpath(place.url) if place.local else place.path))
+        return _stamp_of(file.fs.info(os.path.realpath(file.url) if file.local else file.path))
     return ""
 
 
 def _list_stamps(root: StoragePath, images: Sequence[str], pool: ThreadPoolExecutor) -> dict[str, str]:
     """Ask a bucket for whole folders, which takes a thousandth of the requests."""
 
-    def stamps(name: str) -> dict[str, str]:
+    def stamps_in(name: str) -> dict[str, str]:
         folder = root / name if name else root
         with suppress(FileNotFoundError), folder.trying("list"):
             entries = folder.fs.ls(folder.path, detail=True)
-            return {posixpath.join(name, posixpath.basename(one["name"])): _describe(one) for one in entries}
+            return {
+                posixpath.join(name, posixpath.basename(entry["name"])): _stamp_of(entry) for entry in entries
+            }
         return {}
 
-    folders = {posixpath.dirname(image) for image in images if "://" not in image}
-    return {image: stamp for listing in pool.map(stamps, folders) for image, stamp in listing.items()}
-
-
-def _open(place: StoragePath) -> tuple[str, str]:
-    """Return the digest and the problem. A server's bad moment raises: an exclusion would change the split."""
-    try:
-        data = place.read()
-    except FileNotFoundError:
-        return "", "missing"
-    except StorageError as error:
-        if not place.local:
-            raise
-        return "", f"cannot be read: {error.__cause__}"
-    try:
-        decode(data, at_least=1)
-    except UnusableImage as problem:
-        return digest(data), str(problem)
-    return digest(data), ""
+    folders = {posixpath.dirname(image) for image in images if not is_url(image)}
+    return {image: stamp for listing in pool.map(stamps_in, folders) for image, stamp in listing.items()}

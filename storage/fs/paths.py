@@ -24,7 +24,17 @@ EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 class StorageError(OSError):
     """A store could not be read or written."""
 
-    exit_status = 2
+
+class StorageFailedDuringRun(StorageError):
+    """A store failed once computing had begun, so the user's input is not to blame."""
+
+
+class DamagedFile(StorageError):
+    """A file that Longtail wrote no longer holds what it should."""
+
+    @classmethod
+    def at(cls, path: "StoragePath", problem: object) -> "DamagedFile":
+        return cls(f"{path} is damaged ({problem}). Restore it, or delete it to redo it.")
 
 
 def is_url(location: str) -> bool:
@@ -83,7 +93,9 @@ class StoragePath:
     url: str
 
     def __truediv__(self, name: str) -> "StoragePath":
-        return StoragePath(name if is_url(name) or os.path.isabs(name) else f"{self.url.rstrip('/')}/{name}")
+        if is_url(name) or os.path.isabs(name):
+            return StoragePath(name)
+        return StoragePath(f"{self.url.rstrip('/')}/{name}")
 
     def __str__(self) -> str:
         return redact(self.url)
@@ -91,6 +103,15 @@ class StoragePath:
     @property
     def local(self) -> bool:
         return not is_url(self.url)
+
+    @property
+    def on_the_web(self) -> bool:
+        return self.url.startswith(("http://", "https://"))
+
+    @property
+    def ending(self) -> str:
+        """What follows the name's last dot, in lower case."""
+        return self.name.rpartition(".")[2].lower()
 
     @property
     def name(self) -> str:
@@ -102,7 +123,10 @@ class StoragePath:
 
     @property
     def fs(self) -> Any:
-        return LocalFileSystem() if self.local else _filesystem(self.url.partition("://")[0], os.getpid())
+        if self.local:
+            return LocalFileSystem()
+        protocol = self.url.partition("://")[0]
+        return _filesystem(protocol, os.getpid())
 
     @property
     def path(self) -> str:
@@ -123,22 +147,31 @@ class StoragePath:
 
     def kind(self) -> str | None:
         """Return `file`, `directory`, or nothing if it is absent."""
-        with suppress(FileNotFoundError, NotADirectoryError), self.trying("reach"):
-            return (
-                str(self.fs.info(self.path)["type"]) if not self.local or os.path.exists(self.url) else None
-            )
+        if self.local and not os.path.exists(self.url):
+            return None
+        with suppress(FileNotFoundError), self.trying("reach"):
+            return str(self.fs.info(self.path)["type"])
         return None
 
     def exists(self) -> bool:
         return self.kind() is not None
 
+    def is_file(self) -> bool:
+        return self.kind() == "file"
+
+    def is_folder(self) -> bool:
+        return self.kind() == "directory"
+
+    def folder(self) -> "StoragePath":
+        """Return this folder, or the one that this file is in."""
+        return self if self.is_folder() else self.parent
+
     def names(self) -> list[str]:
         """List a folder's entries; none if it is absent."""
         with suppress(FileNotFoundError), self.trying("list"):
             paths = os.listdir(self.url) if self.local else self.fs.ls(self.path, detail=False)
-            return sorted(
-                posixpath.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != self.path
-            )
+            paths = [path.rstrip("/") for path in paths]
+            return sorted(posixpath.basename(path) for path in paths if path != self.path)
         return []
 
     def open(self) -> Any:
@@ -163,7 +196,7 @@ class StoragePath:
         except FileNotFoundError:
             return None
         except ValueError as error:
-            raise StorageError(f"{self} is damaged ({error}). Restore it, or delete it to redo it.") from None
+            raise DamagedFile.at(self, error) from None
 
     def write(self, data: bytes | memoryview | str) -> None:
         """Replace the file in one step. A bucket does that by itself."""
@@ -194,16 +227,16 @@ class StoragePath:
     def copy_into(self, folder: "StoragePath") -> None:
         """Copy the files of this folder and of those under it."""
         for name in self.names():
-            if (self / name).kind() == "directory":
+            if (self / name).is_folder():
                 (self / name).copy_into(folder / name)
             elif not name.startswith("."):
                 (folder / name).write((self / name).read())
 
 
-def decode_text(data: bytes, place: StoragePath) -> str:
+def decode_text(data: bytes, path: StoragePath) -> str:
     """Decode a file that a user saved."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{place}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+        raise BadInput(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None

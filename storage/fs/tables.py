@@ -6,41 +6,50 @@ import pandas as pd
 
 from storage.fs.paths import StoragePath
 
-FORMULA = r"^('*[=+\-@\t\r])"
+# Apostrophes before a formula are matched too, so that text which starts with one survives the round trip.
+FORMULA_START = r"('*[=+\-@\t\r])"
 NUMBER = r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?"
 
 
-def protect(texts: pd.Series) -> pd.Series:
+def escape_formulas(texts: pd.Series) -> pd.Series:
     """Put an apostrophe before what would be a formula, as spreadsheets themselves do."""
-    return texts.where(texts.str.fullmatch(NUMBER), texts.str.replace(FORMULA, r"'\1", regex=True))
+    escaped = texts.str.replace(f"^{FORMULA_START}", r"'\1", regex=True)
+    return texts.where(texts.str.fullmatch(NUMBER), escaped)
 
 
-def unprotect(texts: pd.Series) -> pd.Series:
-    """Undo `protect`."""
-    return texts.str.replace(f"^'{FORMULA[1:]}", r"\1", regex=True)
+def unescape_formulas(texts: pd.Series) -> pd.Series:
+    """Undo `escape_formulas`."""
+    return texts.str.replace(f"^'{FORMULA_START}", r"\1", regex=True)
 
 
 def csv_text(table: pd.DataFrame, header: bool = True) -> str:
     """Write a table as CSV."""
     safe = table.copy()
-    for place, (_, column) in enumerate(table.items()):
+    for position, (_, column) in enumerate(table.items()):
         if not pd.api.types.is_numeric_dtype(column):
-            safe.isetitem(place, protect(column.astype("string").fillna("")))
-    names = protect(pd.Series(table.columns, dtype="string")).tolist()
-    return str(safe.to_csv(index=False, header=header and names, lineterminator="\n"))
+            safe.isetitem(position, escape_formulas(column.astype("string").fillna("")))
+    names = escape_formulas(pd.Series(table.columns, dtype="string")).tolist()
+    return str(safe.to_csv(index=False, header=names if header else False, lineterminator="\n"))
 
 
-def write_csv(place: StoragePath, table: pd.DataFrame) -> None:
+def write_csv(path: StoragePath, table: pd.DataFrame) -> None:
     """Write a table to a CSV file."""
-    place.write(csv_text(table))
+    path.write(csv_text(table))
 
 
-def write_parquet(place: StoragePath, table: pd.DataFrame) -> None:
+def read_csv_as_text(path: StoragePath) -> pd.DataFrame:
+    """Read a CSV file that Longtail wrote, with every value as text."""
+    with path.trying("read"):
+        table = pd.read_csv(io.BytesIO(path.read()), dtype=str, na_filter=False)
+    return pd.DataFrame({name: unescape_formulas(column) for name, column in table.items()})
+
+
+def write_parquet(path: StoragePath, table: pd.DataFrame) -> None:
     """Write a table to a Parquet file, with checksums."""
-    place.write(table.to_parquet(index=False, write_page_checksum=True))
+    path.write(table.to_parquet(index=False, write_page_checksum=True))
 
 
-def read_parquet(place: StoragePath) -> pd.DataFrame:
+def read_parquet(path: StoragePath) -> pd.DataFrame:
     """Read a Parquet file that Longtail wrote."""
-    with place.trying("read"):
-        return pd.read_parquet(io.BytesIO(place.read()), page_checksum_verification=True)
+    with path.trying("read"):
+        return pd.read_parquet(io.BytesIO(path.read()), page_checksum_verification=True)

@@ -1,184 +1,128 @@
-"""Copying a workspace's record into MLflow. Any step can be repeated, or cut off, without harm."""
+"""Copying a workspace's records into MLflow. Any step can be repeated, or cut off, without harm."""
 
-import csv
-import io
 import os
 import shutil
-import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-import pandas as pd
-
-from search_spaces.config.keys import as_text
+from search_spaces.config.keys import without_sections
 from search_spaces.hashing import digest, fingerprint
+from search_spaces.trials import TrialSpec
 from storage.fs.paths import StoragePath
-from storage.fs.tables import unprotect
+from storage.tracking.runs import MetricPoint, MirroredRun, MirroredRuns
 from storage.tracking.store import Tracking
-from storage.workspace.layout import TrialFolder, Workspace
+from storage.workspace.layout import Workspace
+from storage.workspace.records import HistoryRow, TrialResult
+from storage.workspace.result_rows import read_result_rows
+from storage.workspace.trial_folder import TrialFolder
 
-FINAL_METRICS = ("accuracy", "class_accuracy", "top1_error", "epochs", "best_epoch")
-NAMED_SIZES = ("classes", "images", "head_images", "tail_images", "top_images")
-
-
-@dataclass
-class _Run:
-    id: str
-    began: int
-    status: str
-    contents: str | None
-    steps: int = 0
+SIZES_IN_RUN_NAMES = ("classes", "images", "head_images", "tail_images", "top_images")
 
 
 class Mirror:
     """A connection to the study's MLflow experiment. After any error, make a new one."""
 
     def __init__(self, tracking: Tracking, study_name: str, workspace: Workspace) -> None:
-        self.workspace, self._beside_workspace = workspace, tracking.folder == Path(workspace.place.url)
-        self.client, self.experiment = tracking.connect(study_name)
-        self._runs: dict[tuple[str, str], _Run] = {}
-        token = None
-        while True:
-            page = self.client.search_runs([self.experiment], max_results=1000, page_token=token)
-            for run in page:
-                tags, info = run.data.tags, run.info
-                if "longtail.key" in tags:
-                    known = _Run(info.run_id, info.start_time, info.status, tags.get("longtail.contents"))
-                    if (
-                        self._runs.setdefault((tags["longtail.kind"], tags["longtail.key"]), known)
-                        is not known
-                    ):
-                        self.client.delete_run(info.run_id)  # a request that timed out but went through
-            if not (token := page.token):
-                break
+        self._workspace = workspace
+        self._runs = MirroredRuns(*tracking.connect(study_name))
+        self._is_in_workspace = tracking.folder == Path(workspace.path.url)
 
-    def _open(self, kind: str, key: str, contents: str | None, name: str, tags: Mapping[str, str]) -> _Run:
-        """Find or make a run. One that was completed with other contents is out of date, and is replaced."""
-        run = self._runs.get((kind, key))
-        if run and run.contents not in (None, contents):
-            self.client.delete_run(run.id)
-            run = None
-        if run is None:
-            tags = {"longtail.kind": kind, "longtail.key": key, **tags}
-            info = self.client.create_run(self.experiment, tags=tags, run_name=name[:250]).info
-            run = self._runs[kind, key] = _Run(info.run_id, info.start_time, info.status, None)
-        return run
-
-    def _is_current(self, kind: str, key: str, contents: str) -> bool:
-        return (kind, key) in self._runs and self._runs[kind, key].contents == contents
-
-    def _log(
-        self,
-        run: _Run,
-        params: Mapping[str, Any],
-        metrics: list[tuple[str, float, int]],
-        tags: Mapping[str, str],
-    ) -> None:
-        from mlflow.entities import Metric, Param, RunTag
-
-        self.client.log_batch(
-            run.id,
-            # MLflow drops a repeated value only if its time is the same too.
-            metrics=[Metric(name, float(value), run.began + step, step) for name, value, step in metrics],
-            params=[Param(key, as_text(value)[:6000]) for key, value in params.items() if value is not None],
-            tags=[RunTag(key, value[:5000]) for key, value in tags.items()],
-        )
-
-    def _set_status(self, run: _Run, status: str, contents: str | None = None) -> None:
-        if status != run.status:
-            (self.client.update_run if status == "RUNNING" else self.client.set_terminated)(
-                run.id, status=status
-            )
-        if contents:
-            self.client.set_tag(run.id, "longtail.contents", contents)
-        run.status, run.contents = status, contents
-
-    def _log_folder(self, run: _Run, folder: StoragePath, name: str | None) -> None:
-        if self._beside_workspace and name:
-            with suppress(OSError):  # a second name for each file costs no disk, where the disk can do that
-                target = url2pathname(urlparse(self.client.get_run(run.id).info.artifact_uri).path)
-                shutil.copytree(folder.url, Path(target, name), copy_function=os.link)
-                return None
-            shutil.rmtree(Path(target, name), ignore_errors=True)
-        if folder.local:
-            return self.client.log_artifacts(run.id, folder.url, name)
-        with tempfile.TemporaryDirectory() as copy:
-            folder.copy_into(StoragePath(copy))
-            return self.client.log_artifacts(run.id, copy, name)
-
-    def trial(self, folder: TrialFolder, running: bool) -> None:
+    def copy_trial(self, folder: TrialFolder, is_running: bool) -> None:
         """Bring one trial's run up to date."""
-        result = folder.result()
-        contents = fingerprint(result) if result else None
-        if contents and self._is_current("trial", folder.id, contents):
+        contents = folder.result_fingerprint()
+        if contents and self._runs.is_current("trial", folder.id, contents):
             return
-        history, failure = folder.history(), None if result else folder.failure()
-        if not (result or history or failure or running):
+        result = folder.result() if contents else None
+        history = folder.history()
+        failure = None if result else folder.failure()
+        if not (result or history or failure or is_running):
             return
         spec = folder.spec()
-        sizes = "".join(f" {key}={size}" for key in NAMED_SIZES if (size := getattr(spec.dataset, key)))
-        name = f"{spec.method} {spec.dataset.shape}{sizes} seed={spec.seed} {spec.id[:8]}"
-        run = self._open("trial", spec.id, contents, name, {"trial": spec.id, "collection": spec.collection})
-        if run.steps < len(history) or not run.steps:
-            # A parameter cannot be changed, and those outside the id can differ from one attempt to the next.
-            logged = self.client.get_run(run.id).data.params
-            curves = [
-                (name, value, step)
-                for step, row in enumerate(history[run.steps :], run.steps + 1)
-                for name, value in row.items()
-                if name != "epoch"
-            ]
-            self._log(run, {} if logged else spec.settings() | {"seed": spec.seed}, curves, {})
-            run.steps = len(history)
-        if not result:
-            if failure:
-                self._log(run, {}, [], {"failure": failure})
-            self._set_status(run, "RUNNING" if running else "FAILED" if failure else "KILLED")
+        tags = {"trial": spec.id, "collection": spec.collection}
+        run = self._runs.open("trial", spec.id, contents, _trial_run_name(spec), tags)
+        self._copy_history(run, spec, history)
+        if result:
+            self._copy_result(run, folder, result)
+            run.set_status("FINISHED", contents)
             return
-        final = {name: result.get(name) for name in FINAL_METRICS} | {
-            "best_val_accuracy": result.get("val_accuracy")
+        if failure:
+            run.log(tags={"failure": failure})
+        if is_running:
+            run.set_status("RUNNING")
+        else:
+            run.set_status("FAILED" if failure else "KILLED")
+
+    def _copy_history(self, run: MirroredRun, spec: TrialSpec, history: list[HistoryRow]) -> None:
+        if 0 < len(history) <= run.steps_logged:
+            return
+        # A parameter cannot be changed, and those outside the id can differ from one attempt to the next.
+        params = {} if run.has_params() else spec.dotted_settings() | {"seed": spec.seed}
+        new_rows = enumerate(history[run.steps_logged :], start=run.steps_logged + 1)
+        curves = [
+            MetricPoint(name, value, step)
+            for step, row in new_rows
+            for name, value in row.values().items()
+            if name != "epoch"
+        ]
+        run.log(params=params, metrics=curves)
+        run.steps_logged = len(history)
+
+    def _copy_result(self, run: MirroredRun, folder: TrialFolder, result: TrialResult) -> None:
+        final = {
+            "accuracy": result.accuracy,
+            "class_accuracy": result.class_accuracy,
+            "top1_error": result.top1_error,
+            "epochs": result.epochs,
+            "best_epoch": result.best_epoch,
+            "best_val_accuracy": result.val_accuracy,
         }
-        metrics = [(name, value, 0) for name, value in final.items() if value is not None]
-        self._log(run, {}, metrics, {"outcome": result["outcome"]})
-        if folder.model.exists():
-            self._log_folder(run, folder.model, "model")
-        self._set_status(run, "FINISHED", contents)
+        metrics = [MetricPoint(name, value) for name, value in final.items() if value is not None]
+        run.log(metrics=metrics, tags={"outcome": result.outcome})
+        if folder.model.exists() and not self._link_model(run, folder.model):
+            run.log_folder(folder.model, "model")
 
-    def cells(self, collection: str) -> None:
+    def _link_model(self, run: MirroredRun, model: StoragePath) -> bool:
+        """Give MLflow hard links to a model's files, which cost no disk. Say whether that was possible."""
+        if not self._is_in_workspace:
+            return False
+        target = Path(url2pathname(urlparse(run.artifact_uri()).path), "model")
+        try:
+            shutil.copytree(model.url, target, copy_function=os.link)
+        except OSError:
+            shutil.rmtree(target, ignore_errors=True)
+            return False
+        return True
+
+    def copy_cells(self, collection_id: str) -> None:
         """Give each row of `results.csv` a light run, nested under one for its experiment."""
-        file = self.workspace.report / "results.csv"
-        rows = list(csv.DictReader(io.StringIO(file.read().decode()))) if file.exists() else []
-        for row in rows:
-            row = {
-                key: value
-                for key, value in zip(row, unprotect(pd.Series(row.values())), strict=True)
-                if value
-            }
-            names = list(rows[0])
-            measured = {name: float(row[name]) for name in names[names.index("classes") :] if name in row}
-            params = {name: value for name, value in row.items() if name not in measured}
-            key = fingerprint(
-                {name: value for name, value in params.items() if name not in ("trial", "outcome")}
-            )
-            if self._is_current("cell", key, fingerprint(row)):
+        tags = {"collection": collection_id}
+        for row in read_result_rows(self._workspace.results_csv):
+            key = fingerprint(without_sections(row.description, ["trial", "outcome"]))
+            contents = fingerprint(row.texts)
+            if self._runs.is_current("cell", key, contents):
                 continue
-            experiment, tags = row["experiment"], {"collection": collection}
-            parent = self._open("experiment", experiment, None, experiment, tags)
-            self._set_status(parent, "FINISHED")
-            name = f"{experiment} {row['method']} {row['classes']} classes {row['train_images']} images"
-            run = self._open("cell", key, fingerprint(row), name, tags | {"mlflow.parentRunId": parent.id})
-            self._log(run, params, [(name, value, 0) for name, value in measured.items()], {})
-            self._set_status(run, "FINISHED", fingerprint(row))
+            parent = self._runs.open("experiment", row.experiment, None, row.experiment, tags)
+            parent.set_status("FINISHED")
+            name = "{experiment} {method} {classes} classes {train_images} images".format_map(row.texts)
+            run = self._runs.open("cell", key, contents, name, tags | {"mlflow.parentRunId": parent.id})
+            metrics = [MetricPoint(column, value) for column, value in row.measurements.items()]
+            run.log(params=row.description, metrics=metrics)
+            run.set_status("FINISHED", contents)
 
-    def report(self, collection: str) -> None:
+    def copy_report(self, collection_id: str) -> None:
         """Keep one run with the latest report."""
-        page = self.workspace.report / "index.html"
-        if page.exists() and not self._is_current("report", "report", contents := digest(page.read())):
-            run = self._open("report", "report", contents, "report", {"collection": collection})
-            self._log_folder(run, self.workspace.report, None)
-            self._set_status(run, "FINISHED", contents)
+        page = self._workspace.report_page
+        if not page.exists():
+            return
+        contents = digest(page.read())
+        if not self._runs.is_current("report", "report", contents):
+            run = self._runs.open("report", "report", contents, "report", {"collection": collection_id})
+            run.log_folder(self._workspace.report, None)
+            run.set_status("FINISHED", contents)
+
+
+def _trial_run_name(spec: TrialSpec) -> str:
+    sizes = {key: getattr(spec.dataset, key) for key in SIZES_IN_RUN_NAMES}
+    named_sizes = [f"{key}={size}" for key, size in sizes.items() if size]
+    return " ".join([spec.method, spec.dataset.shape, *named_sizes, f"seed={spec.seed}", spec.id[:8]])

@@ -12,9 +12,9 @@ from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from storage.fs.paths import StoragePath, redact, user_cache
 
-QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow's own retries stall each call to a dead server for minutes. The mirror simply tries again later.
-IMPATIENT = {
+FAIL_FAST = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -62,9 +62,8 @@ class Tracking:
         client = import_mlflow().MlflowClient(self.uri, self.uri)
         experiment = client.get_experiment_by_name(study_name)
         if experiment is None:
-            return client, client.create_experiment(
-                study_name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
-            )
+            tags = {"mlflow.experimentKind": "custom_model_development"}
+            return client, client.create_experiment(study_name, artifacts, tags)
         if experiment.lifecycle_stage == "deleted":
             client.restore_experiment(experiment.experiment_id)
         if self.folder and artifacts and experiment.artifact_location != artifacts:
@@ -77,11 +76,13 @@ class Tracking:
             raise BadInput(
                 f"tracking_uri: {self} is no MLflow store. Give http://host:port or sqlite:///file.db."
             )
+        if not self.is_server:
+            return
         try:
-            if self.is_server:
-                self.connect(study_name)
+            self.connect(study_name)
         except Exception as error:
-            if getattr(error, "get_http_status_code", lambda: 0)() in (401, 403):
+            is_mlflows = isinstance(error, import_mlflow().MlflowException)
+            if is_mlflows and error.get_http_status_code() in (401, 403):  # type: ignore[attr-defined]
                 raise BadInput(
                     f"The MLflow server {self} rejects our credentials or this host name. Set "
                     "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
@@ -90,7 +91,9 @@ class Tracking:
 
 def import_mlflow() -> Any:
     """Import MLflow with its telemetry off."""
-    os.environ.update(IMPATIENT | dict(os.environ) | QUIET)
+    for name, value in FAIL_FAST.items():
+        os.environ.setdefault(name, value)
+    os.environ.update(NO_TELEMETRY)
     import mlflow
 
     for name in ("mlflow", "alembic"):

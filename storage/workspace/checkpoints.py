@@ -17,17 +17,17 @@ def snapshot(state: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), state)
 
 
-def save_checkpoint(place: StoragePath, state: dict[str, Any]) -> None:
+def save_checkpoint(path: StoragePath, state: dict[str, Any]) -> None:
     """Replace the checkpoint in one step."""
     buffer = io.BytesIO()
     torch.save(state, buffer)
-    place.write(buffer.getbuffer())
+    path.write(buffer.getbuffer())
 
 
-def load_checkpoint(place: StoragePath) -> dict[str, Any] | None:
+def load_checkpoint(path: StoragePath) -> dict[str, Any] | None:
     """Return the checkpoint, or nothing if it is absent or damaged. Only tensors and plain values load."""
     try:
-        data = io.BytesIO(place.read())
+        data = io.BytesIO(path.read())
         # torch writes a CRC for each record, but does not check it.
         if zipfile.ZipFile(data).testzip() is not None:
             return None

@@ -5,9 +5,22 @@ import sys
 import pytest
 
 from orchestrator import cli
-from orchestrator.local_ray import join
+from orchestrator.execution.ray.session import join_cluster
 from tests.servers import MlflowServer, s3_server, two_nodes
 
+FRAGILE_LOSS = """import os, torch
+class Fragile(torch.nn.Module):
+    def __init__(self, counts, how):
+        super().__init__()
+        self.how = how
+    def forward(self, scores, targets):
+        if len(targets) > 2 and not os.path.exists("FOLDER/mended"):
+            with open("FOLDER/attempts", "a") as file:
+                file.write(self.how + " ")
+            errors = {"memory": torch.OutOfMemoryError("CUDA out of memory"), "bug": ValueError("a slip")}
+            raise errors.get(self.how, OSError("away"))
+        return torch.nn.functional.cross_entropy(scores, targets)
+"""
 BASE = {
     "split": {"test": 3, "val": 2},
     "model": {"name": "test_resnet", "weights": "random", "image_size": 32},
@@ -48,6 +61,22 @@ def command(capsys, monkeypatch):
     return call
 
 
+@pytest.fixture
+def one_thread(monkeypatch):
+    """Give trials in this process one thread, as each node of the shared Ray has."""
+    monkeypatch.setattr("orchestrator.execution.in_process.local_cpus", lambda: 1)
+
+
+@pytest.fixture
+def fragile_losses(tmp_path):
+    """An experiment whose three trials raise three kinds of error, until the file `mended` exists."""
+    (tmp_path / "losses.py").write_text(FRAGILE_LOSS.replace("FOLDER", str(tmp_path)))
+    return {
+        "training": {"loss": {"use": "losses.py:Fragile"}},
+        "grid": {"training.loss.args.how": ["memory", "bug", "disk"]},
+    }
+
+
 @pytest.fixture(scope="session")
 def s3():
     with s3_server() as url:
@@ -67,7 +96,7 @@ def on_ray(nodes):
     """Join the shared Ray once, so that runs in this process find warm workers."""
     import ray
 
-    join(nodes.address)
+    join_cluster(nodes.address)
     yield
     ray.shutdown()
 

@@ -1,61 +1,59 @@
-"""Finished workspaces without Ray: really trained in this process, or made up with known scores."""
+"""Workspaces for tests that are not about running: planned only, or finished with made-up scores."""
 
 import numpy as np
-import torch
 
-from orchestrator.cells import one_per_trial
-from orchestrator.loading import load_study
-from orchestrator.planning import Plan
-from search_spaces.remedies import to_fit
+from orchestrator.analysis.study_results import StudyResults
+from orchestrator.planning.loading import load_study
+from orchestrator.planning.plan import make_plan
+from orchestrator.planning.state import StudyState
 from storage.workspace.layout import Workspace
-from trainables.metrics import overall_metrics, targets_of
-from trainables.posthoc.remedies import fit_remedies
-from trainables.trial import run_trial
-from trainables.worker import Worker
-
-CPU = Worker(torch.device("cpu"), 1)
+from storage.workspace.records import HistoryRow, Timings, TrialResult
+from tests.support import CPU
+from trainables.data.trial_data import TrialData
 
 
-def begin(file, annotations_only=False):
+def planned(file, annotations_only=False):
     study = load_study(file)
     Workspace.open(study.workspace, create=True)
-    return Plan(study, annotations_only)
+    return StudyState(make_plan(study, annotations_only))
 
 
-def trained(file):
-    plan = begin(file)
-    for cell in one_per_trial(plan.cells):
-        plan.write_inputs(cell)
-        run_trial(plan.workspace.trial(cell.spec.id), CPU)
-    for cell in plan.cells:
-        if cell.spec and cell.settings.remedy != "none":
-            fit_remedies(
-                plan.workspace.trial(cell.spec.id), to_fit(cell.settings.remedy, cell.spec.method), CPU
-            )
-    plan.refresh()
-    plan.record()
-    return plan
+def finish_trial(folder, val_accuracy=50.0, outcome="complete", **fields):
+    """Write a result, as a trial would."""
+    sizes = {
+        "classes": 2,
+        "train_images": len(TrialData(folder).targets["train"]),
+        "epochs": 1,
+        "best_epoch": 1,
+    }
+    result = TrialResult(
+        outcome=outcome,
+        val_accuracy=val_accuracy,
+        timings=Timings(seconds=60.0),
+        finished=0.0,
+        versions={},
+        hardware=CPU.hardware(),
+        **sizes | fields,
+    )
+    folder.finish(result)
 
 
 def made_up(file, error):
     """Give each class the error rate `error(its training images)`, with the same images hard in every trial."""
-    plan = begin(file, annotations_only=True)
-    for cell in one_per_trial(plan.cells):
-        plan.write_inputs(cell)
-        folder = plan.workspace.trial(cell.spec.id)
-        images = folder.images()
-        targets, counts = targets_of(images, "test"), np.bincount(targets_of(images, "train"))
-        ease = np.array(
-            [int(digest, 16) % 10_000 / 10_000 for digest in images["digest"][images["split"] == "test"]]
+    state = planned(file, annotations_only=True)
+    for trial in state.remaining_trials():
+        folder = state.workspace.trial(trial.id)
+        folder.write_inputs(trial.spec, trial.images())
+        data = TrialData(folder)
+        targets = data.targets["test"]
+        classes = len(data.classes)
+        ease = np.array([int(digest, 16) % 10_000 / 10_000 for digest in data.images("test")["digest"]])
+        is_wrong = ease < error(data.class_counts)[targets]
+        scores = np.eye(classes, dtype=np.float32)[(targets + is_wrong) % classes]
+        folder.write_scores({"val": scores[:0], "test": scores}, data.images("test")[:0])
+        folder.write_history([HistoryRow(epoch=1, train_loss=1, val_loss=1, val_accuracy=50)])
+        correct = 100 * (1 - is_wrong.mean())
+        finish_trial(
+            folder, classes=classes, accuracy=correct, class_accuracy=correct, top1_error=100 - correct
         )
-        scores = np.zeros((len(targets), len(counts)), np.float32)
-        scores[np.arange(len(targets)), (targets + (ease < error(counts)[targets])) % len(counts)] = 1
-        folder.write_scores({"val": scores[:0], "test": scores}, images[:0])
-        folder.write_history([{"epoch": 1, "penalty": 1, "train_loss": 1, "val_loss": 1, "val_accuracy": 50}])
-        about = {"versions": {}, "hardware": CPU.hardware(), "timings": {"seconds": 60.0}, "penalty": 1.0}
-        sizes = {"classes": len(counts), "train_images": int(counts.sum()), "epochs": 1, "best_epoch": 1}
-        folder.finish(
-            {"outcome": "complete", "val_accuracy": 50.0} | overall_metrics(scores, targets) | about | sizes
-        )
-    plan.refresh()
-    return plan
+    return StudyResults(StudyState(state.plan))

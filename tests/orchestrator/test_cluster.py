@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from orchestrator.capacity import ResourceLimits, autoscaler_gpus, check_workers, decide
-from orchestrator.local_ray import free_port, join, without_cloud_lookup
+from orchestrator.execution.capacity import ResourceLimits, decide_capacity
+from orchestrator.execution.ray.autoscaler import autoscaler_gpus
+from orchestrator.execution.ray.private_api import without_cloud_lookup
+from orchestrator.execution.ray.session import free_port, join_cluster
 from search_spaces.errors import BadInput
 from storage.tracking.store import Tracking
 
@@ -22,7 +24,6 @@ def config():
     return yaml.safe_load((ROOT / "cluster.yaml").read_text())
 
 
-@pytest.mark.ray
 def test_rays_validator_accepts_the_cluster_file(config):
     from ray.autoscaler._private.util import prepare_config, validate_config
 
@@ -43,11 +44,9 @@ def test_ec2s_model_accepts_the_nodes(config):
         )
         assert node["InstanceType"] in ec2.shape_for("InstanceType").enum
         if "GPU" in kind["resources"]:
-            assert (
-                kind["min_workers"] == 0
-                and node["InstanceMarketOptions"]["MarketType"] == "spot"
-                and node["IamInstanceProfile"]
-            )
+            assert kind["min_workers"] == 0
+            assert node["InstanceMarketOptions"]["MarketType"] == "spot"
+            assert node["IamInstanceProfile"]
     assert config["provider"]["security_group"] == {"GroupName": "longtail"}  # so no port but SSH is opened
 
 
@@ -59,18 +58,14 @@ def test_the_image_has_our_ray_and_nothing_listens_outside(config):
 
 def test_gpus_that_can_still_come_are_waited_for(config):
     head = [{"CPU": 4, "memory": 16 * GIB}]
-    capacity = decide(head, autoscaler_gpus(config), ResourceLimits(), [1, 1])
-    assert (capacity.resources(), capacity.slots, capacity.gpus_to_come) == ({"GPU": 1}, 16, True)
-    assert decide(head, 0, ResourceLimits(device="gpu", max_gpus=3), [1]).slots == 3
-    capped = decide(head, 16, ResourceLimits(max_gpus=2, trials_per_gpu=2), [1])
-    assert (capped.slots, capped.resources(), capped.resources(2), capped.taken_by(2)) == (
-        4,
-        {"GPU": 0.5},
-        {"GPU": 1},
-        4,
-    )
+    capacity = decide_capacity(head, autoscaler_gpus(config), ResourceLimits(), [1, 1])
+    assert (capacity.resources(), capacity.slots, capacity.waits_for_gpus) == ({"GPU": 1}, 16, True)
+    assert decide_capacity(head, 0, ResourceLimits(device="gpu", max_gpus=3), [1]).slots == 3
+    capped = decide_capacity(head, 16, ResourceLimits(max_gpus=2, trials_per_gpu=2), [1])
+    assert (capped.slots, capped.resources()) == (4, {"GPU": 0.5})
+    assert (capped.slots_taken_by(2), capped.resources(2)) == (4, {"GPU": 1})
     with pytest.raises(BadInput, match="only 2 GPUs"):
-        check_workers(4, capped)
+        capped.workers_for(4)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +73,7 @@ def test_gpus_that_can_still_come_are_waited_for(config):
     [(64, [1] * 20, 8, 1), (64, [1], 1, 8), (12, [1] * 20, 4, 2), (3, [4], 4, 2)],
 )
 def test_cores_are_shared_out_within_memory(memory, workers, slots, threads):
-    capacity = decide([{"CPU": 8, "memory": memory * GIB}], 0, ResourceLimits(), workers)
+    capacity = decide_capacity([{"CPU": 8, "memory": memory * GIB}], 0, ResourceLimits(), workers)
     assert (capacity.slots, capacity.resources()) == (slots, {"CPU": threads})
 
 
@@ -92,17 +87,20 @@ def test_the_dashboard_would_start_without_the_module_that_asks_the_cloud(monkey
             ["dashboard.py", *stock], ray_constants.PROCESS_TYPE_DASHBOARD, fate_share=True
         )
     assert command == ["dashboard.py", "--modules-to-load=StateHead"]
+    assert services.start_ray_process(["dashboard.py"], ray_constants.PROCESS_TYPE_DASHBOARD) == [
+        "dashboard.py"
+    ]
 
 
 def test_a_cluster_that_cannot_be_joined_is_explained(monkeypatch):
     from ray._private.utils import check_version_info
 
     with pytest.raises(BadInput, match="No Ray cluster can be joined"):
-        join(f"127.0.0.1:{free_port()}")
+        join_cluster(f"127.0.0.1:{free_port()}")
     other = {"ray_version": "2.9.0", "python_version": "3.11.0"}
     monkeypatch.setattr("ray.init", lambda *_, **__: check_version_info(other, "node 127.0.0.1"))
     with pytest.raises(BadInput, match=r"runs another Ray or Python.*2\.9\.0"):
-        join("auto")
+        join_cluster("auto")
 
 
 @pytest.mark.parametrize("code", [401, 403])

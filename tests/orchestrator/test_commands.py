@@ -7,9 +7,9 @@ import sys
 import pandas as pd
 import pytest
 
-from orchestrator.loading import load_study
+from orchestrator.planning.loading import load_study
 from search_spaces.shapes.counts import class_counts
-from tests.orchestrator.finished import begin
+from tests.orchestrator.finished import planned
 from tests.servers import BIN
 from tests.support import table_of
 
@@ -26,12 +26,10 @@ def write_manifest(file, classes, groups, images, group="photographer"):
 
 def test_check(command, images):
     status, out, _ = command("check", images)
-    assert (
-        status == 0
-        and "a folder per class" in out
-        and "127 usable images, 6 classes" in out
-        and "#" * 40 in out
-    )
+    assert status == 0
+    assert "a folder per class" in out
+    assert "127 usable images, 6 classes" in out
+    assert "#" * 40 in out
     assert "Largest split that 6 of 6 classes can fill: test 3, val 1" in out
     assert (
         json.loads(command("check", images, "--json")[1]).items()
@@ -47,7 +45,8 @@ def test_a_split_file_is_a_manifest_that_gives_the_same_split(command, tmp_path)
     command("split", "a.csv", "-o", "c.csv", "--annotations-only", "--source", "given")
     command("split", "m.csv", "-o", "d.csv", "--annotations-only", "--extend", "a.csv", "--seed", 5)
     (text,) = {(tmp_path / f"{name}.csv").read_text() for name in "abcd"}
-    assert text.startswith("image,label,group,split\n") and text.count(",test\n") == 12
+    assert text.startswith("image,label,group,split\n")
+    assert text.count(",test\n") == 12
     assert "0 of 12 test images (0%) share" in command("check", "a.csv", "--annotations-only")[1]
     assert command("split", "m.csv", "-o", "m.csv", *options)[0] == 2
 
@@ -57,11 +56,9 @@ def test_a_split_file_is_a_manifest_that_gives_the_same_split(command, tmp_path)
 def test_init_writes_a_study_that_the_collection_can_fill(command, classes, groups, each, preset):
     write_manifest("m.csv", classes, groups, each)
     assert command("init", "m.csv", "-o", "deep/s.yaml", "--annotations-only", *preset)[0] == 0
-    cells = begin("deep/s.yaml", annotations_only=True).cells
-    assert (
-        not any(cell.short for cell in cells)
-        and sum(cell.settings.dataset.shape == "all" for cell in cells) == 1
-    )
+    cells = planned("deep/s.yaml", annotations_only=True).cells()
+    assert not any(cell.short for cell in cells)
+    assert sum(cell.settings.dataset.shape == "all" for cell in cells) == 1
     assert command("init", "m.csv", "-o", "deep/s.yaml", "--annotations-only")[0] == 2
 
 
@@ -75,14 +72,17 @@ def test_init_knows_camera_sites(command):
 def test_the_templates_have_the_published_sizes(command, images):
     command("init", images, "--template", "tails", "-o", "tails.yaml")
     datasets = [point.settings.dataset for point in load_study("tails.yaml").points]
-    totals = [
-        sum(class_counts(one)) for one in datasets if one.shape == "power_law" and one.train_on == "all"
+    long_tails = [
+        dataset for dataset in datasets if dataset.shape == "power_law" and dataset.train_on == "all"
     ]
-    assert totals == [10_853, 116_764, 49_896, 550_692] and len(datasets) == 20 + 24 + 12 + 2 + 1
+    totals = [sum(class_counts(dataset)) for dataset in long_tails]
+    assert totals == [10_853, 116_764, 49_896, 550_692]
+    assert len(datasets) == 20 + 24 + 12 + 2 + 1
     command("init", images, "--template", "large-batch", "-o", "goyal.yaml")
     points = load_study("goyal.yaml").points
     rows = [
-        (one.settings.training.batch_size, one.settings.training.warmup, len(one.seeds)) for one in points
+        (point.settings.training.batch_size, point.settings.training.warmup, len(point.seeds))
+        for point in points
     ]
     assert rows == [(256, "none", 5), (8192, "none", 5), (8192, "constant", 5), (8192, "gradual", 5)]
 
@@ -98,7 +98,8 @@ def test_plan_shows_shared_and_short_cells_and_leaves_no_trace(command, study, t
         }
     )
     plan = json.loads(command("plan", file, "--json")[1])
-    assert plan["trials"] == 1 and [cell["status"] for cell in plan["cells"]] == [
+    assert plan["trials"] == 1
+    assert [cell["status"] for cell in plan["cells"]] == [
         "todo",
         "todo",
         "short",
@@ -106,7 +107,9 @@ def test_plan_shows_shared_and_short_cells_and_leaves_no_trace(command, study, t
     ]
     assert (plan["cells"][0]["train_images"], plan["cells"][0]["settings"]["training.lr"]) == (6, 0.01)
     out = command("plan", file)[1]
-    assert "same as 1" in out and "c0 has 25 and needs 99" in out and not (tmp_path / "runs").exists()
+    assert "same as 1" in out
+    assert "c0 has 25 and needs 99" in out
+    assert not (tmp_path / "runs").exists()
     assert "Nothing has run" in command("status", file)[1]
 
 
@@ -124,14 +127,12 @@ def test_plan_shows_shared_and_short_cells_and_leaves_no_trace(command, study, t
     ],
 )
 def test_bad_input_exits_2_before_any_trial(command, study, tmp_path, override, message, monkeypatch):
-    monkeypatch.setattr("orchestrator.running.ray_session", None)
+    monkeypatch.setattr("orchestrator.execution.runner.ray_session", None)
     status, _, err = command("run", study({"a": {}}), "--set", override)
-    assert (
-        status == 2
-        and message in err
-        and not list(tmp_path.glob("**/trials"))
-        and not list(tmp_path.glob("**/lock.json"))
-    )
+    assert status == 2
+    assert message in err
+    assert not list(tmp_path.glob("**/trials"))
+    assert not list(tmp_path.glob("**/lock.json"))
 
 
 def test_plan_warns_when_imagenet_has_seen_the_classes(command, study):
@@ -144,14 +145,14 @@ def test_plan_warns_when_imagenet_has_seen_the_classes(command, study):
     )
 
 
-@pytest.mark.ray
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_too_many_rows_are_refused_within_two_gibibytes(tmp_path):
     (tmp_path / "m.csv").write_bytes(b"image,label\n" + b"a,b\n" * 20_000_001)
     done = subprocess.run(
         f"ulimit -v 2097152; '{BIN}/longtail' check m.csv", shell=True, capture_output=True, text=True
     )
-    assert done.returncode == 2 and "limit of 20 million rows" in done.stderr
+    assert done.returncode == 2
+    assert "limit of 20 million rows" in done.stderr
 
 
 def test_help_imports_nothing_heavy():

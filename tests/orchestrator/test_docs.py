@@ -46,22 +46,40 @@ def test_the_reference_and_the_schema_are_current():
 
 def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+    assert links
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("on_ray")
-def test_each_study_file_runs(home, monkeypatch):
-    monkeypatch.setattr("orchestrator.running._recorder", lambda plan: None)
-    for text in STUDIES:
-        jsonschema.validate(yaml.safe_load(text.replace("1e-3", "0.001")), json.loads(generate.schema()))
-        (home / "study.yaml").write_text(text.replace("s3://my-longtail/", ""))
-        outcome = orchestrator.run(orchestrator.load_study("study.yaml", overrides=TINY))
-        assert outcome.exit_status == 0 and len(outcome.results) and not outcome.short, text
+def test_the_map_of_the_folders_matches_them():
+    (tree,) = (text for text in blocks(ROOT / "docs/architecture.md", "text") if "search_spaces/" in text)
+    mapped = set()
+    parents = []
+    for indent, name in re.findall(r"^( *)(\w+(?:/|\.py))", tree, re.MULTILINE):
+        parents[len(indent) // 2 :] = [name]
+        mapped.add(ROOT / "".join(parents))
+    packages = [ROOT / name for name in ("search_spaces", "storage", "trainables", "orchestrator")]
+    folders = {file.parent for package in packages for file in package.rglob("*.*") if file.suffix != ".pyc"}
+    assert {path for path in mapped if path.suffix != ".py"} == folders
+    assert [path for path in mapped if not path.exists()] == []
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("on_ray")
+def test_the_source_files_that_the_docs_name_exist():
+    named = [name for page in PAGES for name in re.findall(r"`((?:\w+/)+\w+\.py)`", page.read_text())]
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+@pytest.mark.parametrize("text", STUDIES, ids=range(len(STUDIES)))
+def test_each_study_file_runs(home, run_here, text):
+    jsonschema.validate(yaml.safe_load(text.replace("1e-3", "0.001")), json.loads(generate.schema()))
+    (home / "study.yaml").write_text(text.replace("s3://my-longtail/", ""))
+    outcome = run_here(orchestrator.load_study("study.yaml", overrides=TINY))
+    assert outcome.exit_status == 0
+    assert len(outcome.results)
+    assert not outcome.short
+
+
+@pytest.mark.usefixtures("without_mlflow")
 def test_each_local_command_runs(home, command):
     pages = [ROOT / name for name in ("README.md", "docs/collections.md", "docs/commands.md")]
     lines = [
@@ -74,6 +92,8 @@ def test_each_local_command_runs(home, command):
     assert len(lines) == 9
     for line in lines:
         arguments = shlex.split(line, comments=True)[1:]
+        if arguments[0] == "run":
+            arguments.append("--in-process")
         status, _, err = command(*arguments)
         assert status == 0, f"{line}\n{err}"
         if arguments[0] == "init":
@@ -85,4 +105,5 @@ def test_each_local_command_runs(home, command):
             }
             (home / "study.yaml").write_text(json.dumps(study))
     exec(blocks(pages[2], "python")[0], notebook := {})
-    assert notebook["outcome"].exit_status == 0 and len(notebook["table"]) == len(notebook["cells"])
+    assert notebook["outcome"].exit_status == 0
+    assert len(notebook["table"]) == len(notebook["cells"])

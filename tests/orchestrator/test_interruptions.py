@@ -3,60 +3,70 @@
 import os
 import signal
 
-import pandas as pd
 import pytest
 
-from tests.faults import run_faults, write_study
+import orchestrator
+from orchestrator.execution.ray.session import free_port
+from tests.faults import outputs, run_faults, write_study
 from tests.servers import alive, family, kill_family, longtail, wait_for
 
 pytestmark = pytest.mark.ray
 
 
-def test_a_search_survives_ctrl_c_sigterm_and_a_kill_and_then_grows(study, command, tmp_path):
-    search = {"trials": 6, "space": {"training.lr": {"low": 1e-5, "high": 0.1, "log": True}}}
-    file = study({"rate": {"training": {"max_epochs": 20, "patience": None}, "search": search}})
-    workspace, log = tmp_path / "runs/study", tmp_path / "log"
+class OwnRay:
+    """`longtail run` with a Ray of its own, on a fine-tune that would never end."""
 
-    def histories():
-        return [one.read_text() for one in sorted(workspace.glob("trials/*/history.csv"))]
+    def __init__(self, file, workspace):
+        self.arguments = ["run", file, "--workspace", workspace]
+        self.workspace = workspace
+        self.log = workspace.with_suffix(".log")
+        self.process = longtail(*self.arguments, log=self.log, start_new_session=True)
 
-    def finished():
-        return {one: one.read_text() for one in workspace.glob("trials/*/result.json")}
+    def wait_until_it_trains(self):
+        wait_for(
+            lambda: list(self.workspace.glob("trials/*/history.csv")) or self.process.poll() is not None, 400
+        )
+        assert self.process.poll() is None, self.log.read_text()
+        self.processes = family(self.process)
 
-    for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)):
-        before, run = histories(), longtail("run", file, log=log, start_new_session=True)
-        try:
-            wait_for(lambda: (finished() and histories() != before) or run.poll() is not None, 200)  # noqa: B023
-            started = family(run)
-            if number == signal.SIGINT:
-                refused, _, err = command("run", file)
-                assert refused == 2 and f"held by process {run.pid}" in err
-                os.killpg(run.pid, number)  # as a terminal does
-            else:
-                run.send_signal(number)
-            assert run.wait(60) == status, log.read_text()
-            wait_for(lambda: not alive(started), 30)  # noqa: B023
-            assert (workspace / "lock.json").exists() == (number == signal.SIGKILL)
-        finally:
-            kill_family(run)
-    kept = finished()
-    assert len(kept) < 6 and "Traceback" not in log.read_text()
-    proposed = {one.name for one in (workspace / "trials").iterdir()}
-
-    assert longtail("run", file, "--set", "experiments.rate.search.trials=8", log=log).wait() == 0, (
-        log.read_text()
-    )
-    candidates, results = (
-        pd.read_csv(workspace / f"report/{name}.csv", dtype={"trial": str})
-        for name in ("searches", "results")
-    )
-    assert len(candidates) == candidates["training.lr"].nunique() == len(finished()) == 8
-    assert kept.items() <= finished().items() and proposed <= set(candidates["trial"])
-    assert list(results["val_accuracy"]) == [candidates["val_accuracy"].max()]
+    def check_end(self, status):
+        assert self.process.wait(120) == status, self.log.read_text()
+        wait_for(lambda: not alive(self.processes), 60)
+        assert "Traceback" not in self.log.read_text()
+        assert list(self.workspace.glob("trials/*/resume/checkpoint.pt"))
 
 
-def test_random_kills_change_nothing(nodes, mlflow_server, images, tmp_path):
+def test_ctrl_c_sigterm_and_a_kill_leave_no_process_and_no_lock(study, command, run_here, tmp_path):
+    # No server listens there, so the three runs spend no time on MLflow's databases.
+    no_server = f"http://127.0.0.1:{free_port()}"
+    file = study({"endless": {"training": {"max_epochs": 10**6, "patience": None}}}, tracking_uri=no_server)
+    runs = [OwnRay(file, tmp_path / name) for name in ("interrupted", "terminated", "killed")]
+    interrupted, terminated, killed = runs
+    try:
+        interrupted.wait_until_it_trains()
+        status, _, err = command(*interrupted.arguments)
+        assert status == 2
+        assert f"held by process {interrupted.process.pid}" in err
+        os.killpg(interrupted.process.pid, signal.SIGINT)  # as a terminal does
+        terminated.wait_until_it_trains()
+        terminated.process.terminate()
+        killed.wait_until_it_trains()
+        killed.process.kill()
+
+        interrupted.check_end(130)
+        terminated.check_end(130)
+        killed.check_end(-signal.SIGKILL)
+    finally:
+        for run in runs:
+            kill_family(run.process)
+    assert [(run.workspace / "lock.json").exists() for run in runs] == [False, False, True]
+    assert run_here(orchestrator.load_study(file, killed.workspace), max_hours=0).exit_status == 3
+
+
+@pytest.mark.usefixtures("one_thread")
+def test_random_kills_change_nothing(nodes, mlflow_server, run_here, images, tmp_path):
     file = write_study(tmp_path, images, epochs=30, workers=1)
-    assert (
-        run_faults(file, nodes, mlflow_server, ["worker", "worker", "driver", "mlflow"], seed=0).total() == 4
-    )
+    run_here(orchestrator.load_study(file, tmp_path / "undisturbed"))
+    expected = outputs(tmp_path / "undisturbed")
+    kills = run_faults(file, nodes, mlflow_server, expected, ["worker", "worker", "driver", "mlflow"], seed=0)
+    assert kills == {"worker": 2, "driver": 1, "mlflow": 1}

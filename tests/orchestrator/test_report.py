@@ -1,25 +1,30 @@
 import html
+import os
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import binomtest
 
-from orchestrator.costs import estimate_costs
-from orchestrator.reports import forecast, paper_tables
-from orchestrator.reports.answers import four_answers
-from orchestrator.reports.findings import Findings
-from orchestrator.reports.intervals import Bootstrap
-from orchestrator.reports.laws import fit_broken_law
-from orchestrator.reports.measured import measure
-from orchestrator.reports.table_text import to_latex
-from orchestrator.reports.trust import class_table, share_interval
-from orchestrator.reports.writing import write_report
+import orchestrator
+from orchestrator.analysis import forecast, paper_tables
+from orchestrator.analysis.intervals import Bootstrap
+from orchestrator.analysis.laws import fit_broken_law
+from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.trust import judge_classes, share_with_interval
+from orchestrator.planning.costs import estimate_costs
+from orchestrator.report.formatting import format_estimate, to_latex
+from orchestrator.report.sections.answers import four_answers
+from orchestrator.report.sections.collect import forecast_blocks
+from orchestrator.report.tables import ReportTables
+from orchestrator.report.writing import write_report
 from search_spaces.config.settings import Dataset
 from search_spaces.config.study import Trust
 from search_spaces.shapes.counts import class_counts
-from tests.orchestrator.finished import begin, made_up
+from tests.orchestrator.finished import made_up, planned
 from tests.support import table_of
 
 EVIL = "=<script>$\\frac{$"
@@ -41,35 +46,21 @@ def listed(study, tmp_path):
     )
 
 
-def answers_of(plan):
-    return [
-        " ".join(getattr(block, "sentences", [])) for block in four_answers(Findings(plan, measure(plan)))
-    ]
+def answers_of(results):
+    return [" ".join(block.paragraphs) for block in four_answers(results)]
 
 
 def test_the_papers_accuracies_give_its_delta_columns():
-    rows, delta = paper_tables.published_rows(), paper_tables.DELTA
-    tail, head = paper_tables.tail_table(rows), paper_tables.head_table(rows)
+    rows = paper_tables.published_head_tail_rows()
+    delta = paper_tables.DELTA
+    tail = paper_tables.tail_table(rows)
+    head = paper_tables.head_table(rows)
     assert list(tail[delta].dropna().round(1)) == [-1.2, -4.5, -6.6, -0.4, -2.8, -8.5, -24.5, -7.8]
     # The paper prints −24.6 for the first, which its own inputs do not give.
-    assert list(head[delta].round(1)) == [
-        -24.8,
-        -12.7,
-        -23.7,
-        35,
-        -44.6,
-        -32.5,
-        -7.5,
-        -15,
-        -12.8,
-        3.9,
-        -38.3,
-        -6.3,
-    ]
-    assert (
-        " ".join(head["Head / tail images"])
-        == "0.01 0.10 1.01 10.10 0.01 0.10 1.01 0.11 1.11 11.11 0.11 1.11"
-    )
+    assert list(head[delta][:6].round(1)) == [-24.8, -12.7, -23.7, 35, -44.6, -32.5]
+    assert list(head[delta][6:].round(1)) == [-7.5, -15, -12.8, 3.9, -38.3, -6.3]
+    ratios = [0.01, 0.1, 1.01, 10.1, 0.01, 0.1, 1.01, 0.11, 1.11, 11.11, 0.11, 1.11]
+    assert list(head["Head / tail images"].round(2)) == ratios
 
 
 def test_the_broken_law_is_recovered():
@@ -78,7 +69,7 @@ def test_the_broken_law_is_recovered():
             class_counts(Dataset(shape="power_law", head_classes=100, top_images=10**6, min_images=1000))
         )
     )
-    assert (law.head, law.head_exponent, law.tail_exponent) == pytest.approx(
+    assert (law.head_classes, law.head_exponent, law.tail_exponent) == pytest.approx(
         (100, -0.3472, -1.7135), rel=0.02
     )
 
@@ -97,57 +88,76 @@ def test_every_figure_and_table_is_drawn_whatever_the_names_and_text_stays_text(
         "c": {"dataset": law, "grid": {"dataset.train_on": ["all", "head", "tail"]}},
         "d": {"dataset": SIZES | {"head_images": 20, "validate_on": "head"}},
     }
-    plan = made_up(listed(experiments, name=EVIL, workspace="w"), lambda counts: 0.8 * counts**-0.5)
-    results, report = write_report(plan), tmp_path / "w/report"
+    results = made_up(listed(experiments, name=EVIL, workspace="w"), lambda counts: 0.8 * counts**-0.5)
+    table = write_report(results)
+    report = tmp_path / "w/report"
     page = (report / "index.html").read_text()
     for name in ("1", "2a", *"345678"):
-        assert f'id="figure-{name}"' in page and all(
-            (report / f"figures/figure-{name}.{kind}").exists() for kind in ("png", "pdf")
-        )
+        assert f'id="figure-{name}"' in page
+        assert all((report / f"figures/figure-{name}.{kind}").exists() for kind in ("png", "pdf"))
     assert all(
         (report / f"tables/table-{number}.{kind}").exists() for number in "1234" for kind in ("csv", "tex")
     )
-    assert (
-        page.count("<script>") == 1
-        and html.escape(EVIL) in page
-        and not re.search(r'(src|href)="(https?:)?//', page)
-    )
+    assert page.count("<script>") == 1
+    assert html.escape(EVIL) in page
+    assert not re.search(r'(src|href)="(https?:)?//', page)
     assert not any(re.search(r'(^|,)"?=', file.read_text(), re.MULTILINE) for file in report.rglob("*.csv"))
-    assert list(results["accuracy"]) == pytest.approx(
-        [plan.results[id]["accuracy"] for id in results["trial"]]
+    assert list(table["accuracy"]) == pytest.approx(
+        [results.state.results[trial].accuracy for trial in table["trial"]]
     )
 
-    best, classes, images, head = answers_of(plan)
+    best, classes, images, head = answers_of(results)
     low, high = map(float, re.search(r"\(([\d.]+) to ([\d.]+)\)", images).groups())
-    assert "With 20 training images in each of 10 classes" in best and low < 10**0.5 < high
-    assert (
-        "not distinguishable" in classes
-        and "changes by +0.0 points (+0.0 to +0.0): not distinguishable" in head
-    )
+    assert "With 20 training images in each of 10 classes" in best
+    assert low < 10**0.5 < high
+    assert "not distinguishable" in classes
+    assert "changes by +0.0 points (+0.0 to +0.0): not distinguishable" in head
 
 
 def test_a_report_of_nothing_says_what_each_figure_needs(study, tmp_path):
-    assert write_report(begin(study({"a": {}}))).empty
+    assert write_report(StudyResults(planned(study({"a": {}})))).empty
     page = (tmp_path / "runs/study/report/index.html").read_text()
-    assert "0 of 1 cells have finished" in page and "It needs head_tail fine-tunes" in page
+    assert "0 of 1 cells have finished" in page
+    assert "It needs head_tail fine-tunes" in page
+
+
+def test_the_page_is_drawn_again_when_any_of_its_code_has_changed(study, tmp_path, monkeypatch):
+    drawn = []
+
+    def write_page(results, tables):
+        results.plan.workspace.report_page.write("")
+        drawn.append(True)
+
+    package = Path(orchestrator.__file__).parent
+    copy = shutil.copytree(package, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr("orchestrator.report.writing.__file__", str(copy / "report/writing.py"))
+    monkeypatch.setattr("orchestrator.report.page.write_page", write_page)
+    results = StudyResults(planned(study({"a": {}})))
+    write_report(results)
+    write_report(results)
+    assert len(drawn) == 1
+    for name in ("report/plots/style.py", "analysis/trust.py", "templates/report.css"):
+        os.utime(copy / name, (0, 0))
+        write_report(results)
+    assert len(drawn) == 4
 
 
 def test_published_numbers_stand_only_beside_the_papers_sizes():
-    family, theirs = type("Family", (), {"method": "finetune"}), paper_tables.published_rows()
+    theirs = paper_tables.published_head_tail_rows()
     ours = theirs[:2].assign(Overall=1.0, **{"Tail classes": [990, 5]})
-    beside = paper_tables._beside(ours, theirs, paper_tables.SIZES, family)
+    beside = paper_tables.beside_published(ours, theirs, paper_tables.SIZE_COLUMNS)
     assert beside["Overall, published on eBird"].tolist() == pytest.approx([33.2, np.nan], nan_ok=True)
 
 
 def test_a_forecast_finds_the_curve_and_spends_the_budget_on_the_rarest(listed):
-    plan = made_up(listed({"s": SCALING}, collect={"budget": 10}), lambda counts: 0.8 * counts**-0.5)
-    findings = Findings(plan, measure(plan))
-    fitted = forecast.fit_forecast(findings)
+    results = made_up(listed({"s": SCALING}, collect={"budget": 10}), lambda counts: 0.8 * counts**-0.5)
+    fitted = forecast.fit_forecast(results)
     low, high = fitted.accuracy(40).interval
-    assert fitted.withheld is None and low < 100 - 80 / 40**0.5 < high < low + 4
-    table = forecast.collect_table(findings, fitted)
+    assert fitted.withheld_because is None
+    assert low < 100 - 80 / 40**0.5 < high < low + 4
+    table = forecast.collect_table(results, fitted)
     assert dict(zip(table["label"], table["add"], strict=True)) == {"k38": 4, "k37": 3, "k36": 2, "k35": 1}
-    assert forecast.level_up(np.array([9, 1, 3]), 5).tolist() == [0, 4, 1]
+    assert forecast.give_to_rarest(np.array([9, 1, 3]), 5).tolist() == [0, 4, 1]
 
 
 @pytest.mark.parametrize(
@@ -159,22 +169,24 @@ def test_a_forecast_finds_the_curve_and_spends_the_budget_on_the_rarest(listed):
     ],
 )
 def test_a_forecast_is_withheld_when_the_curve_does_not_hold(listed, error, reason):
-    plan = made_up(listed({"s": SCALING, "whole": {}}), error)
-    findings = Findings(plan, measure(plan))
-    fitted = forecast.fit_forecast(findings)
-    assert reason in fitted.withheld and forecast.collect_table(findings, fitted).empty
+    results = made_up(listed({"s": SCALING, "whole": {}}), error)
+    tables = ReportTables(results)
+    (block,) = forecast_blocks(results, tables.forecast, tables.collect)
+    assert reason in block.paragraphs[0]
+    assert tables.collect.empty
 
 
 def test_time_is_estimated_once_there_are_timings(listed):
-    assert estimate_costs(begin(listed({"s": SCALING}), True)).timed == 0
+    assert estimate_costs(planned(listed({"s": SCALING}), True)).timed == 0
     made_up(listed({"s": SCALING}), lambda counts: 0 * counts)
-    costs = estimate_costs(begin(listed({"s": SCALING | {"grid": {"dataset.images": [16, 32]}}}), True))
+    costs = estimate_costs(planned(listed({"s": SCALING | {"grid": {"dataset.images": [16, 32]}}}), True))
     assert (costs.trials, costs.images_per_epoch, costs.seconds) == (1, 1280, 120)
 
 
 def estimate(groups, right, seeds=(0,)):
     table = table_of({"a": groups}).assign(split="test")
-    return Bootstrap(table).accuracy(np.arange(len(table)), right, np.ones(len(table)), seeds)
+    correct_by_seed = dict(zip(seeds, right, strict=True))
+    return Bootstrap(table).accuracy(np.arange(len(table)), correct_by_seed, np.ones(len(table)))
 
 
 def test_intervals_are_by_group_and_seed_and_differences_are_paired():
@@ -182,35 +194,38 @@ def test_intervals_are_by_group_and_seed_and_differences_are_paired():
     by_image, by_group = (
         estimate(groups, [right]) for groups in ({"": 400}, {f"g{n:02}": 20 for n in range(20)})
     )
-    assert by_image.interval == pytest.approx((45.1, 54.9), abs=0.5) and np.ptp(by_group.interval) > 40
+    assert by_image.interval == pytest.approx((45.1, 54.9), abs=0.5)
+    assert np.ptp(by_group.interval) > 40
     assert np.ptp(estimate({"": 400}, [np.arange(400) < n for n in (100, 200, 300)], (0, 1, 2)).interval) > 30
     assert (estimate({"": 400}, [np.arange(400) < 208]) - by_image).differs_from(0)
 
 
 def test_little_evidence_never_looks_certain():
     assert estimate({"": 15}, [np.ones(15, bool)]).interval == pytest.approx((78.2, 100), abs=1.5)
-    assert estimate({"site": 90}, [np.arange(90) < 60]).text() == "66.7 (too few test groups for an interval)"
+    assert (
+        format_estimate(estimate({"site": 90}, [np.arange(90) < 60]))
+        == "66.7 (too few test groups for an interval)"
+    )
 
 
 @pytest.mark.parametrize("hits", [0, 12, 20])
 def test_a_class_interval_is_clopper_and_pearsons_without_groups(hits):
     exact = (5 * hits, *(100 * end for end in binomtest(hits, 20).proportion_ci()))
-    assert share_interval(np.arange(20), np.arange(20) < hits, np.ones(20), (1, 1)) == pytest.approx(exact)
+    assert share_with_interval(np.arange(20), np.arange(20) < hits, np.ones(20), 1, 1) == pytest.approx(exact)
     # Pairs that always agree count as one image each.
     pairs = np.arange(40) // 2
-    assert share_interval(pairs, pairs < hits, np.ones(40), (2, 2)) == pytest.approx(exact, abs=1.5)
+    assert share_with_interval(pairs, pairs < hits, np.ones(40), 2, 2) == pytest.approx(exact, abs=1.5)
 
 
 def test_precision_is_at_the_collections_frequencies():
     # A tenth of the common class is taken for the rare one, which is 9 times rarer: 10 true for 9 false.
     targets = np.repeat([0, 1, 2], [200, 200, 2])
     predicted = np.where(np.arange(402) < 20, 1, targets)
-    table = class_table(
+    table = judge_classes(
         targets, predicted, np.arange(402), np.array([900, 100, 100, 1]), Trust(recall=0.8, precision=80)
     )
-    assert list(table["precision"][:2]) == pytest.approx([100, 100 * 100 / 190]) and np.isnan(
-        table["recall"][3]
-    )
+    assert list(table["precision"][:2]) == pytest.approx([100, 100 * 100 / 190])
+    assert np.isnan(table["recall"][3])
     assert list(table["verdict"]) == ["reliable", "unreliable", "too little evidence", "too little evidence"]
 
 

@@ -6,19 +6,20 @@ from search_spaces.config.settings import Dataset
 from search_spaces.config.study import Split
 from search_spaces.errors import InsufficientData
 from search_spaces.shapes.counts import class_counts
-from search_spaces.shapes.subsets import SplitIndex
+from search_spaces.shapes.subsets import draw_subset, list_subset_images
+from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.split import split_collection
 from tests.support import table_of
 
 SPLIT = Split(test=3, val=2)
 SIZES = {"b": 40, "a": 40, "c": 30, "d": 25, "e": 15, "thin": 4, "lone": 1}
-POOL = SplitIndex(
+INDEX = SplitIndex(
     split_collection(table_of({label: {"": size} for label, size in SIZES.items()}), SPLIT), SPLIT
 )
 
 
 def drawn(seed=0, **dataset):
-    return POOL.images(POOL.draw(Dataset(**dataset)), seed)
+    return list_subset_images(INDEX, draw_subset(INDEX, Dataset(**dataset)), seed)
 
 
 def rows(images):
@@ -40,7 +41,7 @@ def test_the_power_law_gives_the_papers_datasets(head, top, tail_classes, images
 
 
 def test_classes_rank_by_training_images_then_name():
-    assert POOL.draw(Dataset(shape="uniform", classes=3, images=1)).labels == ("a", "b", "c")
+    assert draw_subset(INDEX, Dataset(shape="uniform", classes=3, images=1)).labels == ("a", "b", "c")
 
 
 @given(st.integers(0, 99), st.integers(2, 5), st.integers(1, 10), st.integers(0, 3), st.integers(0, 9))
@@ -56,25 +57,26 @@ def test_smaller_datasets_lie_inside_larger_ones(seed, classes, images, more_cla
 
 
 def test_the_seed_changes_training_images_only():
-    one, other = (drawn(seed, shape="uniform", classes=3, images=5) for seed in (0, 1))
-    assert rows(one[one["split"] != "train"]) == rows(other[other["split"] != "train"])
-    assert rows(one) != rows(other)
+    first, second = (drawn(seed, shape="uniform", classes=3, images=5) for seed in (0, 1))
+    assert rows(first[first["split"] != "train"]) == rows(second[second["split"] != "train"])
+    assert rows(first) != rows(second)
 
 
 def test_only_shape_all_keeps_thin_classes():
-    assert POOL.draw(Dataset(max_images=20)).counts == (20, 20, 20, 20, 10, 2, 1)
+    assert draw_subset(INDEX, Dataset(max_images=20)).counts == (20, 20, 20, 20, 10, 2, 1)
     with pytest.raises(InsufficientData, match="needs 6 classes, and the collection has 5"):
-        POOL.draw(Dataset(shape="uniform", classes=6, images=1))
+        draw_subset(INDEX, Dataset(shape="uniform", classes=6, images=1))
 
 
 def test_a_short_cell_names_what_is_lacking():
     with pytest.raises(InsufficientData, match="e has 10 and needs 11"):
-        POOL.draw(Dataset(shape="uniform", classes=5, images=11))
+        draw_subset(INDEX, Dataset(shape="uniform", classes=5, images=11))
 
 
 def test_parts_keep_their_classes_in_all_splits():
     sizes = {"shape": "head_tail", "classes": 5, "head_classes": 2, "head_images": 9, "tail_images": 2}
     head, tail = (drawn(**sizes, train_on=part) for part in ("head", "tail"))
-    assert set(head["label"]) == {"a", "b"} and rows(head) | rows(tail) == rows(drawn(**sizes))
+    assert set(head["label"]) == {"a", "b"}
+    assert rows(head) | rows(tail) == rows(drawn(**sizes))
     validated = drawn(**sizes, validate_on="head")
     assert set(validated["label"][validated["split"] == "val"]) == {"a", "b"}

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from search_spaces.config.settings import Dataset
 from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
-from search_spaces.shapes.subsets import SplitIndex
-from search_spaces.splits.split import leaked_test_images, split_collection
+from search_spaces.shapes.subsets import draw_subset
+from search_spaces.splits.index import SplitIndex
+from search_spaces.splits.parts import leaked_test_images
+from search_spaces.splits.split import split_collection
 from tests.support import table_of
 
 GROUPS = st.dictionaries(st.sampled_from([*"pqrstuvwxyz", ""]), st.integers(1, 6), min_size=1)
@@ -37,10 +39,10 @@ def sides(table, *keys):
 def test_no_group_is_on_two_sides_and_every_class_trains(table, split):
     result = split_collection(table, split)
     assert (sides(result, "label", "group") == 1).all()
-    assert set(result["label"][result["split"] == "train"]) == set(table["label"])
+    assert set(result.label[result.split == "train"]) == set(table["label"])
     assert leaked_test_images(result) == 0
     if not split.keep_unused:
-        assert (result[result["split"] == "test"].groupby("label").size() <= split.test).all()
+        assert (result[result.split == "test"].groupby("label").size() <= split.test).all()
 
 
 @given(TABLES, SPLITS)
@@ -92,21 +94,27 @@ def camera_traps(seed, scale=1.0, classes=60):
 
 
 def test_camera_sites_stay_on_one_side_as_the_collection_grows():
-    table, split = camera_traps(0), Split(scope="collection")
-    assert (table.groupby("label").size() < 40).sum() == 20 and table["group"].nunique() == 35
+    table = camera_traps(0)
+    split = Split(scope="collection")
+    assert (table.groupby("label").size() < 40).sum() == 20
+    assert table["group"].nunique() == 35
     first = split_collection(table, split)
-    assert (sides(first, "group") == 1).all() and first["group"][first["split"] != "train"].nunique() <= 17
-    pool = SplitIndex(first, split)
-    assert len(pool.draw(Dataset()).labels) == 60 and (~pool.classes["thin"]).sum() >= 20
+    assert (sides(first, "group") == 1).all()
+    assert first["group"][first["split"] != "train"].nunique() <= 17
+    index = SplitIndex(first, split)
+    assert draw_subset(index, Dataset()).classes == 60
+    assert (~index.classes["thin"]).sum() >= 20
     assert parts(split_collection(table.iloc[::-1], split)) == parts(first)
 
     grown = split_collection(pd.concat([table, camera_traps(1, 0.1)], ignore_index=True), split, first)
-    assert (sides(grown, "group") == 1).all() and parts(first).items() <= parts(grown).items()
+    assert (sides(grown, "group") == 1).all()
+    assert parts(first).items() <= parts(grown).items()
     assert set(grown["image"][grown["split"] == "test"]) == set(first["image"][first["split"] == "test"])
 
 
 def test_extend_splits_new_classes_and_keeps_held_out_groups_from_training():
-    split, old = Split(test=2, val=1), {"a": {f"g{n}": n for n in range(1, 7)}}
+    split = Split(test=2, val=1)
+    old = {"a": {f"g{n}": n for n in range(1, 7)}}
     first = split_collection(table_of(old), split)
     grown = table_of({"a": {name: size + 1 for name, size in old["a"].items()} | {"new": 1}, "b": old["a"]})
     result = parts(split_collection(grown, split, first))
@@ -149,6 +157,8 @@ def test_a_given_split_must_be_one(column, message):
 def test_large_sites_do_not_leave_the_test_split_to_one_of_them():
     table = table_of({label: {f"site{n}": 40 + n for n in range(35)} for label in "abc"})
     result = split_collection(table, Split(scope="collection"))
-    assert result[result["split"] != "unused"].groupby("split", observed=True)[
-        "group"
-    ].nunique().to_dict() == {"train": 18, "val": 4, "test": 13}
+    assert result[result.split != "unused"].groupby("split", observed=True)["group"].nunique().to_dict() == {
+        "train": 18,
+        "val": 4,
+        "test": 13,
+    }

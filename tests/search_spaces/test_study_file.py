@@ -35,11 +35,11 @@ experiments:
   b: {seeds: [7]}
 """
     )
-    sizes = [(one.settings.dataset.classes, one.settings.dataset.images) for one in study.points[:4]]
+    sizes = [(point.settings.dataset.classes, point.settings.dataset.images) for point in study.points[:4]]
     training = study.points[0].settings.training
     assert sizes == [(2, 4), (2, 5), (3, 4), (3, 5)]
     assert (training.lr, training.augment.flip, training.augment.brightness) == (0.5, False, 0)
-    assert [one.seeds for one in study.points[3:]] == [(1, 2), (7,)]
+    assert [point.seeds for point in study.points[3:]] == [(1, 2), (7,)]
 
 
 def test_set_beats_experiments_and_reaches_into_them():
@@ -51,10 +51,11 @@ def test_set_beats_experiments_and_reaches_into_them():
         text, "training.lr=1e-2", "training.max_epochs=9", "experiments.a.grid.remedy=[ncm, crt]", "name=007"
     )
     found = [
-        (one.settings.training.lr, one.settings.training.max_epochs, one.settings.remedy)
-        for one in study.points
+        (point.settings.training.lr, point.settings.training.max_epochs, point.settings.remedy)
+        for point in study.points
     ]
-    assert study.name == "007" and found == [(0.01, 9, "ncm"), (0.01, 9, "crt")]
+    assert study.name == "007"
+    assert found == [(0.01, 9, "ncm"), (0.01, 9, "crt")]
     assert parse(TOP + ONE, "collection.images_root=x").collection.path == "photos"
 
 
@@ -67,7 +68,8 @@ experiments:
     training: {<<: *recipe, batch_size: 1_024}
 """
     study = parse(text.replace("\n", "\r\n"))
-    point, training = study.points[0], study.points[0].settings.training
+    point = study.points[0]
+    training = study.points[0].settings.training
     assert (study.name, study.collection.columns.label, point.experiment) == ("2024.10", "no", "no")
     assert (training.lr, training.max_epochs, training.patience, training.batch_size) == (
         0.001,

@@ -9,14 +9,15 @@ from search_spaces.config.settings import Settings
 from search_spaces.config.study import Split
 from search_spaces.config.validation import with_values
 from search_spaces.search import should_prune
-from search_spaces.shapes.subsets import SplitIndex
+from search_spaces.shapes.subsets import draw_subset, hash_subset_images
+from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.split import split_collection
-from search_spaces.trials import BackboneSpec, TrialSpec, make_spec, resolve
+from search_spaces.trials import BackboneSpec, TrialSpec, make_spec, resolve_defaults
 from tests.support import table_of
 
 SPLIT = Split(test=2, val=1)
 TABLE = table_of({label: {"": 20} for label in "abcd"}).assign(digest=[f"{n:032x}" for n in range(80)])
-NETWORK = BackboneSpec(
+BACKBONE = BackboneSpec(
     name="net.tag",
     weights="pretrained",
     image_size=64,
@@ -32,14 +33,15 @@ SKEWED = {
 }
 
 
-def spec(values, table=TABLE, seed=0, network=NETWORK, source=None):
-    pool, settings = SplitIndex(split_collection(table, SPLIT), SPLIT), with_values(Settings(), values)
-    draw = pool.draw(settings.dataset)
-    return make_spec(resolve(settings, network), seed, network, draw, pool.images_hash(draw, seed), source)
+def spec(values, table=TABLE, seed=0, backbone=BACKBONE, source=None):
+    index = SplitIndex(split_collection(table, SPLIT), SPLIT)
+    settings = resolve_defaults(with_values(Settings(), values), backbone)
+    subset = draw_subset(index, settings.dataset)
+    return make_spec(settings, seed, backbone, subset, hash_subset_images(index, subset, seed), source)
 
 
 @pytest.mark.parametrize(
-    ("one", "other"),
+    ("values", "other"),
     [
         (SKEWED | {"dataset.head_images": 3}, UNIFORM),
         (SKEWED | {"dataset.train_on": "head"}, UNIFORM | {"dataset.classes": 2, "dataset.images": 9}),
@@ -54,8 +56,8 @@ def spec(values, table=TABLE, seed=0, network=NETWORK, source=None):
         ),
     ],
 )
-def test_the_same_work_is_one_trial(one, other):
-    assert spec(one).id == spec(other).id
+def test_the_same_work_is_one_trial(values, other):
+    assert spec(values).id == spec(other).id
 
 
 def test_whatever_decides_the_result_changes_the_id():
@@ -71,7 +73,7 @@ def test_whatever_decides_the_result_changes_the_id():
         {"training.workers": 2},
     ]
     ids = [spec(SKEWED | change).id for change in changes]
-    ids += [spec(SKEWED, seed=1).id, spec(SKEWED, network=replace(NETWORK, weights="0" * 32)).id]
+    ids += [spec(SKEWED, seed=1).id, spec(SKEWED, backbone=replace(BACKBONE, weights="0" * 32)).id]
     ids += [
         spec(SKEWED, TABLE.assign(digest=TABLE["digest"].str.replace("00", "11"))).id,
         spec(SKEWED, TABLE.replace({"label": {"d": "e"}})).id,
@@ -83,7 +85,7 @@ def test_whatever_decides_the_result_changes_the_id():
 
 
 def test_where_a_weights_file_lies_does_not_matter():
-    assert spec(UNIFORM, network=replace(NETWORK, weights_file="/a")).id == spec(UNIFORM).id
+    assert spec(UNIFORM, backbone=replace(BACKBONE, weights_file="/a")).id == spec(UNIFORM).id
 
 
 def test_ids_never_change():
@@ -106,18 +108,17 @@ def test_defaults_never_change():
 
 
 def test_a_spec_survives_json():
-    one = spec(
+    written = spec(
         SKEWED | {"dataset.validate_on": "head", "training.loss": {"use": "a.py:L", "args": {"gamma": 2}}},
         source="x",
     )
-    assert from_dict(TrialSpec, json.loads(json.dumps(asdict(one)))) == one
+    assert from_dict(TrialSpec, json.loads(json.dumps(asdict(written)))) == written
 
 
 def test_a_candidate_under_the_median_is_pruned_once_it_has_had_a_chance():
     completed_curves = [[10, 20, 30, 40], [20, 40, 60, 80], [30, 60, 90, 95]]
-    assert should_prune([5, 39], completed_curves, 4) and not should_prune([40, 5], completed_curves, 4)
-    assert (
-        not should_prune([5], completed_curves, 4)
-        and not should_prune([5, 5], completed_curves[:2], 4)
-        and not should_prune([5] * 4, completed_curves, 4)
-    )
+    assert should_prune([5, 39], completed_curves, 4)
+    assert not should_prune([40, 5], completed_curves, 4)
+    assert not should_prune([5], completed_curves, 4)
+    assert not should_prune([5, 5], completed_curves[:2], 4)
+    assert not should_prune([5] * 4, completed_curves, 4)

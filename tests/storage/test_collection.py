@@ -9,7 +9,6 @@ import pytest
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from storage.collection import inspection
 from storage.collection.loading import load_collection
 from storage.fs.paths import StoragePath
 from tests.support import picture, write_images
@@ -58,17 +57,19 @@ def test_of_two_copies_the_held_out_one_stays(tmp_path):
 
 
 def test_a_rerun_reads_only_what_changed_even_with_the_old_time(tmp_path, monkeypatch):
-    source, caches = (
-        Source(path=str(write_images(tmp_path / "i", [3, 3], ending="bmp"))),
-        [StoragePath(str(tmp_path / "cache"))],
-    )
-    before, opened, real = load_collection(source, caches=caches).table, [], inspection._open
-    stat = (file := tmp_path / "i/c1/001.bmp").stat()
+    source = Source(path=str(write_images(tmp_path / "i", [3, 3], ending="bmp")))
+    caches = [StoragePath(str(tmp_path / "cache"))]
+    before = load_collection(source, caches=caches).table
+    opened = []
+    read = StoragePath.read
+    file = tmp_path / "i/c1/001.bmp"
+    stat = file.stat()
     picture(5, 5).save(file)
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    monkeypatch.setattr(inspection, "_open", lambda place: opened.append(place.name) or real(place))
+    monkeypatch.setattr(StoragePath, "read", lambda path: opened.append(path.name) or read(path))
     after = load_collection(source, caches=caches).table
-    assert opened == ["001.bmp"] and (before["digest"] != after["digest"]).sum() == 1
+    assert opened == ["cache", "001.bmp"]
+    assert (before["digest"] != after["digest"]).sum() == 1
     (tmp_path / "cache").write_bytes(b"damaged")
     assert load_collection(source, caches=caches).table.equals(after)
 
@@ -82,11 +83,10 @@ def test_images_can_be_urls(tmp_path):
         (tmp_path / "m.csv").write_text(
             f"url,label\n{root}/c0/000.png,a\n{root}/c1/000.png,b\n{root}/gone.png,b\n"
         )
-        source, caches = (
-            Source(path=str(tmp_path / "m.csv"), max_excluded=0.5),
-            [StoragePath(str(tmp_path / "cache"))],
-        )
+        source = Source(path=str(tmp_path / "m.csv"), max_excluded=0.5)
+        caches = [StoragePath(str(tmp_path / "cache"))]
         collection = load_collection(source, caches=caches)
         server.shutdown()
     assert load_collection(source, caches=caches).table.equals(collection.table)  # an outage changes no split
-    assert len(collection.table) == 2 and reasons(collection) == {f"{root}/gone.png": "missing"}
+    assert len(collection.table) == 2
+    assert reasons(collection) == {f"{root}/gone.png": "missing"}

@@ -32,12 +32,14 @@ def encoded(image, form="PNG", **options):
 )
 def test_every_mode_gives_what_a_viewer_shows(image, form, colour):
     shown = decode(encoded(image, form))
-    assert shown.mode == "RGB" and shown.getpixel((4, 4)) == pytest.approx(colour, abs=3)
+    assert shown.mode == "RGB"
+    assert shown.getpixel((4, 4)) == pytest.approx(colour, abs=3)
 
 
 @pytest.mark.parametrize("form", ["JPEG", "PNG", "TIFF", "WEBP"])
 def test_rotation_applies_on_every_path(form):
-    stored, exif = Image.new("RGB", (400, 200), "blue"), Image.Exif()
+    stored = Image.new("RGB", (400, 200), "blue")
+    exif = Image.Exif()
     stored.paste("red", (0, 0, 200, 200))
     exif[0x0112] = 6  # the stored left is the top
     data = encoded(stored, form, exif=exif)
@@ -47,12 +49,14 @@ def test_rotation_applies_on_every_path(form):
         decode(shrink(data, 50)),
         decode(shrink(data, 999)),
     ):
-        assert shown.height == 2 * shown.width and shown.getpixel((shown.width - 3, 3))[0] > 200
+        assert shown.height == 2 * shown.width
+        assert shown.getpixel((shown.width - 3, 3))[0] > 200
 
 
 def test_shrinking_leaves_small_images_alone_and_sizes_large_ones():
     data = encoded(picture(0, 0, (400, 200)), "JPEG")
-    assert shrink(data, 200) == data and [decode(shrink(data, side)).size for side in (100, 30)] == [
+    assert shrink(data, 200) == data
+    assert [decode(shrink(data, side)).size for side in (100, 30)] == [
         (200, 100),
         (60, 30),
     ]
@@ -67,10 +71,8 @@ def test_truncation_is_found_even_at_the_quickest_decoding(form):
 
 @pytest.mark.parametrize("side", [15_000, 60_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
-    data, header = (
-        encoded(Image.new("L", (1, 1))),
-        b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0),
-    )
+    data = encoded(Image.new("L", (1, 1)))
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0)
     with pytest.raises(UnusableImage, match="limit of 200 megapixels"):
         decode(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
 
@@ -78,10 +80,8 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 @pytest.mark.parametrize("size", [(101, 77), (64, 131), (20, 20)])
 @pytest.mark.parametrize("share", [0.875, 0.95, "full"])
 def test_the_evaluation_crop_is_timms(size, share):
-    image, how = (
-        picture(0, 0, size),
-        {"crop_pct": 1.0, "crop_mode": "squash"} if share == "full" else {"crop_pct": share},
-    )
+    image = picture(0, 0, size)
+    how = {"crop_pct": 1.0, "crop_mode": "squash"} if share == "full" else {"crop_pct": share}
     expected = (
         create_transform(33, interpolation="bicubic", normalize=False, **how)(image).permute(1, 2, 0).numpy()
     )

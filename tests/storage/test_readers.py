@@ -52,10 +52,8 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, text, name):
 
 @pytest.mark.parametrize("ending", ["parquet", "jsonl", "xlsx"])
 def test_typed_formats_give_text(tmp_path, ending):
-    table, file = (
-        pd.DataFrame({"image": ["1.jpg", "2.jpg"], "class": ["NA", "007"], "site": [12, None]}),
-        tmp_path / f"m.{ending}",
-    )
+    table = pd.DataFrame({"image": ["1.jpg", "2.jpg"], "class": ["NA", "007"], "site": [12, None]})
+    file = tmp_path / f"m.{ending}"
     if ending == "jsonl":
         table.astype({"site": "Int64"}).to_json(file, orient="records", lines=True)
     else:
@@ -91,9 +89,10 @@ def test_columns_settle_a_choice(tmp_path):
 
 def test_case_makes_a_warning_for_labels_and_one_group_for_groups(tmp_path):
     file = write(tmp_path, {"m.csv": "image,label,group\n1,Owl,ann\n2,owl,Ann\n"}) / "m.csv"
-    reading = read_annotations(Source(path=str(file)))
-    assert reading.table["label"].nunique() == 2 and reading.table["group"].nunique() == 1
-    assert "'Owl', 'owl'" in reading.notes[0]
+    annotations = read_annotations(Source(path=str(file)))
+    assert annotations.table["label"].nunique() == 2
+    assert annotations.table["group"].nunique() == 1
+    assert "'Owl', 'owl'" in annotations.notes[0]
 
 
 def test_formulas_are_written_as_text_and_read_back(tmp_path):
@@ -105,8 +104,8 @@ def test_formulas_are_written_as_text_and_read_back(tmp_path):
 
 def test_absolute_paths_become_relative(tmp_path):
     file = write(tmp_path, {"m.csv": "image,label\n/data/x/a/1.jpg,a\n/data/x/b/2.jpg,b\n"}) / "m.csv"
-    reading = read_annotations(Source(path=str(file)))
-    assert (reading.root.url, list(reading.table["image"])) == ("/data/x", ["a/1.jpg", "b/2.jpg"])
+    annotations = read_annotations(Source(path=str(file)))
+    assert (annotations.root.url, list(annotations.table["image"])) == ("/data/x", ["a/1.jpg", "b/2.jpg"])
 
 
 def test_folders_nest_and_clutter_is_silent(tmp_path):
@@ -241,7 +240,10 @@ def test_a_part_beside_another_folder_is_not_taken_for_a_class(tmp_path):
 
 
 def test_absolute_paths_on_different_disks(tmp_path):
-    reading = read_annotations(
+    annotations = read_annotations(
         Source(path=str(write(tmp_path, {"m.csv": "image,label\n/data/1.jpg,a\n/mnt/2.jpg,b\n"}) / "m.csv"))
     )
-    assert [(reading.root / image).url for image in reading.table["image"]] == ["/data/1.jpg", "/mnt/2.jpg"]
+    assert [(annotations.root / image).url for image in annotations.table["image"]] == [
+        "/data/1.jpg",
+        "/mnt/2.jpg",
+    ]

@@ -11,9 +11,10 @@ from search_spaces.errors import BadInput
 from storage.cache.images import CachedImages, Cropped
 from storage.collection.loading import load_collection
 from storage.fs import lock
-from storage.fs.paths import StorageError, StoragePath, redact, resolve_path
+from storage.fs.paths import DamagedFile, StorageError, StoragePath, redact, resolve_path
 from storage.workspace.checkpoints import BackgroundWriter, load_checkpoint, save_checkpoint
 from storage.workspace.layout import Workspace
+from storage.workspace.trial_folder import TrialFolder
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
@@ -32,16 +33,18 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    (file := StoragePath(str(tmp_path / "a"))).write("old")
+    file = StoragePath(str(tmp_path / "a"))
+    file.write("old")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(StorageError, match="the disk is full"), BackgroundWriter() as background:
         background.submit(lambda: file.write("new"))
-    assert file.read() == b"old" and os.listdir(tmp_path) == ["a"]
+    assert file.read() == b"old"
+    assert os.listdir(tmp_path) == ["a"]
 
 
 def test_paths_as_people_type_them(monkeypatch):
     monkeypatch.setenv("HOME", "/home/x")
-    assert [resolve_path(one, "/s") for one in ("~/a", "a\\b", "../a/", "file:///a")] == [
+    assert [resolve_path(typed, "/s") for typed in ("~/a", "a\\b", "../a/", "file:///a")] == [
         "/home/x/a",
         "/s/a/b",
         "/a",
@@ -60,16 +63,20 @@ def test_paths_as_people_type_them(monkeypatch):
 
 @pytest.mark.parametrize("suffix", ["pack", "index"])
 def test_a_damaged_cache_is_noticed_and_rebuilt(tmp_path, images, suffix):
-    collection, view = load_collection(Source(path=str(images))), Cropped(16, 0.875, "bicubic")
+    collection = load_collection(Source(path=str(images)))
+    form = Cropped(16, 0.875, "bicubic")
 
     def read_all():
-        viewed = CachedImages(StoragePath(str(tmp_path)), collection.root, view, collection.table[:5])
-        return [viewed[row] for row in range(5)]
+        cached = CachedImages(StoragePath(str(tmp_path)), collection.root, form, collection.table[:5])
+        cached.cache_missing()
+        return [cached[row] for row in range(5)]
 
-    expected, file = read_all(), next(tmp_path.glob(f"*/*.{suffix}"))
+    expected = read_all()
+    file = next(tmp_path.glob(f"*/*.{suffix}"))
     sound = file.read_bytes()
     file.write_bytes(sound[:40] + bytes([sound[40] ^ 1]) + sound[41:])
-    assert read_all() == expected == read_all() and file.read_bytes() == sound
+    assert read_all() == expected == read_all()
+    assert file.read_bytes() == sound
 
 
 def test_an_image_that_changed_since_the_check_is_not_used(tmp_path, images):
@@ -80,7 +87,14 @@ def test_an_image_that_changed_since_the_check_is_not_used(tmp_path, images):
             collection.root,
             Cropped(16, 1.0, "bicubic"),
             collection.table[:1].assign(digest="0" * 32),
-        )
+        ).cache_missing()
+
+
+@pytest.mark.parametrize("text", ["[]", '{"outcome": "complete"}', '{"outcome": '])
+def test_a_record_of_the_wrong_shape_is_named(tmp_path, text):
+    (tmp_path / "result.json").write_text(text)
+    with pytest.raises(DamagedFile, match=r"result\.json is damaged"):
+        TrialFolder(StoragePath(str(tmp_path))).result()
 
 
 class Bomb:
@@ -89,7 +103,8 @@ class Bomb:
 
 
 def test_a_damaged_or_foreign_checkpoint_counts_as_none(tmp_path):
-    save_checkpoint(file := StoragePath(str(tmp_path / "c")), {"weights": torch.zeros(5000)})
+    file = StoragePath(str(tmp_path / "c"))
+    save_checkpoint(file, {"weights": torch.zeros(5000)})
     sound = file.read()
     assert load_checkpoint(file)["weights"].shape == (5000,)
     for damaged in (sound[:9000], sound[:9000] + b"\1" + sound[9001:]):
@@ -100,10 +115,11 @@ def test_a_damaged_or_foreign_checkpoint_counts_as_none(tmp_path):
 
 
 def test_the_lock_names_a_live_holder_and_ignores_a_dead_one(tmp_path):
-    place, file = StoragePath(str(tmp_path)), tmp_path / "lock.json"
-    with lock.hold(place):
+    workspace = StoragePath(str(tmp_path))
+    file = tmp_path / "lock.json"
+    with lock.hold_lock(workspace):
         lease = json.loads(file.read_text())
-        with pytest.raises(BadInput, match=f"held by process {os.getpid()}"), lock.hold(place):
+        with pytest.raises(BadInput, match=f"held by process {os.getpid()}"), lock.hold_lock(workspace):
             pass
         assert json.loads(file.read_text()) == lease
     assert not file.exists()
@@ -114,6 +130,6 @@ def test_the_lock_names_a_live_holder_and_ignores_a_dead_one(tmp_path):
         (elsewhere | {"renewed": time.time() - 999}, False),
     ):
         file.write_text(json.dumps(lease | change))
-        assert bool(lock.holder(place)) == alive
-    with lock.hold(place):
-        assert lock.holder(place)
+        assert bool(lock.lock_holder(workspace)) == alive
+    with lock.hold_lock(workspace):
+        assert lock.lock_holder(workspace)

@@ -1,6 +1,7 @@
 """What only a GPU can show. These need neither Ray nor downloaded weights."""
 
 import itertools
+import shutil
 import time
 from dataclasses import replace
 
@@ -11,7 +12,8 @@ import torch
 from search_spaces.config.settings import Dataset, Model
 from search_spaces.trials import StopConditions
 from tests.support import trial
-from trainables.finetune.loop import FineTune
+from trainables.data.trial_data import TrialData
+from trainables.finetune.loop import TrainingLoop
 from trainables.linear.svm_solver import penalty_path
 from trainables.posthoc.remedies import fit_remedies
 from trainables.trial import run_trial
@@ -27,17 +29,17 @@ def gpu():
 
 
 def one_epoch(folder, worker, graphs=True):
-    tune = FineTune(folder, replace(worker, cuda_graphs=graphs))
-    loss = tune.train(1, tune.pieces(1))
-    return loss, {key: value.cpu() for key, value in tune.model.state_dict().items()}, tune
+    loop = TrainingLoop(TrialData(folder), replace(worker, cuda_graphs=graphs))
+    loss = loop.train_epoch(1, loop.micro_batches(1))
+    return loss, {key: value.cpu() for key, value in loop.network.state_dict().items()}, loop
 
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_fp32_makes_the_same_updates_as_a_cpu(tmp_path, images, graphs):
     folder = trial(tmp_path, images, **EXACT)  # 21 images: pieces of 4, and one of 5 that no graph covers
-    loss, state, tune = one_epoch(folder, gpu(), graphs)
+    loss, state, loop = one_epoch(folder, gpu(), graphs)
     expected_loss, expected, _ = one_epoch(folder, CPU)
-    assert (tune.stepper._graph is not None) == graphs
+    assert (loop.stepper.graph is not None) == graphs
     assert loss == pytest.approx(expected_loss, rel=1e-3)
     torch.testing.assert_close(state, expected, atol=2e-4, rtol=1e-2)
 
@@ -67,16 +69,19 @@ def test_bf16_learns_and_resumes(tmp_path, images, optimizer, monkeypatch):
             type("Clock", (), {"time": clock.__next__, "monotonic": time.monotonic}),
         )
         run_trial(folder, gpu(), StopConditions(deadline=4))
-    assert folder.result() is None and len(folder.history()) == 5
+    assert folder.result() is None
+    assert len(folder.history()) == 5
     run_trial(folder, gpu())
-    assert folder.result()["hardware"]["device"] == "cuda"
-    assert len(folder.history()) == 20 and folder.result()["accuracy"] > 70
+    assert folder.result().hardware.device == "cuda"
+    assert len(folder.history()) == 20
+    assert folder.result().accuracy > 70
 
 
 def test_inception_trains_with_its_auxiliary_head(tmp_path, images):
     folder = trial(tmp_path, images, model=Model(weights="random"), max_epochs=2, optimizer="sgd", lr=0.0045)
     run_trial(folder, gpu())
-    assert folder.spec().model.args == {"aux_logits": True} and folder.result()["outcome"] == "complete"
+    assert folder.spec().model.args == {"aux_logits": True}
+    assert folder.result().outcome == "complete"
 
 
 def test_distributed_data_parallel_over_nccl_matches_a_lone_worker(tmp_path, images):
@@ -84,14 +89,14 @@ def test_distributed_data_parallel_over_nccl_matches_a_lone_worker(tmp_path, ima
     expected = one_epoch(folder, gpu())[1]
     torch.distributed.init_process_group("nccl", f"file://{tmp_path}/group", rank=0, world_size=1)
     try:
-        tune = FineTune(folder, gpu())
-        tune.train(1, tune.pieces(1))
-        tune.stepper.share_statistics()
+        loop = TrainingLoop(TrialData(folder), gpu())
+        loop.train_epoch(1, loop.micro_batches(1))
+        loop.stepper.broadcast_batch_norm_statistics()
     finally:
         torch.distributed.destroy_process_group()
-    assert tune.stepper._shared is not None
+    assert loop.stepper.ddp is not None
     torch.testing.assert_close(
-        {key: value.cpu() for key, value in tune.model.state_dict().items()}, expected, atol=2e-4, rtol=1e-2
+        {key: value.cpu() for key, value in loop.network.state_dict().items()}, expected, atol=2e-4, rtol=1e-2
     )
 
 
@@ -112,5 +117,10 @@ def test_remedies_fit(tmp_path, images, method):
     folder = trial(tmp_path, images, method=method, dataset=dataset)
     run_trial(folder, gpu())
     fit_remedies(folder, ["logit_adjust", "tau_norm", "ncm", "crt", "lws", "best"], gpu())
-    assert folder.fitted("best")["val_accuracy"] >= folder.result()["val_accuracy"]
+    on_cpu = trial(tmp_path / "cpu", images, method=method, dataset=dataset)
+    shutil.copytree(
+        folder.path.url, on_cpu.path.url, ignore=shutil.ignore_patterns("remedies"), dirs_exist_ok=True
+    )
+    fit_remedies(on_cpu, ["ncm"], CPU)
+    assert np.allclose(folder.scores("ncm")["test"], on_cpu.scores("ncm")["test"], atol=1e-2)
     assert all(np.isfinite(folder.scores(name)["test"]).all() for name in ("tau_norm", "ncm", "crt", "lws"))

@@ -1,5 +1,7 @@
 import itertools
 import statistics
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -13,21 +15,20 @@ from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StoragePath
-from tests.support import TINY, trial
-from trainables.backbones.timm_backbone import build_model, check_weights, describe_network, outline
+from tests.support import CPU, TINY, trial
+from trainables.backbones.libraries import describe_backbone, load_model, open_backbone
 from trainables.data.augment import ColourTransform
-from trainables.finetune.loop import FineTune
-from trainables.inference.model_folder import load_model
-from trainables.stopping import select
+from trainables.data.trial_data import TrialData
+from trainables.finetune.loop import TrainingLoop
 from trainables.trial import run_trial
 from trainables.worker import Worker
 
-CPU = Worker(torch.device("cpu"), 1)
 SKEWED = Dataset(shape="head_tail", classes=4, head_classes=2, head_images=12, tail_images=2)
 
 
 def finished(*arguments, **options):
-    run_trial(folder := trial(*arguments, **options), CPU)
+    folder = trial(*arguments, **options)
+    run_trial(folder, CPU)
     return folder
 
 
@@ -42,48 +43,49 @@ def test_the_loop_makes_the_updates_of_plain_pytorch(tmp_path, images):
         batch_size=12,
         piece_size=4,
     )
-    tune, spec = FineTune(folder, CPU), folder.spec()
-    pieces = list(itertools.islice(tune.pieces(1), 5))
-    tune.train(1, iter(pieces))
+    loop = TrainingLoop(TrialData(folder), CPU)
+    spec = folder.spec()
+    micro_batches = list(itertools.islice(loop.micro_batches(1), 5))
+    loop.train_epoch(1, iter(micro_batches))
 
-    model, colour = (
-        build_model(spec.model, 3, 0, folder.cache).train(),
-        ColourTransform(spec.model.mean, spec.model.std),
-    )
-    groups = [{"params": [one], "weight_decay": 0.01 * (one.ndim > 1)} for one in model.parameters()]
+    model = open_backbone(spec.model).build(3, 0, folder.cache).train()
+    colour = ColourTransform(spec.model.mean, spec.model.std)
+    groups = [{"params": [values], "weight_decay": 0.01 * (values.ndim > 1)} for values in model.parameters()]
     optimizer = torch.optim.SGD(groups, 0.05, momentum=0.9, nesterov=True)
-    for batch, size in ((pieces[:3], 12), (pieces[3:], 9)):
+    for batch, size in ((micro_batches[:3], 12), (micro_batches[3:], 9)):
         optimizer.zero_grad()
-        for piece in batch:
+        for micro_batch in batch:
             for module in model.modules():  # only the first piece moves the running statistics
                 if isinstance(module, torch.nn.BatchNorm2d):
-                    module.momentum = 0.1 * (piece is batch[0])
-            scores = model(colour(piece.pixels, piece.colour))
-            (torch.nn.functional.cross_entropy(scores, piece.targets, reduction="sum") / size).backward()
+                    module.momentum = 0.1 * (micro_batch is batch[0])
+            scores = model(colour(micro_batch.pixels, micro_batch.jitter))
+            (
+                torch.nn.functional.cross_entropy(scores, micro_batch.targets, reduction="sum") / size
+            ).backward()
         optimizer.step()
     expected = {key: value for key, value in model.state_dict().items() if value.ndim}
     torch.testing.assert_close(
-        {key: tune.model.state_dict()[key] for key in expected}, expected, atol=1e-5, rtol=1e-4
+        {key: loop.network.state_dict()[key] for key in expected}, expected, atol=1e-5, rtol=1e-4
     )
 
 
 def test_it_learns_stops_and_keeps_the_selected_epoch(tmp_path, images):
     folder = finished(tmp_path, images, max_epochs=40, patience=3)
-    result, history, predictions = (
-        folder.result(),
-        folder.history(),
-        pd.read_csv(f"{folder.place}/predictions.csv"),
+    result = folder.result()
+    history = folder.history()
+    predictions = pd.read_csv(f"{folder.path}/predictions.csv")
+    losses = [epoch.val_loss for epoch in history]
+    assert result.epochs == len(history) == losses.index(min(losses)) + 4 < 40
+    ranked = pd.read_csv(f"{folder.path}/history.csv").sort_values(
+        ["val_accuracy", "val_loss"], ascending=[False, True]
     )
-    losses = [epoch["val_loss"] for epoch in history]
-    assert result["epochs"] == len(history) == losses.index(min(losses)) + 4 < 40
-    assert result["best_epoch"] == select(history) + 1 and result["accuracy"] > 70
-    assert result["accuracy"] == pytest.approx(
-        100 * (predictions["label"] == predictions["predicted"]).mean()
-    )
+    assert result.best_epoch == ranked["epoch"].iloc[0] < result.epochs
+    assert result.accuracy > 70
+    assert result.accuracy == pytest.approx(100 * (predictions["label"] == predictions["predicted"]).mean())
     val = torch.nn.functional.cross_entropy(
         torch.tensor(folder.scores()["val"]), torch.tensor([0, 0, 1, 1, 2, 2])
     )
-    assert val.item() == pytest.approx(losses[result["best_epoch"] - 1], rel=1e-4)
+    assert val.item() == pytest.approx(losses[result.best_epoch - 1], rel=1e-4)
     assert not folder.checkpoint.parent.exists()
 
 
@@ -91,93 +93,96 @@ def test_it_learns_stops_and_keeps_the_selected_epoch(tmp_path, images):
 def test_a_trial_cut_off_at_every_epoch_ends_as_one_left_alone(tmp_path, images, optimizer, monkeypatch):
     options = {"model": replace(TINY, args={"drop_rate": 0.3}), "dataset": SKEWED, "sampling": "uniform"}
     options |= {"optimizer": optimizer, "max_epochs": 5, "patience": 2, "piece_size": 4}
-    alone, cut = finished(tmp_path / "a", images, **options), trial(tmp_path / "b", images, **options)
-    real, attempts = FineTune.train, 0
+    alone = finished(tmp_path / "a", images, **options)
+    cut = trial(tmp_path / "b", images, **options)
+    real = TrainingLoop.train_epoch
+    attempts = 0
 
-    def dying(self, epoch, pieces):
-        loss = real(self, epoch, pieces)
+    def dying(self, epoch, micro_batches):
+        loss = real(self, epoch, micro_batches)
         if epoch > attempts:
             raise KeyboardInterrupt
         return loss
 
-    monkeypatch.setattr(FineTune, "train", dying)
+    monkeypatch.setattr(TrainingLoop, "train_epoch", dying)
     while cut.result() is None:
         attempts += 1
         try:
             run_trial(cut, CPU)
         except KeyboardInterrupt:
             assert len(cut.history()) == attempts
-    assert cut.history() == alone.history() and np.array_equal(cut.scores()["test"], alone.scores()["test"])
+    assert cut.history() == alone.history()
+    assert np.array_equal(cut.scores()["test"], alone.scores()["test"])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_the_loader_processes_of_a_gpu_give_the_same_result(tmp_path, images, monkeypatch):
     expected = finished(tmp_path / "a", images).scores()["test"]
-    monkeypatch.setattr(Worker, "loaders", 2)
+    monkeypatch.setattr(Worker, "loader_processes", 2)
     assert np.array_equal(finished(tmp_path / "b", images).scores()["test"], expected)
 
 
 def test_a_deadline_leaves_no_result(tmp_path, images):
-    run_trial(folder := trial(tmp_path, images), CPU, StopConditions(deadline=0))
+    folder = trial(tmp_path, images)
+    run_trial(folder, CPU, StopConditions(deadline=0))
     assert folder.result() is None
 
 
 def test_divergence_is_a_result(tmp_path, images):
     folder = finished(tmp_path, images, optimizer="sgd", lr=1e30)
-    assert (
-        folder.result()["outcome"] == "diverged"
-        and "accuracy" not in folder.result()
-        and len(folder.history()) == 1
-    )
+    assert folder.result().outcome == "diverged"
+    assert not folder.result().has_model
+    assert len(folder.history()) == 1
 
 
 def test_a_poor_candidate_is_pruned_and_recorded(tmp_path, images):
-    run_trial(
-        folder := trial(tmp_path, images, max_epochs=9),
-        CPU,
-        StopConditions(search="s", completed_curves=((101.0,) * 8,) * 3),
-    )
-    assert {key: folder.result()[key] for key in ("outcome", "search", "epochs")} == {
-        "outcome": "pruned",
-        "search": "s",
-        "epochs": 2,
-    }
+    folder = trial(tmp_path, images, max_epochs=9)
+    run_trial(folder, CPU, StopConditions(search="s", completed_curves=((101.0,) * 8,) * 3))
+    result = folder.result()
+    assert (result.outcome, result.search, result.epochs) == ("pruned", "s", 2)
 
 
 def test_validation_on_the_head_uses_head_images_and_head_scores(tmp_path, images):
     folder = finished(tmp_path, images, dataset=replace(SKEWED, validate_on="head"))
     scores = torch.tensor(folder.scores()["val"])
     loss = torch.nn.functional.cross_entropy(scores[:, :2], torch.tensor([0, 0, 1, 1]))
-    assert scores.shape == (4, 4) and folder.history()[folder.result()["best_epoch"] - 1][
-        "val_loss"
-    ] == pytest.approx(loss.item(), rel=1e-4)
+    assert scores.shape == (4, 4)
+    assert folder.history()[folder.result().best_epoch - 1].val_loss == pytest.approx(loss.item(), rel=1e-4)
 
 
 def test_last5_takes_the_median_and_needs_no_validation(tmp_path, images):
     folder = finished(tmp_path, images, select="last5", max_epochs=7, patience=1, split=Split(test=6, val=0))
-    errors, result = [epoch.get("test_error") for epoch in folder.history()], folder.result()
-    assert errors[:2] == [None, None] and result["top1_error"] == statistics.median(errors[2:])
-    assert result["best_epoch"] == 7 and result["accuracy"] == pytest.approx(100 - errors[-1])
+    errors = [epoch.test_error for epoch in folder.history()]
+    result = folder.result()
+    assert errors[:2] == [None, None]
+    assert result.top1_error == statistics.median(errors[2:])
+    assert result.best_epoch == 7
+    assert result.accuracy == pytest.approx(100 - errors[-1])
 
 
 def test_a_batch_of_8192_runs_in_pieces_of_32(tmp_path, images):
     folder = trial(tmp_path, images, batch_size=8192, dataset=Dataset())
-    tune = FineTune(folder, CPU)
-    assert tune.per_epoch == 1 and [len(piece.targets) for piece in itertools.islice(tune.pieces(1), 3)] == [
+    loop = TrainingLoop(TrialData(folder), CPU)
+    assert loop.batches_per_epoch == 1
+    assert [len(micro_batch.targets) for micro_batch in itertools.islice(loop.micro_batches(1), 3)] == [
         32,
         32,
         33,
     ]
 
 
+def build(model, cache, classes, seed=0, init="default"):
+    return open_backbone(describe_backbone(model, for_training=True)).build(
+        classes, seed, StoragePath(str(cache)), init
+    )
+
+
 def test_goyals_initialisation(tmp_path):
-    network = describe_network(
-        Model(name="resnet18", weights="random", args={"zero_init_last": False}), "finetune"
+    model = build(
+        Model(name="resnet18", weights="random", args={"zero_init_last": False}), tmp_path, 100, init="goyal"
     )
-    model = build_model(network, 100, 0, StoragePath(str(tmp_path)), "goyal")
-    assert model.layer1[0].bn2.weight.abs().sum() == 0 and model.fc.weight.std().item() == pytest.approx(
-        0.01, rel=0.03
-    )
+    assert model.layer1[0].bn2.weight.abs().sum() == 0
+    assert model.fc.weight.std().item() == pytest.approx(0.01, rel=0.03)
 
 
 def test_a_users_loss_is_given_the_counts(tmp_path, images):
@@ -191,7 +196,7 @@ class Counting(torch.nn.Module):
 """
     loss = OwnLoss(use="x.py:Counting", args={"times": 10})
     assert (
-        finished(tmp_path, images, dataset=SKEWED, loss=loss, loss_source=source).history()[0]["train_loss"]
+        finished(tmp_path, images, dataset=SKEWED, loss=loss, loss_source=source).history()[0].train_loss
         == 122
     )
 
@@ -202,9 +207,11 @@ def test_inception_trains_at_299_pixels_with_its_auxiliary_head(tmp_path, images
 
     weights = "random"
     if from_file:
-        state, weights = inception_v3(init_weights=False).state_dict(), str(tmp_path / "inception.pth")
+        state = inception_v3(init_weights=False).state_dict()
+        weights = str(tmp_path / "inception.pth")
         torch.save(state, weights)
-    dataset, split = Dataset(shape="uniform", classes=2, images=1), Split(test=1, val=1)
+    dataset = Dataset(shape="uniform", classes=2, images=1)
+    split = Split(test=1, val=1)
     folder = trial(
         tmp_path,
         images,
@@ -215,30 +222,28 @@ def test_inception_trains_at_299_pixels_with_its_auxiliary_head(tmp_path, images
         optimizer="sgd",
         lr=1e-4,
     )
-    tune = FineTune(folder, Worker(torch.device("cpu"), 2))
+    loop = TrainingLoop(TrialData(folder), Worker(torch.device("cpu"), 2))
     before = {
-        key: tune.model.state_dict()[key].clone()
+        key: loop.network.state_dict()[key].clone()
         for key in ("Conv2d_1a_3x3.conv.weight", "AuxLogits.fc.weight")
     }
-    tune.run(StopConditions())
-    assert folder.result()["outcome"] == "complete" and not any(
-        torch.equal(tune.model.state_dict()[key], before[key]) for key in before
-    )
+    loop.run(StopConditions())
+    assert folder.result().outcome == "complete"
+    assert not any(torch.equal(loop.network.state_dict()[key], before[key]) for key in before)
     assert not from_file or torch.equal(
         before["Conv2d_1a_3x3.conv.weight"], state["Conv2d_1a_3x3.conv.weight"]
     )
-    network = load_model(folder.model).network
+    network = load_model(folder.model).backbone
     assert (network.name, network.image_size, network.mean) == ("inception_v3.tv_in1k", 299, (0.5, 0.5, 0.5))
 
 
 def test_a_weights_files_classifier_is_never_kept(tmp_path):
-    cache, file = StoragePath(str(tmp_path)), tmp_path / "w.safetensors"
-    donor = build_model(describe_network(TINY, "svm"), 3, 1, cache)
+    file = tmp_path / "w.safetensors"
+    donor = build(TINY, tmp_path, classes=3, seed=1)
     safetensors.torch.save_file(donor.state_dict(), file)
-    model = build_model(describe_network(replace(TINY, weights=str(file)), "svm"), 3, 2, cache)
-    assert torch.equal(model.conv1[0].weight, donor.conv1[0].weight) and not torch.equal(
-        model.fc.weight, donor.fc.weight
-    )
+    model = build(replace(TINY, weights=str(file)), tmp_path, classes=3, seed=2)
+    assert torch.equal(model.conv1[0].weight, donor.conv1[0].weight)
+    assert not torch.equal(model.fc.weight, donor.fc.weight)
 
 
 @pytest.mark.parametrize(
@@ -259,5 +264,17 @@ def test_a_model_that_cannot_work_is_bad_input(tmp_path, model, message):
     torch.save(torch.nn.Linear(1, 1), tmp_path / "pickled.pt")
     model = replace(model, weights=str(tmp_path / model.weights)) if model.weights.endswith(".pt") else model
     with pytest.raises(BadInput, match=message):
-        network = describe_network(model, "finetune")
-        check_weights(outline(network), network, StoragePath(str(tmp_path)))
+        backbone = open_backbone(describe_backbone(model, for_training=True))
+        backbone.outline()
+        backbone.check_weights(StoragePath(str(tmp_path)))
+
+
+def test_a_trial_runs_in_plain_python(images, tmp_path):
+    folder = trial(tmp_path, images)
+    banned = ["ray", "pydantic", "mlflow", "optuna", "sklearn", "psutil"]
+    script = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({banned})); "
+        "runpy.run_module('trainables.trial', run_name='__main__')"
+    )
+    subprocess.run([sys.executable, "-c", script, folder.path.url], check=True, capture_output=True)
+    assert folder.result().outcome == "complete"

@@ -6,31 +6,30 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from search_spaces.config.settings import Dataset
-from search_spaces.remedies import to_fit
+from search_spaces.methods import METHODS
+from search_spaces.remedies import remedies_to_fit
+from storage.fs.arrays import write_arrays
 from storage.fs.tables import write_parquet
-from storage.workspace.layout import write_arrays
-from tests.support import trial
+from tests.support import CPU, trial
+from trainables.backbones.classifier import LinearClassifier
 from trainables.posthoc import rules
 from trainables.posthoc.calibration import fit_temperature
 from trainables.posthoc.remedies import fit_remedies
-from trainables.posthoc.rules import Head
 from trainables.trial import run_trial
-from trainables.worker import Worker
 
-CPU = Worker(torch.device("cpu"), 1)
-HEAD = Head(torch.tensor([[3.0, 4.0], [0.0, 0.25]]), torch.tensor([1.0, 2.0]))
+CLASSIFIER = LinearClassifier(torch.tensor([[3.0, 4.0], [0.0, 0.25]]), torch.tensor([1.0, 2.0]))
 ONES = torch.ones(1, 2)
 SKEWED = Dataset(shape="head_tail", classes=5, head_classes=2, head_images=20, tail_images=2)
 
 
 def test_logit_adjust():
-    scores = rules.logit_adjust(HEAD, torch.tensor([0.9, 0.1]), 2).scores(ONES)[0]
+    scores = rules.logit_adjust(CLASSIFIER, torch.tensor([0.9, 0.1]), 2).scores(ONES)[0]
     assert scores.tolist() == pytest.approx([8 + 0.21072, 2.25 + 4.60517], abs=1e-4)
 
 
 def test_tau_norm():
-    assert rules.tau_norm(HEAD, 1).scores(ONES)[0].tolist() == pytest.approx([1.4, 1.0])
-    assert rules.tau_norm(HEAD, 0.5).scores(ONES)[0].tolist() == pytest.approx([7 / 5**0.5, 0.5])
+    assert rules.tau_norm(CLASSIFIER, 1).scores(ONES)[0].tolist() == pytest.approx([1.4, 1.0])
+    assert rules.tau_norm(CLASSIFIER, 0.5).scores(ONES)[0].tolist() == pytest.approx([7 / 5**0.5, 0.5])
 
 
 def test_nearest_class_mean():
@@ -40,9 +39,10 @@ def test_nearest_class_mean():
 
 
 def test_crt_is_class_balanced_logistic_regression():
-    rng, targets = np.random.default_rng(0), np.repeat([0, 1, 2], [60, 12, 3])
+    rng = np.random.default_rng(0)
+    targets = np.repeat([0, 1, 2], [60, 12, 3])
     values = (rng.normal(size=(3, 4))[targets] + rng.normal(2, 1, (75, 4))).astype(np.float32)
-    (head,) = rules.retrain_last_layer(torch.from_numpy(values), torch.from_numpy(targets), 3, [0.01])
+    (head,) = rules.retrain_classifier(torch.from_numpy(values), torch.from_numpy(targets), 3, [0.01])
     scaled = (values - values.mean(axis=0)) / values.var(axis=0, ddof=1).sum() ** 0.5
     expected = (
         LogisticRegression(C=1 / (0.01 * 75), class_weight="balanced", tol=1e-8)
@@ -54,7 +54,8 @@ def test_crt_is_class_balanced_logistic_regression():
 
 def test_lws_evens_out_two_classes_that_look_alike():
     # Every image scores (4, 1). Under uniform sampling the best is a tie, and the nearest scales are ½ and 2.
-    head, features = Head(torch.tensor([[4.0], [1.0]]), torch.zeros(2)), torch.ones(10, 1)
+    head = LinearClassifier(torch.tensor([[4.0], [1.0]]), torch.zeros(2))
+    features = torch.ones(10, 1)
     *_, scaled = rules.scale_classes(head, features, torch.tensor([0] * 9 + [1]), [0.1, 0.01, 0.001])
     assert scaled.weight.flatten().tolist() == pytest.approx([2, 2], abs=0.02)
 
@@ -74,30 +75,43 @@ def test_scrambling_the_test_labels_changes_no_choice(tmp_path, images, method):
     table = scrambled.images()
     tests = table["split"] == "test"
     table.loc[tests, "label"] = np.roll(table["label"][tests].to_numpy(), 4)
-    write_parquet(scrambled.place / "images.parquet", table)
+    write_parquet(scrambled.path / "images.parquet", table)
     for folder in (honest, scrambled):
         run_trial(folder, CPU)
-        fit_remedies(folder, to_fit("best", method), CPU)
-    assert (
-        honest.result()["accuracy"] != scrambled.result()["accuracy"]
-        and honest.history() == scrambled.history()
-    )
-    for name in to_fit("best", method):
-        assert honest.fitted(name) == scrambled.fitted(name)
-        assert np.array_equal(
-            *(folder.scores(folder.applied(name))["test"] for folder in (honest, scrambled))
-        )
-    best = honest.fitted("best")
-    assert best["val_accuracy"] == max(best["tried"].values()) and ("lws" in best["tried"]) == (
-        method == "finetune"
-    )
+        fit_remedies(folder, remedies_to_fit("best", METHODS[method]), CPU)
+    assert honest.result().accuracy != scrambled.result().accuracy
+    assert honest.history() == scrambled.history()
+    for name in remedies_to_fit("best", METHODS[method]):
+        assert honest.remedy(name).record.read() == scrambled.remedy(name).record.read()
+        applied = honest.applied_remedy(name)
+        assert np.array_equal(honest.scores(applied)["test"], scrambled.scores(applied)["test"])
+    assert ("lws" in honest.best_remedy().tried) == (method == "finetune")
 
 
-def test_logit_adjust_uses_the_frequencies_really_trained_under(tmp_path, images):
-    for sampling, shift in (("natural", math.log(10)), ("uniform", 0)):
-        run_trial(folder := trial(tmp_path, images, dataset=SKEWED, sampling=sampling, max_epochs=1), CPU)
-        val = np.eye(5, dtype=np.float32).repeat(2, axis=0) + np.float32([2, 2, 0, 0, 0])
-        write_arrays(folder.place / "scores.safetensors", {"val": val, "test": np.zeros((15, 5), np.float32)})
-        fit_remedies(folder, ["logit_adjust"], CPU)
-        tau, scores = folder.fitted("logit_adjust")["tau"], folder.scores("logit_adjust")["test"][0]
-        assert tau == (0.5 if shift else 0) and scores[4] - scores[0] == pytest.approx(tau * shift, abs=1e-5)
+def with_known_scores(tmp_path, images, head_bias, sampling="natural"):
+    """Train a trial, and then make its validation scores perfect but for a bias toward the two head classes."""
+    folder = trial(tmp_path, images, dataset=SKEWED, sampling=sampling, max_epochs=1)
+    run_trial(folder, CPU)
+    val = np.eye(5, dtype=np.float32).repeat(2, axis=0) + head_bias * np.float32([1, 1, 0, 0, 0])
+    write_arrays(folder.path / "scores.safetensors", {"val": val, "test": np.zeros((15, 5), np.float32)})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("sampling", "tau", "shift"), [("natural", 0.5, 0.5 * math.log(10)), ("uniform", 0, 0)]
+)
+def test_logit_adjust_uses_the_frequencies_really_trained_under(tmp_path, images, sampling, tau, shift):
+    folder = with_known_scores(tmp_path, images, head_bias=2, sampling=sampling)
+    fit_remedies(folder, ["logit_adjust"], CPU)
+    scores = folder.scores("logit_adjust")["test"][0]
+    assert folder.remedy("logit_adjust").fitted().tau == tau
+    assert scores[4] - scores[0] == pytest.approx(shift, abs=1e-5)
+
+
+@pytest.mark.parametrize(("head_bias", "unrepaired", "picked"), [(2, 40, "logit_adjust"), (0, 100, "none")])
+def test_best_picks_a_remedy_only_where_one_helps(tmp_path, images, head_bias, unrepaired, picked):
+    folder = with_known_scores(tmp_path, images, head_bias)
+    fit_remedies(folder, remedies_to_fit("best", METHODS["finetune"]), CPU)
+    best = folder.best_remedy()
+    assert best.tried["none"] == unrepaired
+    assert (best.picked, best.val_accuracy) == (picked, 100)

@@ -8,18 +8,20 @@ import pytest
 import torch
 
 from search_spaces.config.settings import Augment, Schedule, Training
+from storage.workspace.records import HistoryRow
+from trainables import metrics
 from trainables.data.augment import ColourTransform, crop_box
-from trainables.data.order import batches, epoch_order
+from trainables.data.order import epoch_batches, epoch_order
+from trainables.early_stopping import select_step, should_stop
 from trainables.finetune.losses import build_loss, class_balanced_weights
 from trainables.finetune.schedule import learning_rate
 from trainables.linear.svm import squared_hinge
-from trainables.metrics import class_accuracies, overall_metrics, predict_isolated
-from trainables.stopping import select, should_stop
+from trainables.metrics import class_accuracies, predict_isolated
 
 
 def history(losses, accuracies=None):
     return [
-        {"val_loss": loss, "val_accuracy": accuracy}
+        HistoryRow(val_loss=loss, val_accuracy=accuracy)
         for loss, accuracy in zip(losses, accuracies or losses, strict=True)
     ]
 
@@ -35,12 +37,13 @@ def history(losses, accuracies=None):
     ],
 )
 def test_stopping_needs_patience_steps_above_the_lowest_loss(losses, stops):
-    assert should_stop(history(losses), 2) == stops and not should_stop(history(losses), None)
+    assert should_stop(history(losses), 2) == stops
+    assert not should_stop(history(losses), None)
 
 
 def test_selection_is_by_accuracy_then_loss_and_skips_divergence():
     steps = history([0.5, 0.9, 0.7, 0.8, math.nan], [60, 80, 80, 80, math.nan])
-    assert (select(steps), select(steps, "last5"), select(steps[4:])) == (2, 3, None)
+    assert (select_step(steps), select_step(steps, "last5"), select_step(steps[4:])) == (2, 3, None)
 
 
 def test_the_staircase():
@@ -92,32 +95,37 @@ def test_cosine_falls_from_the_end_of_the_warm_up():
     [(16, [[4, 4], [4, 4]]), (13, [[4, 4], [5]]), (17, [[4, 4], [4, 5]]), (18, [[4, 4], [4, 4], [2]])],
 )
 def test_a_remainder_of_one_joins_the_piece_before(images, expected):
-    cut = batches(images, 8, 4)
-    assert [[len(piece) for piece in batch] for batch in cut] == expected
-    assert [position for batch in cut for piece in batch for position in piece] == list(range(images))
+    cut = epoch_batches(images, 8, 4)
+    assert [[len(micro_batch) for micro_batch in batch] for batch in cut] == expected
+    assert [position for batch in cut for micro_batch in batch for position in micro_batch] == list(
+        range(images)
+    )
 
 
 @pytest.mark.parametrize(("sampling", "share"), [("natural", 0.1), ("sqrt", 0.25), ("uniform", 0.5)])
 def test_sampling_gives_the_rare_class_its_share(sampling, share):
     targets = np.array([1] * 9000 + [0] * 1000)
     order = epoch_order(targets, sampling, 0, 1)
-    assert len(order) == 10_000 and (targets[order] == 0).mean() == pytest.approx(share, abs=0.015)
+    assert len(order) == 10_000
+    assert (targets[order] == 0).mean() == pytest.approx(share, abs=0.015)
     assert (len(set(order)) == 10_000) == (sampling == "natural")
     assert not np.array_equal(order, epoch_order(targets, sampling, 0, 2))
 
 
 def test_crops_keep_to_their_ranges():
     boxes = np.array([crop_box(400, 300, Augment(), random.Random(seed)) for seed in range(500)])
-    width, height = boxes[:, 2] - boxes[:, 0], boxes[:, 3] - boxes[:, 1]
-    assert boxes.min() >= 0 and boxes[:, 2].max() <= 400 and boxes[:, 3].max() <= 300
-    assert (
-        0.1 <= (width * height).min() / 120_000 < 0.12
-        and 0.699 < (width / height).min() < (width / height).max() < 1.331
-    )
+    width = boxes[:, 2] - boxes[:, 0]
+    height = boxes[:, 3] - boxes[:, 1]
+    assert boxes.min() >= 0
+    assert boxes[:, 2].max() <= 400
+    assert boxes[:, 3].max() <= 300
+    assert 0.1 <= (width * height).min() / 120_000 < 0.12
+    assert 0.699 < (width / height).min() < (width / height).max() < 1.331
 
 
 def test_colour():
-    red, colour = torch.tensor([[[[200, 0, 0]]]], dtype=torch.uint8), ColourTransform((0.5,) * 3, (0.5,) * 3)
+    red = torch.tensor([[[[200, 0, 0]]]], dtype=torch.uint8)
+    colour = ColourTransform((0.5,) * 3, (0.5,) * 3)
     assert colour(red).flatten().tolist() == pytest.approx([200 / 127.5 - 1, -1, -1])
     assert colour(red, torch.tensor([[0.1, 0.0]])).flatten().tolist() == pytest.approx(
         [(59.8 + 25.5) / 127.5 - 1] * 3, abs=1e-5
@@ -125,7 +133,9 @@ def test_colour():
 
 
 def test_losses():
-    scores, rare, counts = torch.zeros(1, 2), torch.tensor([1]), np.array([9, 1])
+    scores = torch.zeros(1, 2)
+    rare = torch.tensor([1])
+    counts = np.array([9, 1])
     assert build_loss(Training(), counts)(scores, rare).item() == pytest.approx(math.log(2))
     assert build_loss(Training(loss="logit_adjusted"), counts)(scores, rare).item() == pytest.approx(
         math.log(10)
@@ -142,17 +152,18 @@ def test_losses():
 
 def test_isolated_accuracy_rules_out_the_other_part():
     scores = np.array([[1, 9, 2, 0], [0, 9, 1, 5], [3, 0, 9, 2], [9, 2, 0, 1]])
-    targets, is_head = np.array([2, 3, 0, 1]), np.array([False, True, False, True])
+    targets = np.array([2, 3, 0, 1])
+    is_head = np.array([False, True, False, True])
     assert predict_isolated(scores, targets, is_head).tolist() == [2, 1, 2, 1]
-    assert overall_metrics(scores, targets)["accuracy"] == 0
+    assert metrics.accuracy(scores, targets) == 0
 
 
 def test_a_class_without_test_images_has_no_accuracy():
-    scores, targets = np.eye(3)[[0, 0, 1, 2]], np.array([0, 0, 0, 2])
+    scores = np.eye(3)[[0, 0, 1, 2]]
+    targets = np.array([0, 0, 0, 2])
     assert np.isnan(class_accuracies(scores.argmax(axis=1), targets, 3)[1])
-    assert overall_metrics(scores, targets) == pytest.approx(
-        {"accuracy": 75, "class_accuracy": 250 / 3, "top1_error": 25}
-    )
+    assert metrics.accuracy(scores, targets) == 75
+    assert metrics.class_accuracy(scores, targets) == pytest.approx(250 / 3)
 
 
 def test_the_svms_validation_loss():

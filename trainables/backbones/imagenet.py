@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
-from search_spaces.errors import BadInput, name_some
+from search_spaces.errors import BadInput
+from search_spaces.wording import name_some
 
 SYNSET = r"(?<![A-Za-z\d])n\d{8}(?!\d)"
 
@@ -15,7 +16,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", " ", name.casefold()).strip()
 
 
-def own_classes(config: dict[str, object]) -> list[str]:
+def pretrained_classes(config: dict[str, object]) -> list[str]:
     """List the classes of a timm model's own classifier, in the order of its scores."""
     if names := config.get("label_names"):
         return list(names)  # type: ignore[call-overload]
@@ -41,12 +42,14 @@ def _spellings(classes: Sequence[str]) -> dict[str, set[int]]:
 
 def _matches(label: str, spellings: dict[str, set[int]]) -> set[int]:
     synset = re.search(SYNSET, label)
-    return spellings.get(_plain(label)) or spellings.get(synset[0] if synset else "") or set()
+    by_synset = spellings.get(synset[0]) if synset else None
+    return spellings.get(_plain(label)) or by_synset or set()
 
 
 def match_labels(labels: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
     """Find each label among a model's classes, by name or synset and never by position."""
-    exact, spellings = {name: index for index, name in enumerate(classes)}, _spellings(classes)
+    exact = {name: index for index, name in enumerate(classes)}
+    spellings = _spellings(classes)
     found = {
         label: {exact[label]} if label in exact else _matches(label, spellings) for label in sorted(labels)
     }
@@ -64,4 +67,5 @@ def match_labels(labels: Iterable[str], classes: Sequence[str]) -> dict[str, int
 def seen_in_imagenet(labels: Iterable[str]) -> list[str]:
     """List the labels that name one of ImageNet's thousand classes."""
     spellings = _spellings(ImageNetInfo().label_names())
-    return [label for label in labels if _matches(re.sub(r"^\d+\.", "", label), spellings)]
+    class_number = re.compile(r"^\d+\.")  # as in CUB's 001.Black_footed_Albatross
+    return [label for label in labels if _matches(class_number.sub("", label), spellings)]

@@ -1,67 +1,39 @@
-"""Starting weights: from the model hub's cache or from a user's file."""
+"""A user's weights file: reading it safely, and sharing it with the workers."""
 
 import io
 from collections.abc import Mapping
-from typing import Any
+from functools import lru_cache
 
 import safetensors.torch
-import timm
 import torch
 
 from search_spaces.errors import BadInput
 from search_spaces.hashing import digest
+from search_spaces.trials import BackboneSpec
 from storage.fs.paths import StoragePath
-
-State = dict[str, torch.Tensor]
-
-
-def pretrained_source(name: str) -> dict[str, str]:
-    """Tell timm where a tag's weights are. The hub is asked only if they are not in its cache."""
-    config = timm.models.get_pretrained_cfg(name)
-    if not config.has_weights:
-        raise BadInput(
-            f"timm has no pretrained weights for {name}. Set model.weights to random or to a file."
-        )
-    if not config.hf_hub_id:
-        return {}
-    from huggingface_hub import hf_hub_download
-
-    repository, _, revision = config.hf_hub_id.partition("@")
-    files = ["model.safetensors", config.hf_hub_filename or "pytorch_model.bin"]
-    errors = []
-    for cached in (True, False):
-        for file in files:
-            try:
-                return {
-                    "file": hf_hub_download(
-                        repository, file, revision=revision or None, local_files_only=cached
-                    )
-                }
-            except Exception as error:
-                errors.append(error)
-    raise BadInput(
-        f"The weights of {name} are not cached and cannot be fetched from huggingface.co/{repository} "
-        f"({type(errors[len(files)]).__name__}). Connect to the internet, or set model.weights to a file or to random."
-    )
+from trainables.backbones.backbone import StateDict
 
 
-def pretrained_model(name: str, **args: Any) -> torch.nn.Module:
-    """Build a timm model with its own weights and its own classifier."""
-    source = pretrained_source(name)
-    # The hub's copies are plain state dicts, even for tags whose first release was not.
-    overlay = {**source, "custom_load": False} if source else None
-    model: torch.nn.Module = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **args)
-    return model
+def describe_weights(setting: str) -> tuple[str, str | None]:
+    """Turn `model.weights` into a spec's `weights` and `weights_file`."""
+    if setting in ("pretrained", "random"):
+        return setting, None
+    file = StoragePath(setting)
+    if not file.is_file():
+        raise BadInput(f"model.weights: there is no file {file}. Use pretrained, random, or a file's path.")
+    return digest(file.read()), file.url
 
 
-def parse_weights(data: bytes, origin: StoragePath) -> State:
+def parse_weights(data: bytes, origin: StoragePath) -> StateDict:
     """Read a safetensors or PyTorch file, without unpickling anything but tensors and plain values."""
+    is_safetensors = data[8:9] == b"{"  # its JSON header follows an 8-byte length
     try:
-        if data[8:9] == b"{":
+        if is_safetensors:
             return safetensors.torch.load(data)
         state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         for wrapper in ("state_dict", "model"):
-            state = state[wrapper] if isinstance(state.get(wrapper), Mapping) else state
+            if isinstance(state.get(wrapper), Mapping):
+                state = state[wrapper]
         return {key.removeprefix("module."): value for key, value in state.items() if torch.is_tensor(value)}
     except Exception as error:
         raise BadInput(
@@ -70,14 +42,24 @@ def parse_weights(data: bytes, origin: StoragePath) -> State:
         ) from None
 
 
-def staged_weights(cache: StoragePath, weights_digest: str) -> StoragePath:
-    """Say where the workspace keeps a weights file for workers that cannot see the original."""
+def _staged_copy(cache: StoragePath, weights_digest: str) -> StoragePath:
     return cache / "weights" / weights_digest
 
 
-def read_weights(places: list[StoragePath], expected: str) -> State:
-    """Load the first of these files that has the digest that the trial's id stands for."""
-    for place in places:
-        if place.exists() and digest(data := place.read()) == expected:
-            return parse_weights(data, place)
-    raise BadInput(f"model.weights: {places[-1]} has changed or gone since the trial was planned. Run again.")
+def stage_weights_file(spec: BackboneSpec, cache: StoragePath) -> None:
+    """Copy a user's weights file into the workspace, for workers that cannot see the original."""
+    if spec.weights_file:
+        _staged_copy(cache, spec.weights).write(StoragePath(spec.weights_file).read())
+
+
+@lru_cache(maxsize=2)
+def read_weights_file(url: str, weights_digest: str, cache: StoragePath) -> StateDict:
+    """Load the staged copy or the original, whichever has the digest that the trial's id stands for."""
+    for file in (_staged_copy(cache, weights_digest), StoragePath(url)):
+        if file.exists():
+            data = file.read()
+            if digest(data) == weights_digest:
+                return parse_weights(data, file)
+    raise BadInput(
+        f"model.weights: {StoragePath(url)} has changed or gone since the trial was planned. Run again."
+    )

@@ -1,207 +1,203 @@
 """The fine-tuning loop. It is the same for one worker and for many, and resumes where it was cut off."""
 
-import itertools
+import logging
 import math
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import nn
+from torch.nn import functional
 
 from search_spaces.search import should_prune
 from search_spaces.trials import StopConditions
 from storage.cache.images import CachedImages, Cropped, Resized
-from storage.fs.paths import StoragePath
-from storage.workspace.checkpoints import BackgroundWriter, load_checkpoint, save_checkpoint, snapshot
-from storage.workspace.layout import History, TrialFolder
-from trainables.backbones.timm_backbone import build_model
-from trainables.backbones.weights import State
-from trainables.data.micro_batches import MicroBatch, TrainingPieces, epoch_orders, load_pieces
-from trainables.data.order import cut
+from storage.workspace.checkpoints import BackgroundWriter, snapshot
+from storage.workspace.records import HistoryRow, Timings, TrainingSummary, TrialOutcome
+from storage.workspace.trial_folder import TrialFolder
+from trainables.backbones.libraries import open_backbone
+from trainables.data.micro_batches import MicroBatch, MicroBatchDataset, load_micro_batches
+from trainables.data.order import cut_into_runs, worker_orders
+from trainables.data.trial_data import TrialData
+from trainables.early_stopping import has_diverged, last_step_is_selected, select_step, should_stop
 from trainables.finetune.losses import build_loss
+from trainables.finetune.resume import restore_training, save_training
 from trainables.finetune.schedule import learning_rate
 from trainables.finetune.step import Stepper
-from trainables.inference.scoring import score
-from trainables.metrics import class_names, percent, predict_among, restrict, targets_of
-from trainables.outcome import Selected, write_outcome
-from trainables.stopping import diverged, select, should_stop
+from trainables.inference.scoring import score_crops
+from trainables.metrics import accuracy
+from trainables.outcome import SelectedModel, write_outcome
 from trainables.worker import Worker
 
-LAST = 5
-FINITE_CHECK_EVERY = 50
+log = logging.getLogger("longtail.training")
+
+# `training.select: last5` scores the test split after this many final epochs.
+FINAL_EPOCHS = 5
+# Reading the loss makes the CPU wait for the GPU, so it is not done at every batch.
+BATCHES_PER_FINITE_CHECK = 50
 
 
-@dataclass
-class Progress:
-    """With the weights and the optimizer, all that resuming needs: the rate, the patience and every
-    random number follow from the history and the seed."""
-
-    history: History = field(default_factory=list)
-    best: State | None = None
-    best_val: torch.Tensor | None = None
-    seconds: float = 0.0
-    train_seconds: float = 0.0
+def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
+    """Fine-tune all layers of the backbone, with a new classifier."""
+    TrainingLoop(TrialData(folder), worker).run(stop)
 
 
-class FineTune:
-    """One worker's part in a fine-tune."""
+class TrainingLoop:
+    """One worker's part in training a network."""
 
-    def __init__(self, folder: TrialFolder, worker: Worker) -> None:
-        self.clock = time.monotonic()
-        self.folder, self.worker = folder, worker
-        self.spec = spec = folder.spec()
-        worker.prepare(reduced_precision=spec.training.precision == "auto")
-        self.images = images = folder.images()
-        self.classes = class_names(images)
-        self.validated = np.isin(self.classes, spec.head) if spec.head else None
-        self.targets = {part: targets_of(images, part) for part in ("train", "val", "test")}
-        shrunk, cropped = Resized(spec.model.source_size or 0), Cropped.of(spec.model)
-        self.inputs = {
-            part: CachedImages(
-                folder.cache,
-                StoragePath(spec.images_root),
-                shrunk if part == "train" else cropped,
-                images[images["split"] == part],
-            )
-            for part in self.targets
-        }
-        self.model = build_model(spec.model, len(self.classes), spec.seed, folder.cache, spec.training.init)
-        loss = build_loss(spec.training, np.bincount(self.targets["train"]), spec.loss_source)
-        self.stepper = Stepper(spec, self.model, loss, worker)
-        self.per_epoch = len(cut(range(len(self.targets["train"])), spec.training.batch_size))
-        self.progress = self._resume()
+    def __init__(self, data: TrialData, worker: Worker) -> None:
+        self._clock = time.monotonic()
+        self.data = data
+        self.worker = worker
+        self.spec = data.spec
+        self.training = data.spec.training
+        worker.configure_torch(reduced_precision=self.training.precision == "auto")
+        self.images = {part: self._open_images(part) for part in ("train", "val", "test")}
+        self.network = self.build_network()
+        loss = build_loss(self.training, data.class_counts, self.spec.loss_source)
+        self.stepper = Stepper(self.spec, self.network, loss, worker)
+        self.batches_per_epoch = len(
+            cut_into_runs(range(len(self.images["train"])), self.training.batch_size)
+        )
+        self.progress = restore_training(data.folder, self.stepper)
+        if self.progress.history and worker.rank == 0:
+            log.debug("Trial %s resumes after epoch %d", self.spec.id, len(self.progress.history))
+            data.folder.write_history(self.progress.history)
 
-    def run(self, limits: StopConditions) -> None:
+    def _open_images(self, part: str) -> CachedImages:
+        form = Resized.of(self.spec.model) if part == "train" else Cropped.of(self.spec.model)
+        images = CachedImages(self.data.folder.cache, self.data.images_root, form, self.data.images(part))
+        images.cache_missing()
+        return images
+
+    def build_network(self) -> nn.Module:
+        backbone = open_backbone(self.spec.model)
+        return backbone.build(
+            len(self.data.classes), self.spec.seed, self.data.folder.cache, self.training.init
+        )
+
+    def run(self, stop: StopConditions) -> None:
         """Train to the end and write the outcome; or, past the deadline, leave a checkpoint."""
         history = self.progress.history
-        pieces = self.pieces(len(history) + 1)
-        with BackgroundWriter() as background:
-            while not (outcome := self._outcome(limits)):
-                if self.worker.agree(time.time() > limits.deadline):
+        micro_batches = self.micro_batches(first_epoch=len(history) + 1)
+        with BackgroundWriter() as writer:
+            outcome = self._outcome(stop)
+            while outcome is None:
+                if self.worker.broadcast(time.time() > stop.deadline):
                     return
-                history.append(self._epoch(len(history) + 1, pieces))
-                self._save(background, last=self._outcome(limits) in ("complete", "diverged"))
-            del pieces
-            selected = self._score_selected()
+                self._run_epoch(len(history) + 1, micro_batches)
+                outcome = self._outcome(stop)
+                if self.worker.rank == 0:
+                    self._update_clock()
+                    # A pruned trial keeps its weights, since a grid may ask for the same work later.
+                    can_go_on = outcome in (None, "pruned")
+                    save_training(self.data.folder, self.stepper, self.progress, writer, can_go_on)
+            del micro_batches  # ends the loader processes
+            selected = self._score_selected_weights()
         if self.worker.rank == 0:
-            write_outcome(
-                self.folder, self.spec, self.images, selected, self._result(outcome, limits), self.worker
-            )
+            write_outcome(self.data, selected, self._summarise(outcome, stop), self.worker)
 
-    def pieces(self, first_epoch: int) -> Iterator[MicroBatch]:
-        """Yield this worker's pieces, from one epoch to the last."""
-        spec, targets, worker = self.spec, self.targets["train"], self.worker
-        epochs = range(first_epoch, spec.training.max_epochs + 1)
-        orders = (epoch_orders(spec, targets, epoch, worker.rank, worker.world_size) for epoch in epochs)
-        source = TrainingPieces(spec, self.inputs["train"], targets)
-        return load_pieces(source, itertools.chain.from_iterable(orders), worker)
+    def micro_batches(self, first_epoch: int) -> Iterator[MicroBatch]:
+        """Yield this worker's micro-batches, from one epoch to the last."""
+        targets = self.data.targets["train"]
+        orders = (
+            order
+            for epoch in range(first_epoch, self.training.max_epochs + 1)
+            for order in worker_orders(self.spec, targets, epoch, self.worker.rank, self.worker.world_size)
+        )
+        return load_micro_batches(
+            MicroBatchDataset(self.spec, self.images["train"], targets), orders, self.worker
+        )
 
-    def _outcome(self, limits: StopConditions) -> str | None:
-        history, training = self.progress.history, self.spec.training
-        if history and diverged(history[-1]):
+    def _outcome(self, stop: StopConditions) -> TrialOutcome | None:
+        """Say how the trial has ended, or nothing if it goes on."""
+        history = self.progress.history
+        if history and has_diverged(history[-1]):
             return "diverged"
-        if len(history) >= training.max_epochs or should_stop(history, training.patience):
+        if len(history) >= self.training.max_epochs or should_stop(history, self.training.patience):
             return "complete"
-        accuracies = [epoch["val_accuracy"] for epoch in history] if limits.completed_curves else []
-        return "pruned" if should_prune(accuracies, limits.completed_curves, training.max_epochs) else None
+        accuracies = [row.val_accuracy or 0.0 for row in history]
+        if should_prune(accuracies, stop.completed_curves, self.training.max_epochs):
+            return "pruned"
+        return None
 
-    def _epoch(self, epoch: int, pieces: Iterator[MicroBatch]) -> dict[str, float]:
-        training, progress, began = self.spec.training, self.progress, time.monotonic()
-        rate = learning_rate(training, (epoch - 1) * self.per_epoch, self.per_epoch)
-        row = {"epoch": epoch, "lr": rate, "train_loss": self.train(epoch, pieces)}
-        progress.train_seconds += time.monotonic() - began
-        if diverged(row):
-            return row | {"val_loss": math.nan, "val_accuracy": math.nan}
-        self.stepper.share_statistics()
-        val = self._score("val")
-        if len(val):
-            scores, targets = restrict(val, self.targets["val"], self.validated)
-            loss = torch.nn.functional.cross_entropy(
-                torch.from_numpy(scores).double(), torch.from_numpy(targets)
-            )
-            accuracy = percent(predict_among(scores) == targets) or 0.0
-            row |= {"val_loss": loss.item(), "val_accuracy": accuracy if loss.isfinite() else math.nan}
-        if training.select == "last5" and epoch > training.max_epochs - LAST and not diverged(row):
-            row["test_error"] = 100 - (
-                percent(predict_among(self._score("test")) == self.targets["test"]) or 0.0
-            )
-        if select([*progress.history, row], training.select) == epoch - 1:
-            progress.best, progress.best_val = snapshot(dict(self.model.state_dict())), torch.from_numpy(val)
-        return row
+    def _run_epoch(self, epoch: int, micro_batches: Iterator[MicroBatch]) -> None:
+        """Train and validate, add a row to the history, and keep the weights if they are the best so far."""
+        began = time.monotonic()
+        train_loss = self.train_epoch(epoch, micro_batches)
+        self.progress.train_seconds += time.monotonic() - began
+        row = HistoryRow(epoch=epoch, lr=self._learning_rate(epoch, batch=0), train_loss=train_loss)
+        if has_diverged(row):
+            self.progress.history.append(replace(row, val_loss=math.nan, val_accuracy=math.nan))
+            return
+        self.stepper.broadcast_batch_norm_statistics()
+        val_scores = self._score("val")
+        if len(val_scores):
+            row = self._with_validation(row, val_scores)
+        is_final = self.training.select == "last5" and epoch > self.training.max_epochs - FINAL_EPOCHS
+        if is_final and not has_diverged(row):
+            row = replace(row, test_error=100 - accuracy(self._score("test"), self.data.targets["test"]))
+        log.debug("Trial %s: %s", self.spec.id, row.values())
+        self.progress.history.append(row)
+        if last_step_is_selected(self.progress.history, self.training.select):
+            self.progress.best = snapshot(self.stepper.trained_state())
+            self.progress.best_val = torch.from_numpy(val_scores)
 
-    def train(self, epoch: int, pieces: Iterator[MicroBatch]) -> float:
+    def _with_validation(self, row: HistoryRow, val_scores: np.ndarray) -> HistoryRow:
+        scores, targets = self.data.validation_view(val_scores)
+        loss = functional.cross_entropy(torch.from_numpy(scores).double(), torch.from_numpy(targets)).item()
+        val_accuracy = accuracy(scores, targets) if math.isfinite(loss) else math.nan
+        return replace(row, val_loss=loss, val_accuracy=val_accuracy)
+
+    def train_epoch(self, epoch: int, micro_batches: Iterator[MicroBatch]) -> float:
         """Make one epoch's updates, and return its mean loss."""
         self.stepper.objective.train()
-        total = torch.zeros((), device=self.worker.device, dtype=torch.float64)
-        for batch in range(1, self.per_epoch + 1):
-            rate = learning_rate(self.spec.training, (epoch - 1) * self.per_epoch + batch - 1, self.per_epoch)
-            total += self.stepper.update(pieces, rate)
-            # Reading the loss makes the CPU wait for the GPU, so it is not done at every batch.
-            if batch % FINITE_CHECK_EVERY == 0 and not self.worker.total(total.clone()).isfinite():
+        total_loss = torch.zeros((), device=self.worker.device, dtype=torch.float64)
+        for batch in range(self.batches_per_epoch):
+            total_loss += self.stepper.update(micro_batches, self._learning_rate(epoch, batch))
+            is_check_due = (batch + 1) % BATCHES_PER_FINITE_CHECK == 0
+            if is_check_due and not self.worker.all_reduce(total_loss.clone()).isfinite():
                 break
-        return self.worker.total(total).item() / len(self.targets["train"])
+        return self.worker.all_reduce(total_loss).item() / len(self.images["train"])
+
+    def _learning_rate(self, epoch: int, batch: int) -> float:
+        iteration = (epoch - 1) * self.batches_per_epoch + batch
+        return learning_rate(self.training, iteration, self.batches_per_epoch)
 
     def _score(self, part: str) -> np.ndarray:
-        return score(self.model, self.spec.model, self.inputs[part], len(self.classes), self.worker)
+        return score_crops(
+            self.network, self.spec.model, self.images[part], len(self.data.classes), self.worker
+        )
 
-    def _score_selected(self) -> Selected | None:
-        """Only the selected weights see the test split."""
-        best, val = self.progress.best, self.progress.best_val
-        if best is None or val is None:
+    def _score_selected_weights(self) -> SelectedModel | None:
+        """Score the test split, which only the selected weights see."""
+        progress = self.progress
+        if progress.best is None or progress.best_val is None:
             return None
-        self.model.load_state_dict(best)
-        return Selected(best, val.numpy(), self._score("test"))
+        self.stepper.load_trained_state(progress.best)
+        return SelectedModel(progress.best, progress.best_val.numpy(), self._score("test"))
 
-    def _tick(self) -> None:
+    def _update_clock(self) -> None:
         now = time.monotonic()
-        self.progress.seconds, self.clock = self.progress.seconds + now - self.clock, now
+        self.progress.seconds += now - self._clock
+        self._clock = now
 
-    def _save(self, background: BackgroundWriter, last: bool) -> None:
-        """Write the checkpoint and then the history, so that the history never runs ahead of it."""
-        if self.worker.rank != 0:
-            return
-        self._tick()
-        progress, state = self.progress, {}
-        history = list(progress.history)
-        if not last:
-            background.wait()
-            is_best = select(history, self.spec.training.select) == len(history) - 1
-            state["model"] = progress.best if is_best else snapshot(dict(self.model.state_dict()))
-            state["loss"] = snapshot(dict(self.stepper.objective.loss.state_dict()))
-            state["optimizer"] = snapshot(self.stepper.optimizer.state_dict())
-        state["progress"] = vars(progress) | {"history": history}
-
-        def write() -> None:
-            save_checkpoint(self.folder.checkpoint, state)
-            self.folder.write_history(history)
-
-        background.submit(write)
-
-    def _resume(self) -> Progress:
-        state = load_checkpoint(self.folder.checkpoint)
-        if state is None:
-            return Progress()
-        progress = Progress(**state["progress"])
-        if "model" in state:
-            self.model.load_state_dict(state["model"])
-            self.stepper.objective.loss.load_state_dict(state["loss"])
-            self.stepper.optimizer.load_state_dict(state["optimizer"])
-        if self.worker.rank == 0:
-            self.folder.write_history(progress.history)
-        return progress
-
-    def _result(self, outcome: str, limits: StopConditions) -> dict[str, Any]:
-        self._tick()
-        history, progress = self.progress.history, self.progress
-        chosen = select(history, self.spec.training.select)
-        result: dict[str, Any] = {"outcome": outcome, "epochs": len(history)}
-        if chosen is not None:
-            result |= {"best_epoch": chosen + 1, "val_accuracy": history[chosen].get("val_accuracy")}
-        if outcome == "pruned":
-            result["search"] = limits.search
-        if outcome == "complete" and self.spec.training.select == "last5":
-            result["top1_error"] = statistics.median(epoch["test_error"] for epoch in history[-LAST:])
-        return result | {"timings": {"seconds": progress.seconds, "train_seconds": progress.train_seconds}}
+    def _summarise(self, outcome: TrialOutcome, stop: StopConditions) -> TrainingSummary:
+        self._update_clock()
+        history = self.progress.history
+        summary = TrainingSummary(
+            outcome=outcome,
+            epochs=len(history),
+            search=stop.search if outcome == "pruned" else None,
+            timings=Timings(seconds=self.progress.seconds, train_seconds=self.progress.train_seconds),
+        )
+        selected = select_step(history, self.training.select)
+        if selected is not None:
+            summary = replace(summary, best_epoch=selected + 1, val_accuracy=history[selected].val_accuracy)
+        test_errors = [row.test_error for row in history if row.test_error is not None]
+        if outcome == "complete" and test_errors:
+            summary = replace(summary, top1_error=statistics.median(test_errors))
+        return summary

@@ -28,7 +28,7 @@ class CrossEntropy(nn.Module):
         self.smoothing = smoothing
 
     def forward(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        # torch's own `weight` divides by the piece's weights, which would make the piece size matter.
+        # torch's own `weight` divides by the micro-batch's weights, which would make its size matter.
         losses = nn.functional.cross_entropy(
             scores + self.offset, targets, reduction="none", label_smoothing=self.smoothing
         )
@@ -45,15 +45,21 @@ def build_loss(training: Training, counts: np.ndarray, source: str | None = None
     """Build `training.loss` for classes with these counts, in label order."""
     if isinstance(training.loss, OwnLoss):
         return _own_loss(training.loss, counts, source or "")
-    adjusted, balanced = training.loss == "logit_adjusted", training.loss == "class_balanced"
-    offset = np.log(class_frequencies(counts, training.sampling)) if adjusted else np.zeros(len(counts))
-    weights = class_balanced_weights(counts) if balanced else np.ones(len(counts))
+    offset = np.zeros(len(counts))
+    weights = np.ones(len(counts))
+    if training.loss == "logit_adjusted":
+        offset = np.log(class_frequencies(counts, training.sampling))
+    elif training.loss == "class_balanced":
+        weights = class_balanced_weights(counts)
     return CrossEntropy(offset, weights, training.label_smoothing)
 
 
 def _own_loss(loss: OwnLoss, counts: np.ndarray, source: str) -> nn.Module:
-    file, _, name = loss.use.rpartition(":")
-    module = sys.modules.setdefault(key := f"longtail_loss_{fingerprint(source)}", types.ModuleType(key))
+    """Run the text of a user's file as a module, and build the class that it defines."""
+    file = loss.file
+    name = loss.class_name
+    module_name = f"longtail_loss_{fingerprint(source)}"
+    module = sys.modules.setdefault(module_name, types.ModuleType(module_name))
     exec(compile(source, file, "exec"), vars(module))
     if not hasattr(module, name):
         raise BadInput(f"training.loss: {file} defines no {name}.")

@@ -8,11 +8,13 @@ from search_spaces.config.settings import Training
 def learning_rate(training: Training, iteration: int, per_epoch: int) -> float:
     """Return the rate of an update, counted from 0 over the whole trial."""
     scaled = training.lr * training.batch_size / (training.reference_batch or training.batch_size)
-    warmup = training.warmup_epochs * per_epoch if training.warmup != "none" and scaled > training.lr else 0
+    warms_up = training.warmup != "none" and scaled > training.lr
+    warmup = training.warmup_epochs * per_epoch if warms_up else 0
     if iteration < warmup:
         climbed = iteration / warmup if training.warmup == "gradual" else 0
         return training.lr + climbed * (scaled - training.lr)
-    schedule, epochs_done = training.schedule, iteration // per_epoch
+    schedule = training.schedule
+    epochs_done = iteration // per_epoch
     if schedule.kind == "cosine":
         progress = (iteration - warmup) / (training.max_epochs * per_epoch - warmup)
         return scaled * (1 + math.cos(math.pi * progress)) / 2

@@ -1,64 +1,90 @@
-"""Features: extracted once per image and network, and shared through the cache."""
+"""Filling the feature store, straight from the originals."""
 
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import pandas as pd
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from search_spaces.config.keys import from_dict
 from search_spaces.trials import BackboneSpec
-from storage.cache.images import CachedImages, Cropped, features_folder
-from storage.cache.shards import ShardLookup, write_shard
+from storage.cache.features import SHARD_FEATURES, FeatureStore
+from storage.cache.images import CachedImages, Cropped
 from storage.fs.paths import StoragePath
-from trainables.backbones.timm_backbone import build_model, last_layer, place_on
-from trainables.inference.scoring import extract_features
+from trainables.backbones.classifier import features_of, move_to
+from trainables.backbones.libraries import open_backbone
+from trainables.data.augment import ColourTransform
+from trainables.data.crops import load_crops
 from trainables.worker import Worker
-
-SHARD_FEATURES = 8192
 
 
 @lru_cache(maxsize=1)
-def _starting_model(network: str, cache: StoragePath) -> nn.Module:
-    return build_model(from_dict(BackboneSpec, json.loads(network)), 2, 0, cache)
+def _build_starting_network(spec_json: str, cache: StoragePath) -> nn.Module:
+    spec = from_dict(BackboneSpec, json.loads(spec_json))
+    return open_backbone(spec).build(classes=2, seed=0, cache=cache)
 
 
-@dataclass(frozen=True)
-class Extractor:
-    """A model, and the folder in the cache that holds its features."""
+def starting_network(backbone: BackboneSpec, cache: StoragePath) -> nn.Module:
+    """Build a backbone as it starts, once per process. Random weights are the same at every seed."""
+    return _build_starting_network(json.dumps(vars(backbone)), cache)
 
-    model: nn.Module
-    network: BackboneSpec
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureExtractor:
+    """Serves one network's features from their store. The network is loaded only if the store lacks some."""
+
+    load_network: Callable[[], nn.Module]
+    backbone: BackboneSpec
+    store: FeatureStore
     cache: StoragePath
-    folder: StoragePath
 
     @classmethod
-    def starting(cls, network: BackboneSpec, cache: StoragePath) -> "Extractor":
-        """Take the network as it starts, built once per process. Random weights are the same at every seed."""
+    def of_backbone(cls, backbone: BackboneSpec, cache: StoragePath) -> "FeatureExtractor":
+        """Serve the features of a frozen backbone."""
         return cls(
-            _starting_model(json.dumps(vars(network)), cache), network, cache, features_folder(cache, network)
+            load_network=partial(starting_network, backbone, cache),
+            backbone=backbone,
+            store=FeatureStore.of_backbone(cache, backbone),
+            cache=cache,
         )
 
-    def add(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> np.ndarray:
-        """Extract these images' features, and add them to the cache."""
-        worker.prepare()
-        crops = CachedImages(self.cache, root, Cropped.of(self.network), images)
-        features = extract_features(place_on(self.model, worker.device), self.network, crops, worker)
-        write_shard(self.folder, dict(zip(images["digest"], map(np.ndarray.tobytes, features), strict=True)))
+    @torch.no_grad()
+    def extract(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> np.ndarray:
+        """Compute these images' features, and add them to the store."""
+        worker.configure_torch()
+        network = move_to(self.load_network(), worker.device).eval()
+        normalise = ColourTransform(self.backbone.mean, self.backbone.std).to(worker.device)
+        crops = CachedImages(self.cache, root, Cropped.of(self.backbone), images)
+        batches = []
+        for pixels in load_crops(crops, np.arange(len(crops)), self.backbone.image_size, worker):
+            # A copy, since a class token is a view that would keep all the batch's tokens in memory.
+            batches.append(features_of(network, normalise(pixels)).cpu().numpy().copy())
+        features = np.concatenate(batches)
+        self.store.add(images["digest"].tolist(), features)
         return features
 
-    def load(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> np.ndarray:
-        """Return a row for each image, extracting those that the cache lacks or has damaged."""
-        packed = ShardLookup.find(self.folder, images["digest"].tolist()).fetch()
-        features, missing = np.empty((len(images), last_layer(self.model)[0].shape[1]), np.float32), []
-        for row in range(len(images)):
-            if blob := packed.read(row):
-                features[row] = np.frombuffer(blob, np.float32)
+    def load(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> Tensor:
+        """Return a row for each image, extracting those that the store lacks or has damaged."""
+        features = np.empty((len(images), 0), np.float32)
+        for position, row in self._rows(images, root, worker):
+            if not features.size:  # the first row tells the width
+                features = np.empty((len(images), len(row)), np.float32)
+            features[position] = row
+        return torch.from_numpy(features)
+
+    def _rows(
+        self, images: pd.DataFrame, root: StoragePath, worker: Worker
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        missing = []
+        for position, row in enumerate(self.store.read(images["digest"].tolist())):
+            if row is None:
+                missing.append(position)
             else:
-                missing.append(row)
+                yield position, row
         for start in range(0, len(missing), SHARD_FEATURES):
-            rows = missing[start : start + SHARD_FEATURES]
-            features[rows] = self.add(images.iloc[rows], root, worker)
-        return features
+            positions = missing[start : start + SHARD_FEATURES]
+            yield from zip(positions, self.extract(images.iloc[positions], root, worker), strict=True)

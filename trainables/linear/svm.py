@@ -1,18 +1,20 @@
-"""An SVM trial: walk the penalties upward on fixed features, and keep the best on validation."""
+"""An SVM trial: walk the penalties upward on frozen features, and keep the best on validation."""
 
 import time
 
 import numpy as np
 import torch
 
-from storage.fs.paths import StoragePath
-from storage.workspace.layout import History, TrialFolder
-from trainables.backbones.timm_backbone import with_last_layer
-from trainables.inference.features import Extractor
+from search_spaces.trials import StopConditions
+from storage.workspace.records import HistoryRow, Timings, TrainingSummary
+from storage.workspace.trial_folder import TrialFolder
+from trainables.backbones.classifier import state_with_classifier
+from trainables.data.trial_data import TrialData
+from trainables.early_stopping import last_step_is_selected, select_step, should_stop
+from trainables.inference.features import FeatureExtractor
 from trainables.linear.svm_solver import penalty_path
-from trainables.metrics import class_names, percent, predict_among, restrict, targets_of
-from trainables.outcome import Selected, write_outcome
-from trainables.stopping import select, should_stop
+from trainables.metrics import accuracy
+from trainables.outcome import SelectedModel, write_outcome
 from trainables.worker import Worker
 
 
@@ -23,44 +25,50 @@ def squared_hinge(scores: np.ndarray, targets: np.ndarray) -> float:
     return float(np.square(np.maximum(0, 1 - margins)).sum(dtype=np.float64) / len(targets))
 
 
-def run_svm(folder: TrialFolder, worker: Worker) -> None:
-    """Run the sweep and write its outcome."""
-    began, spec, images = time.monotonic(), folder.spec(), folder.images()
-    worker.prepare()
-    validated = np.isin(class_names(images), spec.head) if spec.head else None
-    extractor = Extractor.starting(spec.model, folder.cache)
-    train, val, test = (
-        torch.from_numpy(
-            extractor.load(images[images["split"] == part], StoragePath(spec.images_root), worker)
-        )
+def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
+    """Run the sweep and write its outcome. It is too short to be worth stopping from outside."""
+    began = time.monotonic()
+    data = TrialData(folder)
+    svm = data.spec.svm
+    worker.configure_torch()
+    extractor = FeatureExtractor.of_backbone(data.spec.model, folder.cache)
+    features = {
+        part: extractor.load(data.images(part), data.images_root, worker).to(worker.device)
         for part in ("train", "val", "test")
+    }
+
+    history: list[HistoryRow] = []
+    best = None
+    classifiers = penalty_path(
+        features["train"], torch.from_numpy(data.targets["train"]), svm.penalties, worker.device
     )
-    val, val_targets = val.to(worker.device), targets_of(images, "val")
-    history: History = []
-    path = penalty_path(
-        train, torch.from_numpy(targets_of(images, "train")), spec.svm.penalties, worker.device
-    )
-    for penalty, (weight, bias) in zip(spec.svm.penalties, path, strict=True):
-        val_scores = torch.addmm(bias, val, weight.T).cpu().numpy()
-        scores, targets = restrict(val_scores, val_targets, validated)
-        accuracy = percent(predict_among(scores) == targets) or 0.0
+    for penalty, classifier in zip(svm.penalties, classifiers, strict=True):
+        scores, targets = data.validation_view(classifier.scores(features["val"]).cpu().numpy())
         history.append(
-            {"penalty": penalty, "val_loss": squared_hinge(scores, targets), "val_accuracy": accuracy}
+            HistoryRow(
+                penalty=penalty,
+                val_loss=squared_hinge(scores, targets),
+                val_accuracy=accuracy(scores, targets),
+            )
         )
         folder.write_history(history)
-        if select(history) == len(history) - 1:
-            best = weight, bias, val_scores
-        if should_stop(history, spec.svm.patience):
+        if last_step_is_selected(history):
+            best = classifier
+        if should_stop(history, svm.patience):
             break
-    if (chosen := select(history)) is None:
+    selected_step = select_step(history)
+    if best is None or selected_step is None:
         raise ValueError("The network's features are not finite. Check model.weights.")
-    weight, bias, val_scores = best
-    test_scores = torch.addmm(bias, test.to(worker.device), weight.T).cpu().numpy()
-    state = with_last_layer(extractor.model, weight, bias)
-    result = {
-        "penalty": history[chosen]["penalty"],
-        "penalty_at_end": len(spec.svm.penalties) > 1 and chosen in (0, len(spec.svm.penalties) - 1),
-        "val_accuracy": history[chosen]["val_accuracy"],
-        "timings": {"seconds": time.monotonic() - began},
-    }
-    write_outcome(folder, spec, images, Selected(state, val_scores, test_scores), result, worker)
+
+    selected = SelectedModel(
+        state=state_with_classifier(extractor.load_network(), best),
+        val_scores=best.scores(features["val"]).cpu().numpy(),
+        test_scores=best.scores(features["test"]).cpu().numpy(),
+    )
+    summary = TrainingSummary(
+        penalty=history[selected_step].penalty,
+        penalty_at_end=len(svm.penalties) > 1 and selected_step in (0, len(svm.penalties) - 1),
+        val_accuracy=history[selected_step].val_accuracy,
+        timings=Timings(seconds=time.monotonic() - began),
+    )
+    write_outcome(data, selected, summary, worker)

@@ -12,15 +12,18 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from trainables.backbones.classifier import LinearClassifier
+
 TOLERANCE = 1e-5  # a class is done when a full step would gain less than this share of its objective
 MAX_STEPS = 200
 MAX_PASSES = 250
-EXACT_WORTH_PASSES = 3
-KERNEL_IMAGES = 6000
+EXACT_WORTH_PASSES = 3  # the exact step is taken where it costs less than this many passes over the features
+MOST_EXACT_IMAGES = 4096
+KERNEL_IMAGES = 6000  # up to this many images, all their inner products are computed once and kept
 BLOCK_VALUES = {"cpu": 1 << 23, "cuda": 1 << 27}  # in each working array, whatever the features' size
 
 
-class Features:
+class DesignMatrix:
     """The training features, with a column of ones that is implied rather than stored."""
 
     def __init__(self, values: Tensor) -> None:
@@ -60,41 +63,49 @@ class Features:
     def exact_is_cheaper(self, inside: Tensor) -> Tensor:
         """Compare, in operations per class, the small system with some passes of conjugate gradients."""
         inside = inside.double()
-        gathering = 100 if self.images <= KERNEL_IMAGES else 2 * self.width
-        exact = inside**3 + gathering * inside**2
-        return (exact < EXACT_WORTH_PASSES * 4 * self.width * (self.images + self.width)) & (inside <= 4096)
+        cost_per_product = 100 if self.images <= KERNEL_IMAGES else 2 * self.width
+        exact_cost = inside**3 + cost_per_product * inside**2
+        pass_cost = 4 * self.width * (self.images + self.width)
+        return (exact_cost < EXACT_WORTH_PASSES * pass_cost) & (inside <= MOST_EXACT_IMAGES)
 
 
 def penalty_path(
     values: Tensor, targets: Tensor, penalties: Sequence[float], device: torch.device
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the weights (classes × features) and the biases at each penalty."""
-    features, targets = Features(values.to(device)), targets.to(device)
+) -> Iterator[LinearClassifier]:
+    """Yield the classifier at each penalty."""
+    features = DesignMatrix(values.to(device))
+    targets = targets.to(device)
     classes = torch.arange(int(targets.max()) + 1, device=device)
     weights = features.values.new_zeros(len(classes), features.width + 1)
+    classes_per_block = max(8, features.block // features.images)
     for penalty in penalties:
-        for block in classes.split(max(8, features.block // features.images)):
-            signs = (block[:, None] == targets).float().mul_(2).sub_(1)
+        for block in classes.split(classes_per_block):
+            signs = (
+                (block[:, None] == targets).float().mul_(2).sub_(1)
+            )  # y: +1 for a class's own images, else −1
             weights[block] = _minimise(features, signs, weights[block], penalty)
-        yield weights[:, :-1].clone(), weights[:, -1].clone()
+        yield LinearClassifier(weights[:, :-1].clone(), weights[:, -1].clone())
 
 
-def _minimise(features: Features, signs: Tensor, weights: Tensor, penalty: float) -> Tensor:
-    solved, remaining = weights.clone(), torch.arange(len(weights), device=weights.device)
-    gaps = 1 - signs * features.scores(weights)
+def _minimise(features: DesignMatrix, signs: Tensor, weights: Tensor, penalty: float) -> Tensor:
+    """Take Newton steps for a block of classes, dropping each class as it converges."""
+    solved = weights.clone()
+    remaining = torch.arange(len(weights), device=weights.device)
+    gaps = 1 - signs * features.scores(weights)  # above 0 for an image inside the margin
     for _ in range(MAX_STEPS):
         slack = gaps.clamp(min=0)
         objective = _dot(weights, weights) / 2 + penalty * _dot(slack, slack)
         gradient = weights - 2 * penalty * features.combine(signs * slack)
         step = _newton_step(features, signs, gaps > 0, weights, gradient, penalty)
-        closing = signs * features.scores(step)
-        length = _line_search(weights, step, gaps, closing, penalty)
-        weights, gaps = weights + length * step, gaps - length * closing
+        gaps_closed = signs * features.scores(step)  # by a full step
+        length = _line_search(weights, step, gaps, gaps_closed, penalty)
+        weights = weights + length * step
+        gaps = gaps - length * gaps_closed
         solved[remaining] = weights
-        going = (-_dot(gradient, step) > 2 * TOLERANCE * objective)[:, 0]
-        if not going.any():
+        goes_on = (-_dot(gradient, step) > 2 * TOLERANCE * objective)[:, 0]
+        if not goes_on.any():
             return solved
-        remaining, weights, gaps, signs = remaining[going], weights[going], gaps[going], signs[going]
+        remaining, weights, gaps, signs = (rows[goes_on] for rows in (remaining, weights, gaps, signs))
     raise ArithmeticError(f"The SVM did not converge at penalty {penalty}. Leave it out of svm.penalties.")
 
 
@@ -103,74 +114,89 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _newton_step(
-    features: Features, signs: Tensor, inside: Tensor, weights: Tensor, gradient: Tensor, penalty: float
+    features: DesignMatrix, signs: Tensor, inside: Tensor, weights: Tensor, gradient: Tensor, penalty: float
 ) -> Tensor:
     step = torch.empty_like(weights)
     exact = features.exact_is_cheaper(inside.sum(dim=1))
     if exact.any():
-        optimum, sound = _exact_optimum(features, signs[exact], inside[exact], penalty)
+        optimum, is_well_posed = _exact_optimum(features, signs[exact], inside[exact], penalty)
         step[exact] = optimum - weights[exact]
-        exact[exact.clone()] = sound
+        exact[exact.clone()] = is_well_posed
     if not exact.all():
         step[~exact] = _conjugate_gradients(features, inside[~exact], gradient[~exact], penalty)
     return step
 
 
 def _exact_optimum(
-    features: Features, signs: Tensor, inside: Tensor, penalty: float
+    features: DesignMatrix, signs: Tensor, inside: Tensor, penalty: float
 ) -> tuple[Tensor, Tensor]:
     """Solve (K + I / 2C)·α = y over the images inside each margin. Also say where that was well posed."""
-    counts, order = inside.sum(dim=1).sort(descending=True)
-    amounts, sound = torch.zeros_like(signs), torch.ones_like(order, dtype=torch.bool)
-    sizes, start = counts.clamp(min=1).tolist(), 0
-    while start < len(order):  # classes of like size go together, padded to the largest
+    counts, largest_first = inside.sum(dim=1).sort(descending=True)
+    sizes = counts.clamp(min=1).tolist()
+    alphas = torch.zeros_like(signs)
+    is_well_posed = torch.ones_like(largest_first, dtype=torch.bool)
+    start = 0
+    while start < len(largest_first):  # classes of like size go together, padded to the largest
         size = sizes[start]
-        group = order[start : start + max(1, features.block // (4 * size * max(size, features.width)))]
-        real, rows = inside[group].float().topk(size, dim=1)
-        system = (features.kernel(rows) * real[:, :, None] * real[:, None, :]).double()
+        classes_at_once = max(1, features.block // (4 * size * max(size, features.width)))
+        classes = largest_first[start : start + classes_at_once]
+        not_padding, rows = inside[classes].float().topk(size, dim=1)
+        system = (features.kernel(rows) * not_padding[:, :, None] * not_padding[:, None, :]).double()
         system.diagonal(dim1=1, dim2=2).add_(1 / (2 * penalty))
-        factor, failed = torch.linalg.cholesky_ex(system)
-        wanted = (signs[group].gather(1, rows) * real).double()[:, :, None]
-        amounts[group[:, None], rows] = torch.cholesky_solve(wanted, factor)[:, :, 0].float()
-        sound[group], start = failed == 0, start + len(group)
-    return features.combine(amounts), sound
+        factor, error_codes = torch.linalg.cholesky_ex(system)
+        right_side = (signs[classes].gather(1, rows) * not_padding).double()[:, :, None]
+        alphas[classes[:, None], rows] = torch.cholesky_solve(right_side, factor)[:, :, 0].float()
+        is_well_posed[classes] = error_codes == 0
+        start += len(classes)
+    return features.combine(alphas), is_well_posed
 
 
-def _conjugate_gradients(features: Features, inside: Tensor, gradient: Tensor, penalty: float) -> Tensor:
+def _conjugate_gradients(features: DesignMatrix, inside: Tensor, gradient: Tensor, penalty: float) -> Tensor:
     """Solve Hessian·step = −gradient roughly. The preconditioner takes the images inside to be typical."""
-    values, vectors = features.spectrum
+    eigenvalues, eigenvectors = features.spectrum
     curvature = 2 * penalty * inside.float()
-    diagonal = 1 + curvature.sum(dim=1, keepdim=True) * values
-    step, residual = torch.zeros_like(gradient), -gradient
-    direction = (residual @ vectors / diagonal) @ vectors.T
-    first = size = _dot(residual, direction)
+    diagonal = 1 + curvature.sum(dim=1, keepdim=True) * eigenvalues
+
+    def precondition(residual: Tensor) -> Tensor:
+        return (residual @ eigenvectors / diagonal) @ eigenvectors.T
+
+    step = torch.zeros_like(gradient)
+    residual = -gradient
+    direction = precondition(residual)
+    error = _dot(residual, direction)
+    good_enough = 0.01 * error
     for _ in range(MAX_PASSES):
-        going = size > 0.01 * first
-        if not going.any():
+        goes_on = error > good_enough
+        if not goes_on.any():
             break
-        image = direction + features.combine(features.scores(direction).mul_(curvature))
-        length = torch.where(going, size / _dot(direction, image), 0)
-        step, residual = step + length * direction, residual - length * image
-        smoothed = (residual @ vectors / diagonal) @ vectors.T
-        before, size = size, _dot(residual, smoothed)
-        direction = smoothed + torch.where(going, size / before, 0) * direction
+        hessian_direction = direction + features.combine(features.scores(direction).mul_(curvature))
+        length = torch.where(goes_on, error / _dot(direction, hessian_direction), 0)
+        step = step + length * direction
+        residual = residual - length * hessian_direction
+        preconditioned = precondition(residual)
+        previous_error = error
+        error = _dot(residual, preconditioned)
+        direction = preconditioned + torch.where(goes_on, error / previous_error, 0) * direction
     return step
 
 
-def _line_search(weights: Tensor, step: Tensor, gaps: Tensor, closing: Tensor, penalty: float) -> Tensor:
+def _line_search(weights: Tensor, step: Tensor, gaps: Tensor, gaps_closed: Tensor, penalty: float) -> Tensor:
     """Find the best length of each step: Newton's method again, on a piecewise quadratic, kept in a bracket."""
-    along, squared = _dot(weights, step), _dot(step, step)
-    length, low, high = torch.ones_like(along), torch.zeros_like(along), torch.full_like(along, torch.inf)
+    weights_along_step = _dot(weights, step)
+    step_squared = _dot(step, step)
+    length = torch.ones_like(step_squared)
+    low = torch.zeros_like(length)
+    high = torch.full_like(length, torch.inf)
     for _ in range(20):
-        slack = (gaps - length * closing).clamp_(min=0)
-        slope = along + length * squared - 2 * penalty * _dot(slack, closing)
-        bend = squared + 2 * penalty * _dot(slack.sign_() * closing, closing)
-        low, high = torch.where(slope < 0, length, low), torch.where(slope > 0, length, high)
-        guess = (length - slope / bend).nan_to_num(1.0)
-        before, length = (
-            length,
-            torch.where((guess >= low) & (guess <= high), guess, (low + high.clamp(max=4)) / 2),
-        )
-        if ((length - before).abs() <= 0.01 * length).all():
+        slack = (gaps - length * gaps_closed).clamp_(min=0)
+        slope = weights_along_step + length * step_squared - 2 * penalty * _dot(slack, gaps_closed)
+        curvature = step_squared + 2 * penalty * _dot(slack.sign_() * gaps_closed, gaps_closed)
+        low = torch.where(slope < 0, length, low)
+        high = torch.where(slope > 0, length, high)
+        guess = (length - slope / curvature).nan_to_num(1.0)
+        midpoint = (low + high.clamp(max=4)) / 2
+        previous_length = length
+        length = torch.where((guess >= low) & (guess <= high), guess, midpoint)
+        if ((length - previous_length).abs() <= 0.01 * length).all():
             break
     return length

@@ -8,28 +8,29 @@ import pandas as pd
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from storage.collection.readers.folders import list_images
-from storage.collection.readers.reading import Reading
-from storage.collection.readers.sheets import only_pictures, plain
+from storage.collection.readers.sheets import header_key, only_pictures
+from storage.collection.readers.table import Annotations
 from storage.fs.paths import StoragePath
 
-CATALOG = "mlcatalognumber"
+CATALOG_HEADER = "mlcatalognumber"
 
 
-def read_export(sheet: pd.DataFrame, place: StoragePath, source: Source) -> Reading:
+def read_export(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annotations:
     """Keep the photographs, and find each one's file under the images' root."""
-    headers = {plain(header): header for header in sheet.columns}
+    headers = {header_key(header): header for header in sheet.columns}
 
-    def first(role: str, *usual: str) -> list[str]:
+    def columns_for(role: str, *usual: str) -> list[str]:
         named = getattr(source.columns, role)
-        if named and named != "none" and plain(named) not in headers:
-            raise BadInput(f"{place} has no column {named!r}, which collection.columns.{role} names.")
-        return [headers[name] for name in ([plain(named)] if named else usual) if name in headers]
+        if named and named != "none" and header_key(named) not in headers:
+            raise BadInput(f"{path} has no column {named!r}, which collection.columns.{role} names.")
+        wanted = (header_key(named),) if named else usual
+        return [headers[name] for name in wanted if name in headers]
 
-    numbers = first("image", CATALOG)
-    labels = first("label", "parentspecies", "commonname", "scientificname", "species")
-    groups = first("group", "recordist")
+    numbers = columns_for("image", CATALOG_HEADER)
+    labels = columns_for("label", "parentspecies", "commonname", "scientificname", "species")
+    groups = columns_for("group", "recordist")
     if not (numbers and labels):
-        raise BadInput(f"{place} is not a Macaulay Library export: it needs ML Catalog Number and a species.")
+        raise BadInput(f"{path} is not a Macaulay Library export: it needs ML Catalog Number and a species.")
     notes: tuple[str, ...] = ()
     if "format" in headers:
         pictures, notes = only_pictures(sheet[headers["format"]], {"photo"})
@@ -37,16 +38,18 @@ def read_export(sheet: pd.DataFrame, place: StoragePath, source: Source) -> Read
     label = sheet[labels[0]].str.strip()
     for fallback in labels[1:]:
         label = label.where(label != "", sheet[fallback].str.strip())
-    root = StoragePath(source.images_root) if source.images_root else place.parent
-    files = {_number(posixpath.basename(name)): name for name in reversed(list_images(root))}
-    images = [files.get(number, f"{number}.jpg") for number in map(_number, sheet[numbers[0]])]
-    table = pd.DataFrame({"image": images, "label": label, "group": sheet[groups[0]] if groups else ""})
-    columns = {"image": numbers[0], "label": ", else ".join(labels)} | (
-        {"group": groups[0]} if groups else {}
-    )
-    return Reading(table, root, "a Macaulay Library export", columns, notes)
+    root = StoragePath(source.images_root) if source.images_root else path.parent
+    files = {_catalog_number(posixpath.basename(name)): name for name in reversed(list_images(root))}
+    images = [files.get(number, f"{number}.jpg") for number in map(_catalog_number, sheet[numbers[0]])]
+    table = pd.DataFrame({"image": images, "label": label})
+    columns = {"image": numbers[0], "label": ", else ".join(labels)}
+    if groups:
+        table["group"] = sheet[groups[0]]
+        columns["group"] = groups[0]
+    return Annotations(table, root, "a Macaulay Library export", columns, notes)
 
 
-def _number(name: str) -> str:
+def _catalog_number(name: str) -> str:
+    """Take the number from `ML123.jpg` or `123`, but not from a spreadsheet's `1.23E+8`."""
     match = re.match(r"(?i)\s*(?:ML)?(\d+)(?!\w|[.,]\d+E)", name)
     return match[1] if match else name

@@ -13,16 +13,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from search_spaces.errors import BadInput
-from storage.collection.readers.reading import check_rows, read_within_limit
+from storage.collection.readers.table import check_row_limit, read_within_limit
 from storage.fs.paths import StoragePath, decode_text
 
 DELIMITERS = ",;\t|"
 TITLE_ROWS = 50
 # Scores a row by how many of the wanted headers it has.
-HeaderTest = Callable[[Iterable[str]], int]
+HeaderScore = Callable[[Iterable[str]], int]
 
 
-def plain(header: str) -> str:
+def header_key(header: str) -> str:
     """Reduce a header to what stays the same however it is typed."""
     return re.sub(r"[\W_]", "", header.lower())
 
@@ -30,37 +30,40 @@ def plain(header: str) -> str:
 def only_pictures(kinds: pd.Series, wanted: set[str]) -> tuple[pd.Series, tuple[str, ...]]:
     """Mark the rows whose kind of media is wanted, and say what else there was."""
     kinds = kinds.str.strip()
-    pictures = kinds.isin([kind for kind in kinds.unique() if plain(kind) in wanted])
+    pictures = kinds.isin([kind for kind in kinds.unique() if header_key(kind) in wanted])
     others = kinds[~pictures & (kinds != "")].value_counts()
-    return pictures, tuple(
-        f"Rows of the format {name!r} are left out: {count:,}." for name, count in others.items()
-    )
+    notes = tuple(f"Rows of the format {name!r} are left out: {count:,}." for name, count in others.items())
+    return pictures, notes
 
 
-def as_text(value: Any) -> str:
+def cell_text(value: Any) -> str:
     """Write a cell as its owner saw it: 7 for a whole number stored as 7.0, nothing for an empty one."""
-    if value is None or value != value:
+    is_nan = value != value
+    if value is None or is_nan:
         return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
 
 
-def read_sheet(place: StoragePath, is_header: HeaderTest) -> pd.DataFrame:
+def read_sheet(path: StoragePath, header_score: HeaderScore) -> pd.DataFrame:
     """Read a CSV, TSV, Parquet, JSON Lines or xlsx file, from its header row on."""
-    suffix = place.name.rpartition(".")[2].lower()
     try:
-        if suffix in ("parquet", "pq"):
-            return _parquet(place)
-        if suffix in ("jsonl", "ndjson"):
-            return _json_lines(place)
-        return _workbook(place, is_header) if suffix == "xlsx" else _delimited(place, is_header)
+        if path.ending in ("parquet", "pq"):
+            return _parquet(path)
+        if path.ending in ("jsonl", "ndjson"):
+            return _json_lines(path)
+        if path.ending == "xlsx":
+            return _workbook(path, header_score)
+        return _delimited(path, header_score)
     except (ValueError, KeyError, csv.Error, zipfile.BadZipFile, pa.ArrowException) as error:
-        raise BadInput(f"{place} cannot be read as a table: {str(error).strip()}") from None
+        raise BadInput(f"{path} cannot be read as a table: {str(error).strip()}") from None
 
 
-def _parquet(place: StoragePath) -> pd.DataFrame:
-    with place.open() as file:
+def _parquet(path: StoragePath) -> pd.DataFrame:
+    with path.open() as file:
         parquet = pq.ParquetFile(file)
-        check_rows(parquet.metadata.num_rows, place)
+        check_row_limit(parquet.metadata.num_rows, path)
         flat = [field.name for field in parquet.schema_arrow if not pa.types.is_nested(field.type)]
         table = parquet.read(flat)
     texts = {
@@ -69,50 +72,51 @@ def _parquet(place: StoragePath) -> pd.DataFrame:
     return pa.table(texts).to_pandas()
 
 
-def _json_lines(place: StoragePath) -> pd.DataFrame:
+def _json_lines(path: StoragePath) -> pd.DataFrame:
     rows = []
-    for number, line in enumerate(
-        io.StringIO(decode_text(read_within_limit(place, header=0), place), newline=None), 1
-    ):
+    text = decode_text(read_within_limit(path, header=0), path)
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         try:
             row = json.loads(line) if line.strip() else {}
-            rows.append({key: as_text(value) for key, value in row.items()})
+            rows.append({key: cell_text(value) for key, value in row.items()})
         except (ValueError, AttributeError):
-            raise BadInput(f"{place}, line {number}: each line must be one JSON object.") from None
+            raise BadInput(f"{path}, line {number}: each line must be one JSON object.") from None
     return pd.DataFrame(rows).fillna("")
 
 
-def _workbook(place: StoragePath, is_header: HeaderTest) -> pd.DataFrame:
+def _workbook(path: StoragePath, header_score: HeaderScore) -> pd.DataFrame:
     sheets = pd.read_excel(
-        io.BytesIO(place.read()), sheet_name=None, header=None, dtype=object, na_filter=False
+        io.BytesIO(path.read()), sheet_name=None, header=None, dtype=object, na_filter=False
     )
     tables = {}
     for name, sheet in sheets.items():
-        if len(cells := sheet.map(as_text)):
-            start = _header_row(cells.head(TITLE_ROWS).to_numpy().tolist(), is_header)
+        cells = sheet.map(cell_text)
+        if len(cells):
+            start = _header_row(cells.head(TITLE_ROWS).to_numpy().tolist(), header_score)
             tables[name] = _under_header(cells.iloc[start:])
-    usable = [name for name, table in tables.items() if is_header(table.columns) >= 2] or list(tables)[:1]
+    usable = [name for name, table in tables.items() if header_score(table.columns) >= 2] or list(tables)[:1]
     if len(usable) != 1:
-        raise BadInput(
-            f"{place} needs one sheet of images, and has: {', '.join(usable) or 'none'}. Keep one."
-        )
+        raise BadInput(f"{path} needs one sheet of images, and has: {', '.join(usable) or 'none'}. Keep one.")
     return tables[usable[0]]
 
 
-def _header_row(rows: list[list[str]], is_header: HeaderTest) -> int:
+def _header_row(rows: list[list[str]], header_score: HeaderScore) -> int:
     """Find the header under any title: the first row with the most wanted names, else the widest."""
-    return max(
-        range(len(rows)),
-        key=lambda n: (min(2, is_header(rows[n])), is_header(rows[n]) or sum(map(bool, rows[n]))),
-    )
+
+    def likeness(row: list[str]) -> tuple[int, int]:
+        score = header_score(row)
+        filled_cells = sum(1 for cell in row if cell)
+        return (score, 0) if score else (0, filled_cells)
+
+    return rows.index(max(rows, key=likeness))
 
 
-def _delimited(place: StoragePath, is_header: HeaderTest) -> pd.DataFrame:
-    text = decode_text(read_within_limit(place), place)
+def _delimited(path: StoragePath, header_score: HeaderScore) -> pd.DataFrame:
+    text = decode_text(read_within_limit(path), path)
     if "\0" in text:
-        raise BadInput(f"{place} is not UTF-8 text. Save it as CSV in UTF-8.")
+        raise BadInput(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.")
     lines = re.split(r"\r\n|\r|\n", text, maxsplit=TITLE_ROWS)
-    start = _header_row([re.split(f"[{DELIMITERS}]", line) for line in lines[:TITLE_ROWS]], is_header)
+    start = _header_row([re.split(f"[{DELIMITERS}]", line) for line in lines[:TITLE_ROWS]], header_score)
     header = lines[start]
     if not header.strip():
         return pd.DataFrame()

@@ -1,0 +1,85 @@
+"""A grid point's cells, taken together over its seeds."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from orchestrator.analysis.cell_results import CellResult
+from orchestrator.analysis.intervals import Bootstrap, Estimate, SeedSpread
+from search_spaces.config.keys import without_sections
+from search_spaces.trials import dotted_settings
+
+
+class SeedAggregate:
+    """One grid point, over the seeds that have a model."""
+
+    def __init__(self, runs: list[CellResult], bootstrap: Bootstrap) -> None:
+        self.runs = runs
+        self.first = runs[0]
+        self.subset = self.first.subset
+        self.settings = self.first.cell.settings
+        self.point = self.first.cell.point
+        self.name = self.first.cell.point_name
+        self.method = self.settings.method_info
+        # Sampling is in the trial's spec only where it makes a difference.
+        self.sampling = self.first.trial.spec.training.sampling
+        self._bootstrap = bootstrap
+        self._estimates: dict[tuple[str, int | None], Estimate | None] = {}
+
+    def with_remedy(self, remedy: str) -> "SeedAggregate":
+        return SeedAggregate([run.with_remedy(remedy) for run in self.runs], self._bootstrap)
+
+    def estimate(self, metric: str, head_classes: int | None = None) -> Estimate | None:
+        """Estimate a metric, or return nothing if it covers no test image."""
+        if (metric, head_classes) not in self._estimates:
+            self._estimates[metric, head_classes] = self._compute_estimate(metric, head_classes)
+        return self._estimates[metric, head_classes]
+
+    def _compute_estimate(self, metric: str, head_classes: int | None) -> Estimate | None:
+        weights = self.first.outcomes(metric, head_classes).weights
+        if not weights.any():
+            return None
+        correct_by_seed = {run.cell.seed: run.outcomes(metric, head_classes).correct for run in self.runs}
+        return self._bootstrap.accuracy(self.first.test_rows, correct_by_seed, weights)
+
+    def error(self, metric: str = "accuracy", head_classes: int | None = None) -> Estimate | None:
+        """Estimate 100 less a metric."""
+        estimate = self.estimate(metric, head_classes)
+        return 100 - estimate if estimate else None
+
+    def mean(self, metric: str = "accuracy", head_classes: int | None = None) -> float:
+        """Return a metric's mean over seeds; NaN if it covers no test image."""
+        estimate = self.estimate(metric, head_classes)
+        return estimate.value if estimate else math.nan
+
+    @property
+    def accuracy(self) -> Estimate:
+        estimate = self.estimate("accuracy")
+        assert estimate, "a cell without test images is short"
+        return estimate
+
+    def spread(self, metric: str) -> SeedSpread | None:
+        values = [run.metric(metric) for run in self.runs]
+        return SeedSpread.of([value for value in values if value is not None])
+
+    @cached_property
+    def accuracy_by_rank(self) -> np.ndarray:
+        """Each class's mean accuracy, from the most common class to the rarest."""
+        by_label = np.mean([run.class_accuracies() for run in self.runs], axis=0)
+        return by_label[np.argsort(self.first.ranks)]
+
+    @cached_property
+    def val_accuracy(self) -> float:
+        return float(np.mean([run.val_accuracy or 0 for run in self.runs]))
+
+    @property
+    def best_run(self) -> CellResult:
+        """The seed that did best on validation."""
+        return max(self.runs, key=lambda run: run.val_accuracy or 0)
+
+    def settings_without(self, *sections: str) -> dict[str, Any]:
+        """List the settings outside some sections. A searched one reads `searched`, whatever won."""
+        settings = dotted_settings(self.settings) | dict.fromkeys(self.first.cell.searched, "searched")
+        return without_sections(settings, [*sections, "training.workers"])

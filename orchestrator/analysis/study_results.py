@@ -1,0 +1,55 @@
+"""A study's results, read from the workspace alone."""
+
+from collections import defaultdict
+from functools import cached_property
+
+from orchestrator.analysis.aggregates import SeedAggregate
+from orchestrator.analysis.cell_results import read_cell_results
+from orchestrator.analysis.intervals import Bootstrap
+from orchestrator.analysis.recipes import RecipeGroup, group_by_recipe
+from orchestrator.planning.recorded import recorded_plan
+from orchestrator.planning.state import StudyState
+from search_spaces.config.study import Study
+
+
+class StudyResults:
+    """All that the report, `export` and `results()` draw on."""
+
+    def __init__(self, state: StudyState) -> None:
+        self.state = state
+        self.plan = state.plan
+        self.study = state.plan.study
+        self.collection = state.plan.collection
+        self.cells = read_cell_results(state)
+
+    @cached_property
+    def bootstrap(self) -> Bootstrap:
+        return Bootstrap(self.collection.table)
+
+    @cached_property
+    def points(self) -> list[SeedAggregate]:
+        """The grid points that have a model at any seed."""
+        runs_by_point = defaultdict(list)
+        for run in self.cells:
+            if run.has_model:
+                runs_by_point[id(run.cell.point)].append(run)
+        return [SeedAggregate(runs, self.bootstrap) for runs in runs_by_point.values()]
+
+    @cached_property
+    def recipes(self) -> list[RecipeGroup]:
+        return group_by_recipe(self.points)
+
+    @cached_property
+    def featured(self) -> SeedAggregate | None:
+        """The model that one would use: of those with the most classes and images, the best on validation."""
+
+        def merit(point: SeedAggregate) -> tuple[int, int, bool, float]:
+            subset = point.subset
+            return subset.classes, subset.train_images, not subset.validates_on_head, point.val_accuracy
+
+        return max(self.points, key=merit, default=None)
+
+
+def read_results(study: Study) -> StudyResults:
+    """Read what has been run of a study. Neither the photographs nor the collection need still be there."""
+    return StudyResults(StudyState(recorded_plan(study)))

@@ -1,0 +1,314 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and mistakes come at once."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from orchestrator.cli.options import (
+    AnnotationsOnlyFlag,
+    CollectionArgument,
+    CollectionOverrides,
+    JsonFlag,
+    ModelArgument,
+    StudyArgument,
+    StudyOverrides,
+    VerboseFlag,
+    WorkspaceOption,
+)
+
+app = typer.Typer(
+    help="Measure what the long tail of an image collection costs, and what to do about it.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+Template = StrEnum("Template", {"tails": "tails", "large_batch": "large-batch"})
+Preset = StrEnum("Preset", ["cpu"])
+Device = StrEnum("Device", ["auto", "gpu", "cpu"])
+
+if TYPE_CHECKING:
+    from search_spaces.config.study import Study
+
+
+def _load_study(path: str, workspace: str | None, overrides: list[str] | None) -> "Study":
+    """Check the study file, before a command imports anything slow."""
+    from orchestrator.planning.loading import load_study
+
+    return load_study(path, workspace, overrides)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"longtail {version('longtail-sweep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Show the release.")] = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    workspace: Annotated[str, Option(metavar="URL", help="Where it all goes.")] = "runs/demo",
+    verbose: VerboseFlag = False,
+) -> None:
+    """Run a small real study on handwritten digits."""
+    from orchestrator.cli.demo import write_demo
+
+    run(write_demo(workspace), workspace)
+
+
+@app.command()
+def init(
+    collection: CollectionArgument,
+    output: Annotated[
+        str, Option("--output", "-o", metavar="STUDY", help="The file to write.")
+    ] = "study.yaml",
+    template: Annotated[Template | None, Option(help="A published study, at its real sizes.")] = None,
+    preset: Annotated[Preset | None, Option(help="ResNet-18 and a short recipe, for a laptop.")] = None,
+    overrides: CollectionOverrides = None,
+    annotations_only: AnnotationsOnlyFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Write a study that a collection can fill."""
+    from orchestrator.cli.init import write_study
+
+    write_study(collection, output, template, preset == Preset.cpu, overrides or [], annotations_only)
+
+
+@app.command()
+def check(
+    collection: CollectionArgument,
+    overrides: CollectionOverrides = None,
+    annotations_only: AnnotationsOnlyFlag = False,
+    as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Say how a collection reads, and which images are unusable."""
+    from orchestrator.cli.check import check_collection
+
+    check_collection(collection, overrides or [], annotations_only, as_json)
+
+
+@app.command()
+def split(
+    collection: CollectionArgument,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The CSV file to write.")],
+    test: Annotated[int | None, Option(help="Test images per class.  [default: 30]")] = None,
+    val: Annotated[int | None, Option(help="Validation images per class.  [default: 10]")] = None,
+    max_share: Annotated[
+        float | None, Option(help="Largest share of groups to hold out.  [default: 0.5]")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Breaks ties.  [default: 0]")] = None,
+    scope: Annotated[
+        str | None, Option(metavar="class|collection", help="Where a group keeps to one side.")
+    ] = None,
+    holdout: Annotated[
+        str | None, Option(metavar="smallest|random", help="Which groups are held out.")
+    ] = None,
+    source: Annotated[
+        str | None, Option(metavar="drawn|given", help="given uses the collection's own.")
+    ] = None,
+    keep_unused: Annotated[
+        bool, Option("--keep-unused", help="Keep all of a held-out group's images.")
+    ] = False,
+    extend: Annotated[str | None, Option(metavar="FILE", help="An earlier split to keep.")] = None,
+    overrides: CollectionOverrides = None,
+    annotations_only: AnnotationsOnlyFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Write a split in which no group is on two sides."""
+    from orchestrator.cli.split import write_split
+
+    flags = {
+        "split.test": test,
+        "split.val": val,
+        "split.max_share": max_share,
+        "split.seed": seed,
+        "split.scope": scope,
+        "split.holdout": holdout,
+        "split.source": source,
+        "split.keep_unused": keep_unused,
+        "split.extend": extend,
+    }
+    write_split(collection, output, flags, overrides or [], annotations_only)
+
+
+@app.command()
+def plan(
+    study: StudyArgument,
+    workspace: WorkspaceOption = None,
+    overrides: StudyOverrides = None,
+    annotations_only: AnnotationsOnlyFlag = False,
+    as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """List a study's cells, what is done and what it will cost."""
+    loaded = _load_study(study, workspace, overrides)
+    from orchestrator.cli.plan import show_plan
+
+    show_plan(loaded, annotations_only, as_json)
+
+
+@app.command()
+def run(
+    study: StudyArgument,
+    workspace: WorkspaceOption = None,
+    overrides: StudyOverrides = None,
+    only: Annotated[
+        list[str] | None, Option(metavar="EXPERIMENT", help="Run just this experiment. It can be repeated.")
+    ] = None,
+    in_process: Annotated[
+        bool, Option("--in-process", help="Run the trials one after another, without Ray.")
+    ] = False,
+    address: Annotated[str | None, Option(metavar="RAY", help="A cluster's host:port, or auto.")] = None,
+    max_hours: Annotated[
+        float | None, Option(min=0, help="Then stop at a checkpoint, report, and exit 3.")
+    ] = None,
+    max_gpus: Annotated[int | None, Option(min=0, help="Use at most this many GPUs at once.")] = None,
+    trials_per_gpu: Annotated[int, Option(min=1, max=16, help="Let small trials share a GPU.")] = 1,
+    device: Annotated[
+        Device, Option(help="gpu waits for GPUs even if none is known to be coming.")
+    ] = Device.auto,
+    cuda_graphs: Annotated[
+        bool,
+        Option("--cuda-graphs", help="Replay one-GPU steps as CUDA graphs. Check with `make gpu` first."),
+    ] = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Run what is missing, then write the report."""
+    loaded = _load_study(study, workspace, overrides)
+    from orchestrator.cli.outcome import show_outcome
+    from orchestrator.execution.capacity import ResourceLimits
+    from orchestrator.execution.runner import RunOptions
+    from orchestrator.workflows.run import run_study
+
+    limits = ResourceLimits(
+        max_gpus=max_gpus, trials_per_gpu=trials_per_gpu, device=device.value, cuda_graphs=cuda_graphs
+    )
+    options = RunOptions(
+        in_process=in_process, address=address, only=tuple(only or ()), max_hours=max_hours, limits=limits
+    )
+    outcome = run_study(loaded, options)
+    show_outcome(outcome)
+    raise typer.Exit(outcome.exit_status)
+
+
+@app.command()
+def status(
+    study: StudyArgument,
+    workspace: WorkspaceOption = None,
+    overrides: StudyOverrides = None,
+    as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Show progress, also while a run goes on."""
+    from orchestrator.cli.status import show_status
+
+    show_status(_load_study(study, workspace, overrides), as_json)
+
+
+@app.command()
+def report(
+    study: StudyArgument,
+    workspace: WorkspaceOption = None,
+    overrides: StudyOverrides = None,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Rebuild the report from whatever has finished."""
+    loaded = _load_study(study, workspace, overrides)
+    from orchestrator.cli.outcome import show_outcome
+    from orchestrator.workflows.report import report_study
+
+    show_outcome(report_study(loaded))
+
+
+@app.command()
+def ui(
+    study: StudyArgument,
+    workspace: WorkspaceOption = None,
+    overrides: StudyOverrides = None,
+    port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Serve the MLflow UI for a study."""
+    loaded = _load_study(study, workspace, overrides)
+    from orchestrator.cli.ui import serve_ui
+
+    serve_ui(loaded, port)
+
+
+@app.command()
+def evaluate(
+    model: ModelArgument,
+    collection: CollectionArgument,
+    resize: Annotated[int | None, Option(min=8, help="Resize the shorter side to this.")] = None,
+    crop: Annotated[int | None, Option(min=8, help="Then take a centre crop of this side.")] = None,
+    part: Annotated[
+        str | None, Option(metavar="train|val|test|all", help="By default test, else val, else all.")
+    ] = None,
+    overrides: CollectionOverrides = None,
+    as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Measure a model's top-1 and top-5 error."""
+    from orchestrator.planning.loading import load_options
+
+    source = load_options(collection, overrides).collection
+    from orchestrator.cli.evaluate import show_evaluation
+    from orchestrator.workflows.evaluate import evaluate_model
+
+    show_evaluation(evaluate_model(model, source, resize, crop, part), as_json)
+
+
+@app.command()
+def export(
+    study: StudyArgument,
+    trial: Annotated[
+        str, Argument(metavar="TRIAL", help="A trial's id, or an experiment: its best cell on validation.")
+    ],
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    remedy: Annotated[
+        str | None, Option(metavar="R", help="Fold in this remedy; by default the cell's own.")
+    ] = None,
+    register: Annotated[
+        str | None, Option(metavar="NAME", help="Also put it in MLflow's model registry.")
+    ] = None,
+    workspace: WorkspaceOption = None,
+    overrides: StudyOverrides = None,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Write a model folder that stands alone."""
+    loaded = _load_study(study, workspace, overrides)
+    from orchestrator.cli.export import export_and_show
+
+    export_and_show(loaded, trial, output, remedy, register)
+
+
+@app.command()
+def predict(
+    model: ModelArgument,
+    images: Annotated[
+        list[str], Argument(metavar="IMAGE_OR_FOLDER...", help="Images, folders or annotation files.")
+    ],
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="The CSV file to write.")
+    ] = None,
+    top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 3,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Classify images, with probabilities."""
+    from orchestrator.workflows.predict import write_predictions
+
+    write_predictions(model, images, output, top)

@@ -1,0 +1,113 @@
+"""`longtail check`: how a collection reads, its shape, and what is wrong with it."""
+
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.planning.cautions import describe_leak
+from orchestrator.planning.collection import read_collection
+from orchestrator.planning.loading import load_options
+from orchestrator.terminal import show, show_table
+from search_spaces.config.study import Split
+from search_spaces.errors import BadInput
+from search_spaces.splits.split import split_collection
+from search_spaces.templates.sizes import largest_splits
+from storage.collection.loading import Collection
+
+log = logging.getLogger("longtail.check")
+
+MOST_BARS = 12
+LONGEST_BAR = 40
+LONGEST_LABEL = 40
+
+
+def check_collection(path: str, overrides: Sequence[str], annotations_only: bool, as_json: bool) -> None:
+    """Read a collection, and print what was found."""
+    settings = load_options(path, overrides)
+    collection = read_collection(settings, annotations_only)
+    for note in collection.notes:
+        log.warning("Note: %s", note)
+    if as_json:
+        show(json.dumps(_summary(collection)))
+        return
+    _show_reading(collection, annotations_only)
+    _show_class_sizes(collection.table)
+    if "split" in collection.table:
+        _show_own_split(collection.table, settings.split)
+    classes = collection.table["label"].nunique()
+    for size, filled in largest_splits(collection.table, replace(settings.split, source="drawn")).items():
+        show(
+            f"Largest split that {filled:,} of {classes:,} classes can fill: test {size.test}, val {size.val}."
+        )
+    _show_excluded(collection.excluded)
+
+
+def _group_sizes(table: pd.DataFrame) -> pd.Series:
+    return table["group"][table["group"] != ""].value_counts()
+
+
+def _summary(collection: Collection) -> dict[str, Any]:
+    return {
+        "images": len(collection.table),
+        "classes": int(collection.table["label"].nunique()),
+        "groups": len(_group_sizes(collection.table)),
+        "excluded": collection.excluded.to_dict("records"),
+        "read_as": collection.read_as,
+        "columns": collection.columns,
+        "images_root": str(collection.root),
+    }
+
+
+def _show_reading(collection: Collection, annotations_only: bool) -> None:
+    table = collection.table
+    groups = _group_sizes(table)
+    columns = "".join(f"; {role}: {column}" for role, column in collection.columns.items())
+    show(f"Read as {collection.read_as}{columns}. Images are under {collection.root}")
+    unopened = " No image was opened." if annotations_only else ""
+    show(
+        f"{len(table):,} usable images, {table['label'].nunique():,} classes, {len(groups):,} groups.{unopened}"
+    )
+    if len(groups):
+        ungrouped = len(table) - groups.sum()
+        show(
+            f"Images per group: median {groups.median():g}, most {groups.max():,}; {ungrouped:,} images have none."
+        )
+    else:
+        show("Without groups, a split cannot keep one photographer or site to one side.")
+
+
+def _show_class_sizes(table: pd.DataFrame) -> None:
+    """Draw a bar for each class, or for a few at ranks that are evenly spaced on a log scale."""
+    sizes = table["label"].value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    ranks = list(range(1, len(sizes) + 1))
+    if len(ranks) > MOST_BARS:
+        ranks = sorted({round(rank) for rank in np.geomspace(1, len(sizes), MOST_BARS)})
+    rows = []
+    for rank in ranks:
+        images = int(sizes.iloc[rank - 1])
+        bar = "#" * max(1, round(LONGEST_BAR * images / sizes.iloc[0]))
+        rows.append((rank, sizes.index[rank - 1][:LONGEST_LABEL], images, bar))
+    show()
+    show_table(["rank", "class", "images", ""], rows)
+    show()
+
+
+def _show_own_split(table: pd.DataFrame, split: Split) -> None:
+    counts = table["split"].str.lower().value_counts()
+    parts = ", ".join(f"{count:,} {part or 'blank'}" for part, count in counts.items())
+    show(f"Its own split: {parts}.")
+    if (table["group"] != "").any():
+        with suppress(BadInput):  # it need not be a usable one
+            show(describe_leak(split_collection(table, replace(split, source="given", val=0))))
+
+
+def _show_excluded(excluded: pd.DataFrame) -> None:
+    show(f"\n{len(excluded):,} excluded" + (":" if len(excluded) else "."))
+    for image, reason in excluded.itertuples(index=False):
+        show(f"  {image}: {reason}")

@@ -1,0 +1,29 @@
+"""Running a command, and turning what a user can put right into a message and an exit status."""
+
+import sys
+
+from orchestrator.cli.app import app
+from search_spaces.errors import BadInput
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+
+
+def main() -> None:
+    """Run the command that the arguments name."""
+    try:
+        app(prog_name="longtail")
+    except (BadInput, OSError) as error:
+        from orchestrator.terminal import printable
+        from storage.fs.paths import StorageFailedDuringRun, redact
+
+        print(printable(f"Error: {redact(str(error))}"), file=sys.stderr)
+        sys.exit(EXIT_FAILED if isinstance(error, StorageFailedDuringRun) else EXIT_BAD_INPUT)
+    except SystemExit as ending:
+        if ending.code == EXIT_INTERRUPTED:
+            print(
+                "Interrupted. What had finished is kept, and the same command goes on from there.",
+                file=sys.stderr,
+            )
+        raise

@@ -1,0 +1,20 @@
+"""`longtail export`: what was exported, and where."""
+
+from orchestrator.terminal import show
+from orchestrator.workflows.export import export_model, register_export
+from search_spaces.config.study import Study
+
+
+def export_and_show(
+    study: Study, trial: str, output: str, remedy: str | None, register_as: str | None
+) -> None:
+    """Export a model, and register it if asked to."""
+    export = export_model(study, trial, output, remedy)
+    run = export.run
+    show(
+        f"Exported {run.cell.experiment} (trial {run.trial.id}, remedy {run.remedy}, test accuracy "
+        f"{run.metric('accuracy'):.1f}%) to {output}"
+    )
+    if register_as:
+        version, tracking = register_export(export, register_as)
+        show(f"Registered as models:/{register_as}/{version} at {tracking}")

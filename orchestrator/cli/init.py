@@ -1,0 +1,86 @@
+"""`longtail init`: a commented study for a collection."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from orchestrator.planning.collection import read_collection
+from orchestrator.planning.loading import load_options
+from orchestrator.rendering import render
+from orchestrator.terminal import show
+from orchestrator.workflows.study_text import collection_keys, path_as_written
+from search_spaces.config.study import Split
+from search_spaces.config.study_file import parse_overrides
+from search_spaces.errors import BadInput
+from search_spaces.templates.sizes import choose_split, scale_design
+from storage.collection.loading import Collection
+from storage.fs.paths import StoragePath, resolve_path
+
+log = logging.getLogger("longtail.init")
+
+TEMPLATE_SPLITS: dict[str | None, dict[str, Any]] = {"tails": {"max_share": 1.0}, "large-batch": {"val": 0}}
+
+
+def write_study(
+    path: str,
+    output: str,
+    template: str | None,
+    for_cpu: bool,
+    overrides: Sequence[str],
+    annotations_only: bool,
+) -> None:
+    """Write a bundled study, or the paper's design scaled to what the collection can fill."""
+    file = StoragePath(resolve_path(output))
+    if file.exists():
+        raise BadInput(f"{output} exists already, and is left as it is. Name another file with -o.")
+    settings = load_options(path, overrides)
+    collection = read_collection(settings, annotations_only or template is not None)
+    user_keys = parse_overrides(overrides)
+    suggested = _suggested_split_keys(collection, template)
+    split = replace(
+        settings.split, **{key: value for key, value in suggested.items() if f"split.{key}" not in user_keys}
+    )
+    design = None
+    if template is None:
+        index = choose_split(
+            collection.table, split, size_is_fixed="split.test" in user_keys or "split.val" in user_keys
+        )
+        split = index.split
+        design = scale_design(index, for_cpu)
+    text = render(
+        f"{template or 'scaled'}.yaml.j2",
+        design=design,
+        file=file.name,
+        collection=collection_keys(settings.collection, file),
+        split=_split_keys(split, file),
+        sites=collection.groups_are_sites,
+        cpu=for_cpu,
+    )
+    file.write(text)
+    for note in collection.notes:
+        log.warning("Note: %s", note)
+    if collection.groups_are_sites:
+        log.info(
+            "The groups look like camera sites: each stays on one side for all classes, and whole frames are scored."
+        )
+    show(f"Wrote {output}. Next: longtail plan {output}")
+
+
+def _suggested_split_keys(collection: Collection, template: str | None) -> dict[str, Any]:
+    keys = dict(TEMPLATE_SPLITS.get(template, {}))
+    if collection.groups_are_sites:
+        keys["scope"] = "collection"
+    if template == "large-batch" and "split" in collection.table:
+        keys["source"] = "given"
+    return keys
+
+
+def _split_keys(split: Split, study_file: StoragePath) -> dict[str, Any]:
+    defaults = asdict(Split(source="drawn"))
+    keys = {
+        key: value for key, value in asdict(split).items() if value != defaults[key] or key in ("test", "val")
+    }
+    if split.extend:
+        keys["extend"] = path_as_written(split.extend, study_file)
+    return keys

@@ -1,0 +1,42 @@
+"""The arguments and options that several commands share."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+
+def _set_up_logging(context: typer.Context, verbose: bool) -> None:
+    from orchestrator.logs import log_to_terminal
+
+    # The flag may stand before the command's name or after it.
+    context.meta["verbose"] = verbose or context.meta.get("verbose", False)
+    log_to_terminal(context.meta["verbose"])
+
+
+StudyArgument = Annotated[str, Argument(metavar="STUDY", help="A study file.")]
+CollectionArgument = Annotated[
+    str, Argument(metavar="COLLECTION", help="A folder, an annotation file or a URL.")
+]
+ModelArgument = Annotated[
+    str, Argument(metavar="MODEL", help="A model folder, or the name of a pretrained timm model.")
+]
+WorkspaceOption = Annotated[
+    str | None, Option(metavar="URL", help="Use this workspace in place of the study's.")
+]
+StudyOverrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a study key, such as training.lr=0.01.")
+]
+CollectionOverrides = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Set a collection or split key, such as collection.columns.group=site.",
+    ),
+]
+AnnotationsOnlyFlag = Annotated[bool, Option("--annotations-only", help="Open no image.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
+VerboseFlag = Annotated[
+    bool, Option("--verbose", "-v", callback=_set_up_logging, help="Show the detailed log on standard error.")
+]

@@ -1,0 +1,70 @@
+"""`longtail plan`: cells, shared trials and costs."""
+
+import json
+import logging
+from collections import Counter
+from dataclasses import asdict
+
+from orchestrator.cli.status import show_reasons
+from orchestrator.planning.costs import Costs, estimate_costs
+from orchestrator.planning.plan import make_plan
+from orchestrator.planning.state import StudyState
+from orchestrator.terminal import format_duration, show, show_table
+from search_spaces.config.study import Study
+from search_spaces.errors import BadInput
+from search_spaces.wording import counted
+from storage.workspace.records import RunRecord
+
+log = logging.getLogger("longtail.planning")
+
+
+def show_plan(study: Study, annotations_only: bool, as_json: bool) -> None:
+    """Print the plan. If no cell can run, that is bad input."""
+    state = StudyState(make_plan(study, annotations_only))
+    record = state.to_record()
+    costs = estimate_costs(state)
+    for warning in state.plan.warnings:
+        log.warning("Note: %s", warning)
+    if as_json:
+        show(json.dumps({**asdict(record), "remaining": asdict(costs), "warnings": state.plan.warnings}))
+    else:
+        _show_cells(record)
+        _show_costs(costs)
+    if all(cell.status == "short" for cell in record.cells):
+        raise BadInput(f"No cell can run. The first is short: {record.cells[0].reason}")
+
+
+def _show_cells(record: RunRecord) -> None:
+    first_cell_with: dict[str, int] = {}
+    rows = []
+    for number, cell in enumerate(record.cells, start=1):
+        trial = cell.trial
+        if trial in first_cell_with:
+            trial = f"same as {first_cell_with[trial]}"
+        elif trial:
+            first_cell_with[trial] = number
+        rows.append(
+            [number, cell.experiment, cell.at, cell.seed, cell.classes, cell.train_images, trial, cell.status]
+        )
+    show_table(["cell", "experiment", "grid", "seed", "classes", "images", "trial", "status"], rows)
+    show_reasons(record.cells)
+    counts = Counter(cell.status for cell in record.cells)
+    statuses = ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    show(f"\n{counted(len(record.cells), 'cell')} ({statuses}) in {counted(record.trials, 'trial')}.")
+
+
+def _show_costs(costs: Costs) -> None:
+    if not costs.trials:
+        return
+    show(
+        f"Still to run, with search candidates: {counted(costs.trials, 'trial')}, "
+        f"{costs.images_per_epoch:,} images per epoch of all fine-tunes together."
+    )
+    show(f"Disk: up to about {costs.disk_bytes / 1e9:,.1f} GB.")
+    about = f"Time: about {format_duration(costs.seconds)} one at a time"
+    if costs.timed == costs.trials:
+        show(f"{about}.")
+    elif costs.timed:
+        show(f"{about} for {costs.timed:,} of them; the others have no timings to go by.")
+    else:
+        show("Time: unknown until this workspace has timings.")

@@ -1,0 +1,134 @@
+"""What the machines have or can still bring, and what each piece of work asks of them."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from search_spaces.errors import BadInput
+
+MEMORY_PER_CPU_TRIAL = 3 << 30
+MOST_THREADS = 16
+GPUS_IF_UNKNOWN = 8
+
+# Amounts of `CPU`, `GPU` and `memory`, as Ray names them.
+Resources = Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceLimits:
+    """How the user wants GPUs used."""
+
+    max_gpus: int | None = None
+    trials_per_gpu: int = 1
+    device: str = "auto"
+    cuda_graphs: bool = False
+
+    def __post_init__(self) -> None:
+        if self.device not in ("auto", "gpu", "cpu"):
+            raise BadInput(f"device is auto, gpu or cpu, not {self.device!r}.")
+        if self.trials_per_gpu < 1:
+            raise BadInput(f"trials_per_gpu is at least 1, not {self.trials_per_gpu}.")
+        if self.max_gpus is not None and self.max_gpus < 0:
+            raise BadInput(f"max_gpus is at least 0, not {self.max_gpus}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    """`slots` is how many workers can run at once. Each takes `cpus` and `gpus`."""
+
+    slots: int
+    cpus: int = 0
+    gpus: float = 0
+    most_workers: int
+    waits_for_gpus: bool = False
+    cuda_graphs: bool = False
+    # In a single process, trials run one after another, each on one worker.
+    single_process: bool = False
+
+    @property
+    def trials_at_once(self) -> int:
+        return 1 if self.single_process else self.slots
+
+    def workers_for(self, wanted: int) -> int:
+        """Return the workers that a trial gets, or refuse one that would wait for them for ever."""
+        if self.single_process:
+            return 1
+        if wanted > self.most_workers:
+            unit = "GPUs" if self.gpus else "CPUs"
+            raise BadInput(
+                f"training.workers is {wanted}, but this run can have only {self.most_workers} {unit}, and each "
+                "worker needs one. Lower it; with the same training.piece_size, the result is the same."
+            )
+        return wanted
+
+    def resources(self, workers: int = 1) -> dict[str, float]:
+        """Return what each of a trial's workers asks for. Workers of one trial never share a GPU."""
+        gpus = math.ceil(self.gpus) if workers > 1 else self.gpus
+        return {name: amount for name, amount in {"CPU": self.cpus, "GPU": gpus}.items() if amount}
+
+    def slots_taken_by(self, workers: int) -> int:
+        if self.gpus and workers > 1:
+            slots_per_gpu = round(1 / self.gpus)
+            return workers * slots_per_gpu
+        return workers
+
+
+def local_cpus() -> int:
+    """Count the cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def decide_capacity(
+    nodes: Sequence[Resources], gpus_to_come: int, limits: ResourceLimits, trial_workers: Sequence[int]
+) -> Capacity:
+    """Choose GPUs or CPUs, and share them out.
+
+    `trial_workers` is of all the study's trials, done or not, so that it never changes: the number of threads
+    decides the last bits of a CPU's arithmetic, and a resumed trial must match one that was left alone.
+    """
+    gpus_up = int(sum(node.get("GPU", 0) for node in nodes))
+    gpus = _usable_gpus(gpus_up, gpus_to_come, limits)
+    if not gpus:
+        return _share_cpus(nodes, trial_workers)
+    # No CPUs are asked for: a GPU's share of its node's cores comes with it.
+    return Capacity(
+        slots=gpus * limits.trials_per_gpu,
+        gpus=math.floor(1e4 / limits.trials_per_gpu) / 1e4,  # Ray keeps four decimals
+        most_workers=gpus,
+        waits_for_gpus=gpus_up == 0,
+        cuda_graphs=limits.cuda_graphs,
+    )
+
+
+def _usable_gpus(gpus_up: int, gpus_to_come: int, limits: ResourceLimits) -> int:
+    if limits.device == "cpu":
+        return 0
+    if (
+        limits.device == "gpu" and not gpus_to_come
+    ):  # the user knows of GPUs that the cluster does not announce
+        gpus_to_come = limits.max_gpus or gpus_up or GPUS_IF_UNKNOWN
+    gpus = max(gpus_up, gpus_to_come)
+    return gpus if limits.max_gpus is None else min(gpus, limits.max_gpus)
+
+
+def _share_cpus(nodes: Sequence[Resources], trial_workers: Sequence[int]) -> Capacity:
+    node_cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
+    if not node_cores:
+        raise BadInput(
+            "The cluster has no CPU or GPU to run on. If GPUs are still to come, add --device gpu."
+        )
+
+    def slots_with(threads: int) -> int:
+        return sum(cores // threads for cores in node_cores)
+
+    memory = sum(node.get("memory", 0) for node in nodes)
+    workers_that_fit = max(1, int(memory // MEMORY_PER_CPU_TRIAL))
+    largest_trial = max(trial_workers)
+    workers_at_once = max(min(sum(trial_workers), workers_that_fit), largest_trial)
+    threads = max(1, min(sum(node_cores) // workers_at_once, min(node_cores), MOST_THREADS))
+    while threads > 1 and slots_with(threads) < largest_trial:
+        threads -= 1
+    return Capacity(slots=slots_with(threads), cpus=threads, most_workers=slots_with(threads))

@@ -1,0 +1,68 @@
+"""What a run tells its listeners. They show or copy what happens, and decide nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from orchestrator.planning.cells import Trial
+from storage.workspace.records import RunRecord, TrialResult
+
+
+@dataclass(frozen=True)
+class WorkChanged:
+    """The trials still to run are known, or a search has changed them."""
+
+    record: RunRecord
+    remaining: tuple[Trial, ...]
+    trials_at_once: int
+
+
+@dataclass(frozen=True)
+class StageProgressed:
+    """Some work before or after the trials has begun or moved on. Its `total` is 0 if it cannot be counted."""
+
+    title: str
+    done: int = 0
+    total: int = 0
+
+
+@dataclass(frozen=True)
+class StageEnded:
+    """That work is over."""
+
+
+@dataclass(frozen=True)
+class TrialSubmitted:
+    """A trial has gone to the executor, and waits for a machine."""
+
+    trial: Trial
+
+
+@dataclass(frozen=True)
+class TrialStarted:
+    """A trial has a machine."""
+
+    trial: Trial
+
+
+@dataclass(frozen=True)
+class TrialFinished:
+    """A trial has written its result."""
+
+    trial: Trial
+    result: TrialResult
+
+
+@dataclass(frozen=True)
+class TrialStopped:
+    """An attempt ended without a result: the time was up, or it will be tried again, or it has failed."""
+
+    trial: Trial
+    how: Literal["paused", "lost", "failed"]
+    cause: str = ""
+
+
+Event = (
+    WorkChanged | StageProgressed | StageEnded | TrialSubmitted | TrialStarted | TrialFinished | TrialStopped
+)
+Listener = Callable[[Event], None]

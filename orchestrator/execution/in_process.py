@@ -1,0 +1,89 @@
+"""Running tasks and trials one after another in this process, for debuggers, notebooks and tests."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import psutil
+import torch
+
+from orchestrator.execution.capacity import (
+    MOST_THREADS,
+    Capacity,
+    ResourceLimits,
+    decide_capacity,
+    local_cpus,
+)
+from orchestrator.execution.executor import AnyTask
+from orchestrator.execution.jobs import Job, JobFailure, explain_error, is_transient, recording_failure
+from orchestrator.execution.scheduler import Scheduler
+from search_spaces.errors import BadInput
+from trainables.trial import run_trial
+from trainables.worker import Worker, best_device
+
+log = logging.getLogger("longtail.execution")
+
+
+@contextmanager
+def in_process_executor(
+    limits: ResourceLimits, trial_workers: Sequence[int]
+) -> Iterator["InProcessExecutor"]:
+    """Compute here, and leave torch's threads and random state as they were."""
+    has_gpu = torch.cuda.is_available()
+    if limits.device == "gpu" and not has_gpu:
+        raise BadInput("--device gpu: this machine has no GPU that torch can use.")
+    # A trial gets the threads that it would get under Ray on this machine, and so the same scores, bit for bit.
+    this_machine = {"CPU": local_cpus(), "GPU": int(has_gpu), "memory": psutil.virtual_memory().available}
+    capacity = decide_capacity([this_machine], 0, limits, trial_workers)
+    threads_before = torch.get_num_threads()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield InProcessExecutor(replace(capacity, single_process=True))
+    finally:
+        torch.set_num_threads(threads_before)
+
+
+class InProcessExecutor:
+    """A trial that asks for several workers makes the same updates on one, so only rounding differs."""
+
+    description = "in this process"
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+
+    def cores(self) -> int:
+        return local_cpus()
+
+    def _make_worker(self) -> Worker:
+        if self.capacity.gpus:
+            return Worker(
+                best_device(), min(MOST_THREADS, local_cpus()), cuda_graphs=self.capacity.cuda_graphs
+            )
+        return Worker(torch.device("cpu"), self.capacity.cpus)
+
+    def run_tasks(self, tasks: Sequence[AnyTask], deadline: float) -> Iterator[tuple[AnyTask, str | None]]:
+        for task in tasks:
+            if time.time() > deadline:
+                return
+            cause = None
+            try:
+                task.run(self._make_worker)
+            except Exception as error:
+                log.debug("A task raised an error", exc_info=True)
+                cause = explain_error(error)
+            yield task, cause
+
+    def run_trials(self, scheduler: Scheduler) -> None:
+        while job := scheduler.next_job():
+            scheduler.job_started(job.folder.id)
+            scheduler.job_ended(job.folder.id, self._run_job(job))
+
+    def _run_job(self, job: Job) -> JobFailure | None:
+        try:
+            with recording_failure(job.folder):
+                run_trial(job.folder, self._make_worker(), job.stop)
+        except Exception as error:
+            return JobFailure(explain_error(error), retryable=is_transient(error))
+        return None

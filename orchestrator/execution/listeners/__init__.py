@@ -1,0 +1,1 @@
+"""What follows a run's events: the progress display, `status`, and MLflow."""

@@ -1,0 +1,102 @@
+"""Keeping MLflow up to date from a thread of the driver, so that training never waits for it."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from orchestrator.execution.events import Event, TrialFinished, TrialStarted, TrialStopped
+from orchestrator.execution.jobs import explain_error
+from storage.tracking.mirror import Mirror
+from storage.tracking.store import Tracking
+from storage.workspace.layout import Workspace
+
+log = logging.getLogger("longtail.mlflow")
+
+COPY_SECONDS = 2.0
+LONGEST_WAIT_AFTER_ERROR = 2.0
+
+
+class MlflowRecorder:
+    """Mirrors a workspace. Whatever fails to be copied is tried again, now or by the next `run` or `report`."""
+
+    def __init__(self, tracking: Tracking, study_name: str, workspace: Workspace) -> None:
+        self._tracking = tracking
+        self._study_name = study_name
+        self._workspace = workspace
+        self._mirror: Mirror | None = None
+        self._running: set[str] = set()
+        self._out_of_date = set(workspace.trial_ids())
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, TrialStarted):
+            self._running.add(event.trial.id)
+        elif isinstance(event, TrialFinished | TrialStopped):
+            self._running.discard(event.trial.id)
+            self._out_of_date.add(event.trial.id)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Copy the trials' curves and results as they come."""
+        stopped = threading.Event()
+
+        def keep_copying() -> None:
+            while not stopped.is_set():
+                self._attempt(lambda mirror: self._copy_trials(mirror, stopped))
+                stopped.wait(COPY_SECONDS)
+
+        thread = threading.Thread(target=keep_copying, daemon=True)
+        thread.start()
+        try:
+            yield
+        except BaseException:
+            stopped.set()
+            thread.join(LONGEST_WAIT_AFTER_ERROR)
+            raise
+        stopped.set()
+        thread.join()
+
+    def catch_up(self, collection_id: str) -> str | None:
+        """Copy all that is missing. Return a sentence on what is still unrecorded, if anything."""
+        self._running.clear()
+        self._out_of_date = set(self._workspace.trial_ids())
+
+        def copy_everything(mirror: Mirror) -> None:
+            self._copy_trials(mirror)
+            mirror.copy_cells(collection_id)
+            mirror.copy_report(collection_id)
+
+        was_connected = self._mirror is not None
+        cause = self._attempt(copy_everything)
+        if cause and was_connected:  # the server may have been restarted since
+            cause = self._attempt(copy_everything)
+        if cause is None:
+            return None
+        trials = f"up to {len(self._out_of_date):,} trials, " if self._out_of_date else ""
+        return (
+            f"MLflow at {self._tracking} did not answer ({cause[:200]}). Unrecorded there: {trials}the cells and the "
+            "report. The workspace has them all, and the next `longtail run` or `longtail report` fills them in."
+        )
+
+    def _copy_trials(self, mirror: Mirror, stopped: threading.Event | None = None) -> None:
+        for trial_id in sorted(self._out_of_date | self._running):
+            if stopped and stopped.is_set():
+                return
+            # First, so that an event during the copy marks it again.
+            self._out_of_date.discard(trial_id)
+            try:
+                mirror.copy_trial(self._workspace.trial(trial_id), is_running=trial_id in self._running)
+            except Exception:
+                self._out_of_date.add(trial_id)
+                raise
+
+    def _attempt(self, copy: Callable[[Mirror], None]) -> str | None:
+        """Run a copy, connecting first if need be. Return the cause if it failed."""
+        try:
+            self._mirror = self._mirror or Mirror(self._tracking, self._study_name, self._workspace)
+            copy(self._mirror)
+        except Exception as error:
+            self._mirror = None
+            log.debug("MLflow did not answer: %s", error)
+            return explain_error(error)
+        return None

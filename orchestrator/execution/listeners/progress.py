@@ -1,0 +1,187 @@
+"""Live progress of a run: trials done, current epochs and time left."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import NamedTuple
+
+from rich.live import Live
+from rich.text import Text
+
+from orchestrator.execution.events import (
+    Event,
+    StageEnded,
+    StageProgressed,
+    TrialFinished,
+    TrialStarted,
+    TrialStopped,
+    TrialSubmitted,
+    WorkChanged,
+)
+from orchestrator.logs import logging_through
+from orchestrator.planning.cells import Trial
+from orchestrator.planning.costs import TimeEstimator
+from orchestrator.terminal import format_duration, open_console, printable
+from storage.workspace.layout import Workspace
+from storage.workspace.records import HistoryRow, TrialResult
+
+log = logging.getLogger("longtail.progress")
+
+REDRAW_SECONDS = 1.0
+PIPED_SECONDS = 30.0
+MOST_TRIALS_SHOWN = 12
+
+
+class _Running(NamedTuple):
+    trial: Trial
+    started: float
+
+
+class ProgressDisplay:
+    """On a terminal, it redraws itself in place. Elsewhere, it prints each event and now and then the state."""
+
+    def __init__(self, workspace: Workspace, estimator: TimeEstimator) -> None:
+        self._workspace = workspace
+        self._estimator = estimator
+        self._stage: StageProgressed | None = None
+        self._remaining: list[Trial] = []
+        self._trials_at_once = 1
+        self._waiting: set[str] = set()
+        self._running: dict[str, _Running] = {}
+        self._done = 0
+        self._console = open_console(sys.stderr)
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """Draw from a thread of its own, since the executor may be busy for hours."""
+        closed = threading.Event()
+        thread = threading.Thread(target=self._keep_drawing, args=(closed,), daemon=True)
+        with logging_through(self._console), self._live if self._console.is_terminal else nullcontext():
+            thread.start()
+            try:
+                yield
+            finally:
+                closed.set()
+                thread.join(5)
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case WorkChanged():
+                self._remaining = list(event.remaining)
+                self._trials_at_once = event.trials_at_once
+            case StageProgressed():
+                self._show_stage(event)
+            case StageEnded():
+                self._stage = None
+            case TrialSubmitted(trial):
+                self._waiting.add(trial.id)
+            case TrialStarted(trial):
+                log.debug("Trial %s (%s) started", trial.id, trial.name)
+                self._waiting.discard(trial.id)
+                self._running[trial.id] = _Running(trial, time.monotonic())
+            case TrialFinished(trial, result):
+                self._forget(trial)
+                self._show_result(trial, result)
+            case TrialStopped(trial):
+                self._forget(trial)
+                log.warning("%s (trial %s) %s", trial.name, trial.id, _describe_stop(event))
+
+    def _forget(self, trial: Trial) -> None:
+        self._waiting.discard(trial.id)
+        self._running.pop(trial.id, None)
+
+    def _show_stage(self, stage: StageProgressed) -> None:
+        is_new = self._stage is None
+        self._stage = stage
+        if is_new:  # a terminal shows it live
+            log.log(
+                logging.DEBUG if self._console.is_terminal else logging.INFO, "%s", self._describe_state()
+            )
+
+    def _show_result(self, trial: Trial, result: TrialResult) -> None:
+        self._done += 1
+        self._remaining = [other for other in self._remaining if other.id != trial.id]
+        self._estimator.add(trial.spec, result)
+        details = [] if result.outcome == "complete" else [str(result.outcome)]
+        if result.val_accuracy is None:
+            details.append("no validation accuracy")
+        else:
+            details.append(f"validation {result.val_accuracy:.1f}%")
+        details.append(format_duration(result.timings.seconds))
+        log.info("[%s] %s: %s", self._count(), trial.name, ", ".join(details))
+
+    def _count(self) -> str:
+        return f"{self._done}/{self._done + len(self._remaining)}"
+
+    def _keep_drawing(self, closed: threading.Event) -> None:
+        while not closed.wait(REDRAW_SECONDS if self._console.is_terminal else PIPED_SECONDS):
+            with suppress(OSError):  # if the store is away, the trials will say so
+                state = self._describe_state()
+                if self._console.is_terminal:
+                    self._live.update(Text(printable(state), no_wrap=True), refresh=True)
+                else:
+                    log.info("%s", state)
+
+    def _describe_state(self) -> str:
+        stage = self._stage
+        if stage:
+            return f"{stage.title}: {stage.done:,} of {stage.total:,}" if stage.total else stage.title
+        running = dict(self._running)  # a copy, since events arrive on another thread
+        shown = list(running)[:MOST_TRIALS_SHOWN]
+        histories = {trial_id: self._workspace.trial(trial_id).history() for trial_id in shown}
+        waiting = f", {len(self._waiting)} waiting to start" if self._waiting else ""
+        lines = [f"Trials done: {self._count()}{waiting}. {self._describe_time_left(running, histories)}"]
+        lines += [
+            _describe_trial(running[trial_id].trial, history) for trial_id, history in histories.items()
+        ]
+        return "\n".join(lines)
+
+    def _describe_time_left(
+        self, running: dict[str, _Running], histories: dict[str, list[HistoryRow]]
+    ) -> str:
+        """Go by finished trials of the same kind, or else by the epochs of those that are running."""
+        elapsed = {trial_id: time.monotonic() - entry.started for trial_id, entry in running.items()}
+        seconds_per_image = [
+            elapsed[trial_id] / len(history) / running[trial_id].trial.subset.train_images
+            for trial_id, history in histories.items()
+            if history and running[trial_id].trial.method.trains_on_images
+        ]
+        seconds_left = []
+        for trial in self._remaining:
+            seconds = self._estimator.seconds(trial)
+            if seconds is None and trial.method.trains_on_images:
+                if not seconds_per_image:
+                    return "Time left: not known yet."
+                seconds = min(seconds_per_image) * trial.subset.train_images * trial.spec.training.max_epochs
+            seconds_left.append(max(1.0, (seconds or 0) - elapsed.get(trial.id, 0)))
+        if not seconds_left:
+            return ""
+        total = max(sum(seconds_left) / self._trials_at_once, max(seconds_left))
+        return f"Time left: about {format_duration(total)}."
+
+
+def _describe_trial(trial: Trial, history: list[HistoryRow]) -> str:
+    if not history:
+        return f"  {trial.name}: starting"
+    line = f"  {trial.name}: {trial.method.step} {len(history)}"
+    if history[-1].val_accuracy is not None:
+        line += f", validation {history[-1].val_accuracy:.1f}%"
+    return line
+
+
+def _describe_stop(event: TrialStopped) -> str:
+    if event.how == "paused":
+        return "paused at a checkpoint"
+    if event.how == "lost":
+        return f"was lost, and will resume. {event.cause}"
+    return f"failed: {event.cause}"

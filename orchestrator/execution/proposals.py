@@ -1,0 +1,92 @@
+"""Asking Optuna for a search's next candidate.
+
+Several candidates run at once, and finish in any order. So that this order decides nothing, a candidate learns
+only from those far enough before it that they must have ended by the time it is proposed.
+"""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.planning.cells import Cell
+from orchestrator.planning.state import SearchState
+from search_spaces.config.study import Range
+from search_spaces.hashing import fingerprint
+from search_spaces.search import bounds
+from storage.workspace.records import SearchRecord
+
+RANDOM_CANDIDATES = 4
+MOST_ATTEMPTS = 200
+
+
+def candidates_known_to(search: SearchState, number: int) -> list[Cell]:
+    """List the candidates whose results shape the one with this number, counted from 0."""
+    known = number - search.planned.candidates_at_once + 1
+    return search.candidates[: max(0, known)]
+
+
+def can_propose(search: SearchState) -> bool:
+    """Say whether the next candidate is wanted, and all that it learns from have ended."""
+    known = candidates_known_to(search, len(search.candidates))
+    return search.to_propose > 0 and all(search.is_settled(candidate) for candidate in known)
+
+
+def propose(search: SearchState) -> SearchRecord:
+    """Return the search's record with one more candidate, whose work none has done; or else as exhausted."""
+    taken = {candidate.trial.id for candidate in search.candidates if candidate.trial}
+    for attempt in range(MOST_ATTEMPTS):
+        values = _ask_optuna(search, attempt)
+        trial = search.planned.candidate(values).trial
+        if trial and trial.id not in taken:
+            return SearchRecord(candidates=(*search.record.candidates, values))
+    return replace(search.record, exhausted=True)
+
+
+def _ask_optuna(search: SearchState, attempt: int) -> dict[str, Any]:
+    """Rebuild an Optuna study from the results, seeded by this search and the candidate's number."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    space = search.planned.settings.space
+    distributions = {key: _distribution(key, values) for key, values in space.items()}
+    number = len(search.candidates)
+    seed = int(fingerprint([search.id, number, attempt])[:8], 16)
+    # TPE likes to repeat its favourite in a space of few values, so later attempts are random.
+    random_trials = RANDOM_CANDIDATES if attempt == 0 else sys.maxsize
+    sampler = optuna.samplers.TPESampler(n_startup_trials=random_trials, seed=seed)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    for candidate in candidates_known_to(search, number):
+        if result := search.result(candidate):
+            params = {key: _to_optuna(value, space[key]) for key, value in candidate.searched.items()}
+            value = result.val_accuracy or 0.0
+            study.add_trial(
+                optuna.trial.create_trial(params=params, distributions=distributions, value=value)
+            )
+    params = study.ask(distributions).params
+    return {key: _from_optuna(params[key], values) for key, values in space.items()}
+
+
+def _distribution(key: str, values: Range) -> Any:
+    from optuna import distributions
+
+    if values.choices:  # by position, since Optuna takes only plain values
+        return distributions.CategoricalDistribution(range(len(values.choices)))
+    low, high = bounds(key, values)
+    if isinstance(low, int):
+        return distributions.IntDistribution(low, high, log=values.log)
+    return distributions.FloatDistribution(low, high, log=values.log)
+
+
+def _to_optuna(value: Any, values: Range) -> Any:
+    return values.choices.index(value) if values.choices else value
+
+
+def _from_optuna(param: Any, values: Range) -> Any:
+    if values.choices:
+        return values.choices[param]
+    if isinstance(param, int):
+        return param
+    assert values.low is not None
+    assert values.high is not None
+    rounded = float(f"{param:.4g}")  # so that it can be typed into a study file
+    return min(max(rounded, values.low), values.high)

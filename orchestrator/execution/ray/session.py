@@ -1,0 +1,184 @@
+"""Starting or joining Ray, quietly, and without any connection that the user did not ask for."""
+
+import importlib
+import logging
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from orchestrator.execution.capacity import local_cpus
+from orchestrator.execution.ray.private_api import without_cloud_lookup
+from orchestrator.execution.ray.reaper import reaping
+from search_spaces.errors import BadInput
+from search_spaces.hashing import fingerprint
+from storage.fs.paths import user_cache
+from storage.workspace.layout import Workspace
+
+PACKAGES = ("orchestrator", "search_spaces", "storage", "trainables")
+LOOPBACK_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+RAY_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_V2_ENABLED": "1",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",  # a run resumes from the workspace, never from Tune's own state
+    "TUNE_MAX_PENDING_TRIALS_PG": "10000",  # the scheduler decides how many
+}
+OBJECT_STORE_BYTES = 256 << 20  # images travel through the workspace, not through Ray
+
+
+def ray_log_file(workspace: Workspace) -> Path:
+    """Say where Ray's own output goes. It must be on this machine."""
+    if workspace.path.local:
+        return Path(workspace.logs.url) / "ray.log"
+    return user_cache() / fingerprint(workspace.path.url) / "logs" / "ray.log"
+
+
+def free_port() -> int:
+    """Return a port that nothing on 127.0.0.1 listens on."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def environment(values: dict[str, str]) -> Iterator[None]:
+    """Set some variables for a while, leaving all others alone."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def ray_session(address: str | None, log_file: Path) -> Iterator[bool]:
+    """Use this process's Ray, or the one at `address`, or start one on 127.0.0.1. Yield whether it was joined."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    with ExitStack() as stack:
+        stack.enter_context(
+            environment(RAY_ENVIRONMENT if address else RAY_ENVIRONMENT | LOOPBACK_ENVIRONMENT)
+        )
+        import ray
+        import ray.tune
+
+        stack.enter_context(_redirecting_output(log_file))
+        if ray.is_initialized():
+            yield True
+            return
+        joins = address not in (None, "", "local")
+        stack.callback(ray.shutdown)
+        # Ray puts the current folder first on its workers' path, where a user's file could hide a module.
+        empty_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="longtail-"))
+        with chdir(empty_folder), _keeping_sigterm_handler():
+            if address and joins:
+                join_cluster(address)
+            else:
+                _start_local_ray(stack)
+        yield joins
+
+
+@contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Take back SIGTERM from Ray, so that a run still frees its lock."""
+    ours = signal.getsignal(signal.SIGTERM)
+    yield
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, ours)
+
+
+def _start_local_ray(stack: ExitStack) -> None:
+    import ray
+
+    port = free_port()
+    own_environment = {
+        # Without this, Ray Train's questions could go to another Ray on this machine.
+        "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{port}",
+        # Else Ray makes a token of its own, leaves it in the home folder, and says so past our log.
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
+    }
+    stack.enter_context(environment(own_environment))
+    children_before = set(psutil.Process().children(recursive=True))
+    with without_cloud_lookup():
+        ray.init(
+            "local",
+            num_cpus=local_cpus(),
+            include_dashboard=False,
+            dashboard_port=port,
+            object_store_memory=OBJECT_STORE_BYTES,
+            log_to_driver=False,
+            configure_logging=False,
+        )
+    ray_processes = set(psutil.Process().children(recursive=True)) - children_before
+    stack.enter_context(reaping(list(ray_processes)))
+    stack.callback(ray.shutdown)  # before the reaper has anything to do
+
+
+def join_cluster(address: str) -> None:
+    """Connect to a cluster, and send it our code."""
+    import ray
+
+    if "://" in address:
+        raise BadInput(
+            f"--address {address}: give the head's host:port, or auto, from a machine in the cluster. "
+            "From outside it, use `ray job submit`."
+        )
+    host, _, port = address.rpartition(":")
+    code = [importlib.import_module(name).__path__[0] for name in PACKAGES]
+    runtime_env = {"py_modules": code, "env_vars": RAY_ENVIRONMENT, "excludes": ["__pycache__"]}
+    try:
+        if address != "auto":  # Ray itself would go on trying for many minutes
+            socket.create_connection((host, int(port)), timeout=10).close()
+        ray.init(address, runtime_env=runtime_env, log_to_driver=False, configure_logging=False)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        if "Version mismatch" in str(error):
+            versions = " ".join(str(error).split())
+            raise BadInput(
+                f"The cluster at {address} runs another Ray or Python than this. Use the same on both. {versions}"
+            ) from None
+        raise BadInput(f"No Ray cluster can be joined at {address}: {error}") from None
+    # Each node unpacks a job's folder anew. Where nodes share a disk, that folder is ours: let them finish.
+    ready = [on_node(node, lambda: None).remote() for node in ray.nodes() if node["Alive"]]
+    ray.wait(ready, num_returns=len(ready), timeout=60)
+
+
+def on_node(node: dict[str, Any], function: Callable[..., Any]) -> Any:
+    """Make a task that runs on this node, however busy it is."""
+    import ray
+
+    return ray.remote(function).options(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})
+
+
+@contextmanager
+def _redirecting_output(log_file: Path) -> Iterator[None]:
+    """Send all that Ray prints or logs to a file."""
+    log_file.parent.mkdir(parents=True, exist_ok=True)
+    loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train")]
+    handlers_before = [logger.handlers for logger in loggers]
+    with (
+        log_file.open("a", encoding="utf-8", buffering=1) as file,
+        redirect_stdout(file),
+        redirect_stderr(file),
+    ):
+        for logger in loggers:
+            logger.handlers = [logging.StreamHandler(file)]
+        try:
+            yield
+        finally:
+            for logger, handlers in zip(loggers, handlers_before, strict=True):
+                logger.handlers = handlers

@@ -1,0 +1,176 @@
+"""Computing all that a study lacks, in three steps: shared inputs, the trials, and then remedies."""
+
+import logging
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.events import Event, Listener, StageEnded, StageProgressed
+from orchestrator.execution.executor import AnyTask, Executor
+from orchestrator.execution.in_process import in_process_executor
+from orchestrator.execution.preparation import feature_tasks, image_tasks, stage_weights
+from orchestrator.execution.ray.session import ray_log_file, ray_session
+from orchestrator.execution.scheduler import Scheduler
+from orchestrator.execution.tasks import FitRemediesTask
+from orchestrator.planning.cells import Cell, Trial, trials_of
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.state import StudyState
+from search_spaces.errors import BadInput
+from search_spaces.remedies import remedies_to_fit
+from search_spaces.wording import counted
+
+log = logging.getLogger("longtail.execution")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How a run computes. None of this changes what a trial is."""
+
+    in_process: bool = False
+    address: str | None = None
+    only: tuple[str, ...] = ()  # experiments; all, if empty
+    max_hours: float | None = None
+    limits: ResourceLimits = field(default_factory=ResourceLimits)
+
+    def __post_init__(self) -> None:
+        if self.in_process and self.address:
+            raise BadInput("--in-process uses no Ray, so it cannot take --address. Give one of the two.")
+        if self.max_hours is not None and self.max_hours < 0:
+            raise BadInput(f"max_hours is at least 0, not {self.max_hours}.")
+
+    def deadline_from_now(self) -> float:
+        return math.inf if self.max_hours is None else time.time() + 3600 * self.max_hours
+
+
+class Runner:
+    """Drives one executor through a study's missing work, and tells the listeners."""
+
+    def __init__(
+        self, state: StudyState, options: RunOptions, deadline: float, lock_lost: threading.Event
+    ) -> None:
+        self._state = state
+        self._options = options
+        self._deadline = deadline
+        self._lock_lost = lock_lost
+        self._listeners: Sequence[Listener] = ()
+
+    def has_work(self) -> bool:
+        return bool(self._state.remaining_trials(self._options.only) or self._cells_lacking_remedies())
+
+    def check_and_stage_weights(self) -> None:
+        """Find out, before anything starts, whether the starting weights can be had."""
+        trials = self._possible_trials() + trials_of(self._cells_lacking_remedies())
+        stage_weights(trials, self._state.workspace.cache)
+
+    def run(self, listeners: Sequence[Listener]) -> None:
+        self._listeners = listeners
+        with self._open_executor() as executor:
+            for trial in self._possible_trials():
+                executor.capacity.workers_for(trial.workers)  # refuses one that could never start
+            remaining = self._state.remaining_trials(self._options.only)
+            log.info("%s to run %s", counted(len(remaining), "trial"), executor.description)
+            if executor.capacity.waits_for_gpus:
+                log.info(
+                    "No GPU is up yet. Waiting for the autoscaler to bring GPUs; nothing will train on CPUs."
+                )
+            scheduler = Scheduler(
+                self._state,
+                executor.capacity,
+                self._emit,
+                only=self._options.only,
+                deadline=self._deadline,
+                lock_lost=self._lock_lost,
+            )
+            self._prepare_inputs(executor, remaining)
+            executor.run_trials(scheduler)
+            self._fit_remedies(executor)
+
+    def _emit(self, event: Event) -> None:
+        for listener in self._listeners:
+            listener(event)
+
+    @contextmanager
+    def _open_executor(self) -> Iterator[Executor]:
+        plan = self._state.plan
+        options = self._options
+        if options.in_process:
+            with in_process_executor(options.limits, _workers_sharing_cores(plan)) as local_executor:
+                yield local_executor
+            return
+        self._emit(StageProgressed("Starting Ray"))
+        with ray_session(options.address, ray_log_file(plan.workspace)) as joined:
+            # This imports Ray, which must come after the session has set its environment.
+            from orchestrator.execution.ray.executor import RayExecutor
+
+            executor = RayExecutor(plan, options.limits, _workers_sharing_cores(plan), joined)
+            self._emit(StageEnded())
+            yield executor
+
+    def _possible_trials(self) -> list[Trial]:
+        """List trials that between them ask for all that the remaining ones can."""
+        only = self._options.only
+        unfinished_searches = [search for search in self._state.searches(only) if search.to_propose]
+        extreme_cells = [cell for search in unfinished_searches for cell in search.planned.extremes]
+        return self._state.remaining_trials(only) + trials_of(extreme_cells)
+
+    def _cells_lacking_remedies(self) -> list[Cell]:
+        return [cell for cell in self._state.cells(self._options.only) if self._state.lacks_remedy(cell)]
+
+    def _prepare_inputs(self, executor: Executor, trials: Sequence[Trial]) -> None:
+        """Fill the cache. A trial makes for itself whatever is still missing, and fails if it cannot."""
+        cache = self._state.workspace.cache
+        root = self._state.plan.collection.root
+        self._run_stage("Resizing images", executor, image_tasks(trials, cache, root, executor.cores()))
+        self._run_stage(
+            "Extracting features", executor, feature_tasks(trials, cache, root, executor.capacity.slots)
+        )
+
+    def _fit_remedies(self, executor: Executor) -> None:
+        cells = self._cells_lacking_remedies()
+        remedies_of: dict[str, list[str]] = defaultdict(list)
+        for cell in cells:
+            assert cell.trial
+            remedies_of[cell.trial.id] += remedies_to_fit(cell.settings.remedy, cell.trial.method)
+        tasks = []
+        for trial in trials_of(cells):
+            folder = self._state.workspace.trial(trial.id)
+            folder.write_inputs(
+                trial.spec, trial.images()
+            )  # the collection may have moved since the trial ran
+            folder.tidy()
+            tasks.append(FitRemediesTask(folder, remedies_of[trial.id]))
+        for task, cause in self._run_stage("Fitting remedies", executor, tasks):
+            task.folder.fail(f"Fitting a remedy: {cause}")
+
+    def _run_stage(
+        self, title: str, executor: Executor, tasks: Sequence[AnyTask]
+    ) -> list[tuple[AnyTask, str]]:
+        """Run tasks, and return those that failed, with their causes."""
+        if not tasks:
+            return []
+        failures = []
+        done = 0
+        total = sum(task.size for task in tasks)
+        self._emit(StageProgressed(title, done, total))
+        for task, cause in executor.run_tasks(tasks, self._deadline):
+            done += task.size
+            self._emit(StageProgressed(title, done, total))
+            if cause:
+                log.debug("%s: a task failed: %s", title, cause)
+                failures.append((task, cause))
+        self._emit(StageEnded())
+        return failures
+
+
+def _workers_sharing_cores(plan: Plan) -> list[int]:
+    """List each trial's workers. Those on frozen features are over too soon to count, unless there are no others."""
+    trials = trials_of(plan.grid_cells)
+    for search in plan.searches:
+        if extreme_trials := trials_of(search.extremes):
+            trials += 2 * [max(extreme_trials, key=lambda trial: trial.workers)]  # at least two run at once
+    return [trial.workers for trial in trials if trial.method.trains_on_images] or [1] * len(trials)

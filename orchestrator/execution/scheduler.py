@@ -1,0 +1,234 @@
+"""Which trial starts next, and what follows when one ends, fails, or loses its worker. It knows nothing of Ray."""
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from orchestrator.execution.capacity import Capacity
+from orchestrator.execution.events import (
+    Listener,
+    TrialFinished,
+    TrialStarted,
+    TrialStopped,
+    TrialSubmitted,
+    WorkChanged,
+)
+from orchestrator.execution.jobs import Job, JobFailure
+from orchestrator.execution.proposals import can_propose, candidates_known_to, propose
+from orchestrator.planning.cells import Trial, trials_of
+from orchestrator.planning.costs import relative_length
+from orchestrator.planning.state import SearchState, StudyState
+from search_spaces.trials import StopConditions
+from storage.fs.paths import StorageError
+from storage.workspace.records import TrialResult
+
+# A trial fails after this many lost attempts in a row that finish no epoch. One that is making progress may lose
+# any number of workers, as happens on spot nodes.
+MOST_ATTEMPTS_WITHOUT_PROGRESS = 4
+
+
+class _Request(NamedTuple):
+    """A trial that is wanted. If it is a search's candidate, that search may prune it."""
+
+    trial: Trial
+    search: SearchState | None = None
+    candidate_number: int = 0
+
+
+class Scheduler:
+    """Hands out the trials that have no result, longest first, as slots come free.
+
+    An executor calls `next_job` until it gets none, and tells of each job through `job_started` and `job_ended`.
+    """
+
+    def __init__(
+        self,
+        state: StudyState,
+        capacity: Capacity,
+        emit: Listener,
+        *,
+        only: Sequence[str] = (),
+        deadline: float = math.inf,
+        lock_lost: threading.Event | None = None,
+    ) -> None:
+        self._state = state
+        self._capacity = capacity
+        self._emit = emit
+        self._only = only
+        self._deadline = deadline
+        self._lock_lost = lock_lost or threading.Event()
+        self._submitted: dict[str, Trial] = {}
+        self._started: set[str] = set()
+        self._lost_attempts: Counter[tuple[str, int]] = Counter()  # by trial and the epochs that it had then
+        self._forget_failures()
+        unfinished = trials_of(cell for cell in state.cells(only) if not state.result(cell))
+        self._queue = {trial.id: trial for trial in sorted(unfinished, key=relative_length, reverse=True)}
+        self._announce_work()
+
+    def _forget_failures(self) -> None:
+        """Give this run's trials a new chance. Those of the experiments that it leaves out stay failed."""
+        state = self._state
+        every_trial = {trial.id for trial in trials_of(state.cells() + state.candidates())}
+        own_trials = {trial.id for trial in trials_of(state.cells(self._only) + state.candidates(self._only))}
+        left_out = every_trial - own_trials
+        state.failures = {
+            trial_id: cause for trial_id, cause in state.failures.items() if trial_id in left_out
+        }
+
+    def _announce_work(self) -> None:
+        remaining = tuple(self._state.remaining_trials(self._only))
+        self._emit(WorkChanged(self._state.to_record(), remaining, self._capacity.trials_at_once))
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.time() > self._deadline
+
+    @property
+    def submitted(self) -> list[str]:
+        """The ids of the trials that have been handed out and have not ended."""
+        return list(self._submitted)
+
+    @property
+    def is_computing(self) -> bool:
+        """Whether any of those has a machine."""
+        return bool(self._started)
+
+    # What starts next
+
+    def has_work(self, distributed: bool = False) -> bool:
+        """Say whether a trial with several workers, or one with a single worker, could start."""
+        return self._next_request(distributed) is not None
+
+    def next_job(self, distributed: bool = False) -> Job | None:
+        """Prepare the folder of the next trial of this kind, if there is one and it fits."""
+        if self._lock_lost.is_set():
+            raise StorageError(
+                "This run lost touch with its workspace for too long, and another run has taken it."
+            )
+        free_slots = self._capacity.slots - sum(self._slots_for(trial) for trial in self._submitted.values())
+        request = self._next_request(distributed) if free_slots > 0 else None
+        if request is None or self._slots_for(request.trial) > free_slots:
+            return None
+        trial = request.trial
+        stop = self._stop_conditions(request)
+        self._state.results.pop(trial.id, None)  # a pruned result, which another cell wants run to the end
+        self._state.failures.pop(trial.id, None)
+        folder = self._state.workspace.trial(trial.id)
+        folder.reopen()
+        folder.write_inputs(trial.spec, trial.images())
+        self._submitted[trial.id] = trial
+        self._emit(TrialSubmitted(trial))
+        workers = self._capacity.workers_for(trial.workers)
+        return Job(
+            folder=folder,
+            stop=stop,
+            workers=workers,
+            resources=self._capacity.resources(workers),
+            cuda_graphs=self._capacity.cuda_graphs,
+        )
+
+    def _slots_for(self, trial: Trial) -> int:
+        return self._capacity.slots_taken_by(self._capacity.workers_for(trial.workers))
+
+    def _next_request(self, distributed: bool) -> _Request | None:
+        if self.is_out_of_time:
+            return None
+        for request in self._requests():
+            trial = request.trial
+            is_available = trial.id not in self._submitted and trial.id not in self._state.failures
+            if is_available and (self._capacity.workers_for(trial.workers) > 1) == distributed:
+                return request
+        return None
+
+    def _requests(self) -> Iterator[_Request]:
+        """Yield what is wanted, in order. Searches come first, since their candidates must follow one another."""
+        for search in self._state.searches(self._only):
+            yield from self._candidate_requests(search)
+            winners_cells = [cell for cell in search.cells() if not self._state.result(cell)]
+            yield from (_Request(trial) for trial in trials_of(winners_cells))
+        yield from (_Request(trial) for trial in self._queue.values())
+
+    def _candidate_requests(self, search: SearchState) -> Iterator[_Request]:
+        """Yield a search's unfinished candidates. A new one is proposed only when the caller asks for more."""
+        number = 0
+        while number < len(search.candidates) or self._propose(search):
+            candidate = search.candidates[number]
+            # One that a grid wants too is left to the queue, which never prunes.
+            if candidate.trial and not search.is_settled(candidate) and candidate.trial.id not in self._queue:
+                yield _Request(candidate.trial, search, number)
+            number += 1
+
+    def _propose(self, search: SearchState) -> bool:
+        """Write down a search's next candidate, and say whether there was one."""
+        if not can_propose(search):
+            return False
+        record = propose(search)
+        self._state.workspace.write_search(search.id, record)
+        self._state.search_records[search.id] = record
+        self._announce_work()
+        return not record.exhausted
+
+    def _stop_conditions(self, request: _Request) -> StopConditions:
+        search = request.search
+        # What one search pruned, another runs to the end: else the two would undo each other for ever.
+        was_pruned = request.trial.id in self._state.results
+        if not search or not search.planned.settings.prune or was_pruned:
+            return StopConditions(deadline=self._deadline)
+        curves = []
+        for candidate in candidates_known_to(search, request.candidate_number):
+            result = search.result(candidate)
+            if candidate.trial and result and result.outcome == "complete" and result.epochs:
+                history = self._state.workspace.trial(candidate.trial.id).history()
+                curves.append(tuple(row.val_accuracy or 0.0 for row in history))
+        return StopConditions(deadline=self._deadline, search=search.id, completed_curves=tuple(curves))
+
+    # What follows when a trial starts or ends
+
+    def job_started(self, trial_id: str) -> None:
+        self._started.add(trial_id)
+        self._emit(TrialStarted(self._submitted[trial_id]))
+
+    def job_ended(self, trial_id: str, failure: JobFailure | None = None) -> None:
+        """Judge an attempt by the workspace, whatever the executor says of it."""
+        trial = self._submitted.pop(trial_id)
+        self._started.discard(trial_id)
+        result = self._state.workspace.trial(trial_id).result()
+        if result:
+            self._finish(trial, result)
+        elif failure is None and self.is_out_of_time:
+            self._emit(TrialStopped(trial, "paused"))
+        elif failure and failure.retryable and self._may_retry_after_lost_worker(trial):
+            # It stays wanted, so `next_job` hands it out again, and it resumes from its checkpoint.
+            self._emit(TrialStopped(trial, "lost", failure.cause))
+        else:
+            self._fail(trial, failure.cause if failure else "It ended without a result.")
+
+    def _may_retry_after_lost_worker(self, trial: Trial) -> bool:
+        epochs = len(self._state.workspace.trial(trial.id).history())
+        self._lost_attempts[trial.id, epochs] += 1
+        return self._lost_attempts[trial.id, epochs] < MOST_ATTEMPTS_WITHOUT_PROGRESS
+
+    def _finish(self, trial: Trial, result: TrialResult) -> None:
+        self._state.results[trial.id] = result
+        self._queue.pop(trial.id, None)
+        self._announce_if_searched(trial)
+        self._emit(TrialFinished(trial, result))
+
+    def _fail(self, trial: Trial, cause: str) -> None:
+        self._state.failures[trial.id] = cause
+        self._queue.pop(trial.id, None)
+        folder = self._state.workspace.trial(trial.id)
+        with suppress(StorageError):
+            if folder.failure() != cause:  # the worker's own record has the traceback too
+                folder.fail(cause)
+        self._announce_if_searched(trial)
+        self._emit(TrialStopped(trial, "failed", cause))
+
+    def _announce_if_searched(self, trial: Trial) -> None:
+        """Announce the work anew if a candidate has ended, since its search may have a winner now."""
+        if any(candidate.id == trial.id for candidate in trials_of(self._state.candidates(self._only))):
+            self._announce_work()

@@ -1,0 +1,1 @@
+"""What would run: from a study and its collection to cells, trials and costs. Nothing here trains."""

@@ -1,0 +1,52 @@
+"""What a user should know about a split collection before trusting its numbers."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from orchestrator.planning.collection import SplitCollection
+from search_spaces.splits.parts import FEWEST_TEST_GROUPS, group_keys, leaked_test_images
+from search_spaces.wording import counted
+
+
+def collection_warnings(collection: SplitCollection) -> Iterator[str]:
+    """Say what was left out of a collection, and where its split does not protect."""
+    table = collection.table
+    yield from collection.notes
+    if len(collection.excluded):
+        yield f"Excluded: {counted(len(collection.excluded), 'image')}. `longtail check` gives the reasons."
+    ungrouped = int((table["group"] == "").sum())
+    if ungrouped:
+        which = "The images have" if ungrouped == len(table) else f"{ungrouped:,} images have"
+        yield f"{which} no group, so the split is unprotected: one photographer or site can be on both sides."
+    if collection.split.source == "given":
+        if collection.has_groups:
+            yield describe_leak(table)
+    elif collection.has_own_split:
+        yield "The collection has a split of its own, which is not used. Set split.source: given to use it."
+    test_groups = group_keys(table[table["split"] == "test"]).nunique()
+    if collection.has_groups and test_groups < FEWEST_TEST_GROUPS:
+        yield f"The test images come from only {counted(test_groups, 'group')}, too few to give intervals."
+    if collection.index.classes["thin"].any():
+        yield _describe_thin_classes(collection.index.classes)
+
+
+def _describe_thin_classes(classes: pd.DataFrame) -> str:
+    thin = int(classes["thin"].sum())
+    untested = int((classes["test"] == 0).sum())
+    untrained = int((classes["train"] == 0).sum())
+    text = f"{thin:,} of {len(classes):,} classes are thin: they cannot fill the split, so only shape: all takes them. "
+    text += f"{untested:,} have no test image and cannot be measured" if untested else "Each has test images"
+    if untrained:
+        text += f", and {untrained:,} have no training image and are left out everywhere"
+    return f"{text}."
+
+
+def describe_leak(table: pd.DataFrame) -> str:
+    """Say how many test images of a given split share their class and group with a training image."""
+    leaked = leaked_test_images(table)
+    tests = int((table["split"] == "test").sum())
+    return (
+        f"In the given split, {leaked:,} of {tests:,} test images ({leaked / tests:.0%}) share their class "
+        "and group with a training image."
+    )

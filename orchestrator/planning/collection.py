@@ -1,0 +1,133 @@
+"""A study's collection, checked and split: from the images themselves, or from the workspace's record of them."""
+
+import logging
+from dataclasses import dataclass
+
+import pandas as pd
+
+from orchestrator.terminal import progress_bar
+from search_spaces.config.study import Columns, Source, Split, Study, StudySettings
+from search_spaces.errors import BadInput
+from search_spaces.hashing import fingerprint
+from search_spaces.splits.index import SplitIndex
+from search_spaces.splits.split import split_collection
+from storage.collection.annotations import read_annotations
+from storage.collection.loading import Collection, load_collection
+from storage.fs.paths import StoragePath, user_cache
+from storage.workspace.layout import Workspace
+from storage.workspace.records import CollectionRecord
+
+log = logging.getLogger("longtail.planning")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitCollection:
+    """A collection with each usable image in a part."""
+
+    index: SplitIndex
+    excluded: pd.DataFrame
+    root: StoragePath
+    read_as: str
+    notes: tuple[str, ...]
+    has_own_split: bool
+
+    @property
+    def id(self) -> str:
+        return self.index.id
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.index.table
+
+    @property
+    def split(self) -> Split:
+        return self.index.split
+
+    @property
+    def has_groups(self) -> bool:
+        return bool((self.table["group"] != "").any())
+
+
+def read_collection(
+    settings: StudySettings, annotations_only: bool = False, workspace: Workspace | None = None
+) -> Collection:
+    """Read and check a collection. Its digests are kept in the workspace if there is one, or else for this user."""
+    source = settings.collection
+    caches = [StoragePath(str(user_cache())) / f"digests/{fingerprint(source.location)}.parquet"]
+    if workspace and workspace.exists():
+        caches.insert(0, workspace.cache / "digests.parquet")
+    earlier = _read_earlier_split(settings.split)
+    with progress_bar("Checking images") as progress:
+        collection = load_collection(
+            source,
+            annotations_only=annotations_only,
+            caches=caches,
+            # A new copy of a held-out image must not displace it.
+            preferred_copies=None if earlier is None else earlier["image"],
+            progress=progress,
+        )
+    log.debug(
+        "Read %s as %s: %d usable images, %d excluded",
+        source.location,
+        collection.read_as,
+        len(collection.table),
+        len(collection.excluded),
+    )
+    return collection
+
+
+def _read_earlier_split(split: Split) -> pd.DataFrame | None:
+    if not split.extend:
+        return None
+    if not StoragePath(split.extend).exists():
+        raise BadInput(f"split.extend: there is no file {split.extend}.")
+    columns = Columns(image="image", label="label", split="split")
+    return read_annotations(Source(path=split.extend, form="manifest", columns=columns)).table
+
+
+def read_and_split(
+    settings: StudySettings, annotations_only: bool = False, workspace: Workspace | None = None
+) -> SplitCollection:
+    """Read, check and split a collection."""
+    collection = read_collection(settings, annotations_only, workspace)
+    table = split_collection(collection.table, settings.split, _read_earlier_split(settings.split))
+    return SplitCollection(
+        index=SplitIndex(table, settings.split),
+        excluded=collection.excluded,
+        root=collection.root,
+        read_as=collection.read_as,
+        notes=collection.notes,
+        has_own_split="split" in collection.table,
+    )
+
+
+def record_collection(collection: SplitCollection, workspace: Workspace) -> None:
+    """Write down all that `read_recorded_collection` needs."""
+    record = CollectionRecord(
+        images_root=collection.root.url,
+        read_as=collection.read_as,
+        notes=collection.notes,
+        has_own_split=collection.has_own_split,
+        split=collection.split,
+    )
+    workspace.collection(collection.id).write(collection.table, collection.excluded, record)
+
+
+def read_recorded_collection(workspace: Workspace, collection_id: str, study: Study) -> SplitCollection:
+    """Read a collection as a run found it. Where an early workspace does not say, the study's settings stand in."""
+    folder = workspace.collection(collection_id)
+    record = folder.record() or CollectionRecord(
+        images_root=study.collection.images_root or study.collection.location,
+        read_as="the workspace recorded it",
+        notes=(),
+        has_own_split=False,
+        split=study.split,
+    )
+    return SplitCollection(
+        index=SplitIndex(folder.table(), record.split),
+        excluded=folder.excluded(),
+        root=StoragePath(record.images_root),
+        read_as=record.read_as,
+        notes=record.notes,
+        has_own_split=record.has_own_split,
+    )

@@ -1,0 +1,132 @@
+"""What the trials that are still to run will cost: images, disk and time."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.planning.cells import Trial
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.state import StudyState
+from search_spaces.hashing import fingerprint
+from search_spaces.splits.parts import TEST, VAL
+from search_spaces.trials import TrialSpec
+from storage.cache.images import Cropped, Resized
+from storage.workspace.records import TrialResult
+
+JPEG_BYTES_PER_PIXEL = 0.4
+USUAL_ASPECT = 4 / 3
+BYTES_PER_NUMBER = 4
+USUAL_FEATURES = 2048
+USUAL_EPOCHS = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """`seconds` is on one device, and covers the `timed` trials that resemble a finished one."""
+
+    trials: int
+    images_per_epoch: int
+    disk_bytes: int
+    timed: int
+    seconds: float
+
+
+def estimate_costs(state: StudyState) -> Costs:
+    """Add up the remaining trials."""
+    trials = state.remaining_trials()
+    estimator = TimeEstimator.from_workspace(state)
+    estimates = [estimator.seconds(trial) for trial in trials]
+    times = [seconds for seconds in estimates if seconds is not None]
+    return Costs(
+        trials=len(trials),
+        images_per_epoch=sum(trial.subset.train_images for trial in trials if trial.method.trains_on_images),
+        disk_bytes=int(sum(_output_bytes(trial, state.plan) for trial in trials) + _cache_bytes(trials)),
+        timed=len(times),
+        seconds=sum(times),
+    )
+
+
+def _held_out_images(trial: Trial) -> int:
+    return trial.index.count(trial.subset.validated_labels, VAL) + trial.index.count(
+        trial.subset.labels, TEST
+    )
+
+
+def _output_bytes(trial: Trial, plan: Plan) -> int:
+    parameters = sum(parameter.numel() for parameter in plan.inputs.outline(trial.spec.model).parameters())
+    scores = _held_out_images(trial) * trial.subset.classes
+    return BYTES_PER_NUMBER * (parameters + scores)
+
+
+def _cache_bytes(trials: Sequence[Trial]) -> float:
+    """Assume an empty cache, and images larger than `source_size`."""
+    # Datasets at one seed lie inside one another, so a class costs what its largest use of a form does.
+    largest: dict[tuple[object, ...], float] = defaultdict(float)
+    for trial in trials:
+        backbone = trial.spec.model
+        if trial.method.trains_on_images:
+            form: object = (Resized.of(backbone), Cropped.of(backbone))
+            training_image_bytes = JPEG_BYTES_PER_PIXEL * USUAL_ASPECT * Resized.of(backbone).side ** 2
+            held_out_image_bytes = 3 * backbone.image_size**2
+        else:
+            form = fingerprint(backbone.identity())
+            training_image_bytes = held_out_image_bytes = BYTES_PER_NUMBER * USUAL_FEATURES
+        held_out_per_class = _held_out_images(trial) / trial.subset.classes
+        for label, count in zip(trial.subset.labels, trial.subset.counts, strict=True):
+            training = (form, label, trial.spec.seed)
+            largest[training] = max(largest[training], count * training_image_bytes)
+            largest[form, label] = held_out_per_class * held_out_image_bytes
+    return sum(largest.values())
+
+
+def relative_length(trial: Trial) -> float:
+    """Guess a trial's length in arbitrary units, to put the longest first."""
+    if not trial.method.trains_on_images:
+        return trial.subset.train_images * trial.subset.classes
+    epochs = min(trial.spec.training.max_epochs, USUAL_EPOCHS)
+    return trial.subset.train_images * epochs * trial.spec.model.image_size**2
+
+
+class TimeEstimator:
+    """Times of finished trials, as a guide to others with the same method and backbone."""
+
+    def __init__(self) -> None:
+        self._finished: dict[tuple[str, str, int], list[tuple[TrialSpec, TrialResult]]] = defaultdict(list)
+
+    @classmethod
+    def from_workspace(cls, state: StudyState) -> "TimeEstimator":
+        estimator = cls()
+        for trial_id, result in state.results.items():
+            estimator.add(state.workspace.trial(trial_id).spec(), result)
+        return estimator
+
+    def add(self, spec: TrialSpec, result: TrialResult) -> None:
+        if result.outcome == "complete":
+            self._similar_to(spec).append((spec, result))
+
+    def _similar_to(self, spec: TrialSpec) -> list[tuple[TrialSpec, TrialResult]]:
+        return self._finished[spec.method, spec.model.name, spec.model.image_size]
+
+    def seconds(self, trial: Trial) -> float | None:
+        """Scale from the finished trial that is nearest in size, if there is one of this kind."""
+        images = trial.subset.train_images
+        results = [result for _, result in self._similar_to(trial.spec)]
+        if not results:
+            return None
+        nearest = min(results, key=lambda result: abs(math.log(result.train_images / images)))
+        seconds = nearest.timings.seconds * nearest.hardware.workers * images / nearest.train_images
+        if nearest.epochs:
+            return seconds * self._expected_epochs(trial.spec) / nearest.epochs
+        return seconds
+
+    def _expected_epochs(self, spec: TrialSpec) -> float:
+        """Expect as many epochs as similar trials took, if this one may stop early."""
+        max_epochs = spec.training.max_epochs
+        lengths = []
+        for other, result in self._similar_to(spec):
+            if spec.training.patience and other.training.patience and result.epochs:
+                stopped_early = result.epochs < other.training.max_epochs
+                lengths.append(result.epochs if stopped_early else max_epochs)
+        return min(max_epochs, statistics.median(lengths or [max_epochs]))

@@ -1,0 +1,74 @@
+"""From what the user named to a study, with every path resolved once, on the driver."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from search_spaces.config.study import SOURCE_PATH_KEYS, Study, StudySettings
+from search_spaces.config.study_file import parse_options, parse_overrides, parse_study
+from search_spaces.config.yaml_text import MAX_BYTES, TOO_LARGE
+from search_spaces.errors import BadInput
+from storage.fs.paths import StoragePath, decode_text, resolve_path
+
+Overrides = Mapping[str, Any] | Sequence[str] | None
+AnyStudySettings = TypeVar("AnyStudySettings", bound=StudySettings)
+
+
+def load_study(path: Any, workspace: Any = None, overrides: Overrides = None) -> Study:
+    """Read and check a study file. `overrides` are as for `--set`: a mapping, or `key=value` texts."""
+    file = StoragePath(resolve_path(str(path)))
+    text = _read_study_file(file, str(path))
+    default_name = file.name.rpartition(".")[0] or file.name
+    study = parse_study(text, str(path), default_name, override_values(overrides))
+    folder = file.parent.url
+    if workspace:
+        workspace_url = resolve_path(str(workspace))
+    else:
+        workspace_url = resolve_path(study.workspace or default_workspace(study.name), folder)
+    return _with_resolved_paths(replace(study, workspace=workspace_url, folder=folder), folder)
+
+
+def override_values(overrides: Overrides) -> dict[str, Any]:
+    """Give overrides as a mapping, however they were passed."""
+    return dict(overrides) if isinstance(overrides, Mapping) else parse_overrides(overrides or [])
+
+
+def default_workspace(study_name: str) -> str:
+    """Name a study's folder under `runs/`, without letting the name lead anywhere else."""
+    safe_name = re.sub(r"[^\w .-]+", "_", study_name).strip(" .")[:60]
+    return f"runs/{safe_name or 'study'}"
+
+
+def _read_study_file(file: StoragePath, as_typed: str) -> str:
+    if not file.is_file():
+        inside = [name for name in file.names() if name.endswith((".yaml", ".yml"))]
+        hint = f"Did you mean {file / inside[0]}?" if inside else "`longtail init COLLECTION` writes one."
+        raise BadInput(f"There is no study file {file}. {hint}")
+    with file.open() as stream:
+        data = stream.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise BadInput(f"{as_typed} {TOO_LARGE}.")
+    return decode_text(data, file)
+
+
+def load_options(
+    collection: str, overrides: Overrides, flags: Mapping[str, Any] | None = None
+) -> StudySettings:
+    """Check the options of a command that takes a collection and no study."""
+    values = {key: value for key, value in (flags or {}).items() if value is not None}
+    values |= override_values(overrides)
+    is_in_parts = "collection.val" in values or "collection.test" in values
+    collection_key = "collection.train" if is_in_parts else "collection.path"
+    return _with_resolved_paths(parse_options({collection_key: collection} | values), ".")
+
+
+def _with_resolved_paths(settings: AnyStudySettings, folder: str) -> AnyStudySettings:
+    written = {key: getattr(settings.collection, key) for key in SOURCE_PATH_KEYS}
+    resolved: dict[str, Any] = {key: resolve_path(path, folder) for key, path in written.items() if path}
+    extend = resolve_path(settings.split.extend, folder) if settings.split.extend else None
+    return replace(
+        settings,
+        collection=replace(settings.collection, **resolved),
+        split=replace(settings.split, extend=extend),
+    )

@@ -1,0 +1,61 @@
+"""The plan: what a study comes to on its collection. It holds no run state, and writes nothing."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from orchestrator.planning.backbone_cautions import backbone_warnings
+from orchestrator.planning.cautions import collection_warnings
+from orchestrator.planning.cells import Cell, CellFactory, trials_of
+from orchestrator.planning.collection import SplitCollection, read_and_split
+from orchestrator.planning.inputs import InputResolver
+from orchestrator.planning.searches import PlannedSearch
+from search_spaces.config.study import Study
+from storage.workspace.layout import Workspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A study's cells and searches, in the study's order."""
+
+    study: Study
+    workspace: Workspace
+    collection: SplitCollection
+    inputs: InputResolver
+    entries: tuple[Cell | PlannedSearch, ...]
+    # Set if `collection` is the workspace's record of one that has changed since.
+    change_notice: str | None = None
+
+    @property
+    def grid_cells(self) -> list[Cell]:
+        return [entry for entry in self.entries if isinstance(entry, Cell)]
+
+    @property
+    def searches(self) -> list[PlannedSearch]:
+        return [entry for entry in self.entries if isinstance(entry, PlannedSearch)]
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What the user should know before trusting the numbers."""
+        trials = trials_of([*self.grid_cells, *(search.sample for search in self.searches)])
+        return [*collection_warnings(self.collection), *backbone_warnings(trials)]
+
+
+def make_plan(study: Study, annotations_only: bool = False) -> Plan:
+    """Plan a study on its collection as it is now. This starts no Ray and trains nothing."""
+    workspace = Workspace.open(study.workspace)
+    collection = read_and_split(study, annotations_only, workspace)
+    return plan_on(collection, study, workspace, InputResolver(study.folder))
+
+
+def plan_on(collection: SplitCollection, study: Study, workspace: Workspace, inputs: InputResolver) -> Plan:
+    """Expand a study's points on a collection that has been read."""
+    factory = CellFactory(collection, inputs)
+    entries: list[Cell | PlannedSearch] = []
+    for point in study.points:
+        if point.search:
+            entries.append(PlannedSearch(point, factory))
+        else:
+            entries += [factory.make(point, seed) for seed in point.seeds]
+    return Plan(
+        study=study, workspace=workspace, collection=collection, inputs=inputs, entries=tuple(entries)
+    )

@@ -1,0 +1,67 @@
+"""The plan as it was run, from the workspace's own record of the collection, the backbones and the losses."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from orchestrator.planning.collection import (
+    SplitCollection,
+    read_and_split,
+    read_recorded_collection,
+    record_collection,
+)
+from orchestrator.planning.inputs import InputResolver
+from orchestrator.planning.plan import Plan, make_plan, plan_on
+from search_spaces.config.study import Study
+from search_spaces.errors import BadInput
+from search_spaces.wording import counted
+from storage.workspace.layout import Workspace
+
+log = logging.getLogger("longtail.planning")
+
+
+def record_plan(plan: Plan) -> None:
+    """Write down what the plan was made from, so that its results outlive the photographs."""
+    workspace = plan.workspace
+    record_collection(plan.collection, workspace)
+    workspace.write_resolved_inputs(plan.inputs.to_record(earlier=workspace.resolved_inputs()))
+
+
+def recorded_plan(study: Study) -> Plan:
+    """Plan a study on the collection that it ran on. The present one is read only to say whether it has changed."""
+    workspace = Workspace.open(study.workspace)
+    latest_run = workspace.latest_run()
+    if latest_run is None:
+        return make_plan(study)
+    inputs = InputResolver(study.folder, recorded=workspace.resolved_inputs())
+    try:
+        present = read_and_split(study, workspace=workspace)
+    except (BadInput, OSError) as problem:
+        log.debug("The collection cannot be read: %s", problem)
+        collection = read_recorded_collection(workspace, latest_run.collection, study)
+        change = "The collection has changed since the latest run, and cannot be read in full now"
+    else:
+        if workspace.collection(present.id).exists():
+            return plan_on(present, study, workspace, inputs)
+        collection = read_recorded_collection(workspace, latest_run.collection, study)
+        collection = replace(collection, root=present.root)  # it may have moved as well
+        change = _describe_change(collection, present)
+    notice = f"{change}. These results are for the collection as it was then."
+    log.warning("Note: %s", notice)
+    return replace(plan_on(collection, study, workspace, inputs), change_notice=notice)
+
+
+def _describe_change(then: SplitCollection, now: SplitCollection) -> str:
+    columns = ["image", "digest", "label", "group"]
+    both = then.table[columns].merge(now.table[columns], on="image")
+    differs = [both[f"{name}_x"] != both[f"{name}_y"] for name in columns[1:]]
+    counts = {
+        "added": len(now.table) - len(both),
+        "gone": len(then.table) - len(both),
+        "edited, relabelled or regrouped": int(np.any(differs, axis=0).sum()),
+    }
+    changes = [f"{counted(count, 'image')} {what}" for what, count in counts.items() if count]
+    if not changes:
+        return "The collection's split has changed since the latest run"
+    return f"The collection has changed since the latest run ({'; '.join(changes)})"

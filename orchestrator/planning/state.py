@@ -1,0 +1,204 @@
+"""How far a plan has come: the workspace's results, failures and search candidates, seen cell by cell."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from orchestrator.planning.cells import Cell, Trial, trials_of
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.searches import PlannedSearch
+from search_spaces.trials import dotted_settings
+from storage.workspace.records import (
+    CellRecord,
+    CellStatus,
+    RunRecord,
+    SearchProgress,
+    SearchRecord,
+    TrialResult,
+)
+
+
+class Status(NamedTuple):
+    """A cell's status, with the reason if it is `failed` or `short`."""
+
+    name: CellStatus
+    reason: str | None = None
+
+
+class StudyState:
+    """Read from the workspace once. During a run, the scheduler keeps it current."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.workspace = plan.workspace
+        self.results = self.workspace.results()
+        self.failures = self._read_failures()
+        # By id, since two points can come to the same search.
+        self.search_records = {search.id: self.workspace.search(search.id) for search in plan.searches}
+        self._searches = {search: SearchState(search, self) for search in plan.searches}
+
+    def _read_failures(self) -> dict[str, str]:
+        unfinished = [trial_id for trial_id in self.workspace.trial_ids() if trial_id not in self.results]
+        causes = {trial_id: self.workspace.trial(trial_id).failure() for trial_id in unfinished}
+        return {trial_id: cause for trial_id, cause in causes.items() if cause}
+
+    def searches(self, only: Sequence[str] = ()) -> list["SearchState"]:
+        """List the searches, of all experiments or `only` of some."""
+        return [search for search in self._searches.values() if not only or search.point.experiment in only]
+
+    def cells(self, only: Sequence[str] = ()) -> list[Cell]:
+        """List the cells in the study's order, of all experiments or `only` of some."""
+        cells: list[Cell] = []
+        for entry in self.plan.entries:
+            cells += [entry] if isinstance(entry, Cell) else self._searches[entry].cells()
+        return [cell for cell in cells if not only or cell.experiment in only]
+
+    def candidates(self, only: Sequence[str] = ()) -> list[Cell]:
+        return [candidate for search in self.searches(only) for candidate in search.candidates]
+
+    def result(self, cell: Cell) -> TrialResult | None:
+        """Return the result of a cell's trial. A pruned one serves only its own search."""
+        result = self.results.get(cell.trial.id) if cell.trial else None
+        return result if result and result.outcome != "pruned" else None
+
+    def failure(self, cell: Cell) -> str | None:
+        return self.failures.get(cell.trial.id) if cell.trial else None
+
+    def lacks_remedy(self, cell: Cell) -> bool:
+        """Say whether a cell's trial has a model to which its remedy has not been fitted."""
+        result = self.result(cell)
+        if not (cell.trial and result and result.has_model):
+            return False
+        return not self.workspace.trial(cell.trial.id).has_remedy(cell.settings.remedy)
+
+    def status(self, cell: Cell) -> Status:
+        if cell.short:
+            return Status("short", cell.short)
+        if cell.trial is None:
+            cause = self._search_of(cell).failure()
+        elif not self.result(cell):
+            cause = self.failure(cell)
+        elif self.lacks_remedy(cell):
+            cause = self.workspace.trial(cell.trial.id).failure()
+        else:
+            return Status("done")
+        return Status("failed", cause) if cause else Status("todo")
+
+    def _search_of(self, cell: Cell) -> "SearchState":
+        return next(search for search in self.searches() if search.point is cell.point)
+
+    def remaining_trials(self, only: Sequence[str] = ()) -> list[Trial]:
+        """List the trials still to run. Those that a search has yet to name have stand-ins without an id."""
+        known = [cell for cell in self.cells(only) if not self.result(cell)]
+        stand_ins: list[Trial] = []
+        for search in self.searches(only):
+            known += [candidate for candidate in search.candidates if not search.result(candidate)]
+            stand_ins += search.stand_ins()
+        return trials_of(known) + stand_ins
+
+    def to_record(self) -> RunRecord:
+        """Describe the cells and searches, as `cells.json` and `plan --json` do."""
+        cells = tuple(self._cell_record(cell) for cell in self.cells())
+        searches = tuple(
+            SearchProgress(
+                experiment=search.point.experiment,
+                trials=tuple(candidate.trial.id for candidate in search.candidates if candidate.trial),
+                to_propose=search.to_propose,
+            )
+            for search in self.searches()
+        )
+        trials = {cell.trial for cell in cells if cell.trial}
+        return RunRecord(
+            trials=len(trials), cells=cells, searches=searches, collection=self.plan.collection.id
+        )
+
+    def _cell_record(self, cell: Cell) -> CellRecord:
+        settings = dotted_settings(cell.settings)
+        trial_id = cell.trial.id if cell.trial else None
+        if cell.point.search and not cell.trial and not cell.short:
+            settings |= dict.fromkeys(cell.point.search.space)
+            trial_id = f"search-{self._search_of(cell).id[:8]}-{cell.seed}"
+        status = self.status(cell)
+        return CellRecord(
+            experiment=cell.experiment,
+            seed=cell.seed,
+            at=cell.at,
+            settings=settings,
+            classes=cell.subset.classes if cell.subset else None,
+            train_images=cell.subset.train_images if cell.subset else None,
+            trial=trial_id,
+            status=status.name,
+            reason=status.reason,
+        )
+
+
+class SearchState:
+    """A search's candidates so far. They are written down before they run, so a search can stop at any moment."""
+
+    def __init__(self, planned: PlannedSearch, study_state: StudyState) -> None:
+        self.planned = planned
+        self.id = planned.id
+        self.point = planned.point
+        self._study_state = study_state
+        self._candidates: list[Cell] = []
+
+    @property
+    def record(self) -> SearchRecord:
+        return self._study_state.search_records[self.id]
+
+    @property
+    def candidates(self) -> list[Cell]:
+        proposed = self.record.candidates[: self.planned.settings.trials]
+        not_made_yet = proposed[len(self._candidates) :]
+        self._candidates += [self.planned.candidate(values) for values in not_made_yet]
+        return list(self._candidates)
+
+    @property
+    def to_propose(self) -> int:
+        """The number of candidates that are still to be proposed."""
+        if self.record.exhausted or self.planned.sample.short:
+            return 0
+        return max(0, self.planned.settings.trials - len(self.record.candidates))
+
+    def result(self, candidate: Cell) -> TrialResult | None:
+        """Return a candidate's result. One that another search pruned does not count."""
+        result = self._study_state.results.get(candidate.trial.id) if candidate.trial else None
+        return result if result and result.search in (None, self.id) else None
+
+    def is_settled(self, candidate: Cell) -> bool:
+        """Say whether a candidate has a result, has failed, or cannot run."""
+        return bool(not candidate.trial or self.result(candidate) or self._study_state.failure(candidate))
+
+    def failure(self) -> str | None:
+        """Return the first candidate's failure, if all candidates have failed."""
+        causes = [self._study_state.failure(candidate) for candidate in self.candidates if candidate.trial]
+        return causes[0] if causes and all(causes) else None
+
+    def best_so_far(self) -> Cell | None:
+        """Return the best candidate on validation, among those that ran to their end."""
+        accuracies = {}
+        for candidate in self.candidates:
+            result = self.result(candidate)
+            if result and result.outcome != "pruned":
+                # One that diverged at once has no accuracy, and loses even to an accuracy of 0.
+                accuracies[candidate] = -math.inf if result.val_accuracy is None else result.val_accuracy
+        return max(accuracies, key=lambda candidate: accuracies[candidate], default=None)
+
+    def winner(self) -> Cell | None:
+        """Return the best candidate, once the search is over."""
+        is_over = not self.to_propose and all(self.is_settled(candidate) for candidate in self.candidates)
+        return self.best_so_far() if is_over else None
+
+    def cells(self) -> list[Cell]:
+        """List the point's cells, which have no trial until there is a winner."""
+        winner = self.winner()
+        return self.planned.cells_with(winner.searched) if winner else self.planned.waiting_cells()
+
+    def stand_ins(self) -> list[Trial]:
+        """List a typical trial for each unproposed candidate, and for each later seed of an unknown winner."""
+        sample = self.planned.sample.trial
+        if sample is None:
+            return []
+        later_seeds = 0 if self.winner() else len(self.point.seeds) - 1
+        return [replace(sample, spec=replace(sample.spec, id=""))] * (self.to_propose + later_seeds)

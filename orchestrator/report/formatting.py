@@ -1,0 +1,127 @@
+"""Numbers, names and tables as text: for the page, and as LaTeX."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from orchestrator.analysis.intervals import Estimate, SeedSpread
+from orchestrator.analysis.recipes import HeadTailPoint, RecipeGroup
+from search_spaces.config.keys import as_text, last_part
+
+LATEX_ESCAPES = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "Δ": r"$\Delta$",
+    "−": "$-$",
+    "×": r"$\times$",
+    "τ": r"$\tau$",
+}
+
+
+def format_number(value: float, spec: str = ".1f") -> str:
+    """Write a number with a true minus sign. What is zero but for rounding error has no sign."""
+    return format(round(value, 9) + 0.0, spec).replace("-", "−")
+
+
+def format_interval(estimate: Estimate, spec: str = ".1f") -> str:
+    """Write `low to high`."""
+    low, high = estimate.interval
+    if math.isnan(low):
+        return "too few test groups for an interval"
+    return f"{format_number(low, spec)} to {format_number(high, spec)}"
+
+
+def format_estimate(estimate: Estimate, spec: str = ".1f", unit: str = "") -> str:
+    """Write `value (low to high)`."""
+    return f"{format_number(estimate.value, spec)}{unit} ({format_interval(estimate, spec)})"
+
+
+def format_difference(change: Estimate) -> str:
+    """Write a paired difference, marked if its interval excludes zero."""
+    mark = " *" if change.differs_from(0) else ""
+    return format_estimate(change, "+.1f") + mark
+
+
+def format_spread(spread: SeedSpread | None, spec: str = ".1f") -> str:
+    """Write `mean ± deviation`."""
+    if spread is None:
+        return ""
+    if spread.deviation is None:
+        return f"{spread.mean:{spec}}"
+    return f"{spread.mean:{spec}} ± {spread.deviation:{spec}}"
+
+
+def recipe_name(recipe: RecipeGroup) -> str:
+    """Name a recipe by its method, and by how it differs from that method's commonest."""
+    differences = [f"{last_part(key)} {as_text(value)}" for key, value in recipe.distinctive_settings.items()]
+    return f"{recipe.method.title} ({', '.join(differences)})" if differences else recipe.method.title
+
+
+def head_tail_name(point: HeadTailPoint) -> str:
+    """Name a head-and-tail dataset by its classes."""
+    return f"{point.head_classes:,} head, {point.tail_classes:,} tail"
+
+
+def as_heading(column: str) -> str:
+    """Turn `train_images` into `Train images`."""
+    return column.replace("_", " ").capitalize()
+
+
+def without_empty_columns(table: pd.DataFrame) -> pd.DataFrame:
+    """Drop the columns that hold only empty text."""
+    return table.loc[:, (table != "").any()]
+
+
+def format_table_value(value: Any) -> str:
+    """Write one value of a table."""
+    if isinstance(value, str):
+        return value
+    if pd.isna(value):
+        return ""
+    if pd.api.types.is_integer(value):
+        return f"{value:,}"
+    return f"{value:z.1f}".replace("-", "−")
+
+
+def format_rows(table: pd.DataFrame) -> list[list[str]]:
+    """Write every value of a table."""
+    return [[format_table_value(value) for value in row] for row in table.itertuples(index=False)]
+
+
+def numeric_columns(table: pd.DataFrame) -> list[bool]:
+    """Say which columns hold numbers, and so align to the right."""
+    number_or_empty = re.compile(r"[+−]?\d[\d,.]*( |$)|$")
+    return [
+        all(number_or_empty.match(format_table_value(value)) for value in column)
+        for _, column in table.items()
+    ]
+
+
+def to_latex(table: pd.DataFrame) -> str:
+    """Write a `tabular` that needs the booktabs package."""
+    escapes = str.maketrans(LATEX_ESCAPES)
+
+    def line(texts: Iterable[str]) -> str:
+        return " & ".join(text.translate(escapes) for text in texts) + r" \\"
+
+    alignment = "".join("r" if is_numeric else "l" for is_numeric in numeric_columns(table))
+    lines = [
+        f"\\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+        line(table.columns),
+        r"\midrule",
+        *(line(row) for row in format_rows(table)),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"

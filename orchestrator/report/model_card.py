@@ -1,0 +1,51 @@
+"""An exported model's card, and its table of classes."""
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.analysis.cell_results import CellResult
+from orchestrator.analysis.study_results import StudyResults
+from orchestrator.planning.collection import SplitCollection
+from orchestrator.rendering import render
+from orchestrator.report.formatting import format_rows
+from storage.fs.paths import StoragePath
+from storage.fs.tables import write_csv
+from trainables.backbones.libraries import open_backbone
+
+
+def write_model_card(
+    folder: StoragePath, results: StudyResults, run: CellResult, temperature: float | None
+) -> None:
+    """Write `README.md` and `classes.csv`."""
+    classes = pd.DataFrame(
+        {
+            "label": run.classes,
+            "train_images": run.train_counts,
+            "test_images": np.bincount(run.targets, minlength=len(run.classes)),
+            "accuracy": run.class_accuracies(),
+        }
+    )
+    write_csv(folder / "classes.csv", classes)
+    card = render(
+        "model_card.md.j2",
+        name=results.study.name,
+        run=run,
+        spec=run.trial.spec,
+        backbone=open_backbone(run.trial.spec.model),
+        collection=results.collection,
+        split=_describe_split(results.collection),
+        temperature=temperature,
+        warnings=results.plan.warnings,
+        classes=format_rows(classes),
+    )
+    (folder / "README.md").write(card)
+
+
+def _describe_split(collection: SplitCollection) -> str:
+    split = collection.split
+    if split.source == "given":
+        return "The collection's own"
+    text = f"{split.test} test and {split.val} validation images a class"
+    if collection.has_groups:
+        text += f"; each group is on one side within a {split.scope}"
+    return text

@@ -1,0 +1,149 @@
+"""Putting the report together: its figures and tables as files, and one page that opens offline."""
+
+import base64
+import io
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+
+from orchestrator.analysis.study_results import StudyResults
+from orchestrator.rendering import render
+from orchestrator.report.blocks import Block, BlockMaker, FigureBlock, MissingBlock, TableBlock, TextBlock
+from orchestrator.report.formatting import format_rows, numeric_columns, to_latex
+from orchestrator.report.plots.style import RC_PARAMS
+from orchestrator.report.sections import (
+    answers,
+    collect,
+    curves,
+    experiments,
+    large_batches,
+    paper_figures,
+    paper_tables,
+    record,
+    remedies,
+    trust,
+)
+from orchestrator.report.tables import ReportTables
+from storage.fs.paths import StoragePath
+from storage.fs.tables import csv_text
+
+DPI = 150
+PAGE_PIXELS_PER_INCH = 100
+FIGURES: list[BlockMaker] = [
+    paper_figures.figure_1,
+    paper_figures.figure_2a,
+    paper_figures.figure_2b,
+    paper_figures.figure_3,
+    paper_figures.figure_4,
+    paper_figures.figure_5,
+    paper_figures.figure_6,
+    paper_figures.figure_7,
+    paper_figures.figure_8,
+]
+TABLES: list[BlockMaker] = [
+    paper_tables.table_1,
+    paper_tables.table_2,
+    paper_tables.table_3,
+    paper_tables.table_4,
+]
+
+
+def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Iterator[Block]]]:
+    return {
+        "Four questions": [answers.four_answers(results), curves.undertraining_warning(results)],
+        "Figures": [make(results) for make in FIGURES],
+        "Tables": [make(results) for make in TABLES],
+        "Experiments": [experiments.experiment_tables(results), experiments.every_cell(tables.results)],
+        "Large batches": [large_batches.top1_table(results), large_batches.batch_figures(results)],
+        "Repair": [remedies.remedy_comparisons(results)],
+        "What to trust": [trust.trust_blocks(results, tables.classes)],
+        "What to collect": [collect.forecast_blocks(results, tables.forecast, tables.collect)],
+        "Curves": [
+            curves.training_curves(results),
+            curves.penalty_curves(results),
+            curves.search_curves(results),
+        ],
+        "Record": [
+            record.cells_without_numbers(results),
+            record.split_summary(results),
+            record.settings_and_versions(results),
+        ],
+    }
+
+
+def write_page(results: StudyResults, tables: ReportTables) -> None:
+    """Write the page and its files, and remove the figures and tables that it no longer has."""
+    plan = results.plan
+    files = _ReportFiles(plan.workspace.report)
+    sections = {}
+    with matplotlib.rc_context(matplotlib.rcParamsDefault | RC_PARAMS), warnings.catch_warnings():
+        # A label in a script that the font lacks still shows on the page.
+        warnings.filterwarnings("ignore", "Glyph")
+        for title, parts in _sections(results, tables).items():
+            if blocks := [files.save(block) for part in parts for block in part]:
+                sections[title] = blocks
+    files.remove_stale()
+    page = render(
+        "report.html.j2",
+        name=results.study.name,
+        collection=results.collection,
+        cautions=[plan.change_notice, *plan.warnings] if plan.change_notice else plan.warnings,
+        statuses=Counter(results.state.status(cell).name for cell in results.state.cells()),
+        sections=sections,
+    )
+    plan.workspace.report_page.write(page)
+
+
+class _ReportFiles:
+    """Writes each block's files, and remembers which there are."""
+
+    def __init__(self, folder: StoragePath) -> None:
+        self._folder = folder
+        self._written: set[StoragePath] = set()
+
+    def save(self, block: Block) -> dict[str, Any]:
+        """Write a block's files, and return the values that the page's template shows of it."""
+        if isinstance(block, TextBlock | MissingBlock):
+            return {"kind": type(block).__name__, **vars(block)}
+        shown = self._save_figure(block) if isinstance(block, FigureBlock) else self._save_table(block)
+        return {
+            "kind": type(block).__name__,
+            "name": block.name,
+            "title": block.title,
+            "caption": block.caption,
+            **shown,
+        }
+
+    def _save_figure(self, block: FigureBlock) -> dict[str, Any]:
+        png = io.BytesIO()
+        block.figure.savefig(png, format="png", dpi=DPI)
+        block.figure.set_layout_engine("none")  # laying out is half the cost, and once is enough
+        pdf = io.BytesIO()
+        block.figure.savefig(pdf, format="pdf", dpi=DPI, metadata={"CreationDate": None})
+        self._write(f"figures/{block.name}.png", png.getvalue())
+        self._write(f"figures/{block.name}.pdf", pdf.getvalue())
+        return {
+            "png": base64.b64encode(png.getvalue()).decode(),
+            "width": round(PAGE_PIXELS_PER_INCH * block.figure.get_figwidth()),
+        }
+
+    def _save_table(self, block: TableBlock) -> dict[str, Any]:
+        self._write(f"tables/{block.name}.csv", csv_text(block.table))
+        self._write(f"tables/{block.name}.tex", to_latex(block.table))
+        return {
+            "columns": list(block.table.columns),
+            "rows": format_rows(block.table),
+            "numeric": numeric_columns(block.table),
+        }
+
+    def _write(self, name: str, data: bytes | str) -> None:
+        (self._folder / name).write(data)
+        self._written.add(self._folder / name)
+
+    def remove_stale(self) -> None:
+        for folder in (self._folder / "figures", self._folder / "tables"):
+            for file in {folder / name for name in folder.names()} - self._written:
+                file.remove()

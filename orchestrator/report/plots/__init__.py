@@ -1,0 +1,1 @@
+"""Drawing, with matplotlib. Each function takes numbers and returns a figure, without a caption."""

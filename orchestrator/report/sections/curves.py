@@ -1,0 +1,69 @@
+"""How trials got there: training curves, penalty sweeps and searches."""
+
+from collections.abc import Iterator
+
+from orchestrator.analysis.cell_results import CellResult
+from orchestrator.analysis.study_results import StudyResults
+from orchestrator.report.blocks import Block, FigureBlock, TextBlock
+from orchestrator.report.plots.curves import plot_penalty_curves, plot_searches, plot_training_curves
+
+MOST_CURVES = 12
+MOST_NAMED = 6
+
+
+def undertraining_warning(results: StudyResults) -> Iterator[Block]:
+    """Warn of fine-tunes that `max_epochs` ended while they were still learning."""
+    runs = {run.trial.id: run for run in results.cells if run.has_model and run.result.epochs}
+    still_learning = sum(run.ended_while_learning() for run in runs.values())
+    if still_learning:
+        warning = (
+            f"{still_learning:,} of {len(runs):,} fine-tunes reached training.max_epochs with validation "
+            "loss still falling. "
+            "Small datasets get few updates, so more epochs would help them most, and would soften these effects."
+        )
+        yield TextBlock("Read with care", [warning])
+
+
+def _largest(runs: list[CellResult]) -> tuple[list[CellResult], str]:
+    """Pick the distinct trials to draw, in the study's order. Also return a sentence on any that are left out."""
+    first_with_trial: dict[str, CellResult] = {}
+    for run in runs:
+        first_with_trial.setdefault(run.trial.id, run)
+    distinct = list(first_with_trial.values())
+    if len(distinct) <= MOST_CURVES:
+        return distinct, ""
+    largest = sorted(distinct, key=lambda run: -run.subset.train_images)[:MOST_CURVES]
+    note = f" These are the {len(largest)} largest of {len(distinct)}; MLflow has all."
+    return [run for run in distinct if run in largest], note
+
+
+def training_curves(results: StudyResults) -> Iterator[Block]:
+    """Show each fine-tune's losses, with the selected epoch and the stop."""
+    runs, note = _largest([point.first for point in results.points if point.first.result.epochs])
+    if runs:
+        caption = f"The first seed of each fine-tune.{note}"
+        yield FigureBlock("training-curves", "Training curves", caption, plot_training_curves(runs))
+
+
+def penalty_curves(results: StudyResults) -> Iterator[Block]:
+    """Show each SVM's validation accuracy along its penalties, and name those that won at an end."""
+    runs, note = _largest([point.first for point in results.points if point.first.result.penalty])
+    if runs:
+        caption = f"The first seed of each SVM. Rings mark the selected penalty.{note}"
+        yield FigureBlock("penalty-curves", "SVM penalties", caption, plot_penalty_curves(runs))
+    at_an_end = {run.trial.id: run for run in results.cells if run.result.penalty_at_end}
+    names = [f"{run.cell} (C = {run.result.penalty:g})" for run in at_an_end.values()]
+    if len(names) > MOST_NAMED:
+        names = [*names[:MOST_NAMED], f"and {len(names) - MOST_NAMED} more"]
+    if names:
+        advice = f"A wider svm.penalties might do better for: {'; '.join(names)}."
+        yield TextBlock("Penalties at an end of the range", [advice])
+
+
+def search_curves(results: StudyResults) -> Iterator[Block]:
+    """Show validation accuracy against each searched setting."""
+    searches = [search for search in results.state.searches() if search.best_so_far()]
+    searched_keys = [(search, key) for search in searches for key in search.planned.settings.space]
+    if searched_keys:
+        caption = "Each candidate's best epoch. searches.csv lists them all."
+        yield FigureBlock("search-curves", "Searches", caption, plot_searches(searched_keys[:MOST_CURVES]))

@@ -1,0 +1,80 @@
+"""What it takes to check or repeat a study: the cells that are missing, the split, settings and versions."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+
+from orchestrator.analysis.cell_results import CellResult
+from orchestrator.analysis.study_results import StudyResults
+from orchestrator.report.blocks import Block, TableBlock
+from search_spaces.config.keys import as_text
+from search_spaces.splits.parts import PARTS, group_keys
+from search_spaces.trials import dotted_settings
+
+
+def cells_without_numbers(results: StudyResults) -> Iterator[Block]:
+    """List the cells that have not finished, or that diverged, and why."""
+    rows: list[tuple[str, str, str | None]] = []
+    for cell in results.state.cells():
+        status = results.state.status(cell)
+        if status.name != "done":
+            rows.append((str(cell), status.name, status.reason))
+    for run in results.cells:
+        if run.result.outcome == "diverged":
+            kept = f"epoch {run.result.best_epoch} is kept" if run.has_model else "it has no model"
+            rows.append(
+                (str(run.cell), "diverged", f"the loss was not finite in epoch {run.result.epochs}; {kept}")
+            )
+    if rows:
+        table = pd.DataFrame(rows, columns=["Cell", "Status", "Reason"])
+        yield TableBlock("missing-cells", "Short, failed, diverged and unfinished cells", "", table)
+
+
+def split_summary(results: StudyResults) -> Iterator[Block]:
+    """Count each part's images, classes and groups."""
+    collection = results.collection
+    rows = []
+    for part in PARTS:
+        images = collection.table[collection.table["split"] == part]
+        groups = group_keys(images[images["group"] != ""]).nunique()
+        rows.append((part, len(images), images["label"].nunique(), groups))
+    options = [
+        f"{key} {as_text(value)}" for key, value in asdict(collection.split).items() if value is not None
+    ]
+    caption = (
+        f"Collection {collection.id}, read as {collection.read_as}; {len(collection.excluded):,} "
+        f"images excluded. Split: {', '.join(options)}."
+    )
+    yield TableBlock(
+        "split", "The split", caption, pd.DataFrame(rows, columns=["Part", "Images", "Classes", "Groups"])
+    )
+
+
+def settings_and_versions(results: StudyResults) -> Iterator[Block]:
+    """List every value that each setting took, and the versions and hardware that ran the trials."""
+    values_of: dict[str, list[str]] = defaultdict(list)
+    for run in results.cells:
+        for key, value in _describe_run(run).items():
+            if value is not None:
+                values_of[key].append(as_text(value))
+    if values_of:
+        rows = [(key, ", ".join(dict.fromkeys(values_of[key]))) for key in sorted(values_of)]
+        caption = "Every value that each took. results.csv says which cell had which."
+        yield TableBlock(
+            "settings", "Settings and versions", caption, pd.DataFrame(rows, columns=["Key", "Values"])
+        )
+
+
+def _describe_run(run: CellResult) -> dict[str, Any]:
+    hardware = run.result.hardware
+    return {
+        **dotted_settings(run.cell.settings),
+        "model.name": run.trial.spec.model.name,
+        "model.weights": run.trial.spec.model.weights,
+        "seeds": run.cell.seed,
+        **{f"version of {name}": version for name, version in run.result.versions.items()},
+        "hardware": f"{hardware.name} ({hardware.device}), {hardware.workers} × {hardware.threads} threads",
+    }

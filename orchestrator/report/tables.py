@@ -1,0 +1,37 @@
+"""The tables that the report gives as CSV files, and that its sections show."""
+
+from functools import cached_property
+
+import pandas as pd
+
+from orchestrator.analysis.forecast import Forecast, collect_table, fit_forecast
+from orchestrator.analysis.result_tables import results_table, searches_table
+from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.trust import classes_table
+
+
+class ReportTables:
+    """Computes each table once, when it is first needed."""
+
+    def __init__(self, study_results: StudyResults) -> None:
+        self._study_results = study_results
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        return results_table(self._study_results.cells)
+
+    @cached_property
+    def searches(self) -> pd.DataFrame:
+        return searches_table(self._study_results.state)
+
+    @cached_property
+    def classes(self) -> pd.DataFrame:
+        return classes_table(self._study_results)
+
+    @cached_property
+    def forecast(self) -> Forecast | None:
+        return fit_forecast(self._study_results)
+
+    @cached_property
+    def collect(self) -> pd.DataFrame:
+        return collect_table(self._study_results, self.forecast)

@@ -1,0 +1,54 @@
+"""Writing a study's report, unless nothing that it shows has changed."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+import pandas as pd
+
+from orchestrator.analysis.study_results import StudyResults
+from orchestrator.report.tables import ReportTables
+from search_spaces.hashing import fingerprint
+from storage.fs.tables import csv_text, write_csv
+
+log = logging.getLogger("longtail.report")
+
+
+def write_report(results: StudyResults, force: bool = False) -> pd.DataFrame:
+    """Write `report/`, and return the rows of `results.csv`. They go first, so that no figure can cost them."""
+    workspace = results.plan.workspace
+    tables = ReportTables(results)
+    write_csv(workspace.results_csv, tables.results)
+    write_csv(workspace.report / "searches.csv", tables.searches)
+    stamp_file = workspace.cache / "report.stamp"
+    stamp = _fingerprint_inputs(results, tables).encode()
+    is_current = workspace.report_page.exists() and stamp_file.exists() and stamp_file.read() == stamp
+    if force or not is_current:
+        from orchestrator.report.page import write_page  # matplotlib takes a while to import
+
+        log.debug("Writing the report of %d cells", len(results.cells))
+        write_csv(workspace.report / "classes.csv", tables.classes)
+        write_csv(workspace.report / "collect.csv", tables.collect)
+        write_page(results, tables)
+        stamp_file.write(stamp)
+    return tables.results
+
+
+def _fingerprint_inputs(results: StudyResults, tables: ReportTables) -> str:
+    study = results.study
+    return fingerprint(
+        {
+            "tables": [csv_text(tables.results), csv_text(tables.searches)],
+            "cells": asdict(results.state.to_record()),
+            "cautions": [results.plan.change_notice, results.plan.warnings],
+            "study": [study.name, asdict(study.trust), asdict(study.collect)],
+            "code": _code_stamps(),
+        }
+    )
+
+
+def _code_stamps() -> list[tuple[str, float]]:
+    """List the time of every file in `orchestrator`, templates included, so that an upgrade redraws the report."""
+    package = Path(__file__).parents[1]
+    files = [file for file in package.rglob("*.*") if file.suffix != ".pyc"]
+    return sorted((str(file.relative_to(package)), file.stat().st_mtime) for file in files)

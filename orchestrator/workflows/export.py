@@ -1,0 +1,142 @@
+"""Exporting a cell's model as a folder that stands alone: for its own library, for `predict` and for MLflow."""
+
+import logging
+from dataclasses import dataclass
+
+from orchestrator.analysis.cell_results import CellResult
+from orchestrator.analysis.study_results import StudyResults, read_results
+from orchestrator.logs import logging_to_workspace
+from orchestrator.report.model_card import write_model_card
+from orchestrator.workflows.mlflow_model import write_mlflow_files
+from search_spaces.config.study import Study
+from search_spaces.errors import BadInput
+from search_spaces.remedies import REMEDIES, remedies_to_fit, why_not_applicable
+from search_spaces.wording import did_you_mean
+from storage.fs.paths import StoragePath, resolve_path
+from storage.tracking.registry import register_model
+from storage.tracking.store import Tracking
+from storage.workspace.layout import Workspace
+from trainables.backbones.libraries import open_backbone
+from trainables.posthoc.calibration import write_calibrated_model
+from trainables.posthoc.remedies import fit_remedies
+from trainables.worker import Worker
+
+log = logging.getLogger("longtail.export")
+
+SHORTEST_ID_PREFIX = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """An exported model, and where it came from."""
+
+    folder: StoragePath
+    run: CellResult
+    results: StudyResults
+
+
+def export_model(study: Study, trial: str, output: str, remedy: str | None = None) -> Export:
+    """Export a trial, or an experiment's best cell on validation. The workspace alone is enough."""
+    workspace = Workspace.open(study.workspace)
+    folder = check_export_folder(output, workspace)
+    with logging_to_workspace(workspace):
+        results = read_results(study)
+        run = _choose_cell(results, trial)
+        if remedy is not None:
+            _ensure_remedy(run, remedy)
+            run = run.with_remedy(remedy)
+        return write_export(results, run, folder)
+
+
+def check_export_folder(output: str, workspace: Workspace) -> StoragePath:
+    """Refuse a folder that holds anything but an earlier export."""
+    folder = StoragePath(resolve_path(output))
+    if folder.is_file() or (
+        folder.names() and "longtail" not in ((folder / "config.json").read_json() or {})
+    ):
+        raise BadInput(
+            f"{output} is neither empty nor an earlier export, and is left as it is. Name another with -o."
+        )
+    if f"{folder.url}/".startswith(f"{workspace.trials().url}/"):
+        raise BadInput(f"{output} is inside the workspace's trials. Name another folder with -o.")
+    return folder
+
+
+def write_export(results: StudyResults, run: CellResult, folder: StoragePath) -> Export:
+    """Write the weights, with the remedy and the calibration folded in, and the card."""
+    temperature = write_calibrated_model(run.folder, run.remedy, folder)
+    write_model_card(folder, results, run, temperature)
+    write_mlflow_files(folder, open_backbone(run.trial.spec.model), run.result.versions)
+    log.debug("Exported trial %s with remedy %s to %s", run.trial.id, run.remedy, folder)
+    return Export(folder=folder, run=run, results=results)
+
+
+def _choose_cell(results: StudyResults, name: str) -> CellResult:
+    runs = [run for run in results.cells if run.has_model]
+    matches = [run for run in runs if run.cell.experiment == name] or _cells_with_trial(runs, name)
+    if not matches and name in results.study.experiments:
+        raise BadInput(
+            f"The experiment {name} has no finished model yet. `longtail status` shows how far it is."
+        )
+    if not matches:
+        known = list(dict.fromkeys(run.cell.experiment for run in runs))
+        hint = f"Experiments with one: {', '.join(known)}." if known else "Start with `longtail run`."
+        raise BadInput(
+            f"{name} is no experiment or trial with a finished model.{did_you_mean(name, known)} {hint}"
+        )
+    if len({run.subset.labels for run in matches}) > 1:
+        log.warning(
+            "Note: the cells of %s differ in their classes, and fewer classes are easier. Name a trial to choose.",
+            name,
+        )
+    return max(matches, key=lambda run: (not run.subset.validates_on_head, run.val_accuracy or 0))
+
+
+def _cells_with_trial(runs: list[CellResult], id_prefix: str) -> list[CellResult]:
+    """Find a trial's cells: those without a remedy, if it has any."""
+    if len(id_prefix) < SHORTEST_ID_PREFIX:
+        return []
+    matches = [run for run in runs if run.trial.id.startswith(id_prefix)]
+    if len({run.trial.id for run in matches}) > 1:
+        raise BadInput(f"{id_prefix} is the start of several trials' ids. Give more of it.")
+    return [run for run in matches if run.remedy == "none"] or matches
+
+
+def _ensure_remedy(run: CellResult, remedy: str) -> None:
+    """Fit a remedy on this machine, unless the trial has it."""
+    known = ("none", *REMEDIES, "best")
+    if remedy not in known:
+        raise BadInput(f"--remedy {remedy}: choose from {', '.join(known)}.")
+    if reason := why_not_applicable(remedy, run.trial.method):
+        raise BadInput(f"The {reason}.")
+    if run.folder.has_remedy(remedy):
+        return
+    if run.result.val_accuracy is None:
+        raise BadInput("A remedy is chosen on validation data, and this trial had none.")
+    log.info("Fitting %s on this machine.", remedy)
+    run.folder.write_inputs(run.trial.spec, run.trial.images())  # the collection may have moved since it ran
+    try:
+        fit_remedies(run.folder, remedies_to_fit(remedy, run.trial.method), Worker())
+    except FileNotFoundError as error:
+        raise BadInput(
+            f"Fitting {remedy} needs the trial's images, and a file is gone ({error}). Put it back, or export "
+            "without --remedy or with --remedy logit_adjust, which needs only the stored scores."
+        ) from None
+
+
+def register_export(export: Export, name: str) -> tuple[str, Tracking]:
+    """Put an export in the study's MLflow registry. Return its version, and that store."""
+    study = export.results.study
+    workspace = export.results.plan.workspace.path
+    tracking = Tracking.of(study.tracking_uri, workspace) or Tracking.copy_of(workspace)
+    try:
+        version = register_model(tracking, study.name, export.folder, name, export.results.collection.id)
+    except Exception as error:
+        raise BadInput(
+            f"The model is exported, but could not be registered as {name} at {tracking}: {error}"
+        ) from None
+    if tracking.folder and workspace.local:
+        log.warning(
+            "Note: that registry is inside the workspace. The exported folder also loads with mlflow.pyfunc.load_model."
+        )
+    return version, tracking

@@ -1,0 +1,43 @@
+"""The files that make an exported folder an MLflow model too."""
+
+import inspect
+import platform
+from collections.abc import Mapping
+
+import yaml
+
+import storage.images
+from orchestrator.rendering import render
+from search_spaces.hashing import fingerprint
+from storage.fs.paths import StoragePath
+from trainables.backbones.backbone import Backbone
+
+
+def write_mlflow_files(folder: StoragePath, backbone: Backbone, versions: Mapping[str, str]) -> None:
+    """Write a loader that carries our image decoding, and so needs no Longtail."""
+    loader = render(
+        "mlflow_loader.py.j2",
+        decoding=inspect.getsource(storage.images),
+        network_loader=backbone.loader_source,
+    )
+    # MLflow imports the module by name, so exports with different loaders must not share one.
+    module = f"longtail_model_{fingerprint(loader)[:8]}"
+    (folder / "code").remove()
+    (folder / f"code/{module}.py").write(loader)
+
+    public_versions = {
+        name: versions[name].partition("+")[0] for name in ("torch", backbone.library, "pillow")
+    }
+    requirements = [f"{name}>={version}" for name, version in public_versions.items()] + ["mlflow", "pandas"]
+    (folder / "requirements.txt").write("\n".join(requirements) + "\n")
+    python = platform.python_version()
+    python_env = {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
+    (folder / "python_env.yaml").write(yaml.safe_dump(python_env))
+    flavor = {
+        "loader_module": module,
+        "code": "code",
+        "data": ".",
+        "python_version": python,
+        "env": {"virtualenv": "python_env.yaml"},
+    }
+    (folder / "MLmodel").write(yaml.safe_dump({"flavors": {"python_function": flavor}}))

@@ -1,0 +1,109 @@
+"""A run from start to end: check, lock, plan, compute what is missing, and report."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from orchestrator.analysis.study_results import StudyResults
+from orchestrator.execution.events import Listener
+from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
+from orchestrator.execution.listeners.progress import ProgressDisplay
+from orchestrator.execution.listeners.status_file import StatusFileWriter
+from orchestrator.execution.runner import Runner, RunOptions
+from orchestrator.logs import logging_to_workspace
+from orchestrator.planning.cells import Cell, trials_of
+from orchestrator.planning.costs import TimeEstimator
+from orchestrator.planning.plan import make_plan
+from orchestrator.planning.recorded import record_plan
+from orchestrator.planning.state import StudyState
+from orchestrator.workflows.report import Outcome, conclude, open_recorder
+from search_spaces.config.study import Study
+from search_spaces.errors import BadInput
+from search_spaces.wording import did_you_mean
+from storage.fs.lock import hold_lock
+from storage.fs.paths import StorageError, StorageFailedDuringRun, StoragePath
+from storage.workspace.layout import Workspace
+
+log = logging.getLogger("longtail.run")
+
+MOST_SHORT_CELLS_NAMED = 10
+
+
+def run_study(study: Study, options: RunOptions) -> Outcome:
+    """Run the trials that have no result, then write the report."""
+    deadline = options.deadline_from_now()
+    _check_before_touching_the_workspace(study, options)
+    workspace = Workspace.open(study.workspace, create=True)
+    with _stopping_on_signals(), hold_lock(workspace.path) as lock_lost, logging_to_workspace(workspace):
+        log.debug("Running the study %s with %s", study.name, options)
+        state = StudyState(make_plan(study))
+        for warning in state.plan.warnings:
+            log.warning("Note: %s", warning)
+        _check_some_cell_can_run(state.cells(options.only))
+        recorder = open_recorder(study, workspace)
+        runner = Runner(state, options, deadline, lock_lost)
+        runner.check_and_stage_weights()
+        record_plan(state.plan)
+        workspace.write_latest_run(state.to_record())
+        _tidy_finished_trials(state)
+        if runner.has_work():
+            _compute(runner, state, recorder)
+            workspace.write_latest_run(state.to_record())
+        return conclude(StudyResults(state), recorder, only=options.only)
+
+
+def _check_before_touching_the_workspace(study: Study, options: RunOptions) -> None:
+    for name in options.only:
+        if name not in study.experiments:
+            raise BadInput(
+                f"--only {name}: the study has no such experiment.{did_you_mean(name, study.experiments)} "
+                f"Its experiments are: {', '.join(study.experiments)}."
+            )
+    source = StoragePath(study.collection.location)
+    if not source.exists():
+        raise BadInput(f"The collection {source} does not exist. Give a folder of images, or a manifest.")
+
+
+def _check_some_cell_can_run(cells: list[Cell]) -> None:
+    if all(cell.short for cell in cells):
+        reasons = [f"{cell} is short: {cell.short}" for cell in cells[:MOST_SHORT_CELLS_NAMED]]
+        raise BadInput("\n  ".join(["No cell can run.", *reasons]))
+
+
+def _tidy_finished_trials(state: StudyState) -> None:
+    """Drop the checkpoint of a trial whose process died just after it wrote its result."""
+    for trial in trials_of(cell for cell in state.cells() if state.result(cell)):
+        folder = state.workspace.trial(trial.id)
+        if folder.resume.exists():
+            folder.tidy()
+
+
+def _compute(runner: Runner, state: StudyState, recorder: MlflowRecorder | None) -> None:
+    display = ProgressDisplay(state.workspace, TimeEstimator.from_workspace(state))
+    listeners: list[Listener] = [StatusFileWriter(state.workspace), display]
+    if recorder:
+        listeners.append(recorder)
+    try:
+        with display.showing(), recorder.following() if recorder else nullcontext():
+            runner.run(listeners)
+    except StorageError as error:
+        raise StorageFailedDuringRun(str(error)) from error
+
+
+@contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    """Treat SIGTERM as Ctrl-C, so that either frees the lock and ends Ray."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handlers = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGINT)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

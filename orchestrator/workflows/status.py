@@ -1,0 +1,82 @@
+"""The latest run's progress, from the workspace alone."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from storage.fs.lock import lock_holder
+from storage.workspace.layout import Workspace
+from storage.workspace.records import CellRecord, RunRecord, SearchProgress, TrialResult
+from storage.workspace.trial_folder import TrialFolder
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellProgress(CellRecord):
+    """A cell of the latest run as it stands now."""
+
+    epochs: int | None = None
+    val_accuracy: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchStatus(SearchProgress):
+    """A search of the latest run, with the number of its candidates that have a result."""
+
+    done: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkspaceStatus:
+    """What `longtail status` shows. `running` describes the process that holds the workspace."""
+
+    running: str | None
+    done: int
+    todo: int
+    failed: int
+    short: int
+    trials: int
+    cells: tuple[CellProgress, ...]
+    searches: tuple[SearchStatus, ...]
+    collection: str
+
+
+def read_status(workspace: Workspace) -> WorkspaceStatus:
+    """Bring the cells of the latest run up to date from their trials' folders."""
+    latest_run = workspace.latest_run() or RunRecord()
+    results = workspace.results()
+    begun = set(workspace.trial_ids())
+    cells = []
+    for cell in latest_run.cells:
+        if cell.trial and cell.trial in begun:
+            cells.append(_read_progress(cell, workspace.trial(cell.trial), results.get(cell.trial)))
+        elif cell.status == "short":
+            cells.append(CellProgress(**vars(cell)))
+        else:
+            cells.append(CellProgress(**vars(replace(cell, status="todo", reason=None))))
+    counts = Counter(cell.status for cell in cells)
+    searches = [
+        SearchStatus(**vars(search), done=sum(trial_id in results for trial_id in search.trials))
+        for search in latest_run.searches
+    ]
+    return WorkspaceStatus(
+        running=lock_holder(workspace.path),
+        done=counts["done"],
+        todo=counts["todo"],
+        failed=counts["failed"],
+        short=counts["short"],
+        trials=latest_run.trials,
+        cells=tuple(cells),
+        searches=tuple(searches),
+        collection=latest_run.collection,
+    )
+
+
+def _read_progress(cell: CellRecord, folder: TrialFolder, result: TrialResult | None) -> CellProgress:
+    remedy = cell.settings["remedy"]
+    if result and result.outcome != "pruned" and (not result.has_model or folder.has_remedy(remedy)):
+        done = replace(cell, status="done", reason=None)
+        return CellProgress(
+            **vars(done), epochs=result.epochs, val_accuracy=folder.val_accuracy(result, remedy)
+        )
+    cause = folder.failure()
+    unfinished = replace(cell, status="failed" if cause else "todo", reason=cause)
+    return CellProgress(**vars(unfinished), epochs=result.epochs if result else len(folder.history()))

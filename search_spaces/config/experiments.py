@@ -1,0 +1,190 @@
+"""Experiments: reading them from a study file, and expanding each one's grid into points."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+from search_spaces.config.keys import field_types, flatten, merge, nest, within, without_sections
+from search_spaces.config.settings import Settings
+from search_spaces.config.study import GridPoint, Search, StudySettings
+from search_spaces.config.validation import check_settings, validate, with_values
+from search_spaces.errors import ConfigError
+from search_spaces.methods import METHODS
+from search_spaces.search import extremes
+from search_spaces.shapes.counts import SHAPES
+from search_spaces.trials import SCHEDULE_KEYS
+
+Plain = dict[str, Any]
+
+# In an override such as `grid.dataset.images` or `search.space.training.lr.low`, the setting keeps its dots.
+GRID_OR_SPACE_KEY = re.compile(
+    r"(?P<section>grid|search\.space)\.(?P<setting>.+?)(?:\.(?P<end>low|high|log|choices))?"
+)
+
+
+def nest_dotted_keys(mapping: Mapping[str, Any]) -> Plain:
+    """Nest the keys that were written with dots, and give `collection` its long form."""
+    nested: Plain = {}
+    for key, value in mapping.items():
+        if key == "collection" and isinstance(value, str):
+            value = {"path": value}
+        elif isinstance(value, Mapping):
+            value = nest_dotted_keys(value)
+        addition = nest(key, value)
+        repeated = flatten(addition).keys() & flatten(nested).keys()
+        if repeated:
+            raise ConfigError(min(repeated), "is given twice. Keep one.")
+        nested = merge(nested, addition)
+    return nested
+
+
+def read_experiments(written: Any, overrides: Mapping[str, Any]) -> dict[str, Plain]:
+    """Read the `experiments` section, with the overrides that reach into it."""
+    written = written or {}
+    if not isinstance(written, dict):
+        raise ConfigError("experiments", "should map each experiment's name to its settings.")
+    experiments = {name: _read_experiment(name, body) for name, body in written.items()}
+    for key, value in overrides.items():
+        if not within(key, "experiments"):
+            continue
+        name = next((name for name in experiments if key.startswith(f"experiments.{name}.")), None)
+        if name is None:
+            known = ", ".join(experiments)
+            raise ConfigError(key, f"is not a key of an experiment. The experiments are: {known}.")
+        change = _nest_override(key.removeprefix(f"experiments.{name}."), value)
+        experiments[name] = merge(experiments[name], _read_experiment(name, change))
+    return experiments
+
+
+def _nest_override(key: str, value: Any) -> Plain:
+    match = GRID_OR_SPACE_KEY.fullmatch(key)
+    if not match:
+        return nest(key, value)
+    if match["end"]:
+        value = {match["end"]: value}
+    return nest(match["section"], {match["setting"]: value})
+
+
+def _read_experiment(name: str, body: Any) -> Plain:
+    body = body or {}
+    if not isinstance(body, dict):
+        raise ConfigError(f"experiments.{name}", "should be a mapping of settings, with an optional grid.")
+    grid = body.get("grid") or {}
+    if not isinstance(grid, dict):
+        raise ConfigError(f"experiments.{name}.grid", "should map dotted keys to lists of values.")
+    grid = flatten(grid)
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise ConfigError(
+                f"experiments.{name}.grid.{key}", f"cannot be {values}: give a list, as in [1, 2]."
+            )
+    experiment = nest_dotted_keys(
+        {key: value for key, value in body.items() if key not in ("grid", "search")}
+    )
+    experiment["grid"] = grid
+    if body.get("search") is not None:
+        experiment["search"] = body["search"]
+    return experiment
+
+
+def expand_experiment(name: str, experiment: Plain, shared: Plain, overrides: Plain) -> list[GridPoint]:
+    """Make a point for each combination on the grid.
+
+    Settings merge in this order: `shared` from the top of the file, the experiment's own, the grid, `overrides`.
+    """
+    own = {key: value for key, value in experiment.items() if key not in ("grid", "search", "seeds")}
+    for key in [*own, *experiment["grid"]]:
+        if key.partition(".")[0] in field_types(StudySettings):
+            raise ConfigError(key, "holds for the whole study: move it to the top of the file.")
+    pinned = flatten(overrides)
+    grid = {key: values for key, values in experiment["grid"].items() if key not in pinned}
+    for key, values in grid.items():
+        if len({repr(value) for value in values}) < len(values):
+            raise ConfigError(key, f"has a value twice in {values}.")
+    search = _read_search(experiment["search"], grid, pinned) if "search" in experiment else None
+    search_extremes = extremes(search) if search else []
+    # Until a search proposes values, its first extreme stands in for them.
+    stand_in = search_extremes[0] if search else {}
+
+    points = []
+    written = flatten(own)
+    for values in itertools.product(*grid.values()):
+        grid_values = dict(zip(grid, values, strict=True))
+        from_grid = nest_dotted_keys(stand_in | grid_values)
+        written |= flatten(from_grid)
+        settings = check_settings(merge(shared, own, from_grid, overrides))
+        for extreme in search_extremes:
+            with_values(settings, extreme)  # raises if the search could reach a bad value
+        point_search = search if search and _search_matters(search, settings) else None
+        points.append(
+            GridPoint(
+                experiment=name,
+                grid=grid_values,
+                settings=settings,
+                seeds=experiment["seeds"],
+                search=point_search,
+            )
+        )
+    if search and not any(point.search for point in points):
+        raise ConfigError(next(iter(search.space)), "is searched, but this experiment's method ignores it.")
+    check_idle_keys(written, points)
+    return points
+
+
+def _search_matters(search: Search, settings: Settings) -> bool:
+    """Say whether a point's method reads any of the searched settings."""
+    other_sections = {method.section for method in METHODS.values()} - {settings.method_info.section}
+    return bool(without_sections(search.space, list(other_sections)))
+
+
+def _read_search(plain: Any, grid: Mapping[str, Any], pinned: Mapping[str, Any]) -> Search | None:
+    """Check a search. There is none left if `--set` pins all of its keys."""
+    if not isinstance(plain, dict) or not isinstance(plain.get("space"), dict) or not plain["space"]:
+        raise ConfigError("search", "needs a space, as in: space: {training.lr: {low: 0.001, high: 0.1}}")
+    space = {
+        key: {"choices": values} if isinstance(values, list) else values
+        for key, values in plain["space"].items()
+    }
+    search = validate(Search, plain | {"space": space})
+    for key, values in search.space.items():
+        if key in grid:
+            raise ConfigError(key, "is both on the grid and searched. Keep one.")
+        if key == "remedy":
+            raise ConfigError(key, "needs no search: remedy: best chooses on validation data.")
+        has_ends = values.low is not None and values.high is not None and values.low < values.high
+        if values.choices is None and not has_ends:
+            raise ConfigError(key, "needs low below high, or a list of choices.")
+        if values.log and (values.low or 0) <= 0:
+            raise ConfigError(key, "needs low above 0 to be searched on a log scale.")
+    free = {key: values for key, values in search.space.items() if key not in pinned}
+    return replace(search, space=free) if free else None
+
+
+def check_idle_keys(
+    written: Mapping[str, Any], points: Sequence[GridPoint], *more_settings: Settings
+) -> None:
+    """Refuse a key that no cell would use: its shape, or its kind of schedule, was probably forgotten."""
+    shape_keys = {name: (*shape.keys, "head_classes") for name, shape in SHAPES.items()}
+    all_settings = [*more_settings, *(point.settings for point in points)]
+    for selector, keys_by_choice in (
+        ("dataset.shape", shape_keys),
+        ("training.schedule.kind", SCHEDULE_KEYS),
+    ):
+        if any(point.search and selector in point.search.space for point in points):
+            continue
+        chosen = sorted({attrgetter(selector)(settings) for settings in all_settings})
+        _check_keys_of_choices(written, selector, keys_by_choice, chosen)
+
+
+def _check_keys_of_choices(
+    written: Mapping[str, Any], selector: str, keys_by_choice: Mapping[str, Sequence[str]], chosen: list[str]
+) -> None:
+    section, _, noun = selector.rpartition(".")
+    for key in sorted({key for keys in keys_by_choice.values() for key in keys}):
+        users = [choice for choice, keys in keys_by_choice.items() if key in keys]
+        if written.get(f"{section}.{key}") is not None and not set(users) & set(chosen):
+            fix = f"Remove it, or set {selector} to {' or '.join(users)}."
+            raise ConfigError(f"{section}.{key}", f"does nothing with {noun} {' or '.join(chosen)}. {fix}")

@@ -1,0 +1,90 @@
+"""A split collection, indexed by class and part, so that many datasets can be drawn from it quickly."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from search_spaces.config.study import Split
+from search_spaces.hashing import hash_texts, reseed
+from search_spaces.splits.parts import TEST, TRAIN, VAL, rows_by_class
+
+
+class Selection(NamedTuple):
+    """Some images of one class: a whole held-out part, or the first `size` training images at a seed."""
+
+    label: str
+    part: int
+    size: int = 0
+    seed: int = 0
+
+
+class SplitIndex:
+    """Indexes a table that has the columns `image`, `label`, `group`, `split` and `digest`."""
+
+    def __init__(self, table: pd.DataFrame, split: Split) -> None:
+        self.table = table
+        self.split = split
+        parts = table["split"].cat.codes.to_numpy()
+        self._rows = {
+            label: {part: rows[parts[rows] == part] for part in (TRAIN, VAL, TEST)}
+            for label, rows in rows_by_class(table)
+        }
+        self._image_hashes = hash_texts(table["image"].tolist())
+        self._digests = np.array(table["digest"].tolist(), dtype="S32")
+        self._shuffled_training_rows: dict[tuple[str, int], np.ndarray] = {}
+        self._selection_hashes: dict[Selection, bytes] = {}
+        self.classes = self._describe_classes()
+        self.id = self._hash_table(parts)
+
+    def _describe_classes(self) -> pd.DataFrame:
+        """Count each class's images by part, mark the thin classes, and rank all by their training images."""
+        sizes = {label: [len(rows) for rows in parts.values()] for label, parts in self._rows.items()}
+        classes = pd.DataFrame.from_dict(sizes, orient="index", columns=["train", "val", "test"])
+        least_test = self.split.test
+        least_val = self.split.val
+        if self.split.source == "given":
+            least_test = 1
+            least_val = min(1, least_val)
+        classes["thin"] = (
+            (classes["test"] < least_test) | (classes["val"] < least_val) | (classes["train"] == 0)
+        )
+        classes["images"] = self.table["label"].value_counts()
+        return classes.rename_axis("label").sort_values(["train", "label"], ascending=[False, True])
+
+    def _hash_table(self, parts: np.ndarray) -> str:
+        label_hashes = hash_texts(self.table["label"].tolist())
+        group_hashes = hash_texts(self.table["group"].tolist())
+        total = hashlib.sha256()
+        for column in (self._image_hashes, self._digests, parts, label_hashes, group_hashes):
+            total.update(column.tobytes())
+        return total.hexdigest()[:16]
+
+    def count(self, labels: Iterable[str], part: int) -> int:
+        """Count these classes' images in one part."""
+        return sum(len(self._rows[label][part]) for label in labels)
+
+    def rows(self, selection: Selection) -> np.ndarray:
+        """Return a selection's rows in the table, ordered by digest, so that their paths do not matter."""
+        if selection.part == TRAIN:
+            rows = self._shuffled(selection.label, selection.seed)[: selection.size]
+        else:
+            rows = self._rows[selection.label][selection.part]
+        return rows[np.argsort(self._digests[rows], kind="stable")]
+
+    def _shuffled(self, label: str, seed: int) -> np.ndarray:
+        if (label, seed) not in self._shuffled_training_rows:
+            rows = self._rows[label][TRAIN]
+            order = np.argsort(reseed(self._image_hashes[rows], f"draw {seed}"))
+            self._shuffled_training_rows[label, seed] = rows[order]
+        return self._shuffled_training_rows[label, seed]
+
+    def content_hash(self, selection: Selection) -> bytes:
+        """Hash a selection's label, its part and the digests of its images."""
+        if selection not in self._selection_hashes:
+            name = f"{selection.label}\0{selection.part}\0".encode()
+            digests = self._digests[self.rows(selection)].tobytes()
+            self._selection_hashes[selection] = hashlib.sha256(name + digests).digest()
+        return self._selection_hashes[selection]

@@ -1,0 +1,47 @@
+"""The feature store: each image's features under one backbone and its preprocessing, computed once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from search_spaces.hashing import fingerprint
+from search_spaces.trials import BackboneSpec
+from storage.cache.shards import ShardLookup, images_not_in, write_shard
+from storage.fs.paths import StoragePath
+
+SHARD_FEATURES = 8192
+
+
+@dataclass(frozen=True)
+class FeatureStore:
+    """The features of one network, by image digest."""
+
+    folder: StoragePath
+
+    @classmethod
+    def of_backbone(cls, cache: StoragePath, backbone: BackboneSpec) -> "FeatureStore":
+        """Open the features of a backbone as it starts, which all trials on frozen features share."""
+        return cls(cache / f"features-{fingerprint(backbone.identity())}")
+
+    @classmethod
+    def of_trial(cls, cache: StoragePath, trial_id: str, weights_digest: str) -> "FeatureStore":
+        """Open the features of a network that a trial has trained."""
+        return cls(cache / f"features-{trial_id}-{weights_digest}")
+
+    def lacking(self, images: pd.DataFrame) -> pd.DataFrame:
+        """Keep the images that have no features yet."""
+        return images_not_in(self.folder, images)
+
+    def add(self, digests: Sequence[str], features: np.ndarray) -> None:
+        """Store a row of features for each digest."""
+        write_shard(self.folder, {key: row.tobytes() for key, row in zip(digests, features, strict=True)})
+
+    def read(self, digests: Sequence[str]) -> Iterator[np.ndarray | None]:
+        """Yield each image's features, or nothing for those that are absent or damaged."""
+        lookup = ShardLookup.find(self.folder, digests)
+        lookup.fetch()
+        for position in range(len(digests)):
+            blob = lookup.read(position)
+            yield np.frombuffer(blob, np.float32) if blob else None

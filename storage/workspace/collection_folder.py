@@ -1,0 +1,38 @@
+"""`collections/<id>`: a collection as it was checked and split for a run."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from storage.fs.paths import StoragePath
+from storage.fs.records import read_record, write_record
+from storage.fs.tables import read_csv_as_text, read_parquet, write_csv, write_parquet
+from storage.workspace.records import CollectionRecord
+
+
+@dataclass(frozen=True)
+class CollectionFolder:
+    """Holds all that a report needs to know of a collection, so that the collection itself may change or go."""
+
+    path: StoragePath
+
+    def exists(self) -> bool:
+        return (self.path / "split.csv").exists()
+
+    def write(self, table: pd.DataFrame, excluded: pd.DataFrame, record: CollectionRecord) -> None:
+        # The id is a hash of the table, so the table never needs writing twice.
+        if not self.exists():
+            write_parquet(self.path / "index.parquet", table)
+            write_csv(self.path / "split.csv", table[["image", "label", "group", "split"]])
+        write_csv(self.path / "excluded.csv", excluded)
+        write_record(self.path / "collection.json", record)
+
+    def table(self) -> pd.DataFrame:
+        return read_parquet(self.path / "index.parquet")
+
+    def excluded(self) -> pd.DataFrame:
+        return read_csv_as_text(self.path / "excluded.csv")
+
+    def record(self) -> CollectionRecord | None:
+        """Return how it was read and split. The first release did not write that down."""
+        return read_record(self.path / "collection.json", CollectionRecord)

@@ -1,0 +1,184 @@
+"""The workspace's records, as dataclasses. Their fields are the keys of its JSON files."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from search_spaces.config.study import Split
+from search_spaces.trials import BackboneSpec
+
+TrialOutcome = Literal["complete", "pruned", "diverged"]
+CellStatus = Literal["todo", "done", "failed", "short"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryRow:
+    """A row of `history.csv`: an epoch of training, or a penalty of an SVM. What does not apply is None."""
+
+    epoch: int | None = None
+    lr: float | None = None
+    penalty: float | None = None
+    train_loss: float | None = None
+    val_loss: float | None = None
+    val_accuracy: float | None = None
+    test_error: float | None = None
+
+    def values(self) -> dict[str, float]:
+        """Return the columns that apply."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """How long a trial took, over all its attempts."""
+
+    seconds: float
+    train_seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """What a trial ran on."""
+
+    device: str
+    name: str
+    workers: int
+    threads: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSummary:
+    """What a method says of its own run."""
+
+    outcome: TrialOutcome = "complete"
+    epochs: int | None = None
+    best_epoch: int | None = None
+    penalty: float | None = None
+    penalty_at_end: bool | None = None
+    val_accuracy: float | None = None
+    top1_error: float | None = None  # under `last5`, the median of five epochs
+    search: str | None = None  # the search that pruned it
+    timings: Timings
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialResult(TrainingSummary):
+    """`result.json`. Accuracies are on the test split, in percent."""
+
+    accuracy: float | None = None
+    class_accuracy: float | None = None
+    classes: int
+    train_images: int
+    finished: float
+    versions: dict[str, str]
+    hardware: Hardware
+
+    @property
+    def has_model(self) -> bool:
+        """False for a trial that diverged in its first epoch."""
+        return self.accuracy is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """`failure.json`: why a trial's last attempt failed."""
+
+    cause: str
+    details: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemedyTry:
+    """One strength of a remedy, and how it did on validation data."""
+
+    tau: float | None = None
+    decay: float | None = None
+    val_accuracy: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class FittedRemedy(RemedyTry):
+    """A remedy's `fitted.json`: the strength that validation chose, and all that were tried."""
+
+    tried: tuple[RemedyTry, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BestRemedy:
+    """The `fitted.json` of `remedy: best`: its pick, and each remedy's validation accuracy."""
+
+    picked: str
+    val_accuracy: float
+    tried: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchRecord:
+    """`searches/<id>.json`: each candidate's values, in order, and whether the space is used up."""
+
+    candidates: tuple[dict[str, Any], ...] = ()
+    exhausted: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellRecord:
+    """One cell in `cells.json`. `at` is its place on the grid."""
+
+    experiment: str
+    seed: int
+    at: str
+    settings: dict[str, Any]
+    classes: int | None
+    train_images: int | None
+    trial: str | None
+    status: CellStatus
+    reason: str | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.experiment} {self.at}".strip()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchProgress:
+    """One search in `cells.json`."""
+
+    experiment: str
+    trials: tuple[str, ...]
+    to_propose: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """`cells.json`: the cells of the latest run, and the id of the collection that it ran on."""
+
+    trials: int = 0
+    cells: tuple[CellRecord, ...] = ()
+    searches: tuple[SearchProgress, ...] = ()
+    collection: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectionRecord:
+    """`collections/<id>/collection.json`: how a collection was read and split."""
+
+    images_root: str
+    read_as: str
+    notes: tuple[str, ...]
+    has_own_split: bool
+    split: Split
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedBackbone:
+    """What some `model` settings came to. `key` is their fingerprint."""
+
+    key: str
+    backbone: BackboneSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedInputs:
+    """`inputs.json`: the backbones and the texts of users' losses, as they were when last run."""
+
+    backbones: tuple[ResolvedBackbone, ...] = ()
+    losses: dict[str, str] = field(default_factory=dict)

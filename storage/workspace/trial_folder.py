@@ -1,0 +1,184 @@
+"""One trial's folder, `trials/<id>`. A trial is finished exactly when it has `result.json`."""
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from search_spaces.hashing import fingerprint
+from search_spaces.trials import TrialSpec
+from storage.fs.arrays import read_arrays, write_arrays
+from storage.fs.paths import StoragePath
+from storage.fs.records import Record, read_record, write_record
+from storage.fs.tables import read_parquet, write_csv, write_parquet
+from storage.workspace.records import BestRemedy, Failure, FittedRemedy, HistoryRow, TrialResult
+
+
+@dataclass(frozen=True)
+class TrialFolder:
+    """Reads and writes each file of a trial."""
+
+    path: StoragePath
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def cache(self) -> StoragePath:
+        """The cache of the workspace that the trial is in."""
+        return self.path.parent.parent / "cache"
+
+    @property
+    def model(self) -> StoragePath:
+        return self.path / "model"
+
+    @property
+    def resume(self) -> StoragePath:
+        """The folder for what only an unfinished trial needs."""
+        return self.path / "resume"
+
+    @property
+    def checkpoint(self) -> StoragePath:
+        return self.resume / "checkpoint.pt"
+
+    # What a trial is given
+
+    def write_inputs(self, spec: TrialSpec, images: pd.DataFrame) -> None:
+        write_parquet(self.path / "images.parquet", images)
+        write_record(self.path / "spec.json", spec)
+
+    def has_inputs(self) -> bool:
+        return (self.path / "spec.json").exists()
+
+    def spec(self) -> TrialSpec:
+        spec = read_record(self.path / "spec.json", TrialSpec)
+        if spec is None:
+            raise FileNotFoundError(f"{self.path} has no spec.json")
+        return spec
+
+    def images(self) -> pd.DataFrame:
+        return read_parquet(self.path / "images.parquet")
+
+    def reopen(self) -> None:
+        """Drop an earlier failure or a pruned result. A checkpoint stays."""
+        for name in ("result.json", "failure.json", "remedies"):
+            (self.path / name).remove()
+
+    # What it writes
+
+    def write_history(self, history: Sequence[HistoryRow]) -> None:
+        write_csv(self.path / "history.csv", pd.DataFrame([row.values() for row in history]))
+
+    def history(self) -> list[HistoryRow]:
+        """Return the rows so far. A value that was not a number reads as None."""
+        try:
+            table = pd.read_csv(io.BytesIO((self.path / "history.csv").read()))
+        except FileNotFoundError:
+            return []
+        return [
+            HistoryRow(**{name: value for name, value in row.items() if pd.notna(value)})
+            for row in table.to_dict("records")
+        ]
+
+    def write_scores(self, scores: Mapping[str, np.ndarray], predictions: pd.DataFrame) -> None:
+        write_arrays(self.path / "scores.safetensors", scores)
+        write_csv(self.path / "predictions.csv", predictions)
+
+    def scores(self, remedy: str = "none") -> dict[str, np.ndarray]:
+        """Return `val` and `test` scores: rows as in `images.parquet`, columns in label order."""
+        folder = self.path if remedy == "none" else self.remedy(remedy).path
+        return read_arrays(folder / "scores.safetensors")
+
+    def finish(self, result: TrialResult) -> None:
+        write_record(self.path / "result.json", result, omit_none=True)
+        self.tidy()
+
+    def result(self) -> TrialResult | None:
+        return read_record(self.path / "result.json", TrialResult)
+
+    def result_fingerprint(self) -> str | None:
+        """Return what changes whenever the trial is trained again, or nothing if it has no result."""
+        plain = (self.path / "result.json").read_json()
+        return fingerprint(plain) if plain else None
+
+    def tidy(self) -> None:
+        """Drop what only an unfinished trial needs, and what a killed writer left."""
+        partial_files = [name for name in self.path.names() if name.endswith(".partial")]
+        for name in ("resume", "failure.json", *partial_files):
+            (self.path / name).remove()
+
+    def fail(self, cause: str, details: str = "") -> None:
+        write_record(self.path / "failure.json", Failure(cause=cause, details=details))
+
+    def failure(self) -> str | None:
+        """Return the cause of the last failure, if there was one."""
+        failure = read_record(self.path / "failure.json", Failure)
+        return failure.cause if failure else None
+
+    # Remedies
+
+    def remedy(self, name: str) -> "RemedyFolder":
+        return RemedyFolder(self.path / "remedies" / name)
+
+    def has_remedy(self, name: str) -> bool:
+        """Say whether a remedy has been fitted. `none` needs no fitting."""
+        return name == "none" or self.remedy(name).record.exists()
+
+    def write_best_remedy(self, best: BestRemedy) -> None:
+        write_record(self.remedy("best").record, best)
+
+    def best_remedy(self) -> BestRemedy:
+        return self.remedy("best").read(BestRemedy)
+
+    def applied_remedy(self, name: str) -> str:
+        """Name the remedy whose scores stand for this one: `best` is one of the others, or `none`."""
+        return self.best_remedy().picked if name == "best" else name
+
+    def val_accuracy(self, result: TrialResult, remedy: str) -> float | None:
+        """Return the validation accuracy under a remedy that has been fitted."""
+        applied = self.applied_remedy(remedy) if result.has_model else "none"
+        return result.val_accuracy if applied == "none" else self.remedy(applied).fitted().val_accuracy
+
+
+@dataclass(frozen=True)
+class RemedyFolder:
+    """`remedies/<name>` of a trial. A remedy is fitted exactly when it has `fitted.json`."""
+
+    path: StoragePath
+
+    @property
+    def record(self) -> StoragePath:
+        return self.path / "fitted.json"
+
+    def write(
+        self,
+        fitted: FittedRemedy,
+        classifier: Mapping[str, np.ndarray],
+        scores: Mapping[str, np.ndarray],
+        predictions_by_tau: np.ndarray | None,
+    ) -> None:
+        write_arrays(self.path / "head.safetensors", classifier)
+        write_arrays(self.path / "scores.safetensors", scores)
+        if predictions_by_tau is not None:
+            write_arrays(self.path / "path.safetensors", {"predicted": predictions_by_tau.astype(np.int32)})
+        write_record(self.record, fitted, omit_none=True)
+
+    def read(self, kind: type[Record]) -> Record:
+        record = read_record(self.record, kind)
+        if record is None:
+            raise FileNotFoundError(f"{self.record} is missing")
+        return record
+
+    def fitted(self) -> FittedRemedy:
+        return self.read(FittedRemedy)
+
+    def classifier(self) -> dict[str, np.ndarray]:
+        """Return the `weight` and `bias` of the classifier that the remedy made."""
+        return read_arrays(self.path / "head.safetensors")
+
+    def predictions_by_tau(self) -> np.ndarray:
+        """Return a row of test predictions for each τ that was tried."""
+        return read_arrays(self.path / "path.safetensors")["predicted"]

@@ -1,0 +1,69 @@
+"""A network's classifier: its last layer, and the features that enter it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainables.backbones.backbone import StateDict
+
+
+class LinearClassifier(NamedTuple):
+    """A row of weights and a bias for each class."""
+
+    weight: Tensor
+    bias: Tensor
+
+    @classmethod
+    def of(cls, network: nn.Module) -> "LinearClassifier":
+        """Take a network's own classifier."""
+        layer: Any = network.get_submodule(str(linear_classifier_name(network)))
+        return cls(layer.weight.detach().flatten(1), layer.bias.detach())
+
+    def scores(self, features: Tensor) -> Tensor:
+        return torch.addmm(self.bias, features, self.weight.T)
+
+    def copy_to(self, device: torch.device) -> "LinearClassifier":
+        return LinearClassifier(self.weight.to(device, copy=True), self.bias.to(device, copy=True))
+
+
+def linear_classifier_name(network: Any) -> str | None:
+    """Name the classifier within the network, if it is a single linear map with a bias."""
+    layer = network.get_classifier()
+    is_pointwise = isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1)
+    if not (isinstance(layer, nn.Linear) or is_pointwise) or layer.bias is None:
+        return None
+    return next(str(name) for name, module in network.named_modules() if module is layer)
+
+
+def state_with_classifier(network: nn.Module, classifier: LinearClassifier) -> StateDict:
+    """Return the network's weights with another classifier."""
+    name = linear_classifier_name(network)
+    state = dict(network.state_dict())
+    shape_of_a_row = state[f"{name}.weight"].shape[1:]
+    state[f"{name}.weight"] = classifier.weight.reshape(-1, *shape_of_a_row)
+    state[f"{name}.bias"] = classifier.bias
+    return state
+
+
+def move_to(network: nn.Module, device: torch.device) -> nn.Module:
+    """Move a network to its device, in the memory layout that convolutions are fastest in."""
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def main_scores(output: Any) -> Tensor:
+    """Take the main classifier's scores: Inception returns its auxiliary classifier's as well."""
+    return output[0] if isinstance(output, tuple) else output
+
+
+def features_of(network: Any, inputs: Tensor) -> Tensor:
+    """Run the network, and return what enters its classifier: the pooled activations."""
+    entering: list[Tensor] = []
+    hook = network.get_classifier().register_forward_pre_hook(
+        lambda _, arguments: entering.append(arguments[0])
+    )
+    try:
+        network(inputs)
+    finally:
+        hook.remove()
+    return entering[-1].flatten(1)

@@ -1,0 +1,42 @@
+"""A trial's inputs, read from its folder: the spec, and each part's images and class indices."""
+
+import numpy as np
+import pandas as pd
+
+from storage.fs.paths import StoragePath
+from storage.workspace.trial_folder import TrialFolder
+from trainables.metrics import accuracy
+
+
+class TrialData:
+    """Classes are in label order, which is the order of the columns of all scores."""
+
+    def __init__(self, folder: TrialFolder) -> None:
+        self.folder = folder
+        self.spec = folder.spec()
+        self.images_root = StoragePath(self.spec.images_root)
+        self._images = folder.images()
+        self.classes: list[str] = sorted(self.images("train")["label"].unique())
+        class_index = pd.Index(self.classes)
+        self.targets: dict[str, np.ndarray] = {
+            part: class_index.get_indexer(self.images(part)["label"]) for part in ("train", "val", "test")
+        }
+
+    def images(self, part: str) -> pd.DataFrame:
+        return self._images[self._images["split"] == part]
+
+    @property
+    def class_counts(self) -> np.ndarray:
+        """The number of training images in each class."""
+        return np.bincount(self.targets["train"])
+
+    def validation_view(self, val_scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the scores and targets that validation goes by. Under `validate_on: head`, the tail is ruled out."""
+        if not self.spec.head:
+            return val_scores, self.targets["val"]
+        is_head = np.isin(self.classes, self.spec.head)
+        index_in_head = np.cumsum(is_head) - 1
+        return val_scores[:, is_head], index_in_head[self.targets["val"]]
+
+    def val_accuracy(self, val_scores: np.ndarray) -> float:
+        return accuracy(*self.validation_view(val_scores))
