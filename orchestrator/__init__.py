@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orchestrator.api import BadInput, load_study, plan, results, run
+    from orchestrator.api import BadInput, fit, load_study, plan, predict, results, run
 
-__all__ = ["BadInput", "load_study", "plan", "results", "run"]
+__all__ = ["BadInput", "fit", "load_study", "plan", "predict", "results", "run"]
 
 
 # An empty file in each of our packages, which tells it from a user's package of the same name.

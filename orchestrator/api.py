@@ -11,15 +11,18 @@ from orchestrator.analysis.study_results import read_results
 from orchestrator.execution.capacity import ResourceLimits
 from orchestrator.execution.runner import RunOptions
 from orchestrator.logs import log_to_terminal
-from orchestrator.planning.loading import load_study
+from orchestrator.planning.loading import Overrides, load_study
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
+from orchestrator.workflows.fit import FitOutcome, fit_model
+from orchestrator.workflows.predict import Predictor, find_images
 from orchestrator.workflows.report import Outcome
 from orchestrator.workflows.run import run_study
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
+from trainables.inference.model_folder import open_model
 
-__all__ = ["BadInput", "load_study", "plan", "results", "run"]
+__all__ = ["BadInput", "fit", "load_study", "plan", "predict", "results", "run"]
 StudyLike = Study | str | PathLike[str]
 
 log_to_terminal()
@@ -27,6 +30,37 @@ log_to_terminal()
 
 def _loaded(study: StudyLike) -> Study:
     return study if isinstance(study, Study) else load_study(study)
+
+
+def fit(
+    collection: str | PathLike[str],
+    output: str | PathLike[str],
+    *,
+    model: str | PathLike[str] | None = None,
+    minutes: float | None = None,
+    workspace: str | PathLike[str] | None = None,
+    overrides: Overrides = None,
+    address: str | None = None,
+    force: bool = False,
+) -> FitOutcome:
+    """Make the best model of a collection, as `longtail fit` does. `overrides` are as for `--set`."""
+    return fit_model(
+        str(collection),
+        str(output),
+        model=None if model is None else str(model),
+        minutes=minutes,
+        workspace=None if workspace is None else str(workspace),
+        overrides=overrides,
+        address=address,
+        force=force,
+    )
+
+
+def predict(model: str | PathLike[str], *images: str | PathLike[str], top: int = 3) -> pd.DataFrame:
+    """Return the rows that `longtail predict` writes, for images, folders or annotation files."""
+    predictor = Predictor(open_model(str(model)), top)
+    tables = list(predictor.tables(find_images([str(image) for image in images])))
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=predictor.columns)
 
 
 def plan(study: StudyLike, *, annotations_only: bool = False) -> pd.DataFrame:

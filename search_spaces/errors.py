@@ -5,6 +5,10 @@ class BadInput(Exception):
     """Something that the user gave is wrong. The message names it, and says how to fix it."""
 
 
+class TrialsFailed(Exception):
+    """A command that must end with a model has none, because its trials failed."""
+
+
 class InsufficientData(Exception):
     """The collection cannot fill a cell, which is then called short. The message says what is lacking."""
 

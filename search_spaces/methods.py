@@ -4,7 +4,8 @@ A method is one module in `trainables` with a function `run(folder, worker, stop
 Other code asks the entry what it needs to know, and never compares the method's name.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,10 +18,18 @@ class Method:
     description: str
     # The module whose `run` computes a trial. It is named rather than imported, since planning needs no torch.
     module: str
-    # The section of the settings that it reads. It ignores the sections of other methods.
-    section: str
-    # Whether it trains on augmented images, epoch by epoch. If not, it needs only a frozen backbone's features.
+    # The sections of the settings that it reads. It ignores the sections of other methods.
+    sections: tuple[str, ...]
+    # Settings whose defaults differ under this method, nested as in a study file.
+    defaults: dict[str, Any] = field(default_factory=dict, compare=False)
+    # Whether it trains on augmented images, epoch by epoch.
     trains_on_images: bool
+    # Whether the backbone's weights stay as they start. It then reads the feature store, and saves no backbone.
+    freezes_backbone: bool
+    # Whether it works only inside a vision transformer.
+    needs_transformer: bool = False
+    # Whether it cross-validates by group inside its training images, and so needs no validation part.
+    cross_validates: bool = False
     # What one row of its history is.
     step: str
     # Whether its scores were trained as the logits of a softmax.
@@ -34,29 +43,72 @@ FINETUNE = Method(
     title="fine-tune",
     description="A fine-tune of",
     module="trainables.finetune.loop",
-    section="training",
+    sections=("training",),
     trains_on_images=True,
+    freezes_backbone=False,
     step="epoch",
     has_published_figures=True,
+)
+# The defaults are LIFT's recipe (Shi et al. 2024).
+ADAPTER = Method(
+    name="adapter",
+    title="adapter",
+    description="Adapters inside",
+    module="trainables.finetune.adapter",
+    sections=("training", "adapter"),
+    defaults={
+        "training": {
+            "lr": 0.01,
+            "batch_size": 128,
+            "weight_decay": 0.0005,
+            "loss": "logit_adjusted",
+            "schedule": {"kind": "cosine"},
+            "max_epochs": 10,
+            "select": "last",
+            "augment": {"brightness": 0.0, "saturation": 0.0},
+        }
+    },
+    trains_on_images=True,
+    freezes_backbone=True,
+    needs_transformer=True,
+    step="epoch",
+)
+PROBE = Method(
+    name="probe",
+    title="probe",
+    description="A probe on the features of",
+    module="trainables.linear.probe",
+    sections=("probe",),
+    trains_on_images=False,
+    freezes_backbone=True,
+    cross_validates=True,
+    step="candidate",
 )
 SVM = Method(
     name="svm",
     title="SVM",
     description="A linear SVM on the features of",
     module="trainables.linear.svm",
-    section="svm",
+    sections=("svm",),
     trains_on_images=False,
+    freezes_backbone=True,
     step="penalty",
     scores_are_logits=False,
 )
 
 # Reports show the methods in this order.
-METHODS = {method.name: method for method in (FINETUNE, SVM)}
+METHODS = {method.name: method for method in (FINETUNE, SVM, PROBE, ADAPTER)}
+METHOD_SECTIONS = sorted({section for method in METHODS.values() for section in method.sections})
+
+
+def sections_of_other_methods(method: Method) -> list[str]:
+    """Name the sections of the settings that only other methods read."""
+    return [section for section in METHOD_SECTIONS if section not in method.sections]
 
 
 def ignored_sections(method: Method) -> list[str]:
     """Name the dotted keys and sections that make no difference to a method."""
-    ignored = {other.section for other in METHODS.values()} - {method.section}
+    ignored = set(sections_of_other_methods(method))
     if not method.trains_on_images:
         ignored.add("model.source_size")
     return sorted(ignored)

@@ -5,9 +5,19 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from search_spaces.config.keys import flatten, without_sections
-from search_spaces.config.settings import Dataset, Model, OwnLoss, Schedule, Settings, Svm, Training
+from search_spaces.config.settings import (
+    Adapter,
+    Dataset,
+    Model,
+    OwnLoss,
+    Probe,
+    Schedule,
+    Settings,
+    Svm,
+    Training,
+)
 from search_spaces.hashing import fingerprint
-from search_spaces.methods import METHODS, Method, ignored_sections
+from search_spaces.methods import METHOD_SECTIONS, METHODS, Method, ignored_sections
 from search_spaces.shapes.counts import keys_of_other_shapes
 from search_spaces.shapes.subsets import Subset
 
@@ -30,10 +40,18 @@ class BackboneSpec:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     weights_file: str | None = None
+    library: str = "timm"
+    revision: str | None = None  # the commit, if `name` is a Hugging Face repository
+    config: str | None = None  # the library's own description of the network, as JSON; a timm name needs none
 
     def identity(self) -> dict[str, Any]:
         """Return what decides this backbone's outputs."""
-        return {key: value for key, value in vars(self).items() if key != "weights_file"}
+        left_out = ["weights_file"] if self.config else ["weights_file", "library", "revision", "config"]
+        return without_sections(vars(self), left_out)
+
+    def frozen(self) -> "BackboneSpec":
+        """Return the backbone as the feature store knows it: without what only training on images uses."""
+        return replace(self, source_size=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +64,8 @@ class TrialSpec:
     model: BackboneSpec
     training: Training = field(default_factory=Training)
     svm: Svm = field(default_factory=Svm)
+    probe: Probe = field(default_factory=Probe)
+    adapter: Adapter = field(default_factory=Adapter)
     head: tuple[str, ...] | None = None  # the classes that validate, if only the head does
     loss_source: str | None = None
     # These say where the trial came from, and do not decide its result.
@@ -59,7 +79,7 @@ class TrialSpec:
 
     def method_sections(self) -> dict[str, Any]:
         """Return each method's section of the settings. Those of other methods have their defaults."""
-        return {method.section: getattr(self, method.section) for method in METHODS.values()}
+        return {section: getattr(self, section) for section in METHOD_SECTIONS}
 
     def dotted_settings(self) -> dict[str, Any]:
         """List the trial's settings by dotted key."""
@@ -116,17 +136,18 @@ def make_spec(
     sections: dict[str, Any] = {
         "training": _simplify_training(settings.training, subset.is_uniform),
         "svm": replace(settings.svm, penalties=tuple(sorted(set(settings.svm.penalties)))),
+        "probe": _simplify_probe(settings.probe),
     }
-    own_section = {method.section: sections.get(method.section) or getattr(settings, method.section)}
+    own_sections = {name: sections.get(name) or getattr(settings, name) for name in method.sections}
     spec = TrialSpec(
         id="",
         method=method.name,
         seed=seed,
-        model=backbone if method.trains_on_images else replace(backbone, source_size=None),
+        model=backbone if method.trains_on_images else backbone.frozen(),
         head=tuple(sorted(subset.validated_labels)) if subset.validates_on_head else None,
         loss_source=loss_source if method.trains_on_images else None,
         dataset=settings.dataset,
-        **own_section,
+        **own_sections,
     )
     return replace(spec, id=fingerprint(_identity(spec) | {"images": images_hash}))
 
@@ -140,9 +161,17 @@ def _simplify_training(training: Training, classes_are_equal: bool) -> Training:
         training = replace(training, sampling="natural")
     if training.warmup == "none" or training.batch_size <= (training.reference_batch or 0):
         training = replace(training, warmup="none", warmup_epochs=Training().warmup_epochs)
-    if training.select == "last5":
+    if training.select != "best":
         training = replace(training, patience=None)
     return training
+
+
+def _simplify_probe(probe: Probe) -> Probe:
+    if probe.classifier == "means":
+        return replace(probe, penalty=None)
+    if probe.classifier == "logistic":
+        return replace(probe, shrinkage=None)
+    return probe
 
 
 def _identity(spec: TrialSpec) -> dict[str, Any]:

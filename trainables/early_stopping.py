@@ -21,9 +21,9 @@ def should_stop(history: Sequence[HistoryRow], patience: int | None) -> bool:
 
 
 def select_step(history: Sequence[HistoryRow], rule: str = "best") -> int | None:
-    """Return the index of the best validation accuracy, ties to the lower loss; or the last, for `last5`."""
+    """Return the index of the best validation accuracy, ties to the lower loss; or, by the other rules, the last."""
     sound = [index for index, row in enumerate(history) if not has_diverged(row)]
-    if rule == "last5":
+    if rule != "best":
         return max(sound, default=None)
 
     def merit(index: int) -> tuple[float, float]:

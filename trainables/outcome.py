@@ -9,8 +9,9 @@ from importlib import metadata
 import numpy as np
 
 from storage.workspace.records import TrainingSummary, TrialResult
-from trainables.backbones.backbone import StateDict
 from trainables.backbones.libraries import open_backbone
+from trainables.backbones.model_files import save_trial_model
+from trainables.backbones.weights import StateDict
 from trainables.data.trial_data import TrialData
 from trainables.metrics import accuracy, class_accuracy, predict_among
 from trainables.worker import Worker
@@ -20,17 +21,17 @@ PACKAGES = ("longtail-sweep", "torch", "torchvision", "timm", "numpy", "pillow")
 
 @dataclass(frozen=True)
 class SelectedModel:
-    """The weights that validation chose, and their scores."""
+    """The trained weights that validation chose, and their scores. A frozen backbone's are not among them."""
 
     state: StateDict
     val_scores: np.ndarray
     test_scores: np.ndarray
 
 
-def library_versions() -> dict[str, str]:
+def library_versions(backbone_package: str = "timm") -> dict[str, str]:
     """Name the versions that can change a number."""
     versions = {"python": platform.python_version()}
-    for name in PACKAGES:
+    for name in (*PACKAGES, backbone_package):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
@@ -45,19 +46,18 @@ def write_outcome(
         classes=len(data.classes),
         train_images=len(data.targets["train"]),
         finished=time.time(),
-        versions=library_versions(),
+        versions=library_versions(open_backbone(data.spec.model).package),
         hardware=worker.hardware(),
     )
     if selected:
         _write_model_and_scores(data, selected)
+    if selected and len(selected.test_scores):
         result = _with_test_metrics(result, selected.test_scores, data.targets["test"])
     data.folder.finish(result)
 
 
 def _write_model_and_scores(data: TrialData, selected: SelectedModel) -> None:
-    spec = data.spec
-    about = {"trial": spec.id, "method": spec.method}
-    open_backbone(spec.model).save(data.folder.model, selected.state, data.classes, about)
+    save_trial_model(data.folder, data.spec, selected.state, data.classes)
     predicted = np.array(data.classes)[predict_among(selected.test_scores)]
     predictions = data.images("test")[["image", "label"]].assign(predicted=predicted)
     data.folder.write_scores({"val": selected.val_scores, "test": selected.test_scores}, predictions)

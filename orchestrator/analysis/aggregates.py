@@ -1,6 +1,7 @@
 """A grid point's cells, taken together over its seeds."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from orchestrator.analysis.cell_results import CellResult
 from orchestrator.analysis.intervals import Bootstrap, Estimate, SeedSpread
 from search_spaces.config.keys import without_sections
+from search_spaces.splits.parts import VAL
 from search_spaces.trials import dotted_settings
 
 
@@ -60,6 +62,12 @@ class SeedAggregate:
         assert estimate, "a cell without test images is short"
         return estimate
 
+    @property
+    def class_accuracy(self) -> Estimate:
+        estimate = self.estimate("class_accuracy")
+        assert estimate, "only measured cells are aggregated"
+        return estimate
+
     def spread(self, metric: str) -> SeedSpread | None:
         values = [run.metric(metric) for run in self.runs]
         return SeedSpread.of([value for value in values if value is not None])
@@ -79,7 +87,28 @@ class SeedAggregate:
         """The seed that did best on validation."""
         return max(self.runs, key=lambda run: run.val_accuracy or 0)
 
+    @property
+    def was_validated(self) -> bool:
+        """Whether its validation accuracy is on the study's own validation images, and so compares with others'."""
+        return self.first.trial.index.count(self.subset.validated_labels, VAL) > 0
+
     def settings_without(self, *sections: str) -> dict[str, Any]:
         """List the settings outside some sections. A searched one reads `searched`, whatever won."""
         settings = dotted_settings(self.settings) | dict.fromkeys(self.first.cell.searched, "searched")
         return without_sections(settings, [*sections, "training.workers"])
+
+
+def choose_point(points: Sequence[SeedAggregate]) -> SeedAggregate:
+    """Choose the best on validation.
+
+    Under folds, points may have no validation images. The folds themselves must then decide, and so a later point
+    has to beat an earlier one by more than the standard error of their difference.
+    """
+    if not points[0].first.folds or all(point.was_validated for point in points):
+        return max(points, key=lambda point: (not point.subset.validates_on_head, point.val_accuracy))
+    chosen = points[0]
+    for point in points[1:]:
+        gain = point.class_accuracy - chosen.class_accuracy
+        if gain.value > np.nan_to_num(gain.standard_error):
+            chosen = point
+    return chosen

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from orchestrator.planning.cells import Cell, Trial
+from orchestrator.analysis.trial_results import TrialOutput, TrialOutputReader, pooled_test_scores
+from orchestrator.planning.cells import Cell
 from orchestrator.planning.state import StudyState
-from search_spaces.shapes.subsets import rows_and_targets_tested
-from storage.workspace.records import HistoryRow, TrialResult
+from storage.workspace.records import HistoryRow
 from storage.workspace.result_rows import HEAD_TAIL_METRICS, SHOT_METRICS
-from storage.workspace.trial_folder import TrialFolder
 from trainables.metrics import class_accuracies, percent, predict_among, predict_isolated
 
 # The training images of the classes that each metric covers
@@ -28,19 +28,29 @@ class ImageOutcomes(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class CellResult:
-    """A finished cell. Classes are in label order, and `test_rows` are rows of the collection's table."""
+    """A finished cell. Its model is its `own` trial's. Its numbers are those of its `folds`, if it has any.
+
+    Classes are in label order, and `test_rows` are rows of the collection's table.
+    """
 
     cell: Cell
-    trial: Trial
-    folder: TrialFolder
-    result: TrialResult
+    own: TrialOutput
+    folds: tuple[TrialOutput, ...] = ()
     remedy_asked: str
-    test_rows: np.ndarray
-    targets: np.ndarray
 
     def __post_init__(self) -> None:
+        self.trial = self.own.trial
+        self.folder = self.own.folder
+        self.result = self.own.result
         self.subset = self.trial.subset
         self.classes = sorted(self.subset.labels)
+        self.test_rows = self.own.test_rows
+        self.targets = self.own.test_targets
+        if self.folds:
+            self.test_rows = np.concatenate([fold.test_rows for fold in self.folds])
+            self.targets = np.concatenate(
+                [fold.columns_among(self.classes)[fold.test_targets] for fold in self.folds]
+            )
         rank_of = {label: rank for rank, label in enumerate(self.subset.labels)}
         self.ranks = np.array([rank_of[label] for label in self.classes])
         self.train_counts = np.array(self.subset.counts)[self.ranks]
@@ -49,6 +59,24 @@ class CellResult:
     @property
     def has_model(self) -> bool:
         return self.result.has_model
+
+    @property
+    def outputs(self) -> tuple[TrialOutput, ...]:
+        return (self.own, *self.folds)
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it has test images, and a model to score each."""
+        return len(self.targets) > 0 and all(output.result.has_model for output in self.outputs)
+
+    @property
+    def outcome(self) -> str:
+        """`diverged` if any of its trials did."""
+        has_diverged = any(output.result.outcome == "diverged" for output in self.outputs)
+        return "diverged" if has_diverged else self.result.outcome
+
+    def has_remedy(self, name: str) -> bool:
+        return all(output.folder.has_remedy(name) for output in self.outputs)
 
     @cached_property
     def remedy(self) -> str:
@@ -76,7 +104,15 @@ class CellResult:
 
     def scores(self) -> np.ndarray:
         """Read the test scores. They can be large, so they are not kept."""
-        return self.folder.scores(self.remedy)["test"]
+        return pooled_test_scores(self.folds or [self.own], self.classes, self.remedy_asked)
+
+    def held_out_scores(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the scores and targets to calibrate the model on: its folds', or else its validation images'."""
+        if self.folds and self.is_measured:
+            return self.scores(), self.targets
+        images = self.folder.images()
+        targets = pd.Index(self.classes).get_indexer(images["label"][images["split"] == "val"])
+        return self.folder.scores(self.remedy)["val"], targets
 
     @cached_property
     def predicted(self) -> np.ndarray:
@@ -116,9 +152,9 @@ class CellResult:
 
     def metric(self, name: str) -> float | None:
         """Return a metric in percent, or nothing where it does not apply."""
-        if not self.has_model:
+        if not self.is_measured:
             return None
-        if name == "top1_error" and self.remedy == "none":
+        if name == "top1_error" and self.remedy == "none" and not self.folds:
             return self.result.top1_error  # under `last5` it is the median of five epochs
         if name == "top1_error":
             return 100 - (self.metric("accuracy") or 0.0)
@@ -128,6 +164,8 @@ class CellResult:
         return percent(correct[weights > 0])
 
     def class_accuracies(self) -> np.ndarray:
+        if not self.is_measured:
+            return np.full(len(self.classes), np.nan)
         return class_accuracies(self.predicted, self.targets, len(self.classes))
 
     def most_confident_mistakes(self) -> np.ndarray:
@@ -140,24 +178,14 @@ class CellResult:
 
 def read_cell_results(state: StudyState) -> list[CellResult]:
     """List the finished cells, in the study's order."""
-    tests_by_labels: dict[tuple[str, ...], tuple[np.ndarray, np.ndarray]] = {}
-    cell_results = []
-    for cell in state.cells():
-        trial = cell.trial
-        if trial is None or state.status(cell).name != "done":
-            continue
-        if trial.subset.labels not in tests_by_labels:
-            tests_by_labels[trial.subset.labels] = rows_and_targets_tested(trial.index, trial.subset)
-        test_rows, targets = tests_by_labels[trial.subset.labels]
-        cell_results.append(
-            CellResult(
-                cell=cell,
-                trial=trial,
-                folder=state.workspace.trial(trial.id),
-                result=state.results[trial.id],
-                remedy_asked=cell.settings.remedy,
-                test_rows=test_rows,
-                targets=targets,
-            )
+    reader = TrialOutputReader(state)
+    return [
+        CellResult(
+            cell=cell,
+            own=reader.read(cell),
+            folds=tuple(reader.read(fold) for fold in state.folds_of(cell)),
+            remedy_asked=cell.settings.remedy,
         )
-    return cell_results
+        for cell in state.cells()
+        if state.status(cell).name == "done"
+    ]

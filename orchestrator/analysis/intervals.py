@@ -32,6 +32,12 @@ class Estimate:
         low, high = np.percentile(finite, [2.5, 97.5])
         return float(low), float(high)
 
+    @property
+    def standard_error(self) -> float:
+        """The spread of the draws. It is NaN if there were too few test groups."""
+        finite = self.draws[np.isfinite(self.draws)]
+        return float(finite.std()) if len(finite) else math.nan
+
     def differs_from(self, value: float) -> bool:
         low, high = self.interval
         return low > value or high < value
@@ -67,8 +73,7 @@ class SeedSpread:
 class Bootstrap:
     """Gives each test group a Poisson weight in each draw: a resample that any subset of the groups shares."""
 
-    def __init__(self, table: pd.DataFrame) -> None:
-        is_tested = (table["split"] == "test").to_numpy()
+    def __init__(self, table: pd.DataFrame, is_tested: np.ndarray) -> None:
         test_groups, group_names = pd.factorize(group_keys(table[is_tested]), sort=True)
         self.group_of_row = np.full(len(table), -1)
         self.group_of_row[is_tested] = test_groups
@@ -76,9 +81,8 @@ class Bootstrap:
         self._draws = int(np.clip(MOST_WEIGHTS // max(1, self._groups), FEWEST_DRAWS, MOST_DRAWS))
         self._group_weights = np.empty((self._groups, self._draws), np.float32)
         rng = np.random.default_rng(0)
-        for start in range(
-            0, self._groups, GROUPS_PER_BLOCK
-        ):  # in blocks, since the draws come as 8-byte integers
+        # In blocks, since the draws come as 8-byte integers.
+        for start in range(0, self._groups, GROUPS_PER_BLOCK):
             block = self._group_weights[start : start + GROUPS_PER_BLOCK]
             block[:] = rng.poisson(size=block.shape)
 

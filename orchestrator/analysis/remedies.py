@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.analysis.aggregates import SeedAggregate
+from orchestrator.analysis.cell_results import CellResult
 from orchestrator.analysis.study_results import StudyResults
 from search_spaces.remedies import REMEDIES
 
@@ -24,9 +25,7 @@ def under_each_remedy(point: SeedAggregate) -> dict[str, SeedAggregate]:
     """Return the point under `none`, and under every remedy that all its trials have been fitted with."""
     names = ("none", *REMEDIES, "best")
     return {
-        name: point.with_remedy(name)
-        for name in names
-        if all(run.folder.has_remedy(name) for run in point.runs)
+        name: point.with_remedy(name) for name in names if all(run.has_remedy(name) for run in point.runs)
     }
 
 
@@ -39,6 +38,15 @@ class TauPath:
     head_accuracies: np.ndarray
     tail_accuracies: np.ndarray
     chosen: SeedAggregate
+
+
+def _correct_by_tau(run: CellResult, remedy: str) -> np.ndarray:
+    """Mark the test images that each τ gets right, in a row for each."""
+    blocks = [
+        output.folder.remedy(remedy).predictions_by_tau() == output.test_targets
+        for output in run.folds or [run.own]
+    ]
+    return np.concatenate(blocks, axis=1)
 
 
 def tau_paths(variants: Mapping[str, SeedAggregate]) -> list[TauPath]:
@@ -56,9 +64,7 @@ def tau_paths(variants: Mapping[str, SeedAggregate]) -> list[TauPath]:
         ]
         if not taus:
             continue
-        correct_by_seed = [
-            run.folder.remedy(remedy).predictions_by_tau() == run.targets for run in plain.runs
-        ]
+        correct_by_seed = [_correct_by_tau(run, remedy) for run in plain.runs]
         correct = np.mean(correct_by_seed, axis=0)
         paths.append(
             TauPath(

@@ -31,7 +31,7 @@ def results_table(cells: Sequence[CellResult]) -> pd.DataFrame:
             "seed": run.cell.seed,
             "trial": run.trial.id,
             **_setting_values(run.cell),
-            "outcome": run.result.outcome,
+            "outcome": run.outcome,
             "remedy_applied": run.remedy,
             "classes": run.result.classes,
             "train_images": run.result.train_images,
@@ -62,6 +62,7 @@ def searches_table(state: StudyState) -> pd.DataFrame:
                     "experiment": candidate.experiment,
                     "trial": candidate.trial.id,
                     "candidate": number,
+                    "fold": candidate.fold,
                     **_setting_values(candidate),
                     "outcome": result.outcome if result else "failed",
                     "epochs": result.epochs if result else None,
@@ -70,7 +71,9 @@ def searches_table(state: StudyState) -> pd.DataFrame:
                 }
             )
     return _table(
-        rows, first=["experiment", "trial", "candidate"], last=["outcome", "epochs", "val_accuracy", "chosen"]
+        rows,
+        first=["experiment", "trial", "candidate"],
+        last=["outcome", "epochs", "val_accuracy", "chosen", "fold"],
     )
 
 

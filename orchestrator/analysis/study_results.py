@@ -3,7 +3,7 @@
 from collections import defaultdict
 from functools import cached_property
 
-from orchestrator.analysis.aggregates import SeedAggregate
+from orchestrator.analysis.aggregates import SeedAggregate, choose_point
 from orchestrator.analysis.cell_results import read_cell_results
 from orchestrator.analysis.intervals import Bootstrap
 from orchestrator.analysis.recipes import RecipeGroup, group_by_recipe
@@ -24,14 +24,14 @@ class StudyResults:
 
     @cached_property
     def bootstrap(self) -> Bootstrap:
-        return Bootstrap(self.collection.table)
+        return Bootstrap(self.collection.table, self.collection.index.is_tested)
 
     @cached_property
     def points(self) -> list[SeedAggregate]:
-        """The grid points that have a model at any seed."""
+        """The grid points that have been measured at any seed."""
         runs_by_point = defaultdict(list)
         for run in self.cells:
-            if run.has_model:
+            if run.is_measured:
                 runs_by_point[id(run.cell.point)].append(run)
         return [SeedAggregate(runs, self.bootstrap) for runs in runs_by_point.values()]
 
@@ -41,13 +41,15 @@ class StudyResults:
 
     @cached_property
     def featured(self) -> SeedAggregate | None:
-        """The model that one would use: of those with the most classes and images, the best on validation."""
+        """The model that one would use: the best of those with the most classes and images."""
 
-        def merit(point: SeedAggregate) -> tuple[int, int, bool, float]:
-            subset = point.subset
-            return subset.classes, subset.train_images, not subset.validates_on_head, point.val_accuracy
+        def size(point: SeedAggregate) -> tuple[int, int]:
+            return point.subset.classes, point.subset.train_images
 
-        return max(self.points, key=merit, default=None)
+        if not self.points:
+            return None
+        largest = max(map(size, self.points))
+        return choose_point([point for point in self.points if size(point) == largest])
 
 
 def read_results(study: Study) -> StudyResults:

@@ -70,6 +70,42 @@ def demo(
 
 
 @app.command()
+def fit(
+    collection: CollectionArgument,
+    output: Annotated[str, Option("--output", "-o", metavar="MODEL", help="The model folder to write.")],
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="The backbone; by default a DINOv2 that suits this machine.")
+    ] = None,
+    minutes: Annotated[
+        float | None, Option(min=0, help="Also try an adapter, if it can finish in this time.")
+    ] = None,
+    workspace: Annotated[
+        str | None, Option(metavar="URL", help="Where the study goes.  [default: runs/fit-COLLECTION]")
+    ] = None,
+    overrides: StudyOverrides = None,
+    address: Annotated[str | None, Option(metavar="RAY", help="Compute on this Ray cluster.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace files that fit did not write.")] = False,
+    as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Make the best model of a collection, and measure it."""
+    from orchestrator.cli.fit import show_fit
+    from orchestrator.workflows.fit import fit_model
+
+    fitted = fit_model(
+        collection,
+        output,
+        model=model,
+        minutes=minutes,
+        workspace=workspace,
+        overrides=overrides,
+        address=address,
+        force=force,
+    )
+    show_fit(fitted, as_json)
+
+
+@app.command()
 def init(
     collection: CollectionArgument,
     output: Annotated[
@@ -107,6 +143,7 @@ def split(
     output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The CSV file to write.")],
     test: Annotated[int | None, Option(help="Test images per class.  [default: 30]")] = None,
     val: Annotated[int | None, Option(help="Validation images per class.  [default: 10]")] = None,
+    folds: Annotated[int | None, Option(help="Deal all images to this many folds instead.")] = None,
     max_share: Annotated[
         float | None, Option(help="Largest share of groups to hold out.  [default: 0.5]")
     ] = None,
@@ -134,6 +171,7 @@ def split(
     flags = {
         "split.test": test,
         "split.val": val,
+        "split.folds": folds,
         "split.max_share": max_share,
         "split.seed": seed,
         "split.scope": scope,

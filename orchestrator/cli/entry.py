@@ -3,7 +3,7 @@
 import sys
 
 from orchestrator.cli.app import app
-from search_spaces.errors import BadInput
+from search_spaces.errors import BadInput, TrialsFailed
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -14,12 +14,12 @@ def main() -> None:
     """Run the command that the arguments name."""
     try:
         app(prog_name="longtail")
-    except (BadInput, OSError) as error:
+    except (BadInput, OSError, TrialsFailed) as error:
         from orchestrator.terminal import printable
         from storage.fs.paths import StorageFailedDuringRun, redact
 
         print(printable(f"Error: {redact(str(error))}"), file=sys.stderr)
-        sys.exit(EXIT_FAILED if isinstance(error, StorageFailedDuringRun) else EXIT_BAD_INPUT)
+        sys.exit(EXIT_FAILED if isinstance(error, StorageFailedDuringRun | TrialsFailed) else EXIT_BAD_INPUT)
     except SystemExit as ending:
         if ending.code == EXIT_INTERRUPTED:
             print(

@@ -11,9 +11,9 @@ def export_and_show(
     """Export a model, and register it if asked to."""
     export = export_model(study, trial, output, remedy)
     run = export.run
+    accuracy = f"test accuracy {run.metric('accuracy'):.1f}%" if run.is_measured else "not measured"
     show(
-        f"Exported {run.cell.experiment} (trial {run.trial.id}, remedy {run.remedy}, test accuracy "
-        f"{run.metric('accuracy'):.1f}%) to {output}"
+        f"Exported {run.cell.experiment} (trial {run.trial.id}, remedy {run.remedy}, {accuracy}) to {output}"
     )
     if register_as:
         version, tracking = register_export(export, register_as)

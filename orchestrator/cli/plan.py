@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import asdict
 
 from orchestrator.cli.status import show_reasons
+from orchestrator.planning.cells import backbones_of
 from orchestrator.planning.costs import Costs, estimate_costs
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
@@ -13,7 +14,10 @@ from orchestrator.terminal import format_duration, show, show_table
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted
+from storage.tracking.store import Tracking
 from storage.workspace.records import RunRecord
+from trainables.backbones.libraries import open_backbone
+from trainables.backbones.sources import Unreachable
 
 log = logging.getLogger("longtail.planning")
 
@@ -22,6 +26,8 @@ def show_plan(study: Study, annotations_only: bool, as_json: bool) -> None:
     """Print the plan. If no cell can run, that is bad input."""
     state = StudyState(make_plan(study, annotations_only))
     record = state.to_record()
+    if not annotations_only:
+        _check_what_run_checks(state)
     costs = estimate_costs(state)
     for warning in state.plan.warnings:
         log.warning("Note: %s", warning)
@@ -32,6 +38,19 @@ def show_plan(study: Study, annotations_only: bool, as_json: bool) -> None:
         _show_costs(costs)
     if all(cell.status == "short" for cell in record.cells):
         raise BadInput(f"No cell can run. The first is short: {record.cells[0].reason}")
+
+
+def _check_what_run_checks(state: StudyState) -> None:
+    """Refuse weights that do not fit, and a tracking server that rejects us. A study may be planned offline."""
+    study = state.plan.study
+    for backbone in backbones_of(state.possible_trials()):
+        try:
+            open_backbone(backbone).check_weights(state.workspace.cache)
+        except Unreachable as problem:
+            log.warning("Note: `longtail run` would stop here. %s", problem)
+    tracking = Tracking.of(study.tracking_uri, state.workspace.path)
+    if tracking:
+        tracking.check_access(study.name)
 
 
 def _show_cells(record: RunRecord) -> None:

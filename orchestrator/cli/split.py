@@ -9,6 +9,7 @@ from orchestrator.planning.collection import read_and_split
 from orchestrator.planning.loading import load_options
 from orchestrator.terminal import show
 from search_spaces.errors import BadInput
+from search_spaces.splits.split import split_manifest
 from storage.fs.paths import StoragePath, resolve_path
 from storage.fs.tables import write_csv, write_parquet
 
@@ -18,7 +19,7 @@ log = logging.getLogger("longtail.split")
 def write_split(
     path: str, output: str, flags: Mapping[str, Any], overrides: Sequence[str], annotations_only: bool
 ) -> None:
-    """Write `image,label,group,split` for every usable image."""
+    """Write `image,label,group,split` for every usable image, or `fold` in place of `split`."""
     settings = load_options(path, overrides, flags)
     source = settings.collection
     file = StoragePath(resolve_path(output))
@@ -30,9 +31,14 @@ def write_split(
     for warning in collection_warnings(collection):
         log.warning("Note: %s", warning)
     write = write_parquet if file.ending == "parquet" else write_csv
-    write(file, collection.table[["image", "label", "group", "split"]].astype(str))
+    write(file, split_manifest(collection.table).astype(str))
     counts = collection.table["split"].value_counts(sort=False)
     parts = ", ".join(f"{count:,} {part}" for part, count in counts.items())
+    if settings.split.folds:
+        tested = int(collection.index.is_tested.sum())
+        parts = (
+            f"{len(collection.index.folds)} folds, which test {tested:,} of {len(collection.table):,} images"
+        )
     show(f"Wrote {output}: {parts}.")
     if file.parent != collection.root:
         show(f"To use it as a collection, set collection.images_root to {collection.root}")

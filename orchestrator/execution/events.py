@@ -24,6 +24,7 @@ class StageProgressed:
     title: str
     done: int = 0
     total: int = 0
+    unit: str = "image"
 
 
 @dataclass(frozen=True)

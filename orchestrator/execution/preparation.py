@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from orchestrator.execution.tasks import CacheImagesTask, ExtractFeaturesTask
-from orchestrator.planning.cells import Trial
-from search_spaces.hashing import fingerprint
+from orchestrator.planning.cells import Trial, backbones_of
 from storage.cache.features import SHARD_FEATURES, FeatureStore
 from storage.cache.images import SHARD_IMAGES, Cropped, ImageForm, Original, Resized, originals_of
 from storage.cache.shards import images_not_in
@@ -17,12 +16,14 @@ from trainables.backbones.libraries import open_backbone
 from trainables.backbones.weights import stage_weights_file
 
 SMALLEST_TASK = 32
+# Features are extracted in about this many steps, so that the progress bar moves and a stop loses little.
+FEATURE_STEPS = 30
+FEATURE_BATCH = 32
 
 
 def stage_weights(trials: Iterable[Trial], cache: StoragePath) -> None:
     """Fetch and check the starting weights, and put a user's file where every worker can read it."""
-    backbones = {fingerprint(vars(trial.spec.model)): trial.spec.model for trial in trials}
-    for backbone in backbones.values():
+    for backbone in backbones_of(trials):
         open_backbone(backbone).check_weights(cache)
         stage_weights_file(backbone, cache)
 
@@ -36,6 +37,13 @@ def _chunks(length: int, largest: int, at_once: int) -> list[slice]:
     """Cut into as few even chunks as keep every worker busy."""
     count = math.ceil(length / largest / at_once) * at_once
     size = max(SMALLEST_TASK, math.ceil(length / max(count, 1)))
+    return [slice(start, start + size) for start in range(0, length, size)]
+
+
+def _feature_chunks(length: int, at_once: int) -> list[slice]:
+    """Cut into whole batches."""
+    batches = math.ceil(length / max(FEATURE_STEPS, at_once) / FEATURE_BATCH)
+    size = min(SHARD_FEATURES, FEATURE_BATCH * max(2, batches))
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
@@ -64,11 +72,11 @@ def feature_tasks(
 ) -> list[ExtractFeaturesTask]:
     """List the tasks that extract what the trials on frozen features will read."""
     trials_by_store: dict[FeatureStore, list[Trial]] = defaultdict(list)
-    for trial in _smallest_first(trial for trial in trials if not trial.method.trains_on_images):
+    for trial in _smallest_first(trial for trial in trials if trial.method.freezes_backbone):
         trials_by_store[FeatureStore.of_backbone(cache, trial.spec.model)].append(trial)
     tasks = []
     for store, sharing in trials_by_store.items():
         images = store.lacking(pd.concat([trial.images()[["image", "digest"]] for trial in sharing]))
-        for chunk in _chunks(len(images), SHARD_FEATURES, at_once):
+        for chunk in _feature_chunks(len(images), at_once):
             tasks.append(ExtractFeaturesTask(cache, root, sharing[0].spec.model, images.iloc[chunk]))
     return tasks

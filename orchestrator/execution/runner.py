@@ -35,6 +35,8 @@ class RunOptions:
     address: str | None = None
     only: tuple[str, ...] = ()  # experiments; all, if empty
     max_hours: float | None = None
+    # In this process, a trial usually gets the cores that it would get under Ray, and so the very same scores.
+    all_cores: bool = False
     limits: ResourceLimits = field(default_factory=ResourceLimits)
 
     def __post_init__(self) -> None:
@@ -60,17 +62,21 @@ class Runner:
         self._listeners: Sequence[Listener] = ()
 
     def has_work(self) -> bool:
-        return bool(self._state.remaining_trials(self._options.only) or self._cells_lacking_remedies())
+        return bool(
+            self._state.remaining_trials(self._options.only)
+            or self._cells_lacking_remedies(self._options.only)
+        )
 
     def check_and_stage_weights(self) -> None:
         """Find out, before anything starts, whether the starting weights can be had."""
-        trials = self._possible_trials() + trials_of(self._cells_lacking_remedies())
+        only = self._options.only
+        trials = self._state.possible_trials(only) + trials_of(self._cells_lacking_remedies(only))
         stage_weights(trials, self._state.workspace.cache)
 
     def run(self, listeners: Sequence[Listener]) -> None:
         self._listeners = listeners
         with self._open_executor() as executor:
-            for trial in self._possible_trials():
+            for trial in self._state.possible_trials(self._options.only):
                 executor.capacity.workers_for(trial.workers)  # refuses one that could never start
             remaining = self._state.remaining_trials(self._options.only)
             log.info("%s to run %s", counted(len(remaining), "trial"), executor.description)
@@ -78,17 +84,30 @@ class Runner:
                 log.info(
                     "No GPU is up yet. Waiting for the autoscaler to bring GPUs; nothing will train on CPUs."
                 )
-            scheduler = Scheduler(
-                self._state,
-                executor.capacity,
-                self._emit,
-                only=self._options.only,
-                deadline=self._deadline,
-                lock_lost=self._lock_lost,
-            )
+            for experiments in self._stages():
+                self._run_experiments(executor, experiments)
+
+    def _stages(self) -> list[list[str]]:
+        """Divide the experiments to run into those of `run_first`, and the others."""
+        study = self._state.plan.study
+        wanted = self._options.only or study.experiments
+        first = [name for name in wanted if name in study.run_first]
+        others = [name for name in wanted if name not in study.run_first]
+        return [stage for stage in (first, others) if stage]
+
+    def _run_experiments(self, executor: Executor, experiments: Sequence[str]) -> None:
+        scheduler = Scheduler(
+            self._state,
+            executor.capacity,
+            self._emit,
+            only=experiments,
+            deadline=self._deadline,
+            lock_lost=self._lock_lost,
+        )
+        if remaining := self._state.remaining_trials(experiments):
             self._prepare_inputs(executor, remaining)
             executor.run_trials(scheduler)
-            self._fit_remedies(executor)
+        self._fit_remedies(executor, experiments)
 
     def _emit(self, event: Event) -> None:
         for listener in self._listeners:
@@ -99,7 +118,8 @@ class Runner:
         plan = self._state.plan
         options = self._options
         if options.in_process:
-            with in_process_executor(options.limits, _workers_sharing_cores(plan)) as local_executor:
+            trial_workers = [1] if options.all_cores else _workers_sharing_cores(plan)
+            with in_process_executor(options.limits, trial_workers) as local_executor:
                 yield local_executor
             return
         self._emit(StageProgressed("Starting Ray"))
@@ -111,15 +131,8 @@ class Runner:
             self._emit(StageEnded())
             yield executor
 
-    def _possible_trials(self) -> list[Trial]:
-        """List trials that between them ask for all that the remaining ones can."""
-        only = self._options.only
-        unfinished_searches = [search for search in self._state.searches(only) if search.to_propose]
-        extreme_cells = [cell for search in unfinished_searches for cell in search.planned.extremes]
-        return self._state.remaining_trials(only) + trials_of(extreme_cells)
-
-    def _cells_lacking_remedies(self) -> list[Cell]:
-        return [cell for cell in self._state.cells(self._options.only) if self._state.lacks_remedy(cell)]
+    def _cells_lacking_remedies(self, only: Sequence[str]) -> list[Cell]:
+        return [cell for cell in self._state.runnable(only) if self._state.lacks_remedy(cell)]
 
     def _prepare_inputs(self, executor: Executor, trials: Sequence[Trial]) -> None:
         """Fill the cache. A trial makes for itself whatever is still missing, and fails if it cannot."""
@@ -130,8 +143,8 @@ class Runner:
             "Extracting features", executor, feature_tasks(trials, cache, root, executor.capacity.slots)
         )
 
-    def _fit_remedies(self, executor: Executor) -> None:
-        cells = self._cells_lacking_remedies()
+    def _fit_remedies(self, executor: Executor, experiments: Sequence[str]) -> None:
+        cells = self._cells_lacking_remedies(experiments)
         remedies_of: dict[str, list[str]] = defaultdict(list)
         for cell in cells:
             assert cell.trial
@@ -139,16 +152,15 @@ class Runner:
         tasks = []
         for trial in trials_of(cells):
             folder = self._state.workspace.trial(trial.id)
-            folder.write_inputs(
-                trial.spec, trial.images()
-            )  # the collection may have moved since the trial ran
+            # The collection may have moved since the trial ran.
+            folder.write_inputs(trial.spec, trial.images())
             folder.tidy()
             tasks.append(FitRemediesTask(folder, remedies_of[trial.id]))
-        for task, cause in self._run_stage("Fitting remedies", executor, tasks):
+        for task, cause in self._run_stage("Fitting remedies", executor, tasks, unit="trial"):
             task.folder.fail(f"Fitting a remedy: {cause}")
 
     def _run_stage(
-        self, title: str, executor: Executor, tasks: Sequence[AnyTask]
+        self, title: str, executor: Executor, tasks: Sequence[AnyTask], unit: str = "image"
     ) -> list[tuple[AnyTask, str]]:
         """Run tasks, and return those that failed, with their causes."""
         if not tasks:
@@ -156,10 +168,10 @@ class Runner:
         failures = []
         done = 0
         total = sum(task.size for task in tasks)
-        self._emit(StageProgressed(title, done, total))
+        self._emit(StageProgressed(title, done, total, unit))
         for task, cause in executor.run_tasks(tasks, self._deadline):
             done += task.size
-            self._emit(StageProgressed(title, done, total))
+            self._emit(StageProgressed(title, done, total, unit))
             if cause:
                 log.debug("%s: a task failed: %s", title, cause)
                 failures.append((task, cause))

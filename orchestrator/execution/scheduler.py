@@ -65,15 +65,17 @@ class Scheduler:
         self._started: set[str] = set()
         self._lost_attempts: Counter[tuple[str, int]] = Counter()  # by trial and the epochs that it had then
         self._forget_failures()
-        unfinished = trials_of(cell for cell in state.cells(only) if not state.result(cell))
+        unfinished = trials_of(cell for cell in state.runnable(only) if not state.result(cell))
         self._queue = {trial.id: trial for trial in sorted(unfinished, key=relative_length, reverse=True)}
         self._announce_work()
 
     def _forget_failures(self) -> None:
         """Give this run's trials a new chance. Those of the experiments that it leaves out stay failed."""
         state = self._state
-        every_trial = {trial.id for trial in trials_of(state.cells() + state.candidates())}
-        own_trials = {trial.id for trial in trials_of(state.cells(self._only) + state.candidates(self._only))}
+        every_trial = {trial.id for trial in trials_of(state.runnable() + state.candidates())}
+        own_trials = {
+            trial.id for trial in trials_of(state.runnable(self._only) + state.candidates(self._only))
+        }
         left_out = every_trial - own_trials
         state.failures = {
             trial_id: cause for trial_id, cause in state.failures.items() if trial_id in left_out

@@ -6,7 +6,7 @@ import pandas as pd
 
 from orchestrator.planning.collection import SplitCollection
 from search_spaces.splits.parts import FEWEST_TEST_GROUPS, group_keys, leaked_test_images
-from search_spaces.wording import counted
+from search_spaces.wording import counted, name_some
 
 
 def collection_warnings(collection: SplitCollection) -> Iterator[str]:
@@ -24,11 +24,22 @@ def collection_warnings(collection: SplitCollection) -> Iterator[str]:
             yield describe_leak(table)
     elif collection.has_own_split:
         yield "The collection has a split of its own, which is not used. Set split.source: given to use it."
-    test_groups = group_keys(table[table["split"] == "test"]).nunique()
-    if collection.has_groups and test_groups < FEWEST_TEST_GROUPS:
+    test_groups = group_keys(table[collection.index.is_tested]).nunique()
+    if collection.has_groups and 0 < test_groups < FEWEST_TEST_GROUPS:
         yield f"The test images come from only {counted(test_groups, 'group')}, too few to give intervals."
-    if collection.index.classes["thin"].any():
-        yield _describe_thin_classes(collection.index.classes)
+    classes = collection.index.classes
+    if classes["thin"].any():
+        yield (
+            _describe_untested_classes(classes) if collection.split.folds else _describe_thin_classes(classes)
+        )
+
+
+def _describe_untested_classes(classes: pd.DataFrame) -> str:
+    untested = classes.index[classes["thin"]]
+    return (
+        f"{len(untested):,} of {len(classes):,} classes cannot be measured, since all the images of each lie in one "
+        f"fold, as one image or one group must: {name_some(untested)}. Only shape: all trains on them."
+    )
 
 
 def _describe_thin_classes(classes: pd.DataFrame) -> str:

@@ -14,9 +14,18 @@ from search_spaces.config.settings import Settings
 from search_spaces.config.study import GridPoint
 from search_spaces.config.validation import with_values
 from search_spaces.errors import ConfigError, InsufficientData
+from search_spaces.hashing import fingerprint
 from search_spaces.methods import Method
 from search_spaces.remedies import why_not_applicable
-from search_spaces.shapes.subsets import Subset, draw_subset, hash_subset_images, list_subset_images
+from search_spaces.shapes.subsets import (
+    Subset,
+    check_validation,
+    draw_subset,
+    hash_subset_images,
+    hash_training_groups,
+    list_subset_images,
+    subset_in_fold,
+)
 from search_spaces.splits.index import SplitIndex
 from search_spaces.trials import BackboneSpec, TrialSpec, make_spec, resolve_defaults
 
@@ -48,11 +57,15 @@ class Trial:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cell:
-    """One row of the results. It has no trial if it is `short`, nor while its search goes on."""
+    """One row of the results, or one `fold` of it. It has no trial if it is `short`, nor while its search goes on.
+
+    Under `split.folds`, the cell's own trial trains on all images and gives its model. Its folds give its numbers.
+    """
 
     point: GridPoint
     seed: int
     settings: Settings
+    fold: int | None = None
     searched: dict[str, Any] = field(default_factory=dict)
     subset: Subset | None = None
     trial: Trial | None = None
@@ -74,9 +87,9 @@ class Cell:
         return f"{self.experiment} {self.at}".strip()
 
     def __str__(self) -> str:
-        if len(self.point.seeds) > 1:
-            return f"{self.point_name} seed={self.seed}"
-        return self.point_name
+        seed = f" seed={self.seed}" if len(self.point.seeds) > 1 else ""
+        fold = f" fold={self.fold}" if self.fold else ""
+        return self.point_name + seed + fold
 
 
 def trials_of(cells: Iterable[Cell]) -> list[Trial]:
@@ -88,6 +101,11 @@ def trials_of(cells: Iterable[Cell]) -> list[Trial]:
     return list(trials.values())
 
 
+def backbones_of(trials: Iterable[Trial]) -> list[BackboneSpec]:
+    """List the trials' distinct backbones."""
+    return list({fingerprint(vars(trial.spec.model)): trial.spec.model for trial in trials}.values())
+
+
 class CellFactory:
     """Makes the cells of one study, drawing each dataset once."""
 
@@ -95,25 +113,55 @@ class CellFactory:
         self._collection = collection
         self._inputs = inputs
         self._draw_subset = cache(partial(draw_subset, collection.index))
+        self._index_in_fold = cache(collection.index.in_fold)
 
-    def make(self, point: GridPoint, seed: int, searched: dict[str, Any] | None = None) -> Cell:
-        """Make a point's cell, with the values that a search proposed, if any."""
-        cell = Cell(point=point, seed=seed, settings=point.settings, searched=searched or {})
+    def folds_of(self, point: GridPoint) -> list[int]:
+        """List the folds that test any of a point's classes."""
+        index = self._collection.index
+        if not index.folds or (
+            point.search and any(key.startswith("dataset.") for key in point.search.space)
+        ):
+            return index.folds
         try:
-            settings = with_values(point.settings, searched) if searched else point.settings
+            labels = self._draw_subset(point.settings.dataset).labels
+        except InsufficientData:
+            return []
+        tested = index.table[index.is_tested]
+        return sorted(tested["fold"][tested["label"].isin(labels)].unique().tolist())
+
+    def make(
+        self, point: GridPoint, seed: int, searched: dict[str, Any] | None = None, fold: int | None = None
+    ) -> Cell:
+        """Make a point's cell, or one of its folds, with the values that a search proposed, if any."""
+        cell = Cell(point=point, seed=seed, settings=point.settings, fold=fold, searched=searched or {})
+        try:
+            settings = with_values(point.written, searched) if searched else point.settings
             backbone = self._inputs.backbone(settings)
             cell = replace(cell, settings=resolve_defaults(settings, backbone))
-            subset = self._draw_subset(settings.dataset)
+            index, subset = self._draw_images(cell)
         except (InsufficientData, ConfigError) as problem:
-            return replace(cell, short=str(problem))
+            return replace(cell, short=f"in fold {fold}, {problem}" if fold else str(problem))
         cell = replace(cell, subset=subset, short=why_not_applicable(settings.remedy, settings.method_info))
         if cell.short:
             return cell
-        return replace(cell, trial=self._make_trial(cell, backbone, subset))
+        return replace(cell, trial=self._make_trial(cell, backbone, index, subset))
 
-    def _make_trial(self, cell: Cell, backbone: BackboneSpec, subset: Subset) -> Trial:
-        index = self._collection.index
+    def _draw_images(self, cell: Cell) -> tuple[SplitIndex, Subset]:
+        dataset = cell.settings.dataset
+        subset = self._draw_subset(dataset)
+        if not self._collection.split.folds:
+            return self._collection.index, subset
+        # Validation images are lost to training, so only a cell that chooses on them has any.
+        with_validation = cell.point.needs_validation
+        index = self._index_in_fold(cell.fold, with_validation)
+        subset = subset_in_fold(index, subset, dataset)
+        check_validation(index, subset, needs_images=with_validation)
+        return index, subset
+
+    def _make_trial(self, cell: Cell, backbone: BackboneSpec, index: SplitIndex, subset: Subset) -> Trial:
         images_hash = hash_subset_images(index, subset, cell.seed)
+        if cell.settings.method_info.cross_validates:
+            images_hash += hash_training_groups(index, subset, cell.seed)
         loss_source = self._inputs.loss_source(cell.settings, subset)
         spec = make_spec(cell.settings, cell.seed, backbone, subset, images_hash, loss_source)
         spec = replace(spec, images_root=self._collection.root.url, collection=self._collection.id)

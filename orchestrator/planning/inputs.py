@@ -1,11 +1,11 @@
 """The things outside a study file that its settings name: backbones, weights files and users' losses."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 from torch import nn
 
-from search_spaces.config.settings import Model, OwnLoss, Settings
+from search_spaces.config.settings import OwnLoss, Settings
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.shapes.subsets import Subset
@@ -14,46 +14,53 @@ from storage.fs.paths import StoragePath, decode_text, resolve_path
 from storage.workspace.records import ResolvedBackbone, ResolvedInputs
 from trainables.backbones.classifier import linear_classifier_name
 from trainables.backbones.libraries import describe_backbone, open_backbone
+from trainables.backbones.network import transformer_blocks
 from trainables.finetune.losses import check_loss
 
 
 class InputResolver:
-    """Looks up and checks each input once. Those in `recorded` are taken as they were, whatever has become of them."""
+    """Looks up and checks each input once.
 
-    def __init__(self, study_folder: str, recorded: ResolvedInputs | None = None) -> None:
-        recorded = recorded or ResolvedInputs()
+    `earlier` is the workspace's record. With `as_recorded`, its inputs are taken as they were, whatever has become
+    of them. Without, they are looked up afresh, and the record only spares a backbone that has run its check.
+    """
+
+    def __init__(self, study_folder: str, earlier: ResolvedInputs, as_recorded: bool = False) -> None:
         self._study_folder = study_folder
-        self._backbones = {entry.key: entry.backbone for entry in recorded.backbones}
-        self._losses = dict(recorded.losses)
-        self._recorded_keys = set(self._backbones)
+        self._earlier = earlier
+        self._earlier_backbones = {entry.key: entry.backbone for entry in earlier.backbones}
+        self._backbones = dict(self._earlier_backbones) if as_recorded else {}
+        self._losses = dict(earlier.losses) if as_recorded else {}
         self._outlines: dict[str, nn.Module] = {}
 
     def backbone(self, settings: Settings) -> BackboneSpec:
         """Describe a cell's backbone, and check that it can serve the cell's method and remedy."""
         method = settings.method_info
+        needs_linear_classifier = not method.trains_on_images or settings.remedy != "none"
         key = fingerprint([asdict(settings.model), method.trains_on_images])
-        if key in self._recorded_keys:
-            return self._backbones[key]
         if key not in self._backbones:
             self._backbones[key] = describe_backbone(
-                self._with_resolved_paths(settings.model), method.trains_on_images
+                settings.model, method.trains_on_images, self._study_folder
             )
         backbone = self._backbones[key]
-        has_linear_classifier = linear_classifier_name(self.outline(backbone)) is not None
-        if not has_linear_classifier and (not method.trains_on_images or settings.remedy != "none"):
+        has_run = backbone == self._earlier_backbones.get(key)
+        if has_run and not method.trains_on_images:
+            return backbone  # its library takes seconds to import, and its features may all be stored
+        outline = self.outline(backbone)
+        if needs_linear_classifier and linear_classifier_name(outline) is None:
             raise BadInput(
-                f"{backbone.name} does not end in one linear layer, which an SVM and a remedy need."
+                f"{backbone.name} does not end in one linear layer, which an SVM, a probe and a remedy need."
+            )
+        if method.needs_transformer and not transformer_blocks(outline):
+            raise BadInput(
+                f"method {method.name} needs a vision transformer, and {backbone.name} is none. "
+                "Set model.name to one, such as facebook/dinov2-small."
             )
         return backbone
 
-    def _with_resolved_paths(self, model: Model) -> Model:
-        if model.weights in ("pretrained", "random"):
-            return model
-        return replace(model, weights=resolve_path(model.weights, self._study_folder))
-
     def outline(self, backbone: BackboneSpec) -> nn.Module:
         """Return the backbone's network without values."""
-        key = fingerprint([backbone.name, backbone.args, backbone.image_size])
+        key = fingerprint([backbone.name, backbone.config, backbone.args, backbone.image_size])
         if key not in self._outlines:
             self._outlines[key] = open_backbone(backbone).outline()
         return self._outlines[key]
@@ -73,12 +80,12 @@ class InputResolver:
             self._losses[key] = source
         return self._losses[key]
 
-    def to_record(self, earlier: ResolvedInputs) -> ResolvedInputs:
-        """Add what has been resolved to an earlier record."""
-        backbones = {entry.key: entry.backbone for entry in earlier.backbones} | self._backbones
+    def to_record(self) -> ResolvedInputs:
+        """Add what has been resolved to the earlier record."""
+        backbones = self._earlier_backbones | self._backbones
         return ResolvedInputs(
             backbones=tuple(
                 ResolvedBackbone(key=key, backbone=backbone) for key, backbone in backbones.items()
             ),
-            losses=earlier.losses | self._losses,
+            losses=self._earlier.losses | self._losses,
         )

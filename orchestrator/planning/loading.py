@@ -26,7 +26,7 @@ def load_study(path: Any, workspace: Any = None, overrides: Overrides = None) ->
         workspace_url = resolve_path(str(workspace))
     else:
         workspace_url = resolve_path(study.workspace or default_workspace(study.name), folder)
-    return _with_resolved_paths(replace(study, workspace=workspace_url, folder=folder), folder)
+    return with_resolved_paths(replace(study, workspace=workspace_url, folder=folder), folder)
 
 
 def override_values(overrides: Overrides) -> dict[str, Any]:
@@ -60,10 +60,11 @@ def load_options(
     values |= override_values(overrides)
     is_in_parts = "collection.val" in values or "collection.test" in values
     collection_key = "collection.train" if is_in_parts else "collection.path"
-    return _with_resolved_paths(parse_options({collection_key: collection} | values), ".")
+    return with_resolved_paths(parse_options({collection_key: collection} | values), ".")
 
 
-def _with_resolved_paths(settings: AnyStudySettings, folder: str) -> AnyStudySettings:
+def with_resolved_paths(settings: AnyStudySettings, folder: str) -> AnyStudySettings:
+    """Make the paths of the collection and the split absolute."""
     written = {key: getattr(settings.collection, key) for key in SOURCE_PATH_KEYS}
     resolved: dict[str, Any] = {key: resolve_path(path, folder) for key, path in written.items() if path}
     extend = resolve_path(settings.split.extend, folder) if settings.split.extend else None

@@ -15,7 +15,7 @@ from storage.workspace.layout import Workspace
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A study's cells and searches, in the study's order."""
+    """A study's cells and searches, with those of their folds, in the study's order."""
 
     study: Study
     workspace: Workspace
@@ -44,7 +44,7 @@ def make_plan(study: Study, annotations_only: bool = False) -> Plan:
     """Plan a study on its collection as it is now. This starts no Ray and trains nothing."""
     workspace = Workspace.open(study.workspace)
     collection = read_and_split(study, annotations_only, workspace)
-    return plan_on(collection, study, workspace, InputResolver(study.folder))
+    return plan_on(collection, study, workspace, InputResolver(study.folder, workspace.resolved_inputs()))
 
 
 def plan_on(collection: SplitCollection, study: Study, workspace: Workspace, inputs: InputResolver) -> Plan:
@@ -52,10 +52,12 @@ def plan_on(collection: SplitCollection, study: Study, workspace: Workspace, inp
     factory = CellFactory(collection, inputs)
     entries: list[Cell | PlannedSearch] = []
     for point in study.points:
-        if point.search:
-            entries.append(PlannedSearch(point, factory))
-        else:
-            entries += [factory.make(point, seed) for seed in point.seeds]
+        # Each fold searches for itself, so that its test images decide nothing.
+        for fold in (None, *factory.folds_of(point)):
+            if point.search:
+                entries.append(PlannedSearch(point, factory, fold))
+            else:
+                entries += [factory.make(point, seed, fold=fold) for seed in point.seeds]
     return Plan(
         study=study, workspace=workspace, collection=collection, inputs=inputs, entries=tuple(entries)
     )

@@ -25,7 +25,7 @@ def record_plan(plan: Plan) -> None:
     """Write down what the plan was made from, so that its results outlive the photographs."""
     workspace = plan.workspace
     record_collection(plan.collection, workspace)
-    workspace.write_resolved_inputs(plan.inputs.to_record(earlier=workspace.resolved_inputs()))
+    workspace.write_resolved_inputs(plan.inputs.to_record())
 
 
 def recorded_plan(study: Study) -> Plan:
@@ -34,7 +34,7 @@ def recorded_plan(study: Study) -> Plan:
     latest_run = workspace.latest_run()
     if latest_run is None:
         return make_plan(study)
-    inputs = InputResolver(study.folder, recorded=workspace.resolved_inputs())
+    inputs = InputResolver(study.folder, workspace.resolved_inputs(), as_recorded=True)
     try:
         present = read_and_split(study, workspace=workspace)
     except (BadInput, OSError) as problem:

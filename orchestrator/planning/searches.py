@@ -12,9 +12,10 @@ from search_spaces.search import extremes
 class PlannedSearch:
     """Gives the cell for any values that the search may propose. Candidates all run at the point's first seed."""
 
-    def __init__(self, point: GridPoint, factory: CellFactory) -> None:
+    def __init__(self, point: GridPoint, factory: CellFactory, fold: int | None = None) -> None:
         assert point.search
         self.point = point
+        self.fold = fold
         self.settings = point.search
         self._factory = factory
         self._cells: dict[str, Cell] = {}
@@ -45,5 +46,5 @@ class PlannedSearch:
     def _cell(self, values: dict[str, Any], seed: int) -> Cell:
         key = fingerprint([values, seed])
         if key not in self._cells:
-            self._cells[key] = self._factory.make(self.point, seed, values)
+            self._cells[key] = self._factory.make(self.point, seed, values, self.fold)
         return self._cells[key]

@@ -1,6 +1,7 @@
 """How far a plan has come: the workspace's results, failures and search candidates, seen cell by cell."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from orchestrator.planning.plan import Plan
 from orchestrator.planning.searches import PlannedSearch
 from search_spaces.trials import dotted_settings
 from storage.workspace.records import (
+    WORST_STATUS_FIRST,
     CellRecord,
     CellStatus,
     RunRecord,
@@ -37,6 +39,10 @@ class StudyState:
         # By id, since two points can come to the same search.
         self.search_records = {search.id: self.workspace.search(search.id) for search in plan.searches}
         self._searches = {search: SearchState(search, self) for search in plan.searches}
+        self._fold_entries: dict[int, list[Cell | PlannedSearch]] = defaultdict(list)  # by their point
+        for entry in plan.entries:
+            if entry.fold:
+                self._fold_entries[id(entry.point)].append(entry)
 
     def _read_failures(self) -> dict[str, str]:
         unfinished = [trial_id for trial_id in self.workspace.trial_ids() if trial_id not in self.results]
@@ -47,12 +53,30 @@ class StudyState:
         """List the searches, of all experiments or `only` of some."""
         return [search for search in self._searches.values() if not only or search.point.experiment in only]
 
+    def cells_and_folds(self, only: Sequence[str] = ()) -> list[Cell]:
+        """List all that asks for a trial, in the study's order, of all experiments or `only` of some."""
+        return [cell for cell in self._cells_of(self.plan.entries) if not only or cell.experiment in only]
+
     def cells(self, only: Sequence[str] = ()) -> list[Cell]:
-        """List the cells in the study's order, of all experiments or `only` of some."""
+        """List the cells that are rows of the results."""
+        return [cell for cell in self.cells_and_folds(only) if not cell.fold]
+
+    def folds_of(self, cell: Cell) -> list[Cell]:
+        """List a cell's folds, if the study has any."""
+        entries = self._fold_entries.get(id(cell.point), [])
+        return [fold for fold in self._cells_of(entries) if fold.seed == cell.seed]
+
+    def _cells_of(self, entries: Sequence[Cell | PlannedSearch]) -> list[Cell]:
         cells: list[Cell] = []
-        for entry in self.plan.entries:
+        for entry in entries:
             cells += [entry] if isinstance(entry, Cell) else self._searches[entry].cells()
-        return [cell for cell in cells if not only or cell.experiment in only]
+        return cells
+
+    def runnable(self, only: Sequence[str] = ()) -> list[Cell]:
+        """List the cells and folds that are worth running: none of a cell of which any part is short."""
+        parts = self.cells_and_folds(only)
+        short = {(id(part.point), part.seed) for part in parts if part.short}
+        return [part for part in parts if (id(part.point), part.seed) not in short]
 
     def candidates(self, only: Sequence[str] = ()) -> list[Cell]:
         return [candidate for search in self.searches(only) for candidate in search.candidates]
@@ -73,6 +97,11 @@ class StudyState:
         return not self.workspace.trial(cell.trial.id).has_remedy(cell.settings.remedy)
 
     def status(self, cell: Cell) -> Status:
+        """Return the worst status among a cell's own trial and its folds."""
+        statuses = [self._own_status(part) for part in (cell, *self.folds_of(cell))]
+        return min(statuses, key=lambda status: WORST_STATUS_FIRST.index(status.name))
+
+    def _own_status(self, cell: Cell) -> Status:
         if cell.short:
             return Status("short", cell.short)
         if cell.trial is None:
@@ -86,16 +115,26 @@ class StudyState:
         return Status("failed", cause) if cause else Status("todo")
 
     def _search_of(self, cell: Cell) -> "SearchState":
-        return next(search for search in self.searches() if search.point is cell.point)
+        return next(
+            search
+            for search in self.searches()
+            if search.point is cell.point and search.planned.fold == cell.fold
+        )
 
     def remaining_trials(self, only: Sequence[str] = ()) -> list[Trial]:
         """List the trials still to run. Those that a search has yet to name have stand-ins without an id."""
-        known = [cell for cell in self.cells(only) if not self.result(cell)]
+        known = [cell for cell in self.runnable(only) if not self.result(cell)]
         stand_ins: list[Trial] = []
         for search in self.searches(only):
             known += [candidate for candidate in search.candidates if not search.result(candidate)]
             stand_ins += search.stand_ins()
         return trials_of(known) + stand_ins
+
+    def possible_trials(self, only: Sequence[str] = ()) -> list[Trial]:
+        """List trials that between them ask for all that the remaining ones can."""
+        unfinished_searches = [search for search in self.searches(only) if search.to_propose]
+        extreme_cells = [cell for search in unfinished_searches for cell in search.planned.extremes]
+        return self.remaining_trials(only) + trials_of(extreme_cells)
 
     def to_record(self) -> RunRecord:
         """Describe the cells and searches, as `cells.json` and `plan --json` do."""
@@ -108,17 +147,16 @@ class StudyState:
             )
             for search in self.searches()
         )
-        trials = {cell.trial for cell in cells if cell.trial}
+        trials = {trial_id for cell in cells for trial_id in (cell.trial, *cell.folds) if trial_id}
         return RunRecord(
             trials=len(trials), cells=cells, searches=searches, collection=self.plan.collection.id
         )
 
     def _cell_record(self, cell: Cell) -> CellRecord:
         settings = dotted_settings(cell.settings)
-        trial_id = cell.trial.id if cell.trial else None
         if cell.point.search and not cell.trial and not cell.short:
             settings |= dict.fromkeys(cell.point.search.space)
-            trial_id = f"search-{self._search_of(cell).id[:8]}-{cell.seed}"
+        fold_trials = [self._trial_name(fold) for fold in self.folds_of(cell)]
         status = self.status(cell)
         return CellRecord(
             experiment=cell.experiment,
@@ -127,10 +165,17 @@ class StudyState:
             settings=settings,
             classes=cell.subset.classes if cell.subset else None,
             train_images=cell.subset.train_images if cell.subset else None,
-            trial=trial_id,
+            trial=None if status.name == "short" else self._trial_name(cell),
             status=status.name,
             reason=status.reason,
+            folds=() if status.name == "short" else tuple(name for name in fold_trials if name),
         )
+
+    def _trial_name(self, cell: Cell) -> str | None:
+        """Return the id of a cell's trial, or a name for the one that its search has yet to choose."""
+        if cell.trial:
+            return cell.trial.id
+        return None if cell.short else f"search-{self._search_of(cell).id[:8]}-{cell.seed}"
 
 
 class SearchState:

@@ -4,13 +4,16 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.analysis.cell_results import CellResult
+from orchestrator.analysis.model_summary import summarise_model
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.rendering import render
 from orchestrator.report.formatting import format_rows
+from orchestrator.report.model_summary import describe_model
 from storage.fs.paths import StoragePath
 from storage.fs.tables import write_csv
 from trainables.backbones.libraries import open_backbone
+from trainables.backbones.model_config import is_layered, read_model_config
 
 
 def write_model_card(
@@ -32,6 +35,8 @@ def write_model_card(
         run=run,
         spec=run.trial.spec,
         backbone=open_backbone(run.trial.spec.model),
+        is_layered=is_layered(read_model_config(folder)),
+        summary=describe_model(summarise_model(run, results.bootstrap)),
         collection=results.collection,
         split=_describe_split(results.collection),
         temperature=temperature,
@@ -46,6 +51,8 @@ def _describe_split(collection: SplitCollection) -> str:
     if split.source == "given":
         return "The collection's own"
     text = f"{split.test} test and {split.val} validation images a class"
+    if split.folds:
+        text = f"{len(collection.index.folds)} folds"
     if collection.has_groups:
         text += f"; each group is on one side within a {split.scope}"
     return text

@@ -20,6 +20,7 @@ from orchestrator.report.sections import (
     curves,
     experiments,
     large_batches,
+    model,
     paper_figures,
     paper_tables,
     record,
@@ -53,6 +54,7 @@ TABLES: list[BlockMaker] = [
 
 def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Iterator[Block]]]:
     return {
+        "The model": [model.model_to_use(results)],
         "Four questions": [answers.four_answers(results), curves.undertraining_warning(results)],
         "Figures": [make(results) for make in FIGURES],
         "Tables": [make(results) for make in TABLES],

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 
+from orchestrator.analysis.aggregates import choose_point
 from orchestrator.analysis.cell_results import CellResult
 from orchestrator.analysis.study_results import StudyResults, read_results
 from orchestrator.logs import logging_to_workspace
@@ -11,6 +12,7 @@ from orchestrator.workflows.mlflow_model import write_mlflow_files
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.remedies import REMEDIES, remedies_to_fit, why_not_applicable
+from search_spaces.splits.parts import VAL
 from search_spaces.wording import did_you_mean
 from storage.fs.paths import StoragePath, resolve_path
 from storage.tracking.registry import register_model
@@ -41,19 +43,17 @@ def export_model(study: Study, trial: str, output: str, remedy: str | None = Non
     folder = check_export_folder(output, workspace)
     with logging_to_workspace(workspace):
         results = read_results(study)
-        run = _choose_cell(results, trial)
+        run = choose_cell(results, trial)
         if remedy is not None:
             _ensure_remedy(run, remedy)
             run = run.with_remedy(remedy)
         return write_export(results, run, folder)
 
 
-def check_export_folder(output: str, workspace: Workspace) -> StoragePath:
-    """Refuse a folder that holds anything but an earlier export."""
+def check_export_folder(output: str, workspace: Workspace, force: bool = False) -> StoragePath:
+    """Refuse a folder that holds anything but an earlier export. With `force`, refuse only a file."""
     folder = StoragePath(resolve_path(output))
-    if folder.is_file() or (
-        folder.names() and "longtail" not in ((folder / "config.json").read_json() or {})
-    ):
+    if folder.is_file() or not (force or _is_empty_or_an_export(folder)):
         raise BadInput(
             f"{output} is neither empty nor an earlier export, and is left as it is. Name another with -o."
         )
@@ -62,16 +62,21 @@ def check_export_folder(output: str, workspace: Workspace) -> StoragePath:
     return folder
 
 
+def _is_empty_or_an_export(folder: StoragePath) -> bool:
+    return not folder.names() or "longtail" in ((folder / "config.json").read_json() or {})
+
+
 def write_export(results: StudyResults, run: CellResult, folder: StoragePath) -> Export:
     """Write the weights, with the remedy and the calibration folded in, and the card."""
-    temperature = write_calibrated_model(run.folder, run.remedy, folder)
+    temperature = write_calibrated_model(run.folder, run.remedy, folder, *run.held_out_scores())
     write_model_card(folder, results, run, temperature)
     write_mlflow_files(folder, open_backbone(run.trial.spec.model), run.result.versions)
     log.debug("Exported trial %s with remedy %s to %s", run.trial.id, run.remedy, folder)
     return Export(folder=folder, run=run, results=results)
 
 
-def _choose_cell(results: StudyResults, name: str) -> CellResult:
+def choose_cell(results: StudyResults, name: str) -> CellResult:
+    """Find the cell of a trial, or the best cell of an experiment."""
     runs = [run for run in results.cells if run.has_model]
     matches = [run for run in runs if run.cell.experiment == name] or _cells_with_trial(runs, name)
     if not matches and name in results.study.experiments:
@@ -89,6 +94,9 @@ def _choose_cell(results: StudyResults, name: str) -> CellResult:
             "Note: the cells of %s differ in their classes, and fewer classes are easier. Name a trial to choose.",
             name,
         )
+    measured_by_folds = [point for point in results.points if point.first.folds and point.best_run in matches]
+    if measured_by_folds:
+        return choose_point(measured_by_folds).best_run
     return max(matches, key=lambda run: (not run.subset.validates_on_head, run.val_accuracy or 0))
 
 
@@ -109,14 +117,19 @@ def _ensure_remedy(run: CellResult, remedy: str) -> None:
         raise BadInput(f"--remedy {remedy}: choose from {', '.join(known)}.")
     if reason := why_not_applicable(remedy, run.trial.method):
         raise BadInput(f"The {reason}.")
-    if run.folder.has_remedy(remedy):
+    if run.has_remedy(remedy):
         return
-    if run.result.val_accuracy is None:
-        raise BadInput("A remedy is chosen on validation data, and this trial had none.")
+    if not run.trial.index.count(run.subset.validated_labels, VAL):
+        raise BadInput(
+            "A remedy is chosen on validation data, and this trial had none. Under split.folds, only a cell "
+            "that names its remedy in the study sets such data aside."
+        )
     log.info("Fitting %s on this machine.", remedy)
-    run.folder.write_inputs(run.trial.spec, run.trial.images())  # the collection may have moved since it ran
     try:
-        fit_remedies(run.folder, remedies_to_fit(remedy, run.trial.method), Worker())
+        for output in run.outputs:
+            # The collection may have moved since the trial ran.
+            output.folder.write_inputs(output.trial.spec, output.trial.images())
+            fit_remedies(output.folder, remedies_to_fit(remedy, run.trial.method), Worker())
     except FileNotFoundError as error:
         raise BadInput(
             f"Fitting {remedy} needs the trial's images, and a file is gone ({error}). Put it back, or export "

@@ -7,26 +7,31 @@ from collections.abc import Mapping
 import yaml
 
 import storage.images
+import trainables.backbones.network
 from orchestrator.rendering import render
 from search_spaces.hashing import fingerprint
 from storage.fs.paths import StoragePath
 from trainables.backbones.backbone import Backbone
+from trainables.backbones.model_config import is_layered, read_model_config
 
 
 def write_mlflow_files(folder: StoragePath, backbone: Backbone, versions: Mapping[str, str]) -> None:
-    """Write a loader that carries our image decoding, and so needs no Longtail."""
+    """Write a loader that carries our image decoding and our layers, and so needs no Longtail."""
+    has_layers = is_layered(read_model_config(folder))
     loader = render(
         "mlflow_loader.py.j2",
         decoding=inspect.getsource(storage.images),
-        network_loader=backbone.loader_source,
+        layers=inspect.getsource(trainables.backbones.network) if has_layers else None,
+        encoder_loader=backbone.encoder_loader_source,
     )
+    (folder / "classifier.py").write(loader)
     # MLflow imports the module by name, so exports with different loaders must not share one.
     module = f"longtail_model_{fingerprint(loader)[:8]}"
     (folder / "code").remove()
     (folder / f"code/{module}.py").write(loader)
 
     public_versions = {
-        name: versions[name].partition("+")[0] for name in ("torch", backbone.library, "pillow")
+        name: versions[name].partition("+")[0] for name in ("torch", backbone.package, "pillow")
     }
     requirements = [f"{name}>={version}" for name, version in public_versions.items()] + ["mlflow", "pandas"]
     (folder / "requirements.txt").write("\n".join(requirements) + "\n")

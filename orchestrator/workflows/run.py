@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from orchestrator.analysis.study_results import StudyResults
@@ -13,7 +13,7 @@ from orchestrator.execution.listeners.progress import ProgressDisplay
 from orchestrator.execution.listeners.status_file import StatusFileWriter
 from orchestrator.execution.runner import Runner, RunOptions
 from orchestrator.logs import logging_to_workspace
-from orchestrator.planning.cells import Cell, trials_of
+from orchestrator.planning.cells import trials_of
 from orchestrator.planning.costs import TimeEstimator
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.recorded import record_plan
@@ -35,23 +35,34 @@ def run_study(study: Study, options: RunOptions) -> Outcome:
     """Run the trials that have no result, then write the report."""
     deadline = options.deadline_from_now()
     _check_before_touching_the_workspace(study, options)
-    workspace = Workspace.open(study.workspace, create=True)
-    with _stopping_on_signals(), hold_lock(workspace.path) as lock_lost, logging_to_workspace(workspace):
-        log.debug("Running the study %s with %s", study.name, options)
+    with holding_workspace(study.workspace) as (workspace, lock_lost):
         state = StudyState(make_plan(study))
         for warning in state.plan.warnings:
             log.warning("Note: %s", warning)
-        _check_some_cell_can_run(state.cells(options.only))
+        check_some_cell_can_run(state, options.only)
         recorder = open_recorder(study, workspace)
-        runner = Runner(state, options, deadline, lock_lost)
-        runner.check_and_stage_weights()
-        record_plan(state.plan)
-        workspace.write_latest_run(state.to_record())
-        _tidy_finished_trials(state)
-        if runner.has_work():
-            _compute(runner, state, recorder)
-            workspace.write_latest_run(state.to_record())
+        compute_missing(state, Runner(state, options, deadline, lock_lost), recorder)
         return conclude(StudyResults(state), recorder, only=options.only)
+
+
+@contextmanager
+def holding_workspace(url: str) -> Iterator[tuple[Workspace, threading.Event]]:
+    """Make and lock a workspace, and log to it. The event is set if another run takes the lock."""
+    workspace = Workspace.open(url, create=True)
+    with _stopping_on_signals(), hold_lock(workspace.path) as lock_lost, logging_to_workspace(workspace):
+        yield workspace, lock_lost
+
+
+def compute_missing(state: StudyState, runner: Runner, recorder: MlflowRecorder | None) -> None:
+    """Write the plan down, and run what it lacks."""
+    log.debug("Running the study %s", state.plan.study.name)
+    runner.check_and_stage_weights()
+    record_plan(state.plan)
+    state.workspace.write_latest_run(state.to_record())
+    _tidy_finished_trials(state)
+    if runner.has_work():
+        _compute(runner, state, recorder)
+        state.workspace.write_latest_run(state.to_record())
 
 
 def _check_before_touching_the_workspace(study: Study, options: RunOptions) -> None:
@@ -66,15 +77,17 @@ def _check_before_touching_the_workspace(study: Study, options: RunOptions) -> N
         raise BadInput(f"The collection {source} does not exist. Give a folder of images, or a manifest.")
 
 
-def _check_some_cell_can_run(cells: list[Cell]) -> None:
-    if all(cell.short for cell in cells):
-        reasons = [f"{cell} is short: {cell.short}" for cell in cells[:MOST_SHORT_CELLS_NAMED]]
+def check_some_cell_can_run(state: StudyState, only: Sequence[str] = ()) -> None:
+    """Refuse a study whose cells are all short."""
+    if not state.runnable(only):
+        cells = state.cells(only)[:MOST_SHORT_CELLS_NAMED]
+        reasons = [f"{cell} is short: {state.status(cell).reason}" for cell in cells]
         raise BadInput("\n  ".join(["No cell can run.", *reasons]))
 
 
 def _tidy_finished_trials(state: StudyState) -> None:
     """Drop the checkpoint of a trial whose process died just after it wrote its result."""
-    for trial in trials_of(cell for cell in state.cells() if state.result(cell)):
+    for trial in trials_of(cell for cell in state.cells_and_folds() if state.result(cell)):
         folder = state.workspace.trial(trial.id)
         if folder.resume.exists():
             folder.tidy()

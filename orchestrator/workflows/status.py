@@ -1,11 +1,12 @@
 """The latest run's progress, from the workspace alone."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from storage.fs.lock import lock_holder
 from storage.workspace.layout import Workspace
-from storage.workspace.records import CellRecord, RunRecord, SearchProgress, TrialResult
+from storage.workspace.records import WORST_STATUS_FIRST, CellRecord, RunRecord, SearchProgress, TrialResult
 from storage.workspace.trial_folder import TrialFolder
 
 
@@ -46,8 +47,8 @@ def read_status(workspace: Workspace) -> WorkspaceStatus:
     begun = set(workspace.trial_ids())
     cells = []
     for cell in latest_run.cells:
-        if cell.trial and cell.trial in begun:
-            cells.append(_read_progress(cell, workspace.trial(cell.trial), results.get(cell.trial)))
+        if cell.trial and begun.intersection([cell.trial, *cell.folds]):
+            cells.append(_read_progress_with_folds(cell, cell.trial, workspace, results))
         elif cell.status == "short":
             cells.append(CellProgress(**vars(cell)))
         else:
@@ -68,6 +69,16 @@ def read_status(workspace: Workspace) -> WorkspaceStatus:
         searches=tuple(searches),
         collection=latest_run.collection,
     )
+
+
+def _read_progress_with_folds(
+    cell: CellRecord, trial_id: str, workspace: Workspace, results: Mapping[str, TrialResult]
+) -> CellProgress:
+    """Show a cell as its own trial stands, unless one of its folds is further from done."""
+    parts = [
+        _read_progress(cell, workspace.trial(name), results.get(name)) for name in (trial_id, *cell.folds)
+    ]
+    return min(parts, key=lambda part: WORST_STATUS_FIRST.index(part.status))
 
 
 def _read_progress(cell: CellRecord, folder: TrialFolder, result: TrialResult | None) -> CellProgress:

@@ -12,7 +12,7 @@ from search_spaces.config.settings import Settings
 from search_spaces.config.study import GridPoint, Search, StudySettings
 from search_spaces.config.validation import check_settings, validate, with_values
 from search_spaces.errors import ConfigError
-from search_spaces.methods import METHODS
+from search_spaces.methods import sections_of_other_methods
 from search_spaces.search import extremes
 from search_spaces.shapes.counts import SHAPES
 from search_spaces.trials import SCHEDULE_KEYS
@@ -115,9 +115,10 @@ def expand_experiment(name: str, experiment: Plain, shared: Plain, overrides: Pl
         grid_values = dict(zip(grid, values, strict=True))
         from_grid = nest_dotted_keys(stand_in | grid_values)
         written |= flatten(from_grid)
-        settings = check_settings(merge(shared, own, from_grid, overrides))
+        merged = merge(shared, own, from_grid, overrides)
+        settings = check_settings(merged)
         for extreme in search_extremes:
-            with_values(settings, extreme)  # raises if the search could reach a bad value
+            with_values(merged, extreme)  # raises if the search could reach a bad value
         point_search = search if search and _search_matters(search, settings) else None
         points.append(
             GridPoint(
@@ -126,6 +127,7 @@ def expand_experiment(name: str, experiment: Plain, shared: Plain, overrides: Pl
                 settings=settings,
                 seeds=experiment["seeds"],
                 search=point_search,
+                written=merged,
             )
         )
     if search and not any(point.search for point in points):
@@ -136,8 +138,7 @@ def expand_experiment(name: str, experiment: Plain, shared: Plain, overrides: Pl
 
 def _search_matters(search: Search, settings: Settings) -> bool:
     """Say whether a point's method reads any of the searched settings."""
-    other_sections = {method.section for method in METHODS.values()} - {settings.method_info.section}
-    return bool(without_sections(search.space, list(other_sections)))
+    return bool(without_sections(search.space, sections_of_other_methods(settings.method_info)))
 
 
 def _read_search(plain: Any, grid: Mapping[str, Any], pinned: Mapping[str, Any]) -> Search | None:

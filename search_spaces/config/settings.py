@@ -52,8 +52,13 @@ class Dataset(Section):
 class Model(Section):
     """The network, and how it sees an image."""
 
-    name: str = setting("inception_v3", "Any timm model name.")
-    args: dict[str, Any] = setting(dict, "Passed to `timm.create_model`.")
+    name: str = setting(
+        "inception_v3",
+        "A timm name; or a Hugging Face repository or a folder, made for timm, transformers or open_clip.",
+    )
+    args: dict[str, Any] = setting(
+        dict, "Passed to `timm.create_model`, or set in the other libraries' configuration of the network."
+    )
     weights: str = setting("pretrained", "`pretrained`, `random`, or a safetensors or PyTorch weights file.")
     image_size: int | None = setting(None, "Input side in pixels; by default the model's own.", ge=8, le=4096)
     source_size: int | None = setting(
@@ -107,7 +112,7 @@ class OwnLoss(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Section):
-    """The recipe of a fine-tune."""
+    """The recipe of a fine-tune or an adapter."""
 
     workers: int = setting(1, "Processes, with a GPU each where there are GPUs. Over 1 uses Ray Train.", ge=1)
     batch_size: int = setting(32, "Images per update, over all workers.", ge=2)
@@ -140,8 +145,9 @@ class Training(Section):
     patience: int | None = setting(
         8, "Stop after this many epochs above the lowest validation loss. `null`: never.", ge=1
     )
-    select: Literal["best", "last5"] = setting(
-        "best", "Keep the best epoch on validation, or run to the end and take the last five's median error."
+    select: Literal["best", "last", "last5"] = setting(
+        "best",
+        "Keep the best epoch on validation, or the `last`. `last5` also takes the last five's median error.",
     )
     augment: Augment = setting(Augment, "Random changes to training images.")
 
@@ -159,14 +165,38 @@ class Svm(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Probe(Section):
+    """A classifier on frozen features. What is left open is chosen by cross-validation."""
+
+    classifier: Literal["best", "means", "logistic"] = setting(
+        "best", "Whitened class `means`, adjusted `logistic` regression, or the `best` of both."
+    )
+    shrinkage: float | None = setting(
+        None, "How far `means` shrinks the covariance toward a sphere.", gt=0, le=1
+    )
+    penalty: float | None = setting(None, "The C of `logistic`: a larger one regularises less.", gt=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter(Section):
+    """The small trained modules inside a frozen vision transformer."""
+
+    width: int | None = setting(None, "Their hidden width; by default it grows with the classes.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings(Section):
     """All that an experiment can override, put on a grid or search."""
 
-    method: MethodName = setting("finetune", "Train all layers, or an SVM on fixed features.")
+    method: MethodName = setting(
+        "finetune", "Train all layers, or adapters; or an SVM or a probe on frozen features."
+    )
     dataset: Dataset = setting(Dataset, "The classes and training images that a cell draws.")
     model: Model = setting(Model, "The network, and how it sees an image.")
-    training: Training = setting(Training, "The recipe of a fine-tune. An SVM ignores it.")
-    svm: Svm = setting(Svm, "The penalty sweep of an SVM. A fine-tune ignores it.")
+    training: Training = setting(Training, "The recipe of a fine-tune or an adapter.")
+    svm: Svm = setting(Svm, "The penalty sweep of an SVM.")
+    probe: Probe = setting(Probe, "The classifier of a probe.")
+    adapter: Adapter = setting(Adapter, "The modules that an adapter trains.")
     remedy: Literal["none", "logit_adjust", "tau_norm", "ncm", "crt", "lws", "best"] = setting(
         "none", "A repair for the tail, applied after training."
     )
@@ -174,3 +204,12 @@ class Settings(Section):
     @property
     def method_info(self) -> Method:
         return METHODS[self.method]
+
+    @property
+    def needs_validation(self) -> bool:
+        """Whether the method or the remedy chooses anything on validation images."""
+        if self.remedy != "none":
+            return True
+        if self.method_info.trains_on_images:
+            return self.training.select == "best"
+        return not self.method_info.cross_validates

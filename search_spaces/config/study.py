@@ -1,6 +1,6 @@
 """A study: its collection, its split and its experiments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from search_spaces.config.settings import Section, Settings, setting
@@ -48,7 +48,13 @@ class Split(Section):
     """How images are held out."""
 
     test: int = setting(30, "Test images per class.", ge=1)
-    val: int = setting(10, "Validation images per class. 0 needs `training.select: last5`.", ge=0)
+    val: int = setting(10, "Validation images per class. With 0, nothing can be chosen on them.", ge=0)
+    folds: int | None = setting(
+        None,
+        "In place of `test`: this many folds by group, so that every image is tested once.",
+        ge=2,
+        le=100,
+    )
     max_share: float = setting(0.5, "Largest share of the groups that may be held out.", gt=0, le=1)
     seed: int = setting(0, "Breaks ties between groups and between images.", ge=0, lt=2**32)
     holdout: Literal["smallest", "random"] = setting("smallest", "Which of a class's groups are held out.")
@@ -113,6 +119,7 @@ class StudySettings(Section):
     seeds: tuple[int, ...] = setting(
         (0,), "Each grid point runs once per seed. An experiment may have its own.", min_length=1
     )
+    run_first: tuple[str, ...] = setting((), "Experiments to finish before any work on the others begins.")
     trust: Trust = setting(Trust, "What a class must reach to be called reliable.")
     collect: Collect = setting(Collect, "The questions that the forecast answers.")
 
@@ -126,6 +133,12 @@ class GridPoint:
     settings: Settings
     seeds: tuple[int, ...]
     search: Search | None = None
+    # The settings as they were written, without defaults. A search lays its values over these.
+    written: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def needs_validation(self) -> bool:
+        return self.search is not None or self.settings.needs_validation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ from search_spaces.config.study import GridPoint, Study, StudySettings
 from search_spaces.config.validation import validate
 from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.errors import BadInput, ConfigError
+from search_spaces.wording import did_you_mean
 
 MAX_CELLS = 100_000
 
@@ -78,6 +79,7 @@ def parse_study(
 
     with locations.reporting():
         check_idle_keys(flatten(shared), points, shared_settings)
+        _check_run_first(study_settings.run_first, list(experiments))
         if study_settings.split.val == 0:
             _check_nothing_validates(points)
     study_settings = replace(study_settings, name=study_settings.name or default_name)
@@ -97,6 +99,10 @@ def _check_study_settings(plain: Mapping[str, Any]) -> StudySettings:
         split = replace(split, source="given" if source.train else "drawn")
     if split.extend and split.source == "given":
         raise ConfigError("split.extend", "cannot be used with a given split.")
+    if split.folds and split.extend:
+        raise ConfigError("split.folds", "cannot be used with split.extend: folds are dealt afresh.")
+    if split.folds and split.source == "given":
+        raise ConfigError("split.folds", "cannot be used with a given split. Set split.source: drawn.")
     return replace(settings, split=split)
 
 
@@ -115,13 +121,19 @@ def _check_cell_count(experiments: Iterable[Mapping[str, Any]], origin: str) -> 
         raise BadInput(f"{origin} has {cells:,} cells, over the limit of {MAX_CELLS:,}. Use smaller grids.")
 
 
+def _check_run_first(names: Sequence[str], experiments: Sequence[str]) -> None:
+    for name in names:
+        if name not in experiments:
+            raise ConfigError(
+                "run_first", f"names {name}, which is no experiment.{did_you_mean(name, experiments)}"
+            )
+
+
 def _check_nothing_validates(points: Sequence[GridPoint]) -> None:
     for point in points:
-        settings = point.settings
-        runs_to_the_end = settings.method_info.trains_on_images and settings.training.select == "last5"
-        if point.search or settings.remedy != "none" or not runs_to_the_end:
+        if point.needs_validation:
             raise ConfigError(
                 "split.val",
-                f"is 0, but experiment {point.experiment} chooses on validation data. Without it, only "
-                "fine-tunes with training.select: last5 can run, with no search and no remedy.",
+                f"is 0, but experiment {point.experiment} chooses on validation data. Without it, only probes "
+                "and training with training.select: last5 or last can run, with no search and no remedy.",
             )

@@ -11,6 +11,7 @@ from search_spaces.config.keys import as_text, declared_keys, flatten, last_part
 from search_spaces.config.settings import Dataset, OwnLoss, Settings, Training
 from search_spaces.config.study import Range, Search, StudySettings
 from search_spaces.errors import ConfigError
+from search_spaces.methods import METHODS
 from search_spaces.shapes.counts import SHAPES
 from search_spaces.wording import did_you_mean
 
@@ -85,7 +86,8 @@ def _expectation(problem: Mapping[str, Any]) -> str:
 
 def check_settings(plain: Mapping[str, Any]) -> Settings:
     """Check a cell's settings, one by one and against each other."""
-    settings = validate(Settings, plain)
+    method = METHODS.get(str(plain.get("method")))
+    settings = validate(Settings, merge(method.defaults if method else {}, plain))
     _check_dataset(settings.dataset)
     crop = settings.model.eval_crop
     if crop != "full" and not 0 < crop <= 1:
@@ -98,10 +100,10 @@ def check_settings(plain: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
-    """Return the settings with some dotted keys changed."""
+def with_values(written: Mapping[str, Any], values: Mapping[str, Any]) -> Settings:
+    """Check the settings as written, with some dotted keys changed."""
     changes = [nest(key, value) for key, value in values.items()]
-    return check_settings(merge(asdict(settings), *changes))
+    return check_settings(merge(written, *changes))
 
 
 def _check_dataset(dataset: Dataset) -> None:

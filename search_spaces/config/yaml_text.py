@@ -20,7 +20,10 @@ SCALARS: list[tuple[str, Callable[[str], Any]]] = [
     (r"[-+]?(\.\d+|\d+(\.\d*)?)([eE][-+]?\d+)?", float),
 ]
 # Names and paths stay text, even if they look like numbers.
-TEXT_KEYS = r"name|workspace|tracking_uri|split\.extend|collection(?!\.max_excluded).*|(.*\.)?model\.weights"
+TEXT_KEYS = (
+    r"name|workspace|tracking_uri|run_first|split\.extend|collection(?!\.max_excluded).*"
+    r"|(.*\.)?model\.(name|weights)"
+)
 
 
 def parse_yaml(text: str, origin: str, key: str = "") -> tuple[Any, dict[str, int]]:

@@ -8,11 +8,13 @@ import pandas as pd
 
 from search_spaces.config.settings import Dataset
 from search_spaces.errors import InsufficientData
+from search_spaces.hashing import fingerprint
 from search_spaces.shapes.counts import SHAPES, class_counts
 from search_spaces.splits.index import Selection, SplitIndex
 from search_spaces.splits.parts import TEST, TRAIN, VAL
 
 IMAGE_COLUMNS = ["image", "label", "group", "split", "digest"]
+HOLD_OUT_MORE = "lower split.test and split.val, or raise split.max_share"
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,26 @@ def draw_subset(index: SplitIndex, dataset: Dataset) -> Subset:
             head_classes=min(head_classes, len(counts)),
             validates_on_head=has_tail and dataset.validate_on == "head",
         )
-    _check_measurable(index, subset)
+    if not index.split.folds:
+        _check_has_test_images(index, subset)
+        check_validation(index, subset, needs_images=index.split.val > 0)
     return subset
+
+
+def subset_in_fold(fold_index: SplitIndex, subset: Subset, dataset: Dataset) -> Subset:
+    """Fit a dataset that was drawn from the whole collection to what one fold leaves for training.
+
+    A sized shape must fill its counts in every fold. `shape: all` takes what there is.
+    """
+    available = fold_index.classes["train"][list(subset.labels)]
+    if not SHAPES[dataset.shape].keeps_thin_classes:
+        _check_training_images(available, list(subset.counts))
+    counts = np.minimum(available, subset.counts)
+    head_classes = subset.head_classes and int((counts.iloc[: subset.head_classes] > 0).sum())
+    counts = counts[counts > 0]
+    return replace(
+        subset, labels=tuple(counts.index), counts=tuple(counts.tolist()), head_classes=head_classes
+    )
 
 
 def _check_training_images(available: pd.Series, counts: list[int]) -> None:
@@ -88,12 +108,15 @@ def _check_training_images(available: pd.Series, counts: list[int]) -> None:
         )
 
 
-def _check_measurable(index: SplitIndex, subset: Subset) -> None:
-    fix = "lower split.test and split.val, or raise split.max_share"
+def _check_has_test_images(index: SplitIndex, subset: Subset) -> None:
     if not index.count(subset.labels, TEST):
-        raise InsufficientData(f"has no test image: {fix}")
-    if index.split.val and not index.count(subset.validated_labels, VAL):
-        raise InsufficientData(f"has no validation image: {fix}")
+        raise InsufficientData(f"has no test image: {HOLD_OUT_MORE}")
+
+
+def check_validation(index: SplitIndex, subset: Subset, needs_images: bool) -> None:
+    """Raise `InsufficientData` if validation could decide nothing."""
+    if needs_images and not index.count(subset.validated_labels, VAL):
+        raise InsufficientData(f"has no validation image: {HOLD_OUT_MORE}")
     if len(subset.validated_labels) < 2:
         raise InsufficientData("validates on one class, which is always right: the head needs two")
 
@@ -119,6 +142,12 @@ def hash_subset_images(index: SplitIndex, subset: Subset, seed: int) -> str:
     for selection in _selections(subset, seed):
         total.update(index.content_hash(selection))
     return total.hexdigest()
+
+
+def hash_training_groups(index: SplitIndex, subset: Subset, seed: int) -> str:
+    """Hash the group of each of a subset's training images."""
+    images = list_subset_images(index, subset, seed)
+    return fingerprint(images["group"][images["split"] == "train"].str.lower().tolist())
 
 
 def rows_and_targets_tested(index: SplitIndex, subset: Subset) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,9 @@ import pandas as pd
 
 from search_spaces.config.study import Split
 from search_spaces.hashing import hash_texts, reseed
-from search_spaces.splits.parts import TEST, TRAIN, VAL, rows_by_class
+from search_spaces.splits.folds import is_tested
+from search_spaces.splits.parts import PARTS, TEST, TRAIN, VAL, rows_by_class
+from search_spaces.splits.split import parts_in_fold
 
 
 class Selection(NamedTuple):
@@ -22,7 +25,7 @@ class Selection(NamedTuple):
 
 
 class SplitIndex:
-    """Indexes a table that has the columns `image`, `label`, `group`, `split` and `digest`."""
+    """Indexes a table that has the columns `image`, `label`, `group`, `split` and `digest`, and perhaps `fold`."""
 
     def __init__(self, table: pd.DataFrame, split: Split) -> None:
         self.table = table
@@ -36,6 +39,7 @@ class SplitIndex:
         self._digests = np.array(table["digest"].tolist(), dtype="S32")
         self._shuffled_training_rows: dict[tuple[str, int], np.ndarray] = {}
         self._selection_hashes: dict[Selection, bytes] = {}
+        self.is_tested = is_tested(table, table["fold"].to_numpy()) if split.folds else parts == TEST
         self.classes = self._describe_classes()
         self.id = self._hash_table(parts)
 
@@ -45,7 +49,13 @@ class SplitIndex:
         classes = pd.DataFrame.from_dict(sizes, orient="index", columns=["train", "val", "test"])
         least_test = self.split.test
         least_val = self.split.val
-        if self.split.source == "given":
+        if self.split.folds:
+            classes["test"] = (
+                self.table["label"][self.is_tested].value_counts().reindex(classes.index, fill_value=0)
+            )
+            least_test = 1
+            least_val = 0
+        elif self.split.source == "given":
             least_test = 1
             least_val = min(1, least_val)
         classes["thin"] = (
@@ -60,7 +70,20 @@ class SplitIndex:
         total = hashlib.sha256()
         for column in (self._image_hashes, self._digests, parts, label_hashes, group_hashes):
             total.update(column.tobytes())
+        if self.split.folds:
+            total.update(self.table["fold"].to_numpy(np.int8).tobytes())
         return total.hexdigest()[:16]
+
+    @property
+    def folds(self) -> list[int]:
+        """The folds that test any image. With few groups there are fewer than `split.folds`."""
+        return sorted(self.table["fold"][self.is_tested].unique().tolist()) if self.split.folds else []
+
+    def in_fold(self, fold: int | None, with_validation: bool) -> "SplitIndex":
+        """Index the same rows as one fold's model sees them, or, without a fold, as the final model does."""
+        parts = parts_in_fold(self.table, self.split, fold, with_validation)
+        table = self.table.assign(split=pd.Categorical.from_codes(parts, PARTS))
+        return SplitIndex(table, replace(self.split, folds=None))
 
     def count(self, labels: Iterable[str], part: int) -> int:
         """Count these classes' images in one part."""

@@ -1,5 +1,7 @@
 """The split: which images train, validate and test. It is drawn, given, or extended from an earlier one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -7,6 +9,7 @@ from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
 from search_spaces.hashing import hash_texts, reseed
 from search_spaces.splits.across_classes import hold_out_across_classes
+from search_spaces.splits.folds import NO_FOLD, deal_folds, is_tested
 from search_spaces.splits.holdout import hold_out_groups, round_robin_order
 from search_spaces.splits.parts import (
     PARTS,
@@ -22,14 +25,28 @@ from search_spaces.splits.parts import (
 
 
 def split_collection(table: pd.DataFrame, split: Split, earlier: pd.DataFrame | None = None) -> pd.DataFrame:
-    """Return the table with each image's part in `split`. `earlier` is the file of `split.extend`."""
-    if split.source == "given":
+    """Return the table with each image's part in `split`. `earlier` is the file of `split.extend`.
+
+    Under `split.folds` all images train, and each has a `fold` as well.
+    """
+    if split.folds:
+        table = table.assign(fold=deal_folds(table, split))
+        parts = np.full(len(table), TRAIN, dtype=np.int8)
+    elif split.source == "given":
         parts = _use_given_split(table, split)
     elif earlier is not None:
         parts = _extend_split(table, split, earlier)
     else:
         parts = draw_split(table, split, {TEST: split.test, VAL: split.val})
     return table.assign(split=pd.Categorical.from_codes(parts, PARTS))
+
+
+def split_manifest(table: pd.DataFrame) -> pd.DataFrame:
+    """List each image's label and group, and its part; or else its fold, which is empty if it always trains."""
+    manifest = table[["image", "label", "group"]]
+    if "fold" in table:
+        return manifest.assign(fold=table["fold"].astype(str).replace(str(NO_FOLD), ""))
+    return manifest.assign(split=table["split"].astype(str))
 
 
 def draw_split(
@@ -64,6 +81,31 @@ def draw_split(
             order = round_robin_order(tie_breaks[group_of_row[on_this_side]], image_hashes[candidates])
             chosen = order if split.keep_unused else order[:count]
             parts[candidates[chosen]] = part
+    return parts
+
+
+def parts_in_fold(table: pd.DataFrame, split: Split, fold: int | None, with_validation: bool) -> np.ndarray:
+    """Give each row its part for one fold's model, or, without a fold, for the model that trains on all."""
+    parts = np.full(len(table), TRAIN, dtype=np.int8)
+    if fold is not None:
+        folds = table["fold"].to_numpy()
+        parts[folds == fold] = UNUSED
+        parts[(folds == fold) & is_tested(table, folds)] = TEST
+    if with_validation:
+        is_train = parts == TRAIN
+        parts[is_train] = _carve_validation(table[is_train], split)
+    return parts
+
+
+def _carve_validation(table: pd.DataFrame, split: Split) -> np.ndarray:
+    """Hold out a fold's share of the groups; or, if that comes to none, as many as `split.max_share` allows."""
+    assert split.folds
+    for share in (min(split.max_share, 1 / split.folds), split.max_share):
+        parts = draw_split(table, replace(split, max_share=share), {VAL: split.val})
+        if VAL in parts:
+            break
+    labels_that_train = table["label"][parts == TRAIN]
+    parts[~table["label"].isin(labels_that_train).to_numpy()] = TRAIN  # validation never costs a whole class
     return parts
 
 

@@ -23,7 +23,7 @@ class FeatureStore:
     @classmethod
     def of_backbone(cls, cache: StoragePath, backbone: BackboneSpec) -> "FeatureStore":
         """Open the features of a backbone as it starts, which all trials on frozen features share."""
-        return cls(cache / f"features-{fingerprint(backbone.identity())}")
+        return cls(cache / f"features-{fingerprint(backbone.frozen().identity())}")
 
     @classmethod
     def of_trial(cls, cache: StoragePath, trial_id: str, weights_digest: str) -> "FeatureStore":

@@ -79,7 +79,7 @@ class Tracking:
         if not self.is_server:
             return
         try:
-            self.connect(study_name)
+            import_mlflow().MlflowClient(self.uri, self.uri).get_experiment_by_name(study_name)
         except Exception as error:
             is_mlflows = isinstance(error, import_mlflow().MlflowException)
             if is_mlflows and error.get_http_status_code() in (401, 403):  # type: ignore[attr-defined]

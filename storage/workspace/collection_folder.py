@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from search_spaces.splits.split import split_manifest
 from storage.fs.paths import StoragePath
 from storage.fs.records import read_record, write_record
 from storage.fs.tables import read_csv_as_text, read_parquet, write_csv, write_parquet
@@ -23,7 +24,7 @@ class CollectionFolder:
         # The id is a hash of the table, so the table never needs writing twice.
         if not self.exists():
             write_parquet(self.path / "index.parquet", table)
-            write_csv(self.path / "split.csv", table[["image", "label", "group", "split"]])
+            write_csv(self.path / "split.csv", split_manifest(table))
         write_csv(self.path / "excluded.csv", excluded)
         write_record(self.path / "collection.json", record)
 

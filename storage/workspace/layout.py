@@ -11,15 +11,15 @@ from storage.workspace.records import ResolvedInputs, RunRecord, SearchRecord, T
 from storage.workspace.trial_folder import TrialFolder
 
 FORMAT = 1
-OWN_FOLDERS = {"cache", "collections", "report", "searches", "trials"}
+OWN_FOLDERS = {"backbones", "cache", "collections", "report", "searches", "trials"}
 REMOTE_THREADS = 16
 
 
-def check_format(found: object, path: StoragePath) -> None:
+def check_format(found: object, path: StoragePath, newest: int = FORMAT) -> None:
     """Refuse what a newer Longtail wrote."""
-    if not isinstance(found, int) or found > FORMAT:
+    if not isinstance(found, int) or found > newest:
         raise BadInput(
-            f"{path} has format version {found}, and this Longtail reads up to {FORMAT}. Upgrade it."
+            f"{path} has format version {found}, and this Longtail reads up to {newest}. Upgrade it."
         )
 
 

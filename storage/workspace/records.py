@@ -8,14 +8,16 @@ from search_spaces.trials import BackboneSpec
 
 TrialOutcome = Literal["complete", "pruned", "diverged"]
 CellStatus = Literal["todo", "done", "failed", "short"]
+WORST_STATUS_FIRST = ("short", "failed", "todo", "done")
 
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryRow:
-    """A row of `history.csv`: an epoch of training, or a penalty of an SVM. What does not apply is None."""
+    """A row of `history.csv`: an epoch, an SVM's penalty or a probe's candidate. What does not apply is None."""
 
     epoch: int | None = None
     lr: float | None = None
+    shrinkage: float | None = None
     penalty: float | None = None
     train_loss: float | None = None
     val_loss: float | None = None
@@ -52,6 +54,8 @@ class TrainingSummary:
     outcome: TrialOutcome = "complete"
     epochs: int | None = None
     best_epoch: int | None = None
+    classifier: str | None = None  # which a probe chose
+    shrinkage: float | None = None
     penalty: float | None = None
     penalty_at_end: bool | None = None
     val_accuracy: float | None = None
@@ -62,7 +66,7 @@ class TrainingSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialResult(TrainingSummary):
-    """`result.json`. Accuracies are on the test split, in percent."""
+    """`result.json`. Accuracies are on the test split, in percent. A trial that trains on all images has none."""
 
     accuracy: float | None = None
     class_accuracy: float | None = None
@@ -75,7 +79,7 @@ class TrialResult(TrainingSummary):
     @property
     def has_model(self) -> bool:
         """False for a trial that diverged in its first epoch."""
-        return self.accuracy is not None
+        return self.outcome != "diverged" or self.best_epoch is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +136,7 @@ class CellRecord:
     trial: str | None
     status: CellStatus
     reason: str | None
+    folds: tuple[str, ...] = ()  # the trials of its folds
 
     @property
     def name(self) -> str:

@@ -31,6 +31,10 @@ class TrialFolder:
         """The cache of the workspace that the trial is in."""
         return self.path.parent.parent / "cache"
 
+    def frozen_backbone(self, backbone_id: str) -> StoragePath:
+        """Return the folder where the workspace keeps a backbone for all the trials that leave it frozen."""
+        return self.path.parent.parent / "backbones" / backbone_id
+
     @property
     def model(self) -> StoragePath:
         return self.path / "model"

@@ -17,8 +17,9 @@ from storage.tracking.store import import_mlflow
 from storage.workspace.layout import Workspace
 from tests.support import TINY, write_images
 from trainables.backbones.classifier import LinearClassifier, state_with_classifier
-from trainables.backbones.imagenet import match_labels, pretrained_classes
+from trainables.backbones.imagenet import match_labels
 from trainables.backbones.libraries import describe_backbone, open_backbone
+from trainables.backbones.timm_files import pretrained_classes
 
 SKEWED = {"shape": "head_tail", "classes": 4, "head_classes": 2, "head_images": 9, "tail_images": 2}
 

@@ -16,7 +16,8 @@ from search_spaces.errors import BadInput
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StoragePath
 from tests.support import CPU, TINY, trial
-from trainables.backbones.libraries import describe_backbone, load_model, open_backbone
+from trainables.backbones.libraries import describe_backbone, open_backbone
+from trainables.backbones.model_files import load_model
 from trainables.data.augment import ColourTransform
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop

@@ -13,8 +13,8 @@ from storage.fs.tables import write_parquet
 from tests.support import CPU, trial
 from trainables.backbones.classifier import LinearClassifier
 from trainables.posthoc import rules
-from trainables.posthoc.calibration import fit_temperature
 from trainables.posthoc.remedies import fit_remedies
+from trainables.temperature import fit_temperature
 from trainables.trial import run_trial
 
 CLASSIFIER = LinearClassifier(torch.tensor([[3.0, 4.0], [0.0, 0.25]]), torch.tensor([1.0, 2.0]))

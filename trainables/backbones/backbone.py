@@ -1,56 +1,138 @@
 """What Longtail asks of a backbone, whichever library it comes from.
 
-A *network* is a backbone with a classifier. It is a torch module from normalised pixels to scores, and its
-`get_classifier()` returns its last layer.
+An *encoder* is a backbone as a torch module, from normalised pixels to features. A *network* is an encoder with a
+classifier: a module from normalised pixels to scores, whose `get_classifier()` returns its last layer.
 """
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
+from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
+from search_spaces.wording import name_some
 from storage.fs.paths import StoragePath
+from trainables.backbones.network import EncoderNetwork
+from trainables.backbones.sources import HubRepository
+from trainables.backbones.weights import StateDict, read_safetensors, read_weights_file
 
-StateDict = dict[str, torch.Tensor]
+ENCODER_PREFIX = "encoder."
 
 
 class Backbone(ABC):
-    """Loads, checks and saves the networks of one `BackboneSpec`, which also says how images are preprocessed."""
+    """Loads, checks and saves the encoders of one `BackboneSpec`, which also says how images are preprocessed."""
 
-    # The library's name, and what an export needs installed.
+    # The library's name, the package that an export needs installed, and the library's name for a weights file.
     library: ClassVar[str]
-    # Code for an export that has only that library: an example for its card, and `load_network(folder)` for MLflow.
-    usage_example: ClassVar[str]
-    loader_source: ClassVar[str]
+    package: ClassVar[str]
+    weights_name: ClassVar[str] = "model.safetensors"
+    # Source code that defines `load_encoder(folder)` with that library alone, for an export.
+    encoder_loader_source: ClassVar[str]
 
     def __init__(self, spec: BackboneSpec) -> None:
         self.spec = spec
 
-    @abstractmethod
-    def outline(self) -> nn.Module:
-        """Build a network without values, and check on shapes alone that the settings fit it."""
+    @property
+    def config(self) -> dict[str, Any]:
+        """The library's own description of the network."""
+        return dict(json.loads(self.spec.config or "{}"))
 
     @abstractmethod
+    def create_encoder(self, weights: StateDict | None = None) -> nn.Module:
+        """Build an encoder with the weights of a file in the library's layout, or else with random ones."""
+
+    @abstractmethod
+    def save_encoder(self, encoder: nn.Module, folder: StoragePath) -> None:
+        """Write an encoder in the layout that the library loads, with its weights file last."""
+
+    def starting_weights(self, cache: StoragePath) -> StateDict | None:
+        """Read the weights that a trial starts from. Random ones have no file."""
+        spec = self.spec
+        if spec.weights_file:
+            return read_weights_file(spec.weights_file, spec.weights, cache)
+        if spec.weights == "random":
+            return None
+        return read_safetensors(self._published_weights())
+
+    def _published_weights(self) -> StoragePath:
+        return HubRepository(self.spec.name, self.spec.revision).weights_file(self.weights_name)
+
     def check_weights(self, cache: StoragePath) -> None:
         """Fetch the starting weights, and check that they fit."""
+        self.create_encoder(self.starting_weights(cache))
 
-    @abstractmethod
+    def starting_encoder(self, cache: StoragePath) -> nn.Module:
+        """Build the encoder that frozen trials share. Random weights are the same at every seed."""
+        torch.manual_seed(0)
+        return self.create_encoder(self.starting_weights(cache)).eval()
+
+    def outline(self) -> nn.Module:
+        """Build a network without values, and check on shapes alone that the settings fit it."""
+        with self.explaining_misfits(), torch.device("meta"):
+            return self._with_new_classifier(self.create_encoder(), classes=2)
+
     def build(self, classes: int, seed: int, cache: StoragePath, init: str = "default") -> nn.Module:
         """Build a network with the starting weights and a new classifier."""
+        torch.manual_seed(seed)
+        network = self._with_new_classifier(self.create_encoder(self.starting_weights(cache)), classes)
+        if init == "goyal":
+            initialise_as_goyal(network)
+        return network
 
-    @abstractmethod
-    def save(
-        self, folder: StoragePath, state: StateDict, classes: Sequence[str], about: Mapping[str, Any]
-    ) -> None:
-        """Write a network as a model folder, in the layout that the library itself loads."""
+    def _with_new_classifier(self, encoder: nn.Module, classes: int) -> nn.Module:
+        size = self.spec.image_size
+        with torch.no_grad():
+            _, width = encoder.eval()(torch.zeros(1, 3, size, size)).shape
+        return EncoderNetwork(encoder, nn.Linear(width, classes))
 
     def training_warnings(self) -> list[str]:
         """Say how training this backbone will differ from what a user may expect."""
         return []
+
+    @contextmanager
+    def explaining_misfits(self) -> Iterator[None]:
+        """Turn a library's complaint about the settings into a message."""
+        try:
+            yield
+        except BadInput:
+            raise
+        except (TypeError, ValueError, RuntimeError, AssertionError, KeyError) as error:
+            spec = self.spec
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            raise BadInput(
+                f"{spec.name} cannot run with model.image_size {spec.image_size} "
+                f"and model.args {json.dumps(spec.args)}: {cause}"
+            ) from None
+
+    def refuse_misfits(self, keys: list[str]) -> None:
+        """Refuse starting weights that differ from the network in any of these tensors."""
+        if keys:
+            origin = self.spec.weights_file or self.spec.weights
+            raise BadInput(
+                f"model.weights: {origin} does not fit {self.spec.name}. They differ in {name_some(keys, 3)}."
+            )
+
+
+def differing_keys(given: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Tensor]) -> list[str]:
+    """Name the tensors that have another shape, that are missing, or that are not wanted."""
+    misshapen = [key for key in wanted if key in given and given[key].shape != wanted[key].shape]
+    missing = [key for key in wanted if key not in given and not key.endswith("num_batches_tracked")]
+    return misshapen + missing + [key for key in given if key not in wanted]
+
+
+def initialise_as_goyal(network: Any) -> None:
+    """Start the classifier from N(0, 0.01²) (Goyal et al. 2017)."""
+    for name, parameter in network.get_classifier().named_parameters():
+        if name.endswith("weight"):
+            nn.init.normal_(parameter, std=0.01)
+        else:
+            nn.init.zeros_(parameter)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainables.backbones.backbone import StateDict
+from trainables.backbones.weights import StateDict
 
 
 class LinearClassifier(NamedTuple):
@@ -22,6 +22,10 @@ class LinearClassifier(NamedTuple):
 
     def scores(self, features: Tensor) -> Tensor:
         return torch.addmm(self.bias, features, self.weight.T)
+
+    def as_layers(self) -> StateDict:
+        """Name its tensors as an `EncoderNetwork` does."""
+        return {"classifier.weight": self.weight, "classifier.bias": self.bias}
 
     def copy_to(self, device: torch.device) -> "LinearClassifier":
         return LinearClassifier(self.weight.to(device, copy=True), self.bias.to(device, copy=True))
@@ -54,6 +58,17 @@ def move_to(network: nn.Module, device: torch.device) -> nn.Module:
 def main_scores(output: Any) -> Tensor:
     """Take the main classifier's scores: Inception returns its auxiliary classifier's as well."""
     return output[0] if isinstance(output, tuple) else output
+
+
+class BeforeClassifier(nn.Module):
+    """A network as an encoder."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return features_of(self.network, inputs)
 
 
 def features_of(network: Any, inputs: Tensor) -> Tensor:

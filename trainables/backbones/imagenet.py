@@ -1,10 +1,10 @@
-"""The classes of timm's pretrained models, and matching a collection's labels to a model's."""
+"""ImageNet's classes, and matching a collection's labels to a model's."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-
-from timm.data import ImageNetInfo, infer_imagenet_subset
+from functools import cache
+from importlib import metadata
 
 from search_spaces.errors import BadInput
 from search_spaces.wording import name_some
@@ -16,21 +16,26 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", " ", name.casefold()).strip()
 
 
-def pretrained_classes(config: dict[str, object]) -> list[str]:
-    """List the classes of a timm model's own classifier, in the order of its scores."""
-    if names := config.get("label_names"):
-        return list(names)  # type: ignore[call-overload]
-    subset = infer_imagenet_subset(config)
-    if subset is None:
-        raise BadInput(
-            f"{config.get('architecture')}.{config.get('tag')} has no classifier with known classes."
-        )
-    return list(ImageNetInfo(subset).label_names())
+def _lines_of_timm_file(name: str) -> list[str]:
+    """Read one of timm's lists. Importing timm for them would cost seconds."""
+    return metadata.distribution("timm").locate_file(f"timm/data/_info/{name}").read_text().splitlines()
+
+
+def imagenet_synsets() -> list[str]:
+    """List ImageNet's thousand classes."""
+    return _lines_of_timm_file("imagenet_synsets.txt")
+
+
+@cache
+def imagenet_lemmas() -> dict[str, str]:
+    """Give the words for each of ImageNet's thousand classes."""
+    lemmas = dict(line.split("\t") for line in _lines_of_timm_file("imagenet_synset_to_lemma.txt"))
+    return {synset: lemmas[synset] for synset in imagenet_synsets()}
 
 
 def _spellings(classes: Sequence[str]) -> dict[str, set[int]]:
     """Map every way of naming a class to its index: its name and, for a synset, each of its words."""
-    lemmas = ImageNetInfo().label_descriptions(detailed=False, as_dict=True)
+    lemmas = imagenet_lemmas()
     spellings = defaultdict(set)
     for index, name in enumerate(classes):
         words = lemmas.get(name, "")
@@ -66,6 +71,6 @@ def match_labels(labels: Iterable[str], classes: Sequence[str]) -> dict[str, int
 
 def seen_in_imagenet(labels: Iterable[str]) -> list[str]:
     """List the labels that name one of ImageNet's thousand classes."""
-    spellings = _spellings(ImageNetInfo().label_names())
+    spellings = _spellings(imagenet_synsets())
     class_number = re.compile(r"^\d+\.")  # as in CUB's 001.Black_footed_Albatross
     return [label for label in labels if _matches(class_number.sub("", label), spellings)]

@@ -1,36 +1,71 @@
-"""From a name, a spec or a saved folder to the library that can load it."""
+"""From a name or a spec to the library that can load it. A library is imported only when a backbone needs it."""
 
+import json
+from dataclasses import replace
+from functools import lru_cache
+
+from torch import nn
+
+from search_spaces.config.keys import from_dict
 from search_spaces.config.settings import Model
 from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
-from storage.fs.paths import StoragePath
-from storage.workspace.layout import check_format
-from trainables.backbones import timm_backbone, timm_files
+from storage.fs.paths import StoragePath, resolve_path
+from trainables.backbones import open_clip_backbone, transformers_backbone
 from trainables.backbones.backbone import Backbone, LoadedModel
+from trainables.backbones.sources import find_source
 
 
-def describe_backbone(model: Model, for_training: bool) -> BackboneSpec:
-    """Fill in what the settings leave to the library. `model.weights`, if it is a file, is absolute by now."""
-    return timm_backbone.describe(model, for_training)
+def describe_backbone(model: Model, for_training: bool, folder: str = ".") -> BackboneSpec:
+    """Fill in what the settings leave to the library. Their paths start from `folder`."""
+    if model.weights not in ("pretrained", "random"):
+        model = replace(model, weights=resolve_path(model.weights, folder))
+    source = find_source(model.name, folder)
+    if source is None:
+        from trainables.backbones import timm_backbone
+
+        return timm_backbone.describe_name(model, for_training)
+    config_name, config = source.configuration()
+    if config_name == "open_clip_config.json":
+        return open_clip_backbone.describe(model, source, config)
+    if "architecture" in config:
+        from trainables.backbones import timm_backbone
+
+        return timm_backbone.describe(model, source, config, for_training)
+    if "model_type" in config:
+        return transformers_backbone.describe(model, source, config)
+    if "longtail" in config:
+        raise BadInput(
+            f"model.name: {source} is an exported model. To start from its backbone, add /backbone."
+        )
+    raise BadInput(
+        f"model.name: the config.json of {source} was not made for timm, transformers or open_clip."
+    )
 
 
 def open_backbone(spec: BackboneSpec) -> Backbone:
     """Return the backbone that a spec stands for."""
+    if spec.library == "transformers":
+        return transformers_backbone.TransformersBackbone(spec)
+    if spec.library == "open_clip":
+        return open_clip_backbone.OpenClipBackbone(spec)
+    from trainables.backbones import timm_backbone
+
     return timm_backbone.TimmBackbone(spec)
-
-
-def load_model(folder: StoragePath) -> LoadedModel:
-    """Read a model folder, from any store."""
-    config = (folder / "config.json").read_json()
-    is_ours = isinstance(config, dict) and "longtail" in config
-    if not is_ours or not (folder / "model.safetensors").exists():
-        raise BadInput(
-            f"{folder} is not a model folder: give a trial's model/, or what `longtail export` wrote."
-        )
-    check_format(config["longtail"]["format"], folder)
-    return timm_files.load(folder, config)
 
 
 def load_pretrained_model(name: str, nearby_names: list[str]) -> LoadedModel:
     """Load a published model with its own classifier. If there is none, suggest one of the nearby names."""
+    from trainables.backbones import timm_backbone
+
     return timm_backbone.load_pretrained(name, nearby_names)
+
+
+@lru_cache(maxsize=1)
+def _build_frozen_encoder(spec_json: str, cache: StoragePath) -> nn.Module:
+    return open_backbone(from_dict(BackboneSpec, json.loads(spec_json))).starting_encoder(cache)
+
+
+def frozen_encoder(spec: BackboneSpec, cache: StoragePath) -> nn.Module:
+    """Build a backbone as it starts, once per process. Callers share it, so they must not change it."""
+    return _build_frozen_encoder(json.dumps(vars(spec.frozen())), cache)

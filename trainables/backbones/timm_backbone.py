@@ -1,7 +1,7 @@
-"""Backbones from timm."""
+"""Backbones from timm: by name, or from a repository or a folder."""
 
 import json
-from collections.abc import Mapping, Sequence
+import sys
 from functools import lru_cache
 from typing import Any
 
@@ -12,18 +12,20 @@ from torch import nn
 from search_spaces.config.settings import Model
 from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
-from search_spaces.wording import did_you_mean, name_some
+from search_spaces.wording import did_you_mean
 from storage.fs.paths import StoragePath
-from trainables.backbones import timm_files
-from trainables.backbones.backbone import Backbone, LoadedModel, StateDict
-from trainables.backbones.imagenet import pretrained_classes
+from trainables.backbones.backbone import Backbone, LoadedModel, differing_keys, initialise_as_goyal
+from trainables.backbones.sources import ModelSource
 from trainables.backbones.timm_files import (
     AUXILIARY_PREFIX,
+    architecture_of,
     create_pretrained,
+    pretrained_classes,
     pretrained_source,
+    save_network,
     timm_config,
 )
-from trainables.backbones.weights import describe_weights, read_weights_file
+from trainables.backbones.weights import StateDict, describe_weights
 
 # Inception's auxiliary classifier cannot run on smaller images.
 AUXILIARY_IMAGE_SIZE = 299
@@ -36,40 +38,22 @@ RESERVED_ARGS = {
     "pretrained_cfg",
 }
 
-USAGE_EXAMPLE = """\
-import PIL.Image, PIL.ImageOps, timm
-model = timm.create_model("local-dir:.", pretrained=True).eval()
-transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-scores = model(transform(PIL.ImageOps.exif_transpose(PIL.Image.open("photo.jpg")).convert("RGB"))[None])[0]
-print(model.pretrained_cfg["label_names"][scores.argmax()], scores.softmax(0).max().item())
-"""
-LOADER_SOURCE = """\
-def load_network(folder):
+ENCODER_LOADER_SOURCE = """\
+def load_encoder(folder):
     import timm
 
-    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    return timm.create_model(f"local-dir:{folder}", pretrained=True)
 """
 
 
-def describe(model: Model, for_training: bool) -> BackboneSpec:
-    """Fill in what the settings leave to timm."""
+def describe_name(model: Model, for_training: bool) -> BackboneSpec:
+    """Fill in what the settings leave to timm's own list of models."""
     config = timm_config(model.name)
     image_size = model.image_size or config.input_size[-1]
-    reserved = sorted(RESERVED_ARGS & model.args.keys())
-    if reserved:
-        raise BadInput(f"model.args cannot set {', '.join(reserved)}: Longtail does.")
-    args = dict(model.args)
-    if config.fixed_input_size and image_size != config.input_size[-1]:
-        args.setdefault("img_size", image_size)
-    if config.architecture == "inception_v3":
-        # The auxiliary classifier is the paper's recipe, but it serves only training.
-        wants_auxiliary = args.pop("aux_logits", image_size >= AUXILIARY_IMAGE_SIZE)
-        if wants_auxiliary and for_training:
-            args["aux_logits"] = True
     weights, weights_file = describe_weights(model.weights)
     return BackboneSpec(
         name=f"{config.architecture}.{config.tag}" if config.tag else config.architecture,
-        args=args,
+        args=_complete_args(model.args, config, image_size, for_training),
         weights=weights,
         weights_file=weights_file,
         image_size=image_size,
@@ -81,6 +65,40 @@ def describe(model: Model, for_training: bool) -> BackboneSpec:
     )
 
 
+def describe(model: Model, source: ModelSource, config: dict[str, Any], for_training: bool) -> BackboneSpec:
+    """Fill in what the settings leave to a timm model's `config.json`."""
+    usual = timm_config(config["architecture"])
+    preprocessing = usual.to_dict() | config.get("pretrained_cfg", config)
+    own_size = preprocessing["input_size"][-1]
+    saved_args = {key: value for key, value in config.get("model_args", {}).items() if key != "img_size"}
+    return source.spec(
+        model,
+        architecture=usual.architecture,
+        weights_name=TimmBackbone.weights_name,
+        own_size=own_size,
+        config=json.dumps({"architecture": usual.architecture}),
+        args=_complete_args(saved_args | model.args, usual, model.image_size or own_size, for_training),
+        interpolation=preprocessing["interpolation"],
+        mean=preprocessing["mean"],
+        std=preprocessing["std"],
+    )
+
+
+def _complete_args(given: dict[str, Any], config: Any, image_size: int, for_training: bool) -> dict[str, Any]:
+    reserved = sorted(RESERVED_ARGS & given.keys())
+    if reserved:
+        raise BadInput(f"model.args cannot set {', '.join(reserved)}: Longtail does.")
+    args = dict(given)
+    if config.fixed_input_size and image_size != config.input_size[-1]:
+        args.setdefault("img_size", image_size)
+    if config.architecture == "inception_v3":
+        # The auxiliary classifier is the paper's recipe, but it serves only training.
+        wants_auxiliary = args.pop("aux_logits", image_size >= AUXILIARY_IMAGE_SIZE)
+        if wants_auxiliary and for_training:
+            args["aux_logits"] = True
+    return args
+
+
 def load_pretrained(name: str, nearby_names: list[str]) -> LoadedModel:
     """Load a timm model with its own classifier and its own preprocessing."""
     if not timm.is_model(name):
@@ -88,88 +106,103 @@ def load_pretrained(name: str, nearby_names: list[str]) -> LoadedModel:
         raise BadInput(f"{name} is neither a model folder nor a timm model.{suggestion}")
     config = timm_config(name)
     whole_frame = config.crop_mode == "squash" and config.crop_pct == 1
-    spec = describe(
-        Model(name=name, eval_crop="full" if whole_frame else config.crop_pct), for_training=False
-    )
-    classes = pretrained_classes(config.to_dict())
-    return LoadedModel(create_pretrained(spec.name), spec, classes)
+    model = Model(name=name, eval_crop="full" if whole_frame else config.crop_pct)
+    spec = describe_name(model, for_training=False)
+    return LoadedModel(create_pretrained(spec.name), spec, pretrained_classes(config.to_dict()))
 
 
 class TimmBackbone(Backbone):
-    """A timm model is its own network: timm builds it with a classifier of any size."""
+    """timm builds a model with a classifier of any size, or with none, so its networks are timm's own."""
 
     library = "timm"
-    usage_example = USAGE_EXAMPLE
-    loader_source = LOADER_SOURCE
+    package = "timm"
+    encoder_loader_source = ENCODER_LOADER_SOURCE
 
     def _create(self, classes: int) -> Any:
-        return timm.create_model(self.spec.name, num_classes=classes, **self.spec.args)
+        return timm.create_model(architecture_of(self.spec), num_classes=classes, **self.spec.args)
 
-    def outline(self) -> nn.Module:
-        spec = self.spec
-        try:
-            with torch.device("meta"):
-                network: nn.Module = self._create(classes=2)
-                network.eval()(torch.zeros(2, 3, spec.image_size, spec.image_size))
-        except NotImplementedError:  # a few layers cannot run on shapes alone
-            network = self._create(classes=2)
-        except (TypeError, ValueError, RuntimeError, AssertionError) as error:
-            cause = str(error).partition("\n")[0] or type(error).__name__
-            raise BadInput(
-                f"{spec.name} cannot run with model.image_size {spec.image_size} "
-                f"and model.args {json.dumps(spec.args)}: {cause}"
-            ) from None
-        return network
+    def create_encoder(self, weights: StateDict | None = None) -> nn.Module:
+        # Built with a classifier first, so that random weights are those of a network at the same seed.
+        network = self._create(classes=2)
+        if weights is not None:
+            self._load_all_but_classifiers(network, weights)
+        network.reset_classifier(0)
+        encoder: nn.Module = network
+        return encoder
+
+    def save_encoder(self, encoder: nn.Module, folder: StoragePath) -> None:
+        save_network(folder, self.spec, dict(encoder.state_dict()), classes=[], about=None)
+
+    def starting_weights(self, cache: StoragePath) -> StateDict | None:
+        if self.spec.weights == "pretrained" and not self.spec.config:
+            return _pretrained_weights(self.spec.name, json.dumps(self.spec.args))
+        return super().starting_weights(cache)
 
     def check_weights(self, cache: StoragePath) -> None:
-        if self.spec.weights == "pretrained":
+        if self.spec.weights == "pretrained" and not self.spec.config:
             pretrained_source(self.spec.name)
         elif self.spec.weights != "random":
-            self._starting_weights(self.outline(), cache)
+            super().check_weights(cache)
+
+    def outline(self) -> nn.Module:
+        size = self.spec.image_size
+        with self.explaining_misfits():
+            try:
+                with torch.device("meta"):
+                    network: nn.Module = self._create(classes=2)
+                    network.eval()(torch.zeros(2, 3, size, size))
+            except NotImplementedError:  # a few layers cannot run on shapes alone
+                network = self._create(classes=2)
+        return network
 
     def build(self, classes: int, seed: int, cache: StoragePath, init: str = "default") -> nn.Module:
         torch.manual_seed(seed)
-        network: nn.Module = self._create(classes)
+        network: Any = self._create(classes)
         if init == "goyal":
-            _initialise_as_goyal(network)
-        if self.spec.weights != "random":
-            network.load_state_dict(self._starting_weights(network, cache), strict=False)
+            for module in network.modules():
+                if hasattr(module, "zero_init_last"):  # so that each residual block starts as the identity
+                    module.zero_init_last()
+            initialise_as_goyal(network)
+        weights = self.starting_weights(cache)
+        if weights is not None:
+            self._load_all_but_classifiers(network, weights)
         return network
 
-    def save(
-        self, folder: StoragePath, state: StateDict, classes: Sequence[str], about: Mapping[str, Any]
-    ) -> None:
-        timm_files.save(folder, self.spec, state, classes, about)
-
     def training_warnings(self) -> list[str]:
-        if self.spec.name.startswith("inception_v3") and not self.spec.args.get("aux_logits"):
+        if architecture_of(self.spec).startswith("inception_v3") and not self.spec.args.get("aux_logits"):
             return [
                 "Inception-v3 trains without its auxiliary head, which is switched off or lacks its 299 pixels."
             ]
         return []
 
-    def _starting_weights(self, network: nn.Module, cache: StoragePath) -> StateDict:
-        """Pick the starting weights of all layers but the classifiers, which always start afresh."""
-        spec = self.spec
-        if spec.weights_file:
-            given = read_weights_file(spec.weights_file, spec.weights, cache)
-        else:
-            given = _pretrained_weights(spec.name, json.dumps(spec.args))
+    def _load_all_but_classifiers(self, network: nn.Module, weights: StateDict) -> None:
+        """Load starting weights. Classifiers always start afresh, and Inception's auxiliary one may be absent."""
         classifiers = _classifier_prefixes(network)
         wanted = {
             key: value for key, value in network.state_dict().items() if not key.startswith(classifiers)
         }
-        misshapen = [key for key in wanted if key in given and given[key].shape != wanted[key].shape]
-        missing = [key for key in wanted if key not in given and not _is_optional(key)]
-        unexpected = [
-            key for key in given if key not in wanted and not key.startswith((*classifiers, AUXILIARY_PREFIX))
-        ]
-        if misfits := misshapen + missing + unexpected:
-            origin = spec.weights_file or spec.weights
-            raise BadInput(
-                f"model.weights: {origin} does not fit {spec.name}. They differ in {name_some(misfits, 3)}."
-            )
-        return {key: given[key] for key in wanted if key in given}
+
+        def misfits(given: StateDict) -> list[str]:
+            return [
+                key
+                for key in differing_keys(given, wanted)
+                if not key.startswith(classifiers)
+                and not (key.startswith(AUXILIARY_PREFIX) and (key in given) != (key in wanted))
+            ]
+
+        if misfits(weights):
+            weights = _adapt_as_timm_does(weights, network)
+        self.refuse_misfits(misfits(weights))
+        network.load_state_dict({key: weights[key] for key in wanted if key in weights}, strict=False)
+
+
+def _adapt_as_timm_does(weights: StateDict, network: nn.Module) -> StateDict:
+    """Apply the architecture's own conversions, which resize position tables among other things."""
+    convert = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
+    try:
+        return dict(convert(dict(weights), network)) if convert else weights
+    except (KeyError, ValueError, RuntimeError, AttributeError, AssertionError, IndexError):
+        return weights  # they are some other network's, and the caller names what differs
 
 
 @lru_cache(maxsize=2)
@@ -185,19 +218,3 @@ def _classifier_prefixes(network: Any) -> tuple[str, ...]:
     layers = set(classifier) if isinstance(classifier, tuple) else {classifier}
     names = [name for name, module in network.named_modules() if module in layers]
     return (*(f"{name}." for name in names), f"{AUXILIARY_PREFIX}fc.")
-
-
-def _is_optional(key: str) -> bool:
-    return key.startswith(AUXILIARY_PREFIX) or key.endswith("num_batches_tracked")
-
-
-def _initialise_as_goyal(network: Any) -> None:
-    """Start each residual block as the identity, and the classifier from N(0, 0.01²) (Goyal et al. 2017)."""
-    for module in network.modules():
-        if hasattr(module, "zero_init_last"):
-            module.zero_init_last()
-    for name, parameter in network.get_classifier().named_parameters():
-        if name.endswith("weight"):
-            nn.init.normal_(parameter, std=0.01)
-        else:
-            nn.init.zeros_(parameter)

@@ -1,20 +1,23 @@
 """timm's files: its pretrained weights on the hub, and model folders in the layout that it loads."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import safetensors.torch
 import timm
+from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
 from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from search_spaces.wording import did_you_mean
 from storage.fs.paths import StoragePath
-from storage.workspace.layout import FORMAT
-from trainables.backbones.backbone import LoadedModel, StateDict
+from trainables.backbones.backbone import LoadedModel
+from trainables.backbones.model_config import TIMM_FORMAT, preprocessing_config
+from trainables.backbones.sources import Unreachable
+from trainables.backbones.weights import StateDict, read_safetensors, write_safetensors
 
 AUXILIARY_PREFIX = "AuxLogits."
 
@@ -29,6 +32,23 @@ def timm_config(name: str) -> Any:
         known = timm.list_models() + timm.list_pretrained()
         raise BadInput(f"model.name: {name!r} is not a timm model.{did_you_mean(name, known)}")
     return config
+
+
+def architecture_of(spec: BackboneSpec) -> str:
+    """Return the name by which timm builds a backbone."""
+    return str(json.loads(spec.config)["architecture"]) if spec.config else spec.name
+
+
+def pretrained_classes(config: dict[str, object]) -> list[str]:
+    """List the classes of a timm model's own classifier, in the order of its scores."""
+    if names := config.get("label_names"):
+        return list(names)  # type: ignore[call-overload]
+    subset = infer_imagenet_subset(config)
+    if subset is None:
+        raise BadInput(
+            f"{config.get('architecture')}.{config.get('tag')} has no classifier with known classes."
+        )
+    return list(ImageNetInfo(subset).label_names())
 
 
 def pretrained_source(name: str) -> dict[str, str]:
@@ -54,7 +74,7 @@ def pretrained_source(name: str) -> dict[str, str]:
             return {"file": download(file)}
         except Exception as error:
             errors.append(error)
-    raise BadInput(
+    raise Unreachable(
         f"The weights of {name} are not cached and cannot be fetched from huggingface.co/{repository} "
         f"({type(errors[0]).__name__}). Connect to the internet, or set model.weights to a file or to random."
     )
@@ -69,42 +89,32 @@ def create_pretrained(name: str, **args: Any) -> nn.Module:
     return network
 
 
-def save(
+def save_network(
     folder: StoragePath,
     spec: BackboneSpec,
     state: StateDict,
     classes: Sequence[str],
-    about: Mapping[str, Any],
+    about: Mapping[str, Any] | None,
 ) -> None:
-    """Write a model folder. Inception's auxiliary classifier serves only training, and is left out."""
-    tensors = {
-        key: value.cpu().contiguous() for key, value in state.items() if not key.startswith(AUXILIARY_PREFIX)
-    }
-    (folder / "model.safetensors").write(safetensors.torch.save(tensors))
-    original = timm_config(spec.name)
-    whole_frame = spec.eval_crop == "full"
+    """Write a folder that timm loads. Inception's auxiliary classifier serves only training, and is left out."""
+    original = timm_config(architecture_of(spec))
+    layers = {"first_conv": original.first_conv, "classifier": original.classifier}
     config = {
         "architecture": original.architecture,
         "num_classes": len(classes),
         "label_names": list(classes),
         "model_args": {key: value for key, value in spec.args.items() if key != "aux_logits"},
-        "pretrained_cfg": {
-            "input_size": [3, spec.image_size, spec.image_size],
-            "interpolation": spec.interpolation,
-            "crop_pct": 1.0 if whole_frame else spec.eval_crop,
-            "crop_mode": "squash" if whole_frame else "center",
-            "mean": spec.mean,
-            "std": spec.std,
-            "first_conv": original.first_conv,
-            "classifier": original.classifier,
-        },
-        "longtail": {"format": FORMAT, "started_from": spec.name, **about},
+        "pretrained_cfg": preprocessing_config(spec) | layers,
     }
+    if about is not None:
+        config["longtail"] = {"format": TIMM_FORMAT, "started_from": spec.name, **about}
     (folder / "config.json").write_json(config)
+    tensors = {key: value for key, value in state.items() if not key.startswith(AUXILIARY_PREFIX)}
+    write_safetensors(folder / "model.safetensors", tensors)
 
 
-def load(folder: StoragePath, config: Mapping[str, Any]) -> LoadedModel:
-    """Read what `save` wrote."""
+def load_network(folder: StoragePath, config: Mapping[str, Any]) -> LoadedModel:
+    """Read what `save_network` wrote."""
     preprocessing = config["pretrained_cfg"]
     spec = BackboneSpec(
         name=config["longtail"]["started_from"],
@@ -116,8 +126,9 @@ def load(folder: StoragePath, config: Mapping[str, Any]) -> LoadedModel:
         interpolation=preprocessing["interpolation"],
         mean=tuple(preprocessing["mean"]),
         std=tuple(preprocessing["std"]),
+        config=json.dumps({"architecture": config["architecture"]}),
     )
     network = timm.create_model(config["architecture"], num_classes=config["num_classes"], **spec.args)
     with folder.trying("load the weights in"):
-        network.load_state_dict(safetensors.torch.load((folder / "model.safetensors").read()))
+        network.load_state_dict(read_safetensors(folder / "model.safetensors"))
     return LoadedModel(network.eval(), spec, config["label_names"])

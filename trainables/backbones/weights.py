@@ -11,7 +11,8 @@ from search_spaces.errors import BadInput
 from search_spaces.hashing import digest
 from search_spaces.trials import BackboneSpec
 from storage.fs.paths import StoragePath
-from trainables.backbones.backbone import StateDict
+
+StateDict = dict[str, torch.Tensor]
 
 
 def describe_weights(setting: str) -> tuple[str, str | None]:
@@ -22,6 +23,19 @@ def describe_weights(setting: str) -> tuple[str, str | None]:
     if not file.is_file():
         raise BadInput(f"model.weights: there is no file {file}. Use pretrained, random, or a file's path.")
     return digest(file.read()), file.url
+
+
+def read_safetensors(file: StoragePath) -> StateDict:
+    """Read a safetensors file, from any store."""
+    with file.trying("load the weights in"):
+        return safetensors.torch.load(file.read())
+
+
+def write_safetensors(file: StoragePath, state: Mapping[str, torch.Tensor]) -> None:
+    """Write tensors from any device, in any memory layout."""
+    file.write(
+        safetensors.torch.save({key: value.detach().cpu().contiguous() for key, value in state.items()})
+    )
 
 
 def parse_weights(data: bytes, origin: StoragePath) -> StateDict:

@@ -19,6 +19,7 @@ from storage.workspace.checkpoints import BackgroundWriter, snapshot
 from storage.workspace.records import HistoryRow, Timings, TrainingSummary, TrialOutcome
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.libraries import open_backbone
+from trainables.backbones.weights import StateDict
 from trainables.data.micro_batches import MicroBatch, MicroBatchDataset, load_micro_batches
 from trainables.data.order import cut_into_runs, worker_orders
 from trainables.data.trial_data import TrialData
@@ -78,6 +79,10 @@ class TrainingLoop:
         return backbone.build(
             len(self.data.classes), self.spec.seed, self.data.folder.cache, self.training.init
         )
+
+    def weights_to_save(self, trained: StateDict) -> StateDict:
+        """Put the selected weights into the form that a model folder holds."""
+        return trained
 
     def run(self, stop: StopConditions) -> None:
         """Train to the end and write the outcome; or, past the deadline, leave a checkpoint."""
@@ -178,7 +183,9 @@ class TrainingLoop:
         if progress.best is None or progress.best_val is None:
             return None
         self.stepper.load_trained_state(progress.best)
-        return SelectedModel(progress.best, progress.best_val.numpy(), self._score("test"))
+        return SelectedModel(
+            self.weights_to_save(progress.best), progress.best_val.numpy(), self._score("test")
+        )
 
     def _update_clock(self) -> None:
         now = time.monotonic()

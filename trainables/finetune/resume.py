@@ -8,7 +8,7 @@ from torch import Tensor
 from storage.workspace.checkpoints import BackgroundWriter, load_checkpoint, save_checkpoint, snapshot
 from storage.workspace.records import HistoryRow
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.backbone import StateDict
+from trainables.backbones.weights import StateDict
 from trainables.early_stopping import last_step_is_selected
 from trainables.finetune.step import Stepper
 

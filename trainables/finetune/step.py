@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 
 import torch
-from timm.optim import RMSpropTF
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from search_spaces.config.settings import OwnLoss, Training
 from search_spaces.trials import TrialSpec
-from trainables.backbones.backbone import StateDict
+from trainables.backbones.backbone import ENCODER_PREFIX
 from trainables.backbones.classifier import move_to
+from trainables.backbones.weights import StateDict
 from trainables.data.augment import ColourTransform
 from trainables.data.micro_batches import MicroBatch
 from trainables.finetune.cuda_graph import CudaGraphStep
@@ -52,6 +52,8 @@ def build_optimizer(parameters: list[nn.Parameter], training: Training) -> torch
     if training.optimizer == "adamw":
         return torch.optim.AdamW(groups, training.lr, betas=(training.momentum, 0.999), fused=True)
     if training.optimizer == "rmsprop":
+        from timm.optim import RMSpropTF
+
         return RMSpropTF(groups, training.lr, alpha=0.9, eps=1.0, momentum=training.momentum)
     return torch.optim.SGD(
         groups, training.lr, momentum=training.momentum, nesterov=training.nesterov, fused=True
@@ -89,10 +91,13 @@ class Stepper:
 
     def trained_state(self) -> StateDict:
         """Return the weights that training changes."""
-        return dict(self.network.state_dict())
+        state = dict(self.network.state_dict())
+        if self.spec.method_info.freezes_backbone:
+            return {key: value for key, value in state.items() if not key.startswith(ENCODER_PREFIX)}
+        return state
 
     def load_trained_state(self, state: StateDict) -> None:
-        self.network.load_state_dict(state)
+        self.network.load_state_dict(self.network.state_dict() | state)
 
     def update(self, micro_batches: Iterator[MicroBatch], lr: float) -> Tensor:
         """Take this worker's micro-batches of one batch, and step. Return their losses, summed over images."""

@@ -1,43 +1,44 @@
 """Filling the feature store, straight from the originals."""
 
-import json
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from search_spaces.config.keys import from_dict
 from search_spaces.trials import BackboneSpec
 from storage.cache.features import SHARD_FEATURES, FeatureStore
 from storage.cache.images import CachedImages, Cropped
 from storage.fs.paths import StoragePath
-from trainables.backbones.classifier import features_of, move_to
-from trainables.backbones.libraries import open_backbone
+from trainables.backbones.classifier import move_to
+from trainables.backbones.libraries import frozen_encoder
 from trainables.data.augment import ColourTransform
-from trainables.data.crops import load_crops
+from trainables.data.crops import SCORING_BATCH, load_crops
+from trainables.data.trial_data import TrialData
 from trainables.worker import Worker
 
 
-@lru_cache(maxsize=1)
-def _build_starting_network(spec_json: str, cache: StoragePath) -> nn.Module:
-    spec = from_dict(BackboneSpec, json.loads(spec_json))
-    return open_backbone(spec).build(classes=2, seed=0, cache=cache)
-
-
-def starting_network(backbone: BackboneSpec, cache: StoragePath) -> nn.Module:
-    """Build a backbone as it starts, once per process. Random weights are the same at every seed."""
-    return _build_starting_network(json.dumps(vars(backbone)), cache)
+@torch.no_grad()
+def inference_seconds_per_image(backbone: BackboneSpec, cache: StoragePath, worker: Worker) -> float:
+    """Time a frozen backbone on blank images. The first batch only warms it up."""
+    encoder = move_to(frozen_encoder(backbone, cache), worker.device)
+    batch = SCORING_BATCH[worker.device.type] // 2
+    pixels = torch.zeros(batch, 3, backbone.image_size, backbone.image_size, device=worker.device)
+    encoder(pixels).cpu()
+    began = time.monotonic()
+    encoder(pixels).cpu()
+    return (time.monotonic() - began) / batch
 
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureExtractor:
-    """Serves one network's features from their store. The network is loaded only if the store lacks some."""
+    """Serves one encoder's features from their store. The encoder is loaded only if the store lacks some."""
 
-    load_network: Callable[[], nn.Module]
+    load_encoder: Callable[[], nn.Module]
     backbone: BackboneSpec
     store: FeatureStore
     cache: StoragePath
@@ -46,7 +47,7 @@ class FeatureExtractor:
     def of_backbone(cls, backbone: BackboneSpec, cache: StoragePath) -> "FeatureExtractor":
         """Serve the features of a frozen backbone."""
         return cls(
-            load_network=partial(starting_network, backbone, cache),
+            load_encoder=partial(frozen_encoder, backbone, cache),
             backbone=backbone,
             store=FeatureStore.of_backbone(cache, backbone),
             cache=cache,
@@ -56,13 +57,13 @@ class FeatureExtractor:
     def extract(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> np.ndarray:
         """Compute these images' features, and add them to the store."""
         worker.configure_torch()
-        network = move_to(self.load_network(), worker.device).eval()
+        encoder = move_to(self.load_encoder(), worker.device).eval()
         normalise = ColourTransform(self.backbone.mean, self.backbone.std).to(worker.device)
         crops = CachedImages(self.cache, root, Cropped.of(self.backbone), images)
         batches = []
         for pixels in load_crops(crops, np.arange(len(crops)), self.backbone.image_size, worker):
             # A copy, since a class token is a view that would keep all the batch's tokens in memory.
-            batches.append(features_of(network, normalise(pixels)).cpu().numpy().copy())
+            batches.append(encoder(normalise(pixels)).flatten(1).cpu().numpy().copy())
         features = np.concatenate(batches)
         self.store.add(images["digest"].tolist(), features)
         return features
@@ -75,6 +76,14 @@ class FeatureExtractor:
                 features = np.empty((len(images), len(row)), np.float32)
             features[position] = row
         return torch.from_numpy(features)
+
+    def load_parts(self, data: TrialData, worker: Worker) -> dict[str, Tensor]:
+        """Return the features of each part of a trial, on the worker's device."""
+        parts = [data.images(part) for part in data.targets]
+        features = self.load(pd.concat(parts), data.images_root, worker).to(worker.device)
+        # Copies, so that each part starts on an aligned address and the arithmetic rounds the same way.
+        pieces = [piece.clone() for piece in features.split([len(images) for images in parts])]
+        return dict(zip(data.targets, pieces, strict=True))
 
     def _rows(
         self, images: pd.DataFrame, root: StoragePath, worker: Worker

@@ -6,7 +6,8 @@ from storage.fs.paths import StoragePath, resolve_path
 from storage.fs.tables import read_parquet
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.backbone import LoadedModel
-from trainables.backbones.libraries import load_model, load_pretrained_model
+from trainables.backbones.libraries import load_pretrained_model
+from trainables.backbones.model_files import load_model
 
 SEEN_FILE = "seen.parquet"
 

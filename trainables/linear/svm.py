@@ -8,7 +8,6 @@ import torch
 from search_spaces.trials import StopConditions
 from storage.workspace.records import HistoryRow, Timings, TrainingSummary
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.classifier import state_with_classifier
 from trainables.data.trial_data import TrialData
 from trainables.early_stopping import last_step_is_selected, select_step, should_stop
 from trainables.inference.features import FeatureExtractor
@@ -31,11 +30,7 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
     data = TrialData(folder)
     svm = data.spec.svm
     worker.configure_torch()
-    extractor = FeatureExtractor.of_backbone(data.spec.model, folder.cache)
-    features = {
-        part: extractor.load(data.images(part), data.images_root, worker).to(worker.device)
-        for part in ("train", "val", "test")
-    }
+    features = FeatureExtractor.of_backbone(data.spec.model, folder.cache).load_parts(data, worker)
 
     history: list[HistoryRow] = []
     best = None
@@ -61,7 +56,7 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
         raise ValueError("The network's features are not finite. Check model.weights.")
 
     selected = SelectedModel(
-        state=state_with_classifier(extractor.load_network(), best),
+        state=best.as_layers(),
         val_scores=best.scores(features["val"]).cpu().numpy(),
         test_scores=best.scores(features["test"]).cpu().numpy(),
     )

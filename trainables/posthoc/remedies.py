@@ -14,8 +14,9 @@ from search_spaces.remedies import applicable_remedies, taus_to_try
 from storage.cache.features import FeatureStore
 from storage.workspace.records import BestRemedy, FittedRemedy, RemedyTry
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.classifier import LinearClassifier
-from trainables.backbones.libraries import load_model
+from trainables.backbones.classifier import BeforeClassifier, LinearClassifier
+from trainables.backbones.model_files import SavedModel
+from trainables.backbones.network import to_unit_length
 from trainables.data.order import class_frequencies
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
@@ -41,8 +42,10 @@ class FinishedTrial:
         self.data = TrialData(folder)
         self.method = self.data.spec.method_info
         self._worker = worker
-        self._network = load_model(folder.model).network
-        self.classifier = LinearClassifier.of(self._network).copy_to(worker.device)
+        self._model = SavedModel(folder.model)
+        classifier = self._model.classifier()
+        assert classifier, "planning refuses a remedy for any other network"
+        self.classifier = classifier.copy_to(worker.device)
         self.train_targets = torch.from_numpy(self.data.targets["train"]).to(worker.device)
         self._stored_scores = folder.scores()
         self._features: dict[str, Tensor] = {}
@@ -55,11 +58,19 @@ class FinishedTrial:
             return extractor
         weights_digest = digest((folder.model / "model.safetensors").read())
         store = FeatureStore.of_trial(folder.cache, folder.id, weights_digest)
-        return replace(extractor, load_network=lambda: self._network, store=store)
+        return replace(
+            extractor, load_encoder=lambda: BeforeClassifier(self._model.loaded.network), store=store
+        )
 
     def features(self, part: str) -> Tensor:
+        """Return what enters the classifier for each image of a part."""
         if part not in self._features:
             features = self._extractor.load(self.data.images(part), self.data.images_root, self._worker)
+            features = features.reshape(
+                len(features), self.classifier.weight.shape[1]
+            )  # even if there are none
+            if not self.method.trains_on_images and "centre" in self._model.layers:
+                features = to_unit_length(features, self._model.layers["centre"])
             self._features[part] = features.to(self._worker.device)
         return self._features[part]
 

@@ -25,6 +25,7 @@ from orchestrator.logs import logging_through
 from orchestrator.planning.cells import Trial
 from orchestrator.planning.costs import TimeEstimator
 from orchestrator.terminal import format_duration, open_console, printable
+from search_spaces.wording import counted
 from storage.workspace.layout import Workspace
 from storage.workspace.records import HistoryRow, TrialResult
 
@@ -33,6 +34,7 @@ log = logging.getLogger("longtail.progress")
 REDRAW_SECONDS = 1.0
 PIPED_SECONDS = 30.0
 MOST_TRIALS_SHOWN = 12
+BAR_WIDTH = 24
 
 
 class _Running(NamedTuple):
@@ -47,6 +49,8 @@ class ProgressDisplay:
         self._workspace = workspace
         self._estimator = estimator
         self._stage: StageProgressed | None = None
+        self._first_progress: tuple[float, int] | None = None  # the stage's, as a time and a count
+        self._seconds_left_in_stage: float | None = None
         self._remaining: list[Trial] = []
         self._trials_at_once = 1
         self._waiting: set[str] = set()
@@ -102,20 +106,40 @@ class ProgressDisplay:
 
     def _show_stage(self, stage: StageProgressed) -> None:
         is_new = self._stage is None
+        self._time_stage(stage)
         self._stage = stage
         if is_new:  # a terminal shows it live
             log.log(
                 logging.DEBUG if self._console.is_terminal else logging.INFO, "%s", self._describe_state()
             )
 
+    def _time_stage(self, stage: StageProgressed) -> None:
+        """Measure the pace from the first task's end, since that task also waited for the network to load."""
+        now = time.monotonic()
+        if not stage.done:
+            self._first_progress = None
+            self._seconds_left_in_stage = None
+        elif self._first_progress is None:
+            self._first_progress = (now, stage.done)
+        else:
+            then, done_then = self._first_progress
+            self._seconds_left_in_stage = (now - then) / (stage.done - done_then) * (stage.total - stage.done)
+
+    def _describe_stage(self, stage: StageProgressed) -> str:
+        if not stage.total:
+            return stage.title
+        filled = BAR_WIDTH * stage.done // stage.total
+        bar = f" {'━' * filled}{'─' * (BAR_WIDTH - filled)}" if self._console.is_terminal else ""
+        text = f"{stage.title}:{bar} {stage.done:,} of {counted(stage.total, stage.unit)}"
+        seconds = self._seconds_left_in_stage
+        return text if seconds is None else f"{text}, about {format_duration(seconds)} left"
+
     def _show_result(self, trial: Trial, result: TrialResult) -> None:
         self._done += 1
         self._remaining = [other for other in self._remaining if other.id != trial.id]
         self._estimator.add(trial.spec, result)
         details = [] if result.outcome == "complete" else [str(result.outcome)]
-        if result.val_accuracy is None:
-            details.append("no validation accuracy")
-        else:
+        if result.val_accuracy is not None:
             details.append(f"validation {result.val_accuracy:.1f}%")
         details.append(format_duration(result.timings.seconds))
         log.info("[%s] %s: %s", self._count(), trial.name, ", ".join(details))
@@ -135,7 +159,7 @@ class ProgressDisplay:
     def _describe_state(self) -> str:
         stage = self._stage
         if stage:
-            return f"{stage.title}: {stage.done:,} of {stage.total:,}" if stage.total else stage.title
+            return self._describe_stage(stage)
         running = dict(self._running)  # a copy, since events arrive on another thread
         shown = list(running)[:MOST_TRIALS_SHOWN]
         histories = {trial_id: self._workspace.trial(trial_id).history() for trial_id in shown}

@@ -47,7 +47,7 @@ def training_curves(results: StudyResults) -> Iterator[Block]:
 
 def penalty_curves(results: StudyResults) -> Iterator[Block]:
     """Show each SVM's validation accuracy along its penalties, and name those that won at an end."""
-    runs, note = _largest([point.first for point in results.points if point.first.result.penalty])
+    runs, note = _largest([point.first for point in results.points if point.method.step == "penalty"])
     if runs:
         caption = f"The first seed of each SVM. Rings mark the selected penalty.{note}"
         yield FigureBlock("penalty-curves", "SVM penalties", caption, plot_penalty_curves(runs))

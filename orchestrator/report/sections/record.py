@@ -9,6 +9,7 @@ import pandas as pd
 
 from orchestrator.analysis.cell_results import CellResult
 from orchestrator.analysis.study_results import StudyResults
+from orchestrator.planning.collection import SplitCollection
 from orchestrator.report.blocks import Block, TableBlock
 from search_spaces.config.keys import as_text
 from search_spaces.splits.parts import PARTS, group_keys
@@ -23,11 +24,12 @@ def cells_without_numbers(results: StudyResults) -> Iterator[Block]:
         if status.name != "done":
             rows.append((str(cell), status.name, status.reason))
     for run in results.cells:
-        if run.result.outcome == "diverged":
-            kept = f"epoch {run.result.best_epoch} is kept" if run.has_model else "it has no model"
-            rows.append(
-                (str(run.cell), "diverged", f"the loss was not finite in epoch {run.result.epochs}; {kept}")
-            )
+        for output in run.outputs:
+            result = output.result
+            if result.outcome == "diverged":
+                kept = f"epoch {result.best_epoch} is kept" if result.has_model else "it has no model"
+                reason = f"the loss was not finite in epoch {result.epochs}; {kept}"
+                rows.append((str(run.cell) if output is run.own else output.trial.name, "diverged", reason))
     if rows:
         table = pd.DataFrame(rows, columns=["Cell", "Status", "Reason"])
         yield TableBlock("missing-cells", "Short, failed, diverged and unfinished cells", "", table)
@@ -37,8 +39,7 @@ def split_summary(results: StudyResults) -> Iterator[Block]:
     """Count each part's images, classes and groups."""
     collection = results.collection
     rows = []
-    for part in PARTS:
-        images = collection.table[collection.table["split"] == part]
+    for part, images in _parts_or_folds(collection).items():
         groups = group_keys(images[images["group"] != ""]).nunique()
         rows.append((part, len(images), images["label"].nunique(), groups))
     options = [
@@ -51,6 +52,15 @@ def split_summary(results: StudyResults) -> Iterator[Block]:
     yield TableBlock(
         "split", "The split", caption, pd.DataFrame(rows, columns=["Part", "Images", "Classes", "Groups"])
     )
+
+
+def _parts_or_folds(collection: SplitCollection) -> dict[str, pd.DataFrame]:
+    table = collection.table
+    if not collection.split.folds:
+        return {part: table[table["split"] == part] for part in PARTS}
+    is_tested = collection.index.is_tested
+    folds = {f"fold {fold}": table[is_tested & (table["fold"] == fold)] for fold in collection.index.folds}
+    return folds | {"never tested": table[~is_tested]}
 
 
 def settings_and_versions(results: StudyResults) -> Iterator[Block]:
@@ -74,6 +84,8 @@ def _describe_run(run: CellResult) -> dict[str, Any]:
         **dotted_settings(run.cell.settings),
         "model.name": run.trial.spec.model.name,
         "model.weights": run.trial.spec.model.weights,
+        "model revision": run.trial.spec.model.revision,
+        "probe chosen": run.result.classifier,
         "seeds": run.cell.seed,
         **{f"version of {name}": version for name, version in run.result.versions.items()},
         "hardware": f"{hardware.name} ({hardware.device}), {hardware.workers} × {hardware.threads} threads",

@@ -30,7 +30,7 @@ def trust_blocks(results: StudyResults, classes: pd.DataFrame) -> Iterator[Block
         f"Of {len(classes):,} classes, {verdicts[RELIABLE]:,} are reliable, {verdicts[UNRELIABLE]:,} are unreliable, "
         f"and {verdicts[UNDECIDED]:,} have too little evidence, against {as_percent(trust.recall):g}% recall and "
         f"{as_percent(trust.precision):g}% precision. The model is {run.cell} (trial {run.trial.id}): "
-        "of those with the most classes and images, the best on validation."
+        "of those with the most classes and images, the best on held-out images."
     )
     yield TextBlock("Verdicts", [summary])
     yield TableBlock("classes", "Classes", CLASSES_CAPTION, classes[CLASS_COLUMNS].rename(columns=as_heading))

@@ -1,0 +1,48 @@
+"""A model's summary in sentences, for the terminal and for the report."""
+
+import math
+
+from orchestrator.analysis.intervals import Estimate
+from orchestrator.analysis.model_summary import ClassRange, ModelSummary
+from search_spaces.wording import counted, name_some
+
+
+def describe_model(summary: ModelSummary) -> list[str]:
+    """Say how accurate a model is, on which classes, and what could not be measured."""
+    run = summary.run
+    if summary.class_accuracy is None:
+        return ["Accuracy could not be measured: no class has images from two groups, or a fold diverged."]
+    tested = counted(len(run.targets), "image")
+    where = (
+        f"{tested}, each held out once in {len(run.folds)} folds"
+        if run.folds
+        else f"{tested} of the test split"
+    )
+    sentences = [f"Class-averaged accuracy: {_with_interval(summary.class_accuracy)}, on {where}."]
+    if run.folds:
+        sentences[0] += " The model itself trains on all folds, so this estimate tends to be a little low."
+    if summary.common and summary.rare:
+        sentences.append(f"Common classes: {_describe_range(summary.common)}.")
+        sentences.append(f"Rare classes: {_describe_range(summary.rare)}.")
+    if summary.unmeasured:
+        reason = "one image or one group" if run.folds else "no test image"
+        sentences.append(
+            f"Trained on but not measured: {counted(len(summary.unmeasured), 'class')} with {reason} "
+            f"({name_some(summary.unmeasured, 3)})."
+        )
+    return sentences
+
+
+def _with_interval(estimate: Estimate) -> str:
+    low, high = estimate.interval
+    interval = (
+        "too few groups for an interval" if math.isnan(low) else f"95% interval {low:.1f} to {high:.1f}"
+    )
+    return f"{estimate.value:.1f}% ({interval})"
+
+
+def _describe_range(classes: ClassRange) -> str:
+    sizes = (
+        f"{classes.fewest:,} to {classes.most:,}" if classes.fewest < classes.most else f"{classes.most:,}"
+    )
+    return f"{_with_interval(classes.class_accuracy)}, over {counted(classes.classes, 'class')} of {sizes} images"

@@ -1,0 +1,212 @@
+"""From a collection to its best model: a probe first, and then an adapter if there is time and it wins."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from orchestrator.analysis.model_summary import ModelSummary, summarise_model
+from orchestrator.analysis.study_results import StudyResults
+from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
+from orchestrator.execution.runner import Runner, RunOptions
+from orchestrator.planning.loading import Overrides
+from orchestrator.planning.plan import make_plan
+from orchestrator.planning.state import StudyState
+from orchestrator.report.model_summary import describe_model
+from orchestrator.workflows.export import Export, check_export_folder, choose_cell, write_export
+from orchestrator.workflows.fit_study import FitStudy, design_fit
+from orchestrator.workflows.report import conclude, open_recorder
+from orchestrator.workflows.run import check_some_cell_can_run, compute_missing, holding_workspace
+from search_spaces.errors import BadInput, TrialsFailed
+from search_spaces.wording import counted, name_some
+from storage.tracking.store import Tracking
+from storage.workspace.layout import Workspace
+from trainables.inference.features import inference_seconds_per_image
+from trainables.worker import Worker
+
+log = logging.getLogger("longtail.fit")
+
+# A training step of an adapter, forward and back, takes about as long as this many forward passes.
+TRAINING_OVER_INFERENCE = 2.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOutcome:
+    """What `fit` made. Accuracies are cross-validated and in percent, and None where they cannot be measured."""
+
+    images: int
+    classes: int
+    method: str
+    class_accuracy: float | None
+    class_accuracy_low: float | None
+    class_accuracy_high: float | None
+    common_class_accuracy: float | None
+    rare_class_accuracy: float | None
+    unmeasured_classes: tuple[str, ...]
+    model: str
+    study: str
+    report: str
+    summary: tuple[str, ...]
+    advice: str
+
+
+def fit_model(
+    collection: str,
+    output: str,
+    *,
+    model: str | None = None,
+    minutes: float | None = None,
+    workspace: str | None = None,
+    overrides: Overrides = None,
+    address: str | None = None,
+    force: bool = False,
+) -> FitOutcome:
+    """Write a study for a collection, run it, export its best model, and write its report."""
+    if minutes is not None and minutes < 0:
+        raise BadInput(f"minutes is at least 0, not {minutes}.")
+    deadline = math.inf if minutes is None else time.time() + 60 * minutes
+    design = design_fit(collection, model, workspace, overrides)
+    study = design.parse(["probe", "adapter"])  # so that a mistake in either shows before any work
+    folder = check_export_folder(output, Workspace.open(design.workspace), force)
+    if not force:
+        design.check_not_edited()
+
+    with holding_workspace(design.workspace) as (opened, lock_lost):
+        # The store in the workspace takes seconds to start, and `longtail ui` fills it in when it is wanted.
+        tracking = Tracking.of(study.tracking_uri, opened.path)
+        recorder = open_recorder(study, opened) if tracking and not tracking.folder else None
+        fitting = _Fitting(
+            design, RunOptions(in_process=not address, address=address, all_cores=True), recorder, lock_lost
+        )
+        results = fitting.run_probe()
+        export = write_export(results, choose_cell(results, "probe"), folder)
+        note = None
+        if minutes or (minutes is None and torch.cuda.is_available()):
+            results, note = fitting.try_adapter(results, deadline)
+            if results.featured and results.featured.best_run.trial.id != export.run.trial.id:
+                export = write_export(results, results.featured.best_run, folder)
+        outcome = conclude(results, recorder)
+        if outcome.unrecorded:
+            log.warning("%s", outcome.unrecorded)
+    return _describe(export, output, design, outcome.report, note)
+
+
+@dataclass(frozen=True)
+class _Fitting:
+    """Runs the study in a workspace that is held."""
+
+    design: FitStudy
+    options: RunOptions
+    recorder: MlflowRecorder | None
+    lock_lost: threading.Event
+
+    def _plan(self, methods: Sequence[str]) -> StudyState:
+        state = StudyState(make_plan(self.design.parse(methods)))
+        check_some_cell_can_run(state, only=methods[-1:])
+        return state
+
+    def _run(self, state: StudyState, deadline: float) -> StudyResults:
+        self.design.write(state.plan.study.experiments)
+        compute_missing(state, Runner(state, self.options, deadline, self.lock_lost), self.recorder)
+        return StudyResults(state)
+
+    def run_probe(self) -> StudyResults:
+        """Run the probe to its end, whatever the time, so that there is always a model."""
+        state = self._plan(["probe"])
+        for warning in state.plan.warnings:
+            log.warning("Note: %s", warning)
+        results = self._run(state, math.inf)
+        if not results.cells:
+            raise TrialsFailed(f"The probe failed: {state.status(state.cells()[0]).reason}")
+        return results
+
+    def try_adapter(self, probed: StudyResults, deadline: float) -> tuple[StudyResults, str]:
+        """Run the adapter if it can finish and be judged. Return the results, and a sentence on how it went."""
+        if not probed.featured:
+            return probed, "No adapter was tried, since nothing could have shown it to be better."
+        try:
+            state = self._plan(["probe", "adapter"])
+        except BadInput as problem:
+            return probed, f"No adapter was tried: {problem}"
+        # A cluster's speed is unknown here, so there the deadline alone decides.
+        seconds = _estimate_seconds(state) if self.options.in_process and deadline < math.inf else 0
+        if seconds and time.time() + seconds > deadline:
+            return probed, f"No adapter was tried: it needs about {math.ceil(seconds / 60):,} minutes here."
+        log.info("The probe is exported. Trying an adapter.")
+        results = self._run(state, deadline)
+        return results, _describe_contest(results)
+
+
+def _estimate_seconds(state: StudyState) -> float:
+    """Time a few images on this machine, and scale to the epochs that the remaining trials lack."""
+    trials = state.remaining_trials()
+    if not trials:
+        return 0
+    images_to_train = 0
+    for trial in trials:
+        epochs_left = trial.spec.training.max_epochs - len(state.workspace.trial(trial.id).history())
+        images_to_train += epochs_left * trial.subset.train_images
+    per_image = inference_seconds_per_image(trials[0].spec.model, state.workspace.cache, Worker())
+    return TRAINING_OVER_INFERENCE * per_image * images_to_train
+
+
+def _describe_contest(results: StudyResults) -> str:
+    points = {point.point.experiment: point for point in results.points}
+    if "adapter" not in points:
+        status = results.state.status(results.state.cells(["adapter"])[0])
+        if status.name == "todo":
+            return "The adapter did not finish in time. The same command goes on from its checkpoints."
+        return f"The adapter failed, so the probe is kept: {status.reason or 'its loss was not finite.'}"
+    adapter = points["adapter"].class_accuracy.value
+    probe = points["probe"].class_accuracy.value
+    scores = f"The adapter scored {adapter:.1f}% and the probe {probe:.1f}%"
+    if results.featured is points["adapter"]:
+        return f"{scores}, so the adapter is kept."
+    return f"{scores}. That is no clear gain, so the probe is kept."
+
+
+def _describe(export: Export, output: str, design: FitStudy, report: str, note: str | None) -> FitOutcome:
+    run = export.run
+    summary = summarise_model(run, export.results.bootstrap)
+    accuracy = summary.class_accuracy
+    low, high = accuracy.interval if accuracy else (math.nan, math.nan)
+    opening = (
+        f"Wrote {output}: {run.trial.method.description.lower()} {run.trial.spec.model.name}, trained on "
+        f"{counted(run.subset.train_images, 'image')} of {counted(run.subset.classes, 'class')}."
+    )
+    return FitOutcome(
+        images=run.subset.train_images,
+        classes=run.subset.classes,
+        method=run.trial.method.name,
+        class_accuracy=accuracy.value if accuracy else None,
+        class_accuracy_low=None if math.isnan(low) else low,
+        class_accuracy_high=None if math.isnan(high) else high,
+        common_class_accuracy=summary.common.class_accuracy.value if summary.common else None,
+        rare_class_accuracy=summary.rare.class_accuracy.value if summary.rare else None,
+        unmeasured_classes=summary.unmeasured,
+        model=output,
+        study=str(design.file),
+        report=report,
+        summary=(opening, *describe_model(summary), *([note] if note else [])),
+        advice=_advise(summary),
+    )
+
+
+def _advise(summary: ModelSummary) -> str:
+    if summary.class_accuracy is None:
+        return (
+            "add images from other groups, or --set collection.columns.group=none for a flattering estimate."
+        )
+    run = summary.run
+    accuracies = run.class_accuracies()
+    weakest = [
+        run.classes[index] for index in np.argsort(accuracies, kind="stable")[:3] if accuracies[index] < 100
+    ]
+    wanted = weakest or summary.unmeasured[:3]
+    which = f" of {name_some(wanted)}" if wanted else ""
+    return f"add images{which}, and fit again. Only new images are read."

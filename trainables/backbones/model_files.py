@@ -1,0 +1,168 @@
+"""Model folders: writing a trial's, reading any, and copying one as an export.
+
+A timm network is saved as timm saves it. Any other is *layered*: `model.safetensors` holds the trained layers, and
+the backbone lies in a folder of its own. The trials that leave a backbone frozen all point to one copy of it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from search_spaces.config.keys import from_dict
+from search_spaces.errors import BadInput
+from search_spaces.hashing import fingerprint
+from search_spaces.trials import BackboneSpec, TrialSpec
+from storage.fs.paths import StoragePath, resolve_path
+from storage.workspace.trial_folder import TrialFolder
+from trainables.backbones.backbone import LoadedModel
+from trainables.backbones.classifier import LinearClassifier, linear_classifier_name, state_with_classifier
+from trainables.backbones.libraries import frozen_encoder, open_backbone
+from trainables.backbones.model_config import (
+    LAYERED_FORMAT,
+    is_layered,
+    preprocessing_config,
+    read_model_config,
+)
+from trainables.backbones.network import EncoderNetwork
+from trainables.backbones.weights import StateDict, read_safetensors, write_safetensors
+
+OWN_BACKBONE = "backbone"
+CLASSIFIER_KEYS = ("classifier.weight", "classifier.bias")
+
+
+def save_trial_model(trial: TrialFolder, spec: TrialSpec, state: StateDict, classes: Sequence[str]) -> None:
+    """Write a trial's `model/`. `state` holds the weights that its method trained."""
+    backbone = open_backbone(spec.model)
+    about = {"trial": spec.id, "method": spec.method}
+    if spec.method_info.freezes_backbone:
+        shared = trial.frozen_backbone(fingerprint(spec.model.frozen().identity()))
+        if not (shared / backbone.weights_name).exists():
+            backbone.save_encoder(frozen_encoder(spec.model, trial.cache), shared)
+        _save_layers(trial.model, spec.model, state, classes, about, f"../../../backbones/{shared.name}")
+    elif backbone.library != "timm":
+        layers = {key: state[key] for key in CLASSIFIER_KEYS}
+        network = EncoderNetwork.from_trained_layers(backbone.create_encoder(), layers)
+        network.load_state_dict(state)
+        backbone.save_encoder(network.encoder, trial.model / OWN_BACKBONE)
+        _save_layers(trial.model, spec.model, layers, classes, about, OWN_BACKBONE)
+    else:
+        _save_as_timm(trial.model, spec.model, state, classes, about)
+
+
+def _save_as_timm(
+    folder: StoragePath,
+    spec: BackboneSpec,
+    state: StateDict,
+    classes: Sequence[str],
+    about: Mapping[str, Any],
+) -> None:
+    from trainables.backbones.timm_files import save_network
+
+    save_network(folder, spec, state, classes, about)
+
+
+def _save_layers(
+    folder: StoragePath,
+    spec: BackboneSpec,
+    layers: StateDict,
+    classes: Sequence[str],
+    about: Mapping[str, Any],
+    backbone_folder: str,
+) -> None:
+    write_safetensors(folder / "model.safetensors", layers)
+    config = {
+        "num_classes": len(classes),
+        "label_names": list(classes),
+        "pretrained_cfg": preprocessing_config(spec),
+        "backbone_folder": backbone_folder,
+        "backbone": asdict(replace(spec, weights_file=None)),
+        "longtail": {"format": LAYERED_FORMAT, "started_from": spec.name, **about},
+    }
+    (folder / "config.json").write_json(config)
+
+
+class SavedModel:
+    """A model folder, in any store. A layered one gives its classifier without loading its backbone."""
+
+    def __init__(self, folder: StoragePath) -> None:
+        self.folder = folder
+        self._config = read_model_config(folder)
+        self.is_layered = is_layered(self._config)
+        self.classes: list[str] = self._config["label_names"]
+
+    @cached_property
+    def layers(self) -> StateDict:
+        """The trained layers of a layered model."""
+        return read_safetensors(self.folder / "model.safetensors") if self.is_layered else {}
+
+    @property
+    def _spec(self) -> BackboneSpec:
+        spec: BackboneSpec = from_dict(BackboneSpec, self._config["backbone"])
+        return spec
+
+    @property
+    def _backbone_weights(self) -> StoragePath:
+        """The weights file in the folder that a layered model names."""
+        folder = StoragePath(resolve_path(self._config["backbone_folder"], self.folder.url))
+        file = folder / open_backbone(self._spec).weights_name
+        if not file.exists():
+            raise BadInput(
+                f"The backbone of {self.folder} is missing: there is no {file}. A trial's model needs its "
+                "workspace around it; `longtail export` writes one that stands alone."
+            )
+        return file
+
+    @cached_property
+    def loaded(self) -> LoadedModel:
+        """The whole network."""
+        if not self.is_layered:
+            from trainables.backbones.timm_files import load_network
+
+            return load_network(self.folder, self._config)
+        encoder = open_backbone(self._spec).create_encoder(read_safetensors(self._backbone_weights))
+        with self.folder.trying("load the weights in"):
+            network = EncoderNetwork.from_trained_layers(encoder, self.layers)
+        return LoadedModel(network, self._spec, self.classes)
+
+    def classifier(self) -> LinearClassifier | None:
+        """Return the last layer, if it is a single linear one."""
+        if self.is_layered:
+            return LinearClassifier(*(self.layers[key] for key in CLASSIFIER_KEYS))
+        network = self.loaded.network
+        return LinearClassifier.of(network) if linear_classifier_name(network) else None
+
+    def export(
+        self, folder: StoragePath, classifier: LinearClassifier | None, about: Mapping[str, Any]
+    ) -> None:
+        """Write a copy that stands alone, with another classifier if one is given."""
+        (folder / OWN_BACKBONE).remove()  # an earlier export's
+        if self.is_layered and not self._is_plain_timm_model():
+            layers = self.layers | (classifier.as_layers() if classifier else {})
+            self._backbone_weights.parent.copy_into(folder / OWN_BACKBONE)
+            _save_layers(folder, self._spec, layers, self.classes, about, OWN_BACKBONE)
+            return
+        network = self._as_timm_network() if self.is_layered else self.loaded.network
+        state = state_with_classifier(network, classifier) if classifier else dict(network.state_dict())
+        _save_as_timm(
+            folder, self._spec if self.is_layered else self.loaded.backbone, state, self.classes, about
+        )
+
+    def _is_plain_timm_model(self) -> bool:
+        """Say whether this is a timm encoder and a linear layer, which timm can hold as one model."""
+        return self._spec.library == "timm" and self.layers.keys() == set(CLASSIFIER_KEYS)
+
+    def _as_timm_network(self) -> nn.Module:
+        blank = replace(self._spec, weights="random")
+        network = open_backbone(blank).build(len(self.classes), seed=0, cache=self.folder)
+        network.load_state_dict(read_safetensors(self._backbone_weights), strict=False)
+        classifier = LinearClassifier(*(self.layers[key] for key in CLASSIFIER_KEYS))
+        network.load_state_dict(state_with_classifier(network, classifier))
+        return network
+
+
+def load_model(folder: StoragePath) -> LoadedModel:
+    """Read a model folder, from any store."""
+    return SavedModel(folder).loaded

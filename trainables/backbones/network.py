@@ -1,0 +1,108 @@
+"""A network made of an encoder from any library, and the layers that Longtail trains on it or in it.
+
+An exported model carries a copy of this file, so it imports nothing of Longtail's.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# What timm, transformers and open_clip call the norm before a transformer block's MLP.
+MLP_NORM_NAMES = ("norm2", "layernorm_after", "layer_norm2", "ln_2")
+
+
+def transformer_blocks(encoder: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """List an encoder's transformer blocks, each with the norm before its MLP."""
+    blocks = []
+    for module in encoder.modules():
+        children = dict(module.named_children())
+        norms = [children[name] for name in MLP_NORM_NAMES if name in children]
+        if norms and "mlp" in children and not isinstance(norms[0], nn.BatchNorm2d | nn.Identity):
+            blocks.append((module, norms[0]))
+    return blocks
+
+
+def to_unit_length(features: Tensor, centre: Tensor) -> Tensor:
+    """Centre features, and scale each row to length 1."""
+    return functional.normalize(features - centre, dim=1)
+
+
+class BlockAdapter(nn.Module):
+    """A bottleneck beside one block's MLP (LIFT, Shi et al. 2024). It starts by adding nothing."""
+
+    def __init__(self, block: nn.Module, mlp_norm: Any, width: int) -> None:
+        super().__init__()
+        channels = mlp_norm.weight.numel()
+        self.norm = nn.LayerNorm(channels)
+        self.down = nn.Linear(channels, width)
+        self.up = nn.Linear(width, channels)
+        self.scale = nn.Parameter(torch.ones(1))
+        nn.init.kaiming_normal_(self.down.weight)
+        for parameter in (self.down.bias, self.up.weight, self.up.bias):
+            nn.init.zeros_(parameter)
+        # Hooks leave the block itself as its library made it.
+        self._mlp_inputs: list[Tensor] = []
+        mlp_norm.register_forward_pre_hook(self._keep_input)
+        block.register_forward_hook(self._add_to_output)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.scale * self.up(self.down(self.norm(tokens)).relu())
+
+    def _keep_input(self, norm: nn.Module, inputs: tuple[Tensor]) -> None:
+        self._mlp_inputs[:] = inputs[:1]
+
+    def _add_to_output(self, block: nn.Module, inputs: Any, output: Any) -> Any:
+        addition = self(self._mlp_inputs.pop())
+        if isinstance(output, tuple):
+            return (output[0] + addition.reshape_as(output[0]), *output[1:])
+        return output + addition.reshape_as(output)
+
+
+class EncoderNetwork(nn.Module):
+    """From normalised pixels to scores. With a `centre`, the classifier sees centred features of unit length."""
+
+    centre: Tensor | None
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        classifier: nn.Module,
+        centre: Tensor | None = None,
+        adapter_width: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.classifier = classifier
+        self.register_buffer("centre", centre)
+        self.adapters = nn.ModuleList()
+        if adapter_width:
+            for block, mlp_norm in transformer_blocks(encoder):
+                self.adapters.append(BlockAdapter(block, mlp_norm, adapter_width))
+
+    @classmethod
+    def from_trained_layers(cls, encoder: nn.Module, layers: Mapping[str, Tensor]) -> "EncoderNetwork":
+        """Build a network from an encoder, and the tensors of a model folder's `model.safetensors`."""
+        classes, width = layers["classifier.weight"].shape
+        first_adapter = layers.get("adapters.0.down.weight")
+        adapter_width = None if first_adapter is None else len(first_adapter)
+        network = cls(encoder, nn.Linear(width, classes), layers.get("centre"), adapter_width)
+        network.load_state_dict({**encoder.state_dict(prefix="encoder."), **layers})
+        return network.eval()
+
+    def get_classifier(self) -> nn.Module:
+        return self.classifier
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        features = self.encoder(pixels)
+        if self.centre is not None:
+            features = to_unit_length(features, self.centre)
+        return self.classifier(features)
+
+    def train(self, mode: bool = True) -> "EncoderNetwork":
+        super().train(mode)
+        if self.adapters:  # a frozen encoder has no dropout, and its statistics stay as they are
+            self.encoder.eval()
+        return self

@@ -1,0 +1,105 @@
+"""Multinomial logistic regression, with scikit-learn's objective: ½‖W‖² + C · Σ cross-entropy, and a free bias."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from trainables.backbones.classifier import LinearClassifier
+
+MOST_ITERATIONS = 300
+# Relative to the loss. Predictions stop changing well before the loss does, so the rough one serves to compare.
+TOLERANCE = 1e-5
+ROUGH_TOLERANCE = 3e-3
+REMEMBERED_STEPS = 8
+SCORES_PER_BLOCK = 1 << 24
+# The curvature of a class's cross-entropy in its own score is p·(1 − p), which is about this near the solution.
+USUAL_CURVATURE = 0.1
+
+Objective = Callable[[Tensor], tuple[float, Tensor]]
+
+
+def logistic_path(
+    features: Tensor, targets: Tensor, classes: int, penalties: Sequence[float], tolerance: float = TOLERANCE
+) -> list[LinearClassifier]:
+    """Solve at each C in turn, starting from the solution before."""
+    # In the basis of the features' principal axes, a diagonal scaling makes the problem nearly round.
+    energies, axes = torch.linalg.eigh(features.T @ features)
+    inputs = torch.cat([features @ axes, features.new_ones(len(features), 1)], dim=1)
+    energies = torch.cat([energies.clamp(min=0), energies.new_full([1], len(features))])
+    is_weight = torch.cat([energies.new_ones(features.shape[1]), energies.new_zeros(1)])
+    shares = torch.bincount(targets, minlength=classes) / len(targets)
+
+    solution = inputs.new_zeros(classes, inputs.shape[1])
+    solution[:, -1] = shares.log()
+    classifiers = []
+    for penalty in penalties:
+        decay = is_weight / penalty
+        scales = (decay + USUAL_CURVATURE * shares[:, None] * energies).rsqrt()
+        objective = _scaled_objective(inputs, targets, decay, scales)
+        solution = minimise(objective, solution / scales, tolerance) * scales
+        classifiers.append(LinearClassifier(solution[:, :-1] @ axes.T, solution[:, -1].clone()))
+    return classifiers
+
+
+def _scaled_objective(inputs: Tensor, targets: Tensor, decay: Tensor, scales: Tensor) -> Objective:
+    rows_per_block = max(1, SCORES_PER_BLOCK // len(scales))
+
+    def loss_and_gradient(scaled: Tensor) -> tuple[float, Tensor]:
+        weights = scaled * scales
+        gradient = decay * weights
+        loss = (gradient * weights).sum(dtype=torch.float64) / 2
+        for block, block_targets in zip(
+            inputs.split(rows_per_block), targets.split(rows_per_block), strict=True
+        ):
+            own = (torch.arange(len(block)), block_targets)
+            log_probabilities = (block @ weights.T).log_softmax(dim=1)
+            loss -= log_probabilities[own].sum(dtype=torch.float64)
+            errors = log_probabilities.exp_()
+            errors[own] -= 1
+            gradient.addmm_(errors.T, block)
+        return float(loss), gradient * scales
+
+    return loss_and_gradient
+
+
+def minimise(objective: Objective, point: Tensor, tolerance: float) -> Tensor:
+    """Minimise a smooth convex function by L-BFGS, halving each step until the loss falls."""
+    loss, gradient = objective(point)
+    history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=REMEMBERED_STEPS)
+    for _ in range(MOST_ITERATIONS):
+        step = _quasi_newton_step(gradient, history)
+        while -_dot(step, gradient) > tolerance * loss:
+            new_loss, new_gradient = objective(point + step)
+            if new_loss <= loss + 1e-4 * _dot(step, gradient):
+                break
+            step /= 2
+        else:  # no step promises enough
+            break
+        change = new_gradient - gradient
+        if (curvature := _dot(step, change)) > 0:
+            history.append((step, change, curvature))
+        point = point + step
+        loss = new_loss
+        gradient = new_gradient
+    return point
+
+
+def _quasi_newton_step(gradient: Tensor, history: Sequence[tuple[Tensor, Tensor, float]]) -> Tensor:
+    """Apply the two-loop recursion (Nocedal and Wright, algorithm 7.4)."""
+    direction = -gradient
+    weights = []
+    for step, change, curvature in reversed(history):
+        weights.append(_dot(step, direction) / curvature)
+        direction.add_(change, alpha=-weights[-1])
+    if history:
+        _, change, curvature = history[-1]
+        direction *= curvature / _dot(change, change)
+    for step, change, curvature in history:
+        direction.add_(step, alpha=weights.pop() - _dot(change, direction) / curvature)
+    return direction
+
+
+def _dot(first: Tensor, second: Tensor) -> float:
+    return float(torch.dot(first.flatten(), second.flatten()))

@@ -1,0 +1,51 @@
+"""A probe trial: a classifier for uneven classes on frozen features, chosen inside its training images."""
+
+import time
+
+import numpy as np
+import torch
+
+from search_spaces.trials import StopConditions
+from storage.workspace.records import Timings, TrainingSummary
+from storage.workspace.trial_folder import TrialFolder
+from trainables.backbones.classifier import LinearClassifier
+from trainables.backbones.network import to_unit_length
+from trainables.data.trial_data import TrialData
+from trainables.inference.features import FeatureExtractor
+from trainables.linear.probe_choice import choose_classifier, fit_candidates
+from trainables.outcome import SelectedModel, write_outcome
+from trainables.worker import Worker
+
+
+def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
+    """Choose a classifier, fit it to all training images, and write the outcome."""
+    began = time.monotonic()
+    data = TrialData(folder)
+    worker.configure_torch()
+    features = FeatureExtractor.of_backbone(data.spec.model, folder.cache).load_parts(data, worker)
+    if not features["train"].isfinite().all():
+        raise ValueError("The network's features are not finite. Check model.weights.")
+    targets = torch.from_numpy(data.targets["train"]).to(worker.device)
+
+    choice = choose_classifier(
+        features["train"], targets, data.images("train"), data.spec.probe, data.spec.seed
+    )
+    if choice.history:
+        folder.write_history(choice.history)
+    centre = features["train"].mean(dim=0)
+    [(weight, bias)] = fit_candidates(to_unit_length(features["train"], centre), targets, [choice.candidate])
+    classifier = LinearClassifier(weight / choice.temperature, bias / choice.temperature)
+
+    def score(part: str) -> np.ndarray:
+        return classifier.scores(to_unit_length(features[part], centre)).cpu().numpy()
+
+    selected = SelectedModel(classifier.as_layers() | {"centre": centre}, score("val"), score("test"))
+    has_validation_part = len(selected.val_scores) > 0
+    summary = TrainingSummary(
+        classifier=choice.candidate.classifier,
+        shrinkage=choice.candidate.shrinkage,
+        penalty=choice.candidate.penalty,
+        val_accuracy=data.val_accuracy(selected.val_scores) if has_validation_part else choice.class_accuracy,
+        timings=Timings(seconds=time.monotonic() - began),
+    )
+    write_outcome(data, selected, summary, worker)

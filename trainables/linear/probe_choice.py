@@ -1,0 +1,142 @@
+"""Choosing a probe's classifier, by cross-validation by group inside the training images."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from search_spaces.config.settings import Probe
+from search_spaces.config.study import Split
+from search_spaces.splits.folds import NO_FOLD, deal_folds, is_tested
+from storage.workspace.records import HistoryRow
+from trainables.backbones.classifier import LinearClassifier
+from trainables.backbones.network import to_unit_length
+from trainables.linear.logistic import ROUGH_TOLERANCE, TOLERANCE, logistic_path
+from trainables.linear.whitened_means import whitened_means
+from trainables.metrics import class_accuracy, predict_among
+from trainables.temperature import fit_temperature
+
+INNER_FOLDS = 3
+SHRINKAGES = (0.2, 0.5, 0.8)
+PENALTIES = (10.0, 100.0, 1000.0)
+# The choice is made on a sample of a large collection. The chosen classifier is then fitted to all of it.
+MOST_CLASSES = 400
+MOST_IMAGES = 8000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Whitened class means at a `shrinkage`, or else logistic regression at a `penalty`."""
+
+    shrinkage: float | None = None
+    penalty: float | None = None
+
+    @property
+    def classifier(self) -> str:
+        return "means" if self.shrinkage else "logistic"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The chosen candidate. If anything could be measured, also its calibration, and a row for each candidate."""
+
+    candidate: Candidate
+    temperature: float = 1.0
+    class_accuracy: float | None = None
+    history: tuple[HistoryRow, ...] = ()
+
+
+def fit_candidates(
+    features: Tensor, targets: Tensor, candidates: Sequence[Candidate], tolerance: float = TOLERANCE
+) -> list[LinearClassifier]:
+    """Fit each candidate to centred features of unit length. Those with a shrinkage come first."""
+    counts = torch.bincount(targets)
+    shrinkages = [candidate.shrinkage for candidate in candidates if candidate.shrinkage]
+    penalties = [candidate.penalty for candidate in candidates if candidate.penalty]
+    classifiers = whitened_means(features, targets, len(counts), shrinkages) if shrinkages else []
+    if penalties:
+        log_shares = (counts / counts.sum()).log()
+        for weight, bias in logistic_path(features, targets, len(counts), penalties, tolerance):
+            classifiers.append(
+                LinearClassifier(weight, bias - log_shares)
+            )  # so that rare classes are not shunned
+    return classifiers
+
+
+def choose_classifier(
+    features: Tensor, targets: Tensor, images: pd.DataFrame, probe: Probe, seed: int
+) -> Choice:
+    """Take the candidate with the best class-averaged accuracy, if it clearly beats the usual one.
+
+    Rare classes make that accuracy noisy, and always taking the highest would cost more than it gains.
+    """
+    means = [Candidate(shrinkage=value) for value in ([probe.shrinkage] if probe.shrinkage else SHRINKAGES)]
+    logistic = [Candidate(penalty=value) for value in ([probe.penalty] if probe.penalty else PENALTIES)]
+    candidates = {"best": means + logistic, "means": means, "logistic": logistic}[probe.classifier]
+    usual_kind = means if probe.classifier == "means" else logistic
+    usual = usual_kind[len(usual_kind) // 2]
+
+    rows = _sample(targets.cpu().numpy())
+    # By digest, since paths are no part of a trial's id.
+    sample = images.iloc[rows].assign(image=lambda table: table["digest"])
+    folds = deal_folds(sample, Split(folds=INNER_FOLDS, scope="collection", seed=seed))
+    folds[~is_tested(sample, folds)] = NO_FOLD
+    if not folds.any():
+        return Choice(usual)
+
+    _, sample_targets = targets[rows].unique(return_inverse=True)
+    scores, tested_targets = _cross_validate(features[rows], sample_targets, folds, candidates)
+    accuracies = {candidate: class_accuracy(scores[candidate], tested_targets) for candidate in candidates}
+    best = max(candidates, key=lambda candidate: accuracies[candidate])
+    error = _standard_error_of_gain(scores[best], scores[usual], tested_targets)
+    chosen = best if accuracies[best] - accuracies[usual] > error else usual
+    return Choice(
+        chosen,
+        temperature=fit_temperature(scores[chosen], tested_targets),
+        class_accuracy=accuracies[chosen],
+        history=tuple(
+            HistoryRow(**vars(candidate), val_accuracy=accuracies[candidate]) for candidate in candidates
+        ),
+    )
+
+
+def _sample(targets: np.ndarray) -> np.ndarray:
+    """Pick the rows to cross-validate on: classes spread over all sizes, and the first images of each."""
+    counts = np.bincount(targets)
+    by_size = np.argsort(-counts, kind="stable")
+    classes = by_size[:: math.ceil(len(counts) / MOST_CLASSES)]
+    cap = counts.max()
+    while np.minimum(counts[classes], cap).sum() > MOST_IMAGES:
+        cap = cap * 3 // 4
+    position_in_class = pd.Series(targets).groupby(targets).cumcount().to_numpy()
+    return np.flatnonzero(np.isin(targets, classes) & (position_in_class < cap))
+
+
+def _cross_validate(
+    features: Tensor, targets: Tensor, folds: np.ndarray, candidates: Sequence[Candidate]
+) -> tuple[dict[Candidate, np.ndarray], np.ndarray]:
+    """Score the images that have a fold, by fits that left that fold out. Return their targets too."""
+    scores_by_fold = []
+    targets_by_fold = []
+    for fold in np.unique(folds[folds != NO_FOLD]):
+        is_held_out = torch.from_numpy(folds == fold)
+        unit = to_unit_length(features, centre=features[~is_held_out].mean(dim=0))
+        classifiers = fit_candidates(unit[~is_held_out], targets[~is_held_out], candidates, ROUGH_TOLERANCE)
+        scores_by_fold.append(
+            torch.stack([classifier.scores(unit[is_held_out]) for classifier in classifiers])
+        )
+        targets_by_fold.append(targets[is_held_out])
+    scores = torch.cat(scores_by_fold, dim=1).cpu().numpy()
+    return dict(zip(candidates, scores, strict=True)), torch.cat(targets_by_fold).cpu().numpy()
+
+
+def _standard_error_of_gain(scores: np.ndarray, other_scores: np.ndarray, targets: np.ndarray) -> float:
+    """Estimate, in points, how far chance moves the difference of two class-averaged accuracies."""
+    counts = np.bincount(targets)
+    weights = 100 / np.count_nonzero(counts) / counts[targets]
+    only_one_is_right = (predict_among(scores) == targets) != (predict_among(other_scores) == targets)
+    return float(np.sqrt(np.square(weights[only_one_is_right]).sum()))
