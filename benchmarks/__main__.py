@@ -8,6 +8,7 @@ from pathlib import Path
 # By name, since the GPU rows must run where only the training libraries are installed.
 ROWS = {
     "startup": "scale.startup",
+    "fit": "fit.cold_and_again",
     "grid": "grid.grid",
     "shrinking": "grid.shrinking",
     "throughput": "throughput.on_cpu",
@@ -23,7 +24,7 @@ parser = argparse.ArgumentParser(
     prog="python -m benchmarks", description="Compare Longtail with plain scripts."
 )
 parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(ROWS)}; by default all")
-parser.add_argument("--collection", type=Path, help="a folder per class, for grid, shrinking and svm")
+parser.add_argument("--collection", type=Path, help="a folder per class, for fit, grid, shrinking and svm")
 parser.add_argument("--scratch", type=Path, help="keep the generated images here, to use them again")
 options = parser.parse_args()
 if unknown := set(options.rows) - set(ROWS):

@@ -66,7 +66,8 @@ def predict(model: str | PathLike[str], *images: str | PathLike[str], top: int =
 def plan(study: StudyLike, *, annotations_only: bool = False) -> pd.DataFrame:
     """Return a row for each cell, with its settings, its trial and its status. Starts no Ray."""
     rows = []
-    for cell in StudyState(make_plan(_loaded(study), annotations_only)).to_record().cells:
+    state = StudyState(make_plan(_loaded(study), annotations_only, may_be_offline=True))
+    for cell in state.to_record().cells:
         row = asdict(cell)
         settings = row.pop("settings")
         rows.append(row | settings)

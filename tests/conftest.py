@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import orchestrator
+from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from tests.support import write_images
 
 settings.register_profile(
@@ -41,6 +42,26 @@ def own_cache(tmp_path_factory):
 def images(tmp_path_factory):
     """Six classes of falling size. Read-only: copy it to change it."""
     return write_images(tmp_path_factory.mktemp("images"), [30, 29, 20, 18, 16, 14])
+
+
+@pytest.fixture(scope="session")
+def backbones(tmp_path_factory):
+    """A folder of tiny random backbones, one for each library and kind."""
+    from tests.backbones import save_all
+
+    return save_all(tmp_path_factory.mktemp("backbones"))
+
+
+@pytest.fixture
+def hub_cache(backbones, tmp_path_factory, monkeypatch):
+    """A Hugging Face cache in which the default backbones are tiny random ones."""
+    from tests.backbones import put_in_hub_cache
+
+    cache = tmp_path_factory.mktemp("hub")
+    for repository in (CPU_BACKBONE, GPU_BACKBONE):
+        put_in_hub_cache(cache, backbones / "dinov2", repository)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    return cache
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 """Running a command, and turning what a user can put right into a message and an exit status."""
 
+import atexit
+import gc
 import sys
 
 from orchestrator.cli.app import app
 from search_spaces.errors import BadInput, TrialsFailed
 
+ALLOCATIONS_PER_COLLECTION = 50_000
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
@@ -12,6 +15,10 @@ EXIT_INTERRUPTED = 130
 
 def main() -> None:
     """Run the command that the arguments name."""
+    # Importing torch makes a million objects that live to the end. Searching them for garbage, again and again
+    # and once more at exit, would cost seconds.
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="longtail")
     except (BadInput, OSError, TrialsFailed) as error:

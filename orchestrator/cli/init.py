@@ -13,6 +13,7 @@ from orchestrator.workflows.study_text import collection_keys, path_as_written
 from search_spaces.config.study import Split
 from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput
+from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from search_spaces.templates.sizes import choose_split, scale_design
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath, resolve_path
@@ -56,6 +57,7 @@ def write_study(
         split=_split_keys(split, file),
         sites=collection.groups_are_sites,
         cpu=for_cpu,
+        backbone=CPU_BACKBONE if for_cpu else GPU_BACKBONE,
     )
     file.write(text)
     for note in collection.notes:
@@ -81,6 +83,8 @@ def _split_keys(split: Split, study_file: StoragePath) -> dict[str, Any]:
     keys = {
         key: value for key, value in asdict(split).items() if value != defaults[key] or key in ("test", "val")
     }
+    if split.folds:
+        del keys["test"]
     if split.extend:
         keys["extend"] = path_as_written(split.extend, study_file)
     return keys

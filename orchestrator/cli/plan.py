@@ -24,7 +24,7 @@ log = logging.getLogger("longtail.planning")
 
 def show_plan(study: Study, annotations_only: bool, as_json: bool) -> None:
     """Print the plan. If no cell can run, that is bad input."""
-    state = StudyState(make_plan(study, annotations_only))
+    state = StudyState(make_plan(study, annotations_only, may_be_offline=True))
     record = state.to_record()
     if not annotations_only:
         _check_what_run_checks(state)

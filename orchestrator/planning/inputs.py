@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from search_spaces.config.settings import OwnLoss, Settings
-from search_spaces.errors import BadInput
+from search_spaces.errors import BadInput, InsufficientData
 from search_spaces.hashing import fingerprint
 from search_spaces.shapes.subsets import Subset
 from search_spaces.trials import BackboneSpec
@@ -15,6 +15,7 @@ from storage.workspace.records import ResolvedBackbone, ResolvedInputs
 from trainables.backbones.classifier import linear_classifier_name
 from trainables.backbones.libraries import describe_backbone, open_backbone
 from trainables.backbones.network import transformer_blocks
+from trainables.backbones.sources import Unreachable
 from trainables.finetune.losses import check_loss
 
 
@@ -25,7 +26,15 @@ class InputResolver:
     of them. Without, they are looked up afresh, and the record only spares a backbone that has run its check.
     """
 
-    def __init__(self, study_folder: str, earlier: ResolvedInputs, as_recorded: bool = False) -> None:
+    def __init__(
+        self,
+        study_folder: str,
+        earlier: ResolvedInputs,
+        *,
+        as_recorded: bool = False,
+        may_be_offline: bool = False,
+    ) -> None:
+        self._may_be_offline = may_be_offline
         self._study_folder = study_folder
         self._earlier = earlier
         self._earlier_backbones = {entry.key: entry.backbone for entry in earlier.backbones}
@@ -39,9 +48,7 @@ class InputResolver:
         needs_linear_classifier = not method.trains_on_images or settings.remedy != "none"
         key = fingerprint([asdict(settings.model), method.trains_on_images])
         if key not in self._backbones:
-            self._backbones[key] = describe_backbone(
-                settings.model, method.trains_on_images, self._study_folder
-            )
+            self._backbones[key] = self._describe(settings)
         backbone = self._backbones[key]
         has_run = backbone == self._earlier_backbones.get(key)
         if has_run and not method.trains_on_images:
@@ -57,6 +64,16 @@ class InputResolver:
                 "Set model.name to one, such as facebook/dinov2-small."
             )
         return backbone
+
+    def _describe(self, settings: Settings) -> BackboneSpec:
+        try:
+            return describe_backbone(
+                settings.model, settings.method_info.trains_on_images, self._study_folder
+            )
+        except Unreachable as problem:
+            if self._may_be_offline:
+                raise InsufficientData(str(problem)) from None
+            raise
 
     def outline(self, backbone: BackboneSpec) -> nn.Module:
         """Return the backbone's network without values."""

@@ -40,11 +40,15 @@ class Plan:
         return [*collection_warnings(self.collection), *backbone_warnings(trials)]
 
 
-def make_plan(study: Study, annotations_only: bool = False) -> Plan:
-    """Plan a study on its collection as it is now. This starts no Ray and trains nothing."""
+def make_plan(study: Study, annotations_only: bool = False, may_be_offline: bool = False) -> Plan:
+    """Plan a study on its collection as it is now. This starts no Ray and trains nothing.
+
+    With `may_be_offline`, a cell whose backbone cannot be looked up is short, rather than an error.
+    """
     workspace = Workspace.open(study.workspace)
     collection = read_and_split(study, annotations_only, workspace)
-    return plan_on(collection, study, workspace, InputResolver(study.folder, workspace.resolved_inputs()))
+    inputs = InputResolver(study.folder, workspace.resolved_inputs(), may_be_offline=may_be_offline)
+    return plan_on(collection, study, workspace, inputs)
 
 
 def plan_on(collection: SplitCollection, study: Study, workspace: Workspace, inputs: InputResolver) -> Plan:

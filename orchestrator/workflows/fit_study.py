@@ -23,12 +23,12 @@ from search_spaces.config.study import Study
 from search_spaces.config.study_file import parse_study
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
+from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from storage.fs.paths import StoragePath, decode_text, resolve_path
 from trainables.backbones.sources import ModelFolder, find_source
 
 FOLDS = 5
-CPU_BACKBONE = "facebook/dinov2-small"
-GPU_BACKBONE = "facebook/dinov2-base"
+
 SIGNATURE = "# While this file is as `longtail fit` wrote it ({}), the next fit replaces it.\n"
 
 

@@ -92,7 +92,7 @@ def largest_splits(table: pd.DataFrame, split: Split) -> dict[SplitSize, int]:
 
 def choose_split(table: pd.DataFrame, split: Split, size_is_fixed: bool) -> SplitIndex:
     """Take the paper's 30 and 10, or else the largest smaller split that enough classes can fill."""
-    if size_is_fixed or split.source == "given":
+    if size_is_fixed or split.folds or split.source == "given":
         sizes = [SplitSize(split.test, split.val)]
     else:
         sizes = USUAL_SPLITS[USUAL_SPLITS.index(PAPER_SPLIT) :]
@@ -115,7 +115,7 @@ def choose_split(table: pd.DataFrame, split: Split, size_is_fixed: bool) -> Spli
 def scale_design(index: SplitIndex, for_cpu: bool) -> Design:
     """Fit the experiments to the classes that can fill the split."""
     limits = CPU_LIMITS if for_cpu else PAPER_LIMITS
-    available = index.classes["train"][~index.classes["thin"]].tolist()
+    available = _training_images_available(index)
     full = _fit_sizes(available[: limits.classes], limits.head_images, limits.tail_images)
     tuned = full
     if for_cpu:
@@ -124,6 +124,15 @@ def scale_design(index: SplitIndex, for_cpu: bool) -> Design:
         tuned = _fit_sizes(available[:classes], most_images, most_tail_images=full.images[0])
     max_images = _cap_per_class(index.classes["train"], limits.whole_collection_images)
     return Design(full=full, tuned=tuned, max_images=max_images)
+
+
+def _training_images_available(index: SplitIndex) -> list[int]:
+    """Count what the classes that can fill the split have to train on, in rank order. Under folds, in every fold."""
+    counts = index.classes["train"][~index.classes["thin"]]
+    for fold in index.folds:
+        in_fold = index.in_fold(fold, with_validation=True).classes["train"]
+        counts = counts.clip(upper=in_fold[counts.index])
+    return counts.cummin().tolist()
 
 
 def _cap_per_class(available: pd.Series, most_in_all: int | None) -> int | None:

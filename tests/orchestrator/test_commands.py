@@ -52,13 +52,17 @@ def test_a_split_file_is_a_manifest_that_gives_the_same_split(command, tmp_path)
 
 
 @pytest.mark.parametrize(("classes", "groups", "each"), [(2, 8, 1), (5, 30, 9), (60, 50, 2)])
-@pytest.mark.parametrize("preset", [[], ["--preset", "cpu"]])
+@pytest.mark.parametrize("preset", [[], ["--preset", "cpu"], ["--set", "split.folds=4"]])
+@pytest.mark.usefixtures("hub_cache")
 def test_init_writes_a_study_that_the_collection_can_fill(command, classes, groups, each, preset):
     write_manifest("m.csv", classes, groups, each)
     assert command("init", "m.csv", "-o", "deep/s.yaml", "--annotations-only", *preset)[0] == 0
-    cells = planned("deep/s.yaml", annotations_only=True).cells()
+    state = planned("deep/s.yaml", annotations_only=True)
+    cells = state.cells_and_folds()
     assert not any(cell.short for cell in cells)
-    assert sum(cell.settings.dataset.shape == "all" for cell in cells) == 1
+    assert state.plan.study.run_first == ("everything",)
+    assert (cells[0].experiment, cells[0].settings.method) == ("everything", "probe")
+    assert "dinov2" in cells[0].settings.model.name
     assert command("init", "m.csv", "-o", "deep/s.yaml", "--annotations-only")[0] == 2
 
 

@@ -79,7 +79,7 @@ def test_each_study_file_runs(home, run_here, text):
     assert not outcome.short
 
 
-@pytest.mark.usefixtures("without_mlflow")
+@pytest.mark.usefixtures("without_mlflow", "hub_cache")
 def test_each_local_command_runs(home, command):
     pages = [ROOT / name for name in ("README.md", "docs/collections.md", "docs/commands.md")]
     lines = [
@@ -89,7 +89,7 @@ def test_each_local_command_runs(home, command):
         for line in text.splitlines()
         if line.startswith("longtail ")
     ]
-    assert len(lines) == 9
+    assert len(lines) == 12
     for line in lines:
         arguments = shlex.split(line, comments=True)[1:]
         if arguments[0] == "run":
@@ -102,6 +102,10 @@ def test_each_local_command_runs(home, command):
                 "model": yaml.safe_load(TINY[0].partition("=")[2]),
                 "training": {"max_epochs": 1},
                 "seeds": [0],
+            }
+            study["experiments"]["everything"]["model"] = {
+                "name": "facebook/dinov2-small",
+                "weights": "pretrained",
             }
             (home / "study.yaml").write_text(json.dumps(study))
     exec(blocks(pages[2], "python")[0], notebook := {})

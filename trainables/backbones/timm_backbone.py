@@ -9,6 +9,7 @@ import timm
 import torch
 from torch import nn
 
+from search_spaces.config.keys import without_sections
 from search_spaces.config.settings import Model
 from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
@@ -70,7 +71,7 @@ def describe(model: Model, source: ModelSource, config: dict[str, Any], for_trai
     usual = timm_config(config["architecture"])
     preprocessing = usual.to_dict() | config.get("pretrained_cfg", config)
     own_size = preprocessing["input_size"][-1]
-    saved_args = {key: value for key, value in config.get("model_args", {}).items() if key != "img_size"}
+    saved_args = without_sections(config.get("model_args", {}), [*RESERVED_ARGS, "img_size"])
     return source.spec(
         model,
         architecture=usual.architecture,

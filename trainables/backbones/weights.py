@@ -28,7 +28,7 @@ def describe_weights(setting: str) -> tuple[str, str | None]:
 def read_safetensors(file: StoragePath) -> StateDict:
     """Read a safetensors file, from any store."""
     with file.trying("load the weights in"):
-        return safetensors.torch.load(file.read())
+        return safetensors.torch.load_file(file.url) if file.local else safetensors.torch.load(file.read())
 
 
 def write_safetensors(file: StoragePath, state: Mapping[str, torch.Tensor]) -> None:

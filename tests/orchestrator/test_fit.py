@@ -1,0 +1,130 @@
+"""`longtail fit`, on a tiny random backbone."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+
+import orchestrator
+from storage.fs.paths import StoragePath
+from tests.support import picture, write_images
+
+pytestmark = pytest.mark.usefixtures("hub_cache", "here")
+QUICK_ADAPTER = {"training.max_epochs": 1, "split.folds": 2}
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_manifest(folder, groups_of_class):
+    """Write images and their manifest, from a list of each class's groups."""
+    write_images(folder, [len(groups) for groups in groups_of_class])
+    rows = [
+        (f"c{label}/{number:03}.png", f"c{label}", group)
+        for label, groups in enumerate(groups_of_class)
+        for number, group in enumerate(groups)
+    ]
+    pd.DataFrame(rows, columns=["path", "label", "photographer"]).to_csv(folder / "m.csv", index=False)
+    return folder / "m.csv"
+
+
+def test_fit_exports_a_model_and_leaves_a_study_that_run_agrees_with(command, images, run_here):
+    status, out, err = command("fit", images, "-o", "model", "--json")
+    fitted = json.loads(out)
+    assert status == 0, err
+    assert (fitted["images"], fitted["classes"], fitted["method"]) == (127, 6, "probe")
+    assert fitted["class_accuracy_low"] < fitted["class_accuracy"] < fitted["class_accuracy_high"]
+    assert orchestrator.plan(fitted["study"])["status"].tolist() == ["done"]
+    assert run_here(fitted["study"]).results["class_accuracy"][0] == pytest.approx(fitted["class_accuracy"])
+    predictions = orchestrator.predict("model", images)
+    assert (predictions["image"].str[:2] == predictions["predicted"]).mean() > 0.6
+
+
+@pytest.mark.usefixtures("without_page")
+def test_a_second_fit_reads_only_the_new_images(images, tmp_path, monkeypatch):
+    photos = shutil.copytree(images, tmp_path / "photos")
+    orchestrator.fit(photos, "model")
+    picture(5, 99).save(photos / "c5/new.png")
+    read = []
+    original_read = StoragePath.read
+    monkeypatch.setattr(StoragePath, "read", lambda path: read.append(path.name) or original_read(path))
+    assert orchestrator.fit(photos, "model").images == 128
+    assert {name for name in read if name.endswith(".png")} == {"new.png"}
+
+
+def test_classes_of_one_image_or_one_group_are_trained_and_named(command, tmp_path):
+    manifest = write_manifest(tmp_path / "photos", ["abcdefabcdef", "abcdef", "a", "bbb", "z"])
+    status, out, err = command("fit", manifest, "-o", "model")
+    assert status == 0, err
+    assert "trained on 23 images of 5 classes" in out
+    assert "not measured: 3 classes with one image or one group ('c2', 'c3', 'c4')" in out
+    assert "Rare classes" in out
+    assert "not measured" in (tmp_path / "runs/fit-m/report/index.html").read_text()
+    for file in tmp_path.glob("runs/fit-m/trials/*/images.parquet"):
+        assert (pd.read_parquet(file).groupby("group")["split"].nunique() == 1).all()
+
+
+@pytest.mark.parametrize("groups", [["aaa", "aaaa"], ["a", "b"]])
+def test_a_collection_in_which_nothing_can_be_held_out_still_gives_a_model(tmp_path, groups):
+    fitted = orchestrator.fit(write_manifest(tmp_path / "photos", groups), "model", minutes=5)
+    assert fitted.class_accuracy is None
+    assert fitted.unmeasured_classes == ("c0", "c1")
+    assert len(orchestrator.predict("model", tmp_path / "photos/c0")) == len(groups[0])
+
+
+@pytest.mark.usefixtures("without_page")
+@pytest.mark.parametrize(
+    ("overrides", "winner"),
+    [({"probe.penalty": 1e-9, "probe.classifier": "logistic"}, "adapter"), ({"training.lr": 1000}, "probe")],
+)
+def test_an_adapter_is_kept_only_if_it_wins(images, tmp_path, overrides, winner):
+    fitted = orchestrator.fit(images, "model", minutes=10, overrides=QUICK_ADAPTER | overrides)
+    assert fitted.method == winner
+    assert json.loads((tmp_path / "model/config.json").read_text())["longtail"]["method"] == winner
+    assert orchestrator.plan(fitted.study)["method"].tolist() == ["probe", "adapter"]
+
+
+@pytest.mark.usefixtures("without_page")
+@pytest.mark.parametrize(
+    ("kind", "minutes", "reason"),
+    [("dinov2", 1e-6, "it needs about"), ("resnet", 10, "needs a vision transformer")],
+)
+def test_without_an_adapter_there_is_still_a_probe(images, backbones, kind, minutes, reason):
+    fitted = orchestrator.fit(
+        images, "model", model=backbones / kind, minutes=minutes, overrides=QUICK_ADAPTER
+    )
+    assert fitted.method == "probe"
+    assert reason in fitted.summary[-1]
+
+
+@pytest.mark.usefixtures("without_page")
+def test_fit_replaces_only_what_it_wrote(command, images, tmp_path):
+    arguments = ["fit", images, "--workspace", "w", "--set", "split.folds=2", "-o"]
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/README.md").write_text("my notes")
+    assert command(*arguments, "mine")[0] == 2
+    assert command(*arguments, "model")[0] == 0
+    grown = (tmp_path / "w/study.yaml").read_text() + "  svm: {method: svm}\n"
+    (tmp_path / "w/study.yaml").write_text(grown)
+    assert "--force" in command(*arguments, "model")[2]
+    assert (tmp_path / "w/study.yaml").read_text() == grown
+    assert (tmp_path / "mine/README.md").read_text() == "my notes"
+    assert command(*arguments, "model", "--force")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("method=svm", "two experiments"),
+        ("probe.penalti=3", "Did you mean probe.penalty"),
+        ("split.folds=1", "2"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(command, images, tmp_path, option, message):
+    status, _, err = command("fit", images, "-o", "model", "--set", option)
+    assert status == 2
+    assert message in err
+    assert not (tmp_path / "runs").exists()

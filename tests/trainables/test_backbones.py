@@ -1,0 +1,128 @@
+"""Backbones from each library: their features, their weights, and what is refused."""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+from timm.data import ImageNetInfo
+
+from search_spaces.config.settings import Model
+from search_spaces.errors import BadInput
+from storage.fs.paths import StoragePath
+from tests.backbones import COMMIT, SIZE, TIMM_VIT, own_features, put_in_hub_cache
+from trainables.backbones.classifier import features_of
+from trainables.backbones.imagenet import imagenet_lemmas, imagenet_synsets
+from trainables.backbones.libraries import describe_backbone, open_backbone
+
+KINDS = ["dinov2", "vit", "clip", "resnet", "timm_vit", "open_clip"]
+
+
+def opened(name, **settings):
+    return open_backbone(describe_backbone(Model(name=str(name), **settings), for_training=False))
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return StoragePath(str(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize("size", [SIZE, 48])
+@pytest.mark.parametrize("kind", KINDS)
+def test_features_are_the_librarys_own(backbones, cache, kind, size):
+    pixels = torch.randn(3, 3, size, size, generator=torch.Generator().manual_seed(0))
+    backbone = opened(backbones / kind, image_size=size)
+    backbone.outline()
+    features = backbone.starting_encoder(cache)(pixels)
+    torch.testing.assert_close(features, own_features(backbones / kind, pixels), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_preprocessing_is_the_models_own(backbones, kind):
+    spec = opened(backbones / kind).spec
+    assert spec.mean == (0.4, 0.4, 0.4)
+    assert spec.image_size == SIZE
+
+
+def test_a_weights_file_of_another_size_has_its_position_table_resized(backbones, cache):
+    file = str(backbones / "timm_vit/model.safetensors")
+    encoder = opened("test_vit", weights=file, image_size=48, args=TIMM_VIT).starting_encoder(cache)
+    pixels = torch.randn(2, 3, 48, 48)
+    torch.testing.assert_close(encoder(pixels), own_features(backbones / "timm_vit", pixels))
+    larger = opened(backbones / "vit", args={"image_size": 48}).starting_encoder(cache)
+    assert larger.model.embeddings.position_embeddings.shape[1] == 1 + 6 * 6
+
+
+@pytest.mark.parametrize(("kind", "other"), [("vit", "resnet"), ("open_clip", "vit"), ("timm_vit", "vit")])
+def test_another_networks_weights_are_refused(backbones, cache, kind, other):
+    backbone = opened(backbones / kind, weights=str(backbones / other / "model.safetensors"))
+    with pytest.raises(BadInput, match="does not fit"):
+        backbone.check_weights(cache)
+
+
+def test_the_revision_is_part_of_the_identity(backbones, hub_cache):
+    first = opened("hf-hub:facebook/dinov2-small").spec
+    put_in_hub_cache(hub_cache, backbones / "dinov2", "facebook/dinov2-small", commit="b" * 40)
+    assert first.revision == COMMIT
+    assert opened("facebook/dinov2-small").spec.identity() != first.identity()
+    assert opened(f"facebook/dinov2-small@{COMMIT}").spec.identity() == first.identity()
+
+
+def test_a_folder_counts_by_its_weights_and_not_by_its_place(backbones, tmp_path):
+    moved = shutil.copytree(backbones / "dinov2", tmp_path / "elsewhere")
+    assert opened(moved).spec.identity() == opened(backbones / "dinov2").spec.identity()
+    weights = safetensors.torch.load_file(moved / "model.safetensors")
+    safetensors.torch.save_file(
+        {key: value + 1 for key, value in weights.items()}, moved / "model.safetensors"
+    )
+    assert opened(moved).spec.identity() != opened(backbones / "dinov2").spec.identity()
+
+
+def test_pickled_weights_are_refused(backbones, tmp_path):
+    folder = shutil.copytree(backbones / "vit", tmp_path / "pickled")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(BadInput, match="unpickles nothing"):
+        opened(folder)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "message"), [("their_own", "runs none"), ("bert", "does not take images")]
+)
+def test_a_repositorys_code_never_runs(backbones, tmp_path, model_type, message):
+    folder = shutil.copytree(backbones / "vit", tmp_path / "custom")
+    (folder / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {
+        "model_type": model_type,
+        "auto_map": {"AutoConfig": "theirs.Config", "AutoModel": "theirs.Model"},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(BadInput, match=message):
+        opened(folder).outline()
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("nobody/nothing", "cannot be reached"),
+        ("./no/such/folder", "Give a model's folder"),
+        ("hf-hub:x", "owner"),
+    ],
+)
+def test_a_name_that_leads_nowhere_is_explained(name, message):
+    with pytest.raises(BadInput, match=message):
+        opened(name)
+
+
+def test_imagenets_classes_are_timms():
+    info = ImageNetInfo()
+    assert imagenet_lemmas() == info.label_descriptions(detailed=False, as_dict=True)
+    assert imagenet_synsets() == info.label_names()
+
+
+def test_a_timm_encoder_gives_what_enters_the_classifier(cache):
+    backbone = opened("test_efficientnet", weights="random", image_size=SIZE)
+    pixels = torch.randn(2, 3, SIZE, SIZE)
+    network = backbone.build(classes=2, seed=0, cache=cache).eval()
+    assert torch.equal(backbone.starting_encoder(cache)(pixels), features_of(network, pixels))
