@@ -121,7 +121,7 @@ class _ReportFiles:
 
     def _save_figure(self, block: FigureBlock) -> dict[str, Any]:
         png = io.BytesIO()
-        block.figure.savefig(png, format="png", dpi=DPI)
+        block.figure.savefig(png, format="png", dpi=DPI, pil_kwargs={"compress_level": 3})
         block.figure.set_layout_engine("none")  # laying out is half the cost, and once is enough
         pdf = io.BytesIO()
         block.figure.savefig(pdf, format="pdf", dpi=DPI, metadata={"CreationDate": None})

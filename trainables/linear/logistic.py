@@ -10,8 +10,8 @@ from trainables.backbones.classifier import LinearClassifier
 
 MOST_ITERATIONS = 300
 # Relative to the loss. Predictions stop changing well before the loss does, so the rough one serves to compare.
-TOLERANCE = 1e-5
-ROUGH_TOLERANCE = 3e-3
+TOLERANCE = 1e-4
+ROUGH_TOLERANCE = 1e-2
 REMEMBERED_STEPS = 8
 SCORES_PER_BLOCK = 1 << 24
 # The curvature of a class's cross-entropy in its own score is p·(1 − p), which is about this near the solution.
