@@ -83,11 +83,13 @@ def fit_model(
         fitting = _Fitting(
             design, RunOptions(in_process=not address, address=address, all_cores=True), recorder, lock_lost
         )
+        had_adapter = design.has_experiment("adapter")
         results = fitting.run_probe()
         export = write_export(results, choose_cell(results, "probe"), folder)
         note = None
-        if minutes or (minutes is None and torch.cuda.is_available()):
-            results, note = fitting.try_adapter(results, deadline)
+        may_train = torch.cuda.is_available() if minutes is None else minutes > 0
+        if may_train or had_adapter:  # one that has finished costs nothing, and may be the better model
+            results, note = fitting.try_adapter(results, deadline, may_train)
             if results.featured and results.featured.best_run.trial.id != export.run.trial.id:
                 export = write_export(results, results.featured.best_run, folder)
         outcome = conclude(results, recorder)
@@ -125,7 +127,7 @@ class _Fitting:
             raise TrialsFailed(f"The probe failed: {state.status(state.cells()[0]).reason}")
         return results
 
-    def try_adapter(self, probed: StudyResults, deadline: float) -> tuple[StudyResults, str]:
+    def try_adapter(self, probed: StudyResults, deadline: float, may_train: bool) -> tuple[StudyResults, str]:
         """Run the adapter if it can finish and be judged. Return the results, and a sentence on how it went."""
         if not probed.featured:
             return probed, "No adapter was tried, since nothing could have shown it to be better."
@@ -133,6 +135,11 @@ class _Fitting:
             state = self._plan(["probe", "adapter"])
         except BadInput as problem:
             return probed, f"No adapter was tried: {problem}"
+        if state.remaining_trials() and not may_train:
+            return (
+                probed,
+                "No adapter is finished for these images and settings. --minutes lets fit train one.",
+            )
         # A cluster's speed is unknown here, so there the deadline alone decides.
         seconds = _estimate_seconds(state) if self.options.in_process and deadline < math.inf else 0
         if seconds and time.time() + seconds > deadline:

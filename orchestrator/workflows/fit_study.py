@@ -59,6 +59,10 @@ class FitStudy:
     def write(self, methods: Sequence[str]) -> None:
         self.file.write(self.text(methods))
 
+    def has_experiment(self, method: str) -> bool:
+        """Say whether an earlier `fit` wrote this method's experiment."""
+        return self.file.exists() and f"\n  {method}:\n".encode() in self.file.read()
+
     def check_not_edited(self) -> None:
         """Refuse to replace a study that the user has written, or has grown out of ours."""
         if not self.file.exists():

@@ -55,6 +55,12 @@ def test_a_second_fit_reads_only_the_new_images(images, tmp_path, monkeypatch):
     assert {name for name in read if name.endswith(".png")} == {"new.png"}
 
 
+def test_fit_inside_the_collection_does_not_take_its_own_figures_for_a_class(images, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(images, tmp_path / "photos"))
+    for _ in range(2):
+        assert orchestrator.fit(".", "model", overrides={"split.folds": 2}).classes == 6
+
+
 def test_classes_of_one_image_or_one_group_are_trained_and_named(command, tmp_path):
     manifest = write_manifest(tmp_path / "photos", ["abcdefabcdef", "abcdef", "a", "bbb", "z"])
     status, out, err = command("fit", manifest, "-o", "model")
@@ -85,6 +91,7 @@ def test_an_adapter_is_kept_only_if_it_wins(images, tmp_path, overrides, winner)
     assert fitted.method == winner
     assert json.loads((tmp_path / "model/config.json").read_text())["longtail"]["method"] == winner
     assert orchestrator.plan(fitted.study)["method"].tolist() == ["probe", "adapter"]
+    assert orchestrator.fit(images, "model", overrides=QUICK_ADAPTER | overrides).method == winner
 
 
 @pytest.mark.usefixtures("without_page")

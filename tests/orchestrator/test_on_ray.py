@@ -54,6 +54,25 @@ def test_ray_and_this_process_give_the_same_files_and_the_same_failures(
     assert trial_files(tmp_path / "ray") == trial_files(tmp_path / "here")
 
 
+@pytest.mark.usefixtures("one_thread")
+def test_an_adapter_on_two_workers_and_a_probe_give_what_this_process_does(
+    study, run_here, backbones, tmp_path
+):
+    experiments = {
+        "adapter": {"method": "adapter", "training": {"workers": 2, "max_epochs": 2}},
+        "probe": {"method": "probe"},
+    }
+    file = study(experiments, dataset=UNIFORM, model={"name": str(backbones / "timm_vit")})
+    trial_ids = orchestrator.run(orchestrator.load_study(file, tmp_path / "ray")).results["trial"]
+    run_here(orchestrator.load_study(file, tmp_path / "here"))
+    under_ray, here = (Workspace.open(str(tmp_path / name)) for name in ("ray", "here"))
+    assert [under_ray.trial(trial_id).result().hardware.workers for trial_id in trial_ids] == [2, 1]
+    for trial_id in trial_ids:
+        assert np.allclose(
+            under_ray.trial(trial_id).scores()["test"], here.trial(trial_id).scores()["test"], atol=1e-3
+        )
+
+
 @pytest.mark.usefixtures("without_mlflow", "without_page")
 def test_max_hours_stops_at_a_checkpoint_and_exits_3(study, command, tmp_path):
     file = study(ENDLESS, dataset=UNIFORM)

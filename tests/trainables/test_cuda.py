@@ -124,3 +124,14 @@ def test_remedies_fit(tmp_path, images, method):
     fit_remedies(on_cpu, ["ncm"], CPU)
     assert np.allclose(folder.scores("ncm")["test"], on_cpu.scores("ncm")["test"], atol=1e-2)
     assert all(np.isfinite(folder.scores(name)["test"]).all() for name in ("tau_norm", "ncm", "crt", "lws"))
+
+
+@pytest.mark.parametrize("method", ["probe", "adapter"])
+def test_frozen_methods_score_as_on_a_cpu(tmp_path, images, method):
+    model = Model(name="test_vit", weights="random", image_size=32)
+    scores = []
+    for name, worker in (("gpu", gpu()), ("cpu", CPU)):
+        folder = trial(tmp_path / name, images, method=method, model=model, select="last", **EXACT)
+        run_trial(folder, worker)
+        scores.append(torch.from_numpy(folder.scores()["test"]).softmax(dim=1))
+    torch.testing.assert_close(*scores, atol=0.05, rtol=0)
