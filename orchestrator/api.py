@@ -15,7 +15,8 @@ from orchestrator.planning.loading import Overrides, load_study
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
 from orchestrator.workflows.fit import FitOutcome, fit_model
-from orchestrator.workflows.predict import Predictor, find_images
+from orchestrator.workflows.pile import find_pile
+from orchestrator.workflows.predict import Predictor, predict_options
 from orchestrator.workflows.report import Outcome
 from orchestrator.workflows.run import run_study
 from search_spaces.config.study import Study
@@ -56,11 +57,19 @@ def fit(
     )
 
 
-def predict(model: str | PathLike[str], *images: str | PathLike[str], top: int = 3) -> pd.DataFrame:
+def predict(
+    model: str | PathLike[str],
+    *images: str | PathLike[str],
+    top: int = 3,
+    detections: str | PathLike[str] | None = None,
+    bursts: bool = False,
+    overrides: Overrides = None,
+) -> pd.DataFrame:
     """Return the rows that `longtail predict` writes, for images, folders or annotation files."""
-    predictor = Predictor(open_model(str(model)), top)
-    tables = list(predictor.tables(find_images([str(image) for image in images])))
-    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=predictor.columns)
+    options = predict_options(overrides, None if detections is None else str(detections))
+    pile = find_pile([str(image) for image in images], options, with_bursts=bursts)
+    predictor = Predictor(open_model(str(model)), pile, top, bursts)
+    return predictor.table(list(predictor.predictions()))
 
 
 def plan(study: StudyLike, *, annotations_only: bool = False) -> pd.DataFrame:

@@ -6,15 +6,29 @@ An exported model carries a copy of this file for MLflow, so it imports nothing 
 import io
 import math
 import warnings
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 MAX_PIXELS = 200_000_000
 # Pillow knows more formats, but some of them run other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"]
 RESIZED_QUALITY = 95
+HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
+# What makes a picture upright, by its EXIF orientation.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# An image that is longer than this many times its width is not resized as a whole.
+LONGEST_ASPECT = 32
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -30,19 +44,41 @@ def decode(data: bytes, at_least: int | None = None) -> Image.Image:
         raise UnusableImage("empty file")
     too_large = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = open_image(data)
         if image.width * image.height > MAX_PIXELS:
             raise UnusableImage(too_large)
         if at_least:
             image.draft(None, (at_least, at_least))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _as_rgb(image)
+        return as_upright_rgb(image)
+    except UnusableImage:
+        raise
     except Image.DecompressionBombError:
         raise UnusableImage(too_large) from None
     except Image.UnidentifiedImageError:
         raise UnusableImage("not an image, or in a format that cannot be read") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, ImageCms.PyCMSError) as error:
+    except Exception as error:  # each decoder has errors of its own
         raise UnusableImage(f"truncated or damaged: {error}") from None
+
+
+def open_image(data: bytes) -> Image.Image:
+    """Read an image's header."""
+    if data[4:12] not in HEIC_BRANDS or b"avif" in data[:40]:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise UnusableImage("HEIC, which needs pillow-heif: install Longtail with its [heic] extra") from None
+    return HeifImageFile(io.BytesIO(data))
+
+
+def as_upright_rgb(image: Image.Image) -> Image.Image:
+    """Apply the EXIF rotation, and convert. Damaged EXIF does not make a good picture unusable."""
+    image.load()
+    turn = None
+    with suppress(Exception):
+        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    rgb = _as_rgb(image)
+    return rgb if turn is None else rgb.transpose(turn)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -101,5 +137,9 @@ def centre_crop(
     width, height = (short, long) if image.width <= image.height else (long, short)
     left = round((width - size) / 2)
     top = round((height - size) / 2)
+    if long > LONGEST_ASPECT * short:  # so that memory follows the crop
+        scale = image.width / width, image.height / height
+        box = (left * scale[0], top * scale[1], (left + size) * scale[0], (top + size) * scale[1])
+        return np.asarray(image.resize((size, size), resample, box=box))
     resized = image.resize((width, height), resample)
     return np.asarray(resized.crop((left, top, left + size, top + size)))

@@ -28,6 +28,7 @@ app = typer.Typer(
 )
 
 Template = StrEnum("Template", {"tails": "tails", "large_batch": "large-batch"})
+Format = StrEnum("Format", {"csv": "csv", "megadetector": "megadetector", "camtrap_dp": "camtrap-dp"})
 Preset = StrEnum("Preset", ["cpu"])
 Device = StrEnum("Device", ["auto", "gpu", "cpu"])
 
@@ -323,6 +324,7 @@ def export(
     register: Annotated[
         str | None, Option(metavar="NAME", help="Also put it in MLflow's model registry.")
     ] = None,
+    onnx: Annotated[bool, Option("--onnx", help="Add the model as ONNX. Needs the onnx extra.")] = False,
     workspace: WorkspaceOption = None,
     overrides: StudyOverrides = None,
     verbose: VerboseFlag = False,
@@ -331,7 +333,7 @@ def export(
     loaded = _load_study(study, workspace, overrides)
     from orchestrator.cli.export import export_and_show
 
-    export_and_show(loaded, trial, output, remedy, register)
+    export_and_show(loaded, trial, output, remedy, register, onnx)
 
 
 @app.command()
@@ -340,13 +342,20 @@ def predict(
     images: Annotated[
         list[str], Argument(metavar="IMAGE_OR_FOLDER...", help="Images, folders or annotation files.")
     ],
-    output: Annotated[
-        str | None, Option("--output", "-o", metavar="FILE", help="The CSV file to write.")
+    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="The file to write.")] = None,
+    output_format: Annotated[Format, Option("--format", help="What to write.")] = Format.csv,
+    detections: Annotated[
+        str | None, Option(metavar="FILE", help="MegaDetector's JSON: classify each animal's box.")
     ] = None,
+    bursts: Annotated[bool, Option("--bursts", help="Give one answer for all of a burst.")] = False,
+    overrides: CollectionOverrides = None,
     top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 3,
     verbose: VerboseFlag = False,
 ) -> None:
     """Classify images, with probabilities."""
-    from orchestrator.workflows.predict import write_predictions
+    from orchestrator.workflows.predict import predict_options, write_predictions
 
-    write_predictions(model, images, output, top)
+    options = predict_options(overrides, detections)
+    write_predictions(
+        model, images, output, top, options=options, output_format=output_format, by_burst=bursts
+    )

@@ -11,17 +11,20 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.planning.cautions import describe_leak
-from orchestrator.planning.collection import read_collection
+from orchestrator.planning.collection import protecting_sites, read_collection
 from orchestrator.planning.loading import load_options
 from orchestrator.terminal import show, show_table
 from search_spaces.config.study import Split
+from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput
 from search_spaces.splits.split import split_collection
 from search_spaces.templates.sizes import largest_splits
 from storage.collection.loading import Collection
+from storage.collection.samples import EMPTY_FRAME, MACHINE_LABEL, PERSON_OR_VEHICLE
 
 log = logging.getLogger("longtail.check")
 
+ROWS_SHOWN = 4
 MOST_BARS = 12
 LONGEST_BAR = 40
 LONGEST_LABEL = 40
@@ -37,11 +40,15 @@ def check_collection(path: str, overrides: Sequence[str], annotations_only: bool
         show(json.dumps(_summary(collection)))
         return
     _show_reading(collection, annotations_only)
+    _show_rows(collection.table)
     _show_class_sizes(collection.table)
     if "split" in collection.table:
         _show_own_split(collection.table, settings.split)
     classes = collection.table["label"].nunique()
-    for size, filled in largest_splits(collection.table, replace(settings.split, source="drawn")).items():
+    split = protecting_sites(
+        replace(settings.split, source="drawn", folds=None), collection, parse_overrides(overrides)
+    )
+    for size, filled in largest_splits(collection.table, split).items():
         show(
             f"Largest split that {filled:,} of {classes:,} classes can fill: test {size.test}, val {size.val}."
         )
@@ -61,6 +68,7 @@ def _summary(collection: Collection) -> dict[str, Any]:
         "read_as": collection.read_as,
         "columns": collection.columns,
         "images_root": str(collection.root),
+        "rows": _some_rows(collection.table).to_dict("records"),
     }
 
 
@@ -80,6 +88,19 @@ def _show_reading(collection: Collection, annotations_only: bool) -> None:
         )
     else:
         show("Without groups, a split cannot keep one photographer or site to one side.")
+
+
+def _some_rows(table: pd.DataFrame) -> pd.DataFrame:
+    """Pick rows from all over the table."""
+    positions = np.unique(np.linspace(0, len(table) - 1, ROWS_SHOWN).round().astype(int))
+    return table.iloc[positions].filter(["image", "label", "group", "split", "burst"])
+
+
+def _show_rows(table: pd.DataFrame) -> None:
+    """Show a few rows as they were read, so that a wrong reading is seen at once."""
+    rows = _some_rows(table)
+    show()
+    show_table(list(rows.columns), rows.to_numpy().tolist())
 
 
 def _show_class_sizes(table: pd.DataFrame) -> None:
@@ -109,5 +130,8 @@ def _show_own_split(table: pd.DataFrame, split: Split) -> None:
 
 def _show_excluded(excluded: pd.DataFrame) -> None:
     show(f"\n{len(excluded):,} excluded" + (":" if len(excluded) else "."))
-    for image, reason in excluded.itertuples(index=False):
+    is_counted_in_a_note = excluded["reason"].isin([EMPTY_FRAME, PERSON_OR_VEHICLE, MACHINE_LABEL])
+    for reason, count in excluded["reason"][is_counted_in_a_note].value_counts().items():
+        show(f"  {count:,} as {reason}")
+    for image, reason in excluded[~is_counted_in_a_note].itertuples(index=False):
         show(f"  {image}: {reason}")

@@ -6,10 +6,10 @@ from search_spaces.config.study import Study
 
 
 def export_and_show(
-    study: Study, trial: str, output: str, remedy: str | None, register_as: str | None
+    study: Study, trial: str, output: str, remedy: str | None, register_as: str | None, onnx: bool
 ) -> None:
     """Export a model, and register it if asked to."""
-    export = export_model(study, trial, output, remedy)
+    export = export_model(study, trial, output, remedy, onnx)
     run = export.run
     accuracy = f"test accuracy {run.metric('accuracy'):.1f}%" if run.is_measured else "not measured"
     show(

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.planning.cautions import collection_warnings
-from orchestrator.planning.collection import read_and_split
+from orchestrator.planning.collection import apply_split, protecting_sites, read_collection
 from orchestrator.planning.loading import load_options
 from orchestrator.terminal import show
+from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput
 from search_spaces.splits.split import split_manifest
 from storage.fs.paths import StoragePath, resolve_path
@@ -27,7 +28,9 @@ def write_split(
         raise BadInput(f"{output} is the collection itself, and is left as it is. Name another file with -o.")
     if file.ending in ("xlsx", "json", "jsonl"):
         raise BadInput(f"{output}: a split is written as CSV, or as Parquet if the name ends in .parquet.")
-    collection = read_and_split(settings, annotations_only)
+    user_keys = {key for key, value in flags.items() if value is not None} | set(parse_overrides(overrides))
+    unsplit = read_collection(settings, annotations_only)
+    collection = apply_split(unsplit, protecting_sites(settings.split, unsplit, user_keys))
     for warning in collection_warnings(collection):
         log.warning("Note: %s", warning)
     write = write_parquet if file.ending == "parquet" else write_csv

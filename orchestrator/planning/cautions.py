@@ -24,6 +24,15 @@ def collection_warnings(collection: SplitCollection) -> Iterator[str]:
             yield describe_leak(table)
     elif collection.has_own_split:
         yield "The collection has a split of its own, which is not used. Set split.source: given to use it."
+    if (
+        collection.groups_are_sites
+        and collection.split.source != "given"
+        and collection.split.scope == "class"
+    ):
+        yield (
+            "The groups look like camera sites, and one site can train on one class and test another. "
+            "Set split.scope: collection to keep each site on one side."
+        )
     test_groups = group_keys(table[collection.index.is_tested]).nunique()
     if collection.has_groups and 0 < test_groups < FEWEST_TEST_GROUPS:
         yield f"The test images come from only {counted(test_groups, 'group')}, too few to give intervals."

@@ -1,7 +1,8 @@
 """A study's collection, checked and split: from the images themselves, or from the workspace's record of them."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
@@ -30,6 +31,8 @@ class SplitCollection:
     read_as: str
     notes: tuple[str, ...]
     has_own_split: bool
+    groups_are_sites: bool = False
+    taxonomy: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -89,15 +92,29 @@ def read_and_split(
     settings: StudySettings, annotations_only: bool = False, workspace: Workspace | None = None
 ) -> SplitCollection:
     """Read, check and split a collection."""
-    collection = read_collection(settings, annotations_only, workspace)
-    table = split_collection(collection.table, settings.split, _read_earlier_split(settings.split))
+    return apply_split(read_collection(settings, annotations_only, workspace), settings.split)
+
+
+def protecting_sites(split: Split, collection: Collection, user_keys: Container[str]) -> Split:
+    """Keep each camera site on one side for all classes, unless the user has chosen a scope."""
+    if not collection.groups_are_sites or "split.scope" in user_keys:
+        return split
+    log.info("The groups look like camera sites, so each stays on one side for all classes.")
+    return replace(split, scope="collection")
+
+
+def apply_split(collection: Collection, split: Split) -> SplitCollection:
+    """Split a collection that has been read."""
+    table = split_collection(collection.table, split, _read_earlier_split(split))
     return SplitCollection(
-        index=SplitIndex(table, settings.split),
+        index=SplitIndex(table, split),
         excluded=collection.excluded,
         root=collection.root,
         read_as=collection.read_as,
         notes=collection.notes,
         has_own_split="split" in collection.table,
+        groups_are_sites=collection.groups_are_sites,
+        taxonomy=collection.taxonomy,
     )
 
 
@@ -109,6 +126,8 @@ def record_collection(collection: SplitCollection, workspace: Workspace) -> None
         notes=collection.notes,
         has_own_split=collection.has_own_split,
         split=collection.split,
+        groups_are_sites=collection.groups_are_sites,
+        taxonomy=collection.taxonomy,
     )
     workspace.collection(collection.id).write(collection.table, collection.excluded, record)
 
@@ -130,4 +149,6 @@ def read_recorded_collection(workspace: Workspace, collection_id: str, study: St
         read_as=record.read_as,
         notes=record.notes,
         has_own_split=record.has_own_split,
+        groups_are_sites=record.groups_are_sites,
+        taxonomy=record.taxonomy,
     )

@@ -10,6 +10,7 @@ from orchestrator.planning.collection import SplitCollection
 from orchestrator.rendering import render
 from orchestrator.report.formatting import format_rows
 from orchestrator.report.model_summary import describe_model
+from storage.collection.samples import BOX_MARK
 from storage.fs.paths import StoragePath
 from storage.fs.tables import write_csv
 from trainables.backbones.libraries import open_backbone
@@ -39,6 +40,7 @@ def write_model_card(
         summary=describe_model(summarise_model(run, results.bootstrap)),
         collection=results.collection,
         split=_describe_split(results.collection),
+        has_boxes=bool(results.collection.table["image"].str.contains(BOX_MARK, regex=False).any()),
         temperature=temperature,
         warnings=results.plan.warnings,
         classes=format_rows(classes),

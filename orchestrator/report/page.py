@@ -23,6 +23,7 @@ from orchestrator.report.sections import (
     model,
     paper_figures,
     paper_tables,
+    ranks,
     record,
     remedies,
     trust,
@@ -61,7 +62,7 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
         "Experiments": [experiments.experiment_tables(results), experiments.every_cell(tables.results)],
         "Large batches": [large_batches.top1_table(results), large_batches.batch_figures(results)],
         "Repair": [remedies.remedy_comparisons(results)],
-        "What to trust": [trust.trust_blocks(results, tables.classes)],
+        "What to trust": [ranks.rank_table(results), trust.trust_blocks(results, tables.classes)],
         "What to collect": [collect.forecast_blocks(results, tables.forecast, tables.collect)],
         "Curves": [
             curves.training_curves(results),

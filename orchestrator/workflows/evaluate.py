@@ -53,7 +53,9 @@ def evaluate_model(
 ) -> Evaluation:
     """Score each image once, against all of the model's classes. Identical files stay, as benchmarks count them."""
     annotations = read_annotations(source)
-    labelled = annotations.table[annotations.table["label"] != ""]
+    labelled = annotations.table[
+        (annotations.table["label"] != "") & (annotations.table["reason"] == "")
+    ].drop(columns="reason")
     table = _choose_part(labelled, part).drop_duplicates(["image", "label"])
     model = _with_preprocessing(open_model(name), resize, crop)
     table = _score(model, table.assign(target=_match_targets(table, model.classes)), annotations.root)

@@ -19,6 +19,7 @@ from storage.tracking.registry import register_model
 from storage.tracking.store import Tracking
 from storage.workspace.layout import Workspace
 from trainables.backbones.libraries import open_backbone
+from trainables.inference.onnx_file import check_onnx_is_installed, remove_onnx, write_onnx
 from trainables.posthoc.calibration import write_calibrated_model
 from trainables.posthoc.remedies import fit_remedies
 from trainables.worker import Worker
@@ -37,8 +38,12 @@ class Export:
     results: StudyResults
 
 
-def export_model(study: Study, trial: str, output: str, remedy: str | None = None) -> Export:
+def export_model(
+    study: Study, trial: str, output: str, remedy: str | None = None, onnx: bool = False
+) -> Export:
     """Export a trial, or an experiment's best cell on validation. The workspace alone is enough."""
+    if onnx:
+        check_onnx_is_installed()
     workspace = Workspace.open(study.workspace)
     folder = check_export_folder(output, workspace)
     with logging_to_workspace(workspace):
@@ -47,7 +52,10 @@ def export_model(study: Study, trial: str, output: str, remedy: str | None = Non
         if remedy is not None:
             _ensure_remedy(run, remedy)
             run = run.with_remedy(remedy)
-        return write_export(results, run, folder)
+        export = write_export(results, run, folder)
+        if onnx:
+            write_onnx(folder)
+        return export
 
 
 def check_export_folder(output: str, workspace: Workspace, force: bool = False) -> StoragePath:
@@ -68,6 +76,7 @@ def _is_empty_or_an_export(folder: StoragePath) -> bool:
 
 def write_export(results: StudyResults, run: CellResult, folder: StoragePath) -> Export:
     """Write the weights, with the remedy and the calibration folded in, and the card."""
+    remove_onnx(folder)  # an earlier export's would be another model
     temperature = write_calibrated_model(run.folder, run.remedy, folder, *run.held_out_scores())
     write_model_card(folder, results, run, temperature)
     write_mlflow_files(folder, open_backbone(run.trial.spec.model), run.result.versions)

@@ -28,13 +28,15 @@ from storage.fs.paths import StoragePath, decode_text, resolve_path
 from trainables.backbones.sources import ModelFolder, find_source
 
 FOLDS = 5
+BATCH_SIZES = (16, 32, 64, 128)
+UPDATES_PER_EPOCH = 20
 
 SIGNATURE = "# While this file is as `longtail fit` wrote it ({}), the next fit replaces it.\n"
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitStudy:
-    """The file's keys, without its experiments. `overrides` are the user's, with their paths made absolute."""
+    """The file's keys, with an experiment named after each method, and the user's `overrides`."""
 
     file: StoragePath
     workspace: str
@@ -42,9 +44,8 @@ class FitStudy:
     overrides: dict[str, Any]
 
     def text(self, methods: Sequence[str]) -> str:
-        """Write the study with an experiment for each method, named after it."""
-        experiments = {method: {"method": method} for method in methods}
-        document = merge(self.keys, {"experiments": experiments}, nest_dotted_keys(self.overrides))
+        """Write the study with the experiments of these methods."""
+        document = merge(self.keys, nest_dotted_keys(self.overrides))
         document["experiments"] = {method: document["experiments"][method] for method in methods}
         body = render("fit.yaml.j2", document=document)
         return SIGNATURE.format(fingerprint(body)) + body
@@ -98,10 +99,21 @@ def design_fit(collection: str, model: str | None, workspace: str | None, overri
         "split": {"source": "drawn", "folds": FOLDS, "scope": "collection" if has_groups else "class"},
         "model": {"name": GPU_BACKBONE if torch.cuda.is_available() else CPU_BACKBONE},
     }
+    keys["experiments"] = {"probe": {"method": "probe"}, "adapter": {"method": "adapter"}}
+    if "training.batch_size" not in values:
+        keys["experiments"]["adapter"]["training"] = {
+            "batch_size": _adapter_batch_size(len(annotations.table))
+        }
     if annotations.groups_are_sites:
         keys["model"]["eval_crop"] = "full"  # an animal can be anywhere in a camera's frame
     own_values = without_sections(values, ["collection", "workspace"])
     return FitStudy(file=file, workspace=workspace_url, keys=keys, overrides=_with_absolute_paths(own_values))
+
+
+def _adapter_batch_size(images: int) -> int:
+    """Take LIFT's 128, or less where an epoch would then make too few updates to learn anything."""
+    fitting = [size for size in BATCH_SIZES if images >= UPDATES_PER_EPOCH * size]
+    return max(fitting, default=min(BATCH_SIZES))
 
 
 def _check_keys(values: Mapping[str, Any]) -> None:

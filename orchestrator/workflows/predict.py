@@ -1,25 +1,29 @@
-"""Classes and probabilities for any number of images, written as they come."""
+"""Classes and probabilities for any number of images, as CSV or in the formats of camera-trap tools."""
 
 import itertools
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from orchestrator.planning.loading import Overrides, load_options
 from orchestrator.terminal import progress_bar
-from search_spaces.config.study import Columns, Source
+from orchestrator.workflows.pile import Pile, find_pile
+from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted
-from storage.collection.annotations import read_annotations
-from storage.collection.readers.folders import list_images
-from storage.collection.readers.forms import FORM_BY_ENDING
+from storage.collection.samples import box_shares, sample_names
+from storage.collection.writers import camtrap_dp, megadetector
+from storage.collection.writers.prediction import Prediction
 from storage.fs.paths import StoragePath, resolve_path
 from storage.fs.tables import csv_text
+from storage.progress import ProgressCallback, ignore_progress
 from trainables.backbones.backbone import LoadedModel
 from trainables.inference.model_folder import open_model
 from trainables.inference.streaming import score_files
@@ -27,81 +31,149 @@ from trainables.inference.streaming import score_files
 log = logging.getLogger("longtail.predict")
 
 ROWS_PER_WRITE = 256
-
-
-class NamedImage(NamedTuple):
-    """An image, and what the output calls it."""
-
-    name: str
-    file: StoragePath
-
-
-def find_images(arguments: Sequence[str]) -> Iterator[NamedImage]:
-    """Yield the images in folders, annotation files and single files. Names start from a folder that is alone."""
-    for argument in arguments:
-        path = StoragePath(resolve_path(argument))
-        if path.is_folder():
-            prefix = "" if len(arguments) == 1 else argument.rstrip("/") + "/"
-            yield from (NamedImage(prefix + name, path / name) for name in list_images(path))
-        elif path.ending in FORM_BY_ENDING:
-            source = Source(path=path.url, columns=Columns(label="none", group="none"))
-            annotations = read_annotations(source, needs_labels=False)
-            yield from (
-                NamedImage(name, annotations.root / name) for name in annotations.table["image"].unique()
-            )
-        else:
-            yield NamedImage(argument, path)
+BOX_COLUMNS = ["x", "y", "width", "height"]
 
 
 class Predictor:
-    """Makes rows of `image,predicted,probability` and the runners-up. Unreadable files are logged, and skipped."""
+    """Classifies a pile's samples. Unreadable files are logged, and skipped."""
 
-    def __init__(self, model: LoadedModel, top: int) -> None:
+    def __init__(self, model: LoadedModel, pile: Pile, top: int, by_burst: bool = False) -> None:
         self._model = model
         self._top = min(top, len(model.classes))
-        self.columns = ["image", "predicted", "probability"]
-        for place in range(2, self._top + 1):
-            self.columns += [f"predicted_{place}", f"probability_{place}"]
-        self.unreadable = 0
+        self._by_burst = by_burst
+        self._samples = pile.samples.sort_values("burst", kind="stable") if by_burst else pile.samples
+        self._has_boxes = pile.detections is not None or bool((pile.samples["box"] != "").any())
+        self.unreadable: dict[str, str] = {}
+        self.classified = 0
 
-    def tables(self, images: Iterable[NamedImage]) -> Iterator[pd.DataFrame]:
-        """Yield the predictions a few rows at a time."""
-        rows = self._rows(images)
-        while chunk := list(itertools.islice(rows, ROWS_PER_WRITE)):
-            yield pd.DataFrame(chunk, columns=self.columns)
+    def predictions(self, progress: ProgressCallback = ignore_progress) -> Iterator[Prediction]:
+        """Yield each sample's likeliest classes. By burst, those go by the mean probabilities of its samples."""
+        scored = self._probabilities(progress)
+        if not self._by_burst:
+            yield from (self._predict(sample, probabilities) for sample, probabilities in scored)
+            return
+        for _, burst in itertools.groupby(scored, key=lambda pair: pair[0].burst):
+            samples, probabilities = zip(*burst, strict=True)
+            mean = np.mean(probabilities, axis=0)
+            yield from (self._predict(sample, mean) for sample in samples)
 
-    def _rows(self, images: Iterable[NamedImage]) -> Iterator[list[object]]:
-        for_names, for_scoring = itertools.tee(images)
-        all_scored = score_files(self._model, (image.file for image in for_scoring))
-        for image, scored in zip(for_names, all_scored, strict=True):
+    def _probabilities(self, progress: ProgressCallback) -> Iterator[tuple[Any, np.ndarray]]:
+        files = map(StoragePath, sample_names(self._samples["url"], self._samples["box"]))
+        all_scored = zip(self._samples.itertuples(), score_files(self._model, files), strict=True)
+        for done, (sample, scored) in enumerate(all_scored, start=1):
+            if done % ROWS_PER_WRITE == 0:
+                progress(done, len(self._samples))
             if scored.scores is None:
-                log.warning("Unreadable: %s: %s", image.name, scored.problem)
-                self.unreadable += 1
-                continue
-            probabilities = softmax(scored.scores.astype(float))
-            row: list[object] = [image.name]
-            for index in np.argsort(-scored.scores, kind="stable")[: self._top]:
-                row += [self._model.classes[index], round(probabilities[index], 6)]
-            yield row
+                log.warning("Unreadable: %s: %s", sample.image, scored.problem)
+                self.unreadable[sample.image] = scored.problem
+            else:
+                self.classified += 1
+                yield sample, softmax(scored.scores.astype(float))
+
+    def _predict(self, sample: Any, probabilities: np.ndarray) -> Prediction:
+        best = np.argsort(-probabilities, kind="stable")[: self._top]
+        return Prediction(
+            image=sample.image,
+            box=sample.box,
+            burst=sample.burst,
+            labels=[self._model.classes[index] for index in best],
+            probabilities=[round(float(probabilities[index]), 6) for index in best],
+        )
+
+    def table(self, predictions: Sequence[Prediction]) -> pd.DataFrame:
+        """Make rows of `image,predicted,probability`, the runners-up, and any box and burst."""
+        columns = ["image", "predicted", "probability"]
+        for place in range(2, self._top + 1):
+            columns += [f"predicted_{place}", f"probability_{place}"]
+        rows = [
+            [
+                prediction.image,
+                *itertools.chain(*zip(prediction.labels, prediction.probabilities, strict=True)),
+            ]
+            for prediction in predictions
+        ]
+        table = pd.DataFrame(rows, columns=columns)
+        if self._has_boxes:
+            boxes = [box_shares(prediction.box or "0,0,1,1") for prediction in predictions]
+            table = table.join(pd.DataFrame(boxes, columns=BOX_COLUMNS))
+        if self._by_burst:
+            table["burst"] = [prediction.burst for prediction in predictions]
+        return table
 
 
-def write_predictions(model: str, arguments: Sequence[str], output: str | None, top: int) -> None:
-    """Write predictions as CSV, to a file or to standard output."""
-    if output and resolve_path(output) in map(resolve_path, arguments):
+def predict_options(overrides: Overrides, detections: str | None) -> Source:
+    """Check the `collection` keys that `predict` was given."""
+    return load_options(".", overrides, {"collection.detections": detections}).collection
+
+
+def write_predictions(
+    model: str,
+    arguments: Sequence[str],
+    output: str | None,
+    top: int,
+    *,
+    options: Source,
+    output_format: str = "csv",
+    by_burst: bool = False,
+) -> None:
+    """Write predictions to a file or to standard output. CSV is written as it comes."""
+    if output and resolve_path(output) in [*map(resolve_path, arguments), options.detections]:
         raise BadInput(f"{output} is one of the inputs, and is left as it is. Name another file with -o.")
-    predictor = Predictor(open_model(model), top)
-    tables = predictor.tables(find_images(arguments))
-    first = next(tables, None)  # before the output is opened, and so emptied
-    if first is None:
-        raise BadInput(f"There is no readable image in {', '.join(arguments)}.")
-    destination = StoragePath(resolve_path(output)).open_to_write() if output else nullcontext(sys.stdout)
-    with destination as file, progress_bar("Classifying") as progress:
-        file.write(csv_text(first))
-        done = len(first)
-        for table in tables:
-            file.write(csv_text(table, header=False))
-            done += len(table)
-            if output:  # else the bar would mix with the rows
-                progress(done, None)
-    unreadable = f"; {predictor.unreadable:,} could not be read" if predictor.unreadable else ""
-    log.info("Classified %s%s.", counted(done, "image"), unreadable)
+    loaded = open_model(model)
+    pile = find_pile(arguments, options, with_times=output_format == "camtrap-dp", with_bursts=by_burst)
+    if output_format == "camtrap-dp":
+        _check_camtrap_dp_output(pile, arguments, output)
+    predictor = Predictor(loaded, pile, top, by_burst)
+
+    with progress_bar("Classifying") as progress:
+        # Without a file, the bar would mix with the rows.
+        predictions = predictor.predictions(progress if output else ignore_progress)
+        first = list(itertools.islice(predictions, 1))  # before the output is opened, and so emptied
+        if not first and (len(pile.samples) or pile.frames.empty):
+            raise BadInput(f"There is no readable image in {', '.join(arguments)}.")
+        texts = _format(itertools.chain(first, predictions), predictor, pile, loaded, output_format)
+        opening = next(texts)
+        with StoragePath(resolve_path(output)).open_to_write() if output else nullcontext(sys.stdout) as file:
+            for text in itertools.chain([opening], texts):
+                file.write(text)
+    log.info("%s", _describe_counts(predictor, pile))
+
+
+def _check_camtrap_dp_output(pile: Pile, arguments: Sequence[str], output: str | None) -> None:
+    for argument in arguments:
+        package = StoragePath(resolve_path(argument)).folder()
+        is_package = (package / "media.csv").exists()
+        if output and is_package and resolve_path(output) == (package / "observations.csv").url:
+            raise BadInput(f"{output} holds the package's own observations. Name another file with -o.")
+    for note in camtrap_dp.check_times(pile.frames):
+        log.warning("Note: %s", note)
+
+
+def _format(
+    predictions: Iterator[Prediction],
+    predictor: Predictor,
+    pile: Pile,
+    model: LoadedModel,
+    output_format: str,
+) -> Iterator[str]:
+    name = f"Longtail on {model.backbone.name}"
+    if output_format == "megadetector":
+        finished = list(predictions)
+        yield megadetector.results_json(finished, predictor.unreadable, pile.detections, model.classes, name)
+    elif output_format == "camtrap-dp":
+        yield csv_text(camtrap_dp.observations(list(predictions), pile.frames, pile.detections, name))
+    else:
+        yield csv_text(predictor.table([]))
+        while chunk := list(itertools.islice(predictions, ROWS_PER_WRITE)):
+            yield csv_text(predictor.table(chunk), header=False)
+
+
+def _describe_counts(predictor: Predictor, pile: Pile) -> str:
+    parts = [f"Classified {counted(predictor.classified, 'animal' if pile.detections else 'image')}"]
+    if predictor.unreadable:
+        parts.append(f"{len(predictor.unreadable):,} could not be read")
+    if pile.detections:
+        without_animals = pile.frames["image"][~pile.frames["image"].isin(pile.samples["image"])]
+        reasons = Counter(map(pile.detections.why_no_animal, without_animals))
+        parts += [f"{count:,} left out ({reason})" for reason, count in reasons.items()]
+    return f"{'; '.join(parts)}."

@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from search_spaces.config.settings import Section, Settings, setting
 
-Form = Literal["folders", "manifest", "nabirds", "coco", "list", "imagenet", "macaulay", "darwin_core"]
+Form = Literal[
+    "folders", "manifest", "nabirds", "coco", "list", "imagenet", "macaulay", "darwin_core", "camtrap_dp"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,12 @@ class Source(Section):
     )
     form: Form | None = setting(None, "The collection's form; by default recognised from the path.")
     columns: Columns = setting(Columns, "A manifest's headers.")
+    level: int | None = setting(None, "Which folder level holds the classes, counted from 1.", ge=1)
+    missing: tuple[str, ...] = setting((), "Labels and groups to take as empty, such as `[NA]`.")
+    taxonomy: str | None = setting(None, "A table of `label` and its higher ranks.")
+    detections: str | None = setting(None, "MegaDetector's JSON. Each animal's box is then a sample.")
+    min_confidence: float = setting(0.2, "The least confidence of a detection that is used.", ge=0, le=1)
+    boxes: bool = setting(True, "Use the boxes that the annotations have. `false` takes whole frames.")
     max_excluded: float = setting(0.05, "Largest share of images that may be unusable.", ge=0, le=1)
 
     @property
@@ -40,7 +48,7 @@ class Source(Section):
 
 
 # The keys of `collection` whose values are paths.
-SOURCE_PATH_KEYS = ("path", "train", "val", "test", "images_root")
+SOURCE_PATH_KEYS = ("path", "train", "val", "test", "images_root", "taxonomy", "detections")
 
 
 @dataclass(frozen=True, kw_only=True)

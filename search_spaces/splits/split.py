@@ -35,9 +35,9 @@ def split_collection(table: pd.DataFrame, split: Split, earlier: pd.DataFrame | 
     elif split.source == "given":
         parts = _use_given_split(table, split)
     elif earlier is not None:
-        parts = _extend_split(table, split, earlier)
+        parts = keep_bursts_together(table, _extend_split(table, split, earlier))
     else:
-        parts = draw_split(table, split, {TEST: split.test, VAL: split.val})
+        parts = keep_bursts_together(table, draw_split(table, split, {TEST: split.test, VAL: split.val}))
     return table.assign(split=pd.Categorical.from_codes(parts, PARTS))
 
 
@@ -94,6 +94,19 @@ def parts_in_fold(table: pd.DataFrame, split: Split, fold: int | None, with_vali
     if with_validation:
         is_train = parts == TRAIN
         parts[is_train] = _carve_validation(table[is_train], split)
+    return keep_bursts_together(table, parts)
+
+
+def keep_bursts_together(table: pd.DataFrame, parts: np.ndarray) -> np.ndarray:
+    """Leave a burst in one part: test, else validation. Only one that shows two classes could be in several."""
+    if "burst" not in table:
+        return parts
+    in_play = (table["burst"] != "").to_numpy() & (parts != UNUSED)
+    furthest = (
+        pd.Series(parts[in_play]).groupby(table["burst"].to_numpy()[in_play]).transform("max").to_numpy()
+    )
+    parts = parts.copy()
+    parts[in_play] = np.where(parts[in_play] == furthest, furthest, UNUSED)
     return parts
 
 
@@ -126,7 +139,8 @@ def _use_given_split(table: pd.DataFrame, split: Split) -> np.ndarray:
         parts[parts == VAL] = UNUSED
     elif VAL not in parts:
         is_train = parts == TRAIN
-        parts[is_train] = draw_split(table[is_train], split, {VAL: split.val})
+        carved = draw_split(table[is_train], split, {VAL: split.val})
+        parts[is_train] = keep_bursts_together(table[is_train], carved)
     return parts
 
 

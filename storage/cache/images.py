@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from search_spaces.hashing import digest
 from search_spaces.trials import BackboneSpec
 from storage.cache.shards import ShardLookup, write_shard
+from storage.collection.samples import read_sample
 from storage.fs.paths import StorageError, StoragePath
 from storage.images import centre_crop, decode, shrink
 
@@ -72,9 +72,9 @@ class Original(NamedTuple):
     digest: str
 
     def read(self, root: StoragePath) -> bytes:
-        """Read the file, and make sure that it is the one that a trial's id stands for."""
-        data = (root / self.image).read()
-        if digest(data) != self.digest:
+        """Read the file, or its box, and make sure that it is the one that a trial's id stands for."""
+        data, found_digest = read_sample(root / self.image)
+        if found_digest != self.digest:
             raise StorageError(
                 f"{root / self.image} has changed since the run began. Run again to use it as it is now."
             )

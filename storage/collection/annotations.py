@@ -1,85 +1,126 @@
 """A collection's annotations, from one reader or several, made into one tidy table."""
 
+import os
 import posixpath
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from search_spaces.wording import name_some
+from storage.collection.bursts import name_bursts
+from storage.collection.detections import leave_out_non_animals, with_detected_boxes
 from storage.collection.readers.forms import read_form
-from storage.collection.readers.table import Annotations, check_row_limit
+from storage.collection.readers.table import RANKS, Annotations, check_row_limit, join_parts, shared_folder
+from storage.collection.samples import BOX, sample_names
+from storage.collection.spelling import spelling_notes, unify_groups, unify_labels
+from storage.collection.taxonomy import own_taxonomy, read_taxonomy
 from storage.fs.paths import StoragePath
+
+SITE_HEADER = re.compile(r"(?i)site|location|camera|station|deployment")
+
+
+def groups_are_sites(columns: Mapping[str, str]) -> bool:
+    """Say whether the groups look like camera sites, going by the header of their column."""
+    return bool(SITE_HEADER.search(columns.get("group", "")))
 
 
 def read_annotations(source: Source, needs_labels: bool = True) -> Annotations:
-    """Read a collection without opening an image. `source` holds absolute paths."""
+    """Read a collection without opening an image. `source` holds absolute paths.
+
+    The table has a row for each sample, whose `image` names its box too. It always has `label`, `group`, `burst`
+    and `reason`.
+    """
     annotations = read_form(StoragePath(source.path), source) if source.path else _read_parts(source)
     origin = StoragePath(source.location)
     check_row_limit(len(annotations.table), origin)
-    table = _tidy(annotations.table, origin)
+    root = StoragePath(source.images_root) if source.images_root else annotations.root
+    table = _tidy(annotations, source, root)
     if needs_labels and (table["label"] == "").all():
         raise BadInput(
             f"{origin} has no labels. A study needs a class for each image; `predict` takes it as it is."
         )
-    root = StoragePath(source.images_root) if source.images_root else annotations.root
     table["image"], root = _make_relative(table["image"], root, root_is_given=source.images_root is not None)
-    notes = annotations.notes + _notes_on_case(table["label"])
-    return replace(annotations, table=table, root=root, notes=notes)
+    has_sites = groups_are_sites(annotations.columns)
+    table = _with_boxes(table, source, has_sites)
+    table["burst"] = name_bursts(table, has_sites)
+    table["image"] = sample_names(table["image"], table.pop("box"))
 
-
-def _shared_folder(paths: Sequence[str]) -> str:
-    return posixpath.commonprefix(list(paths)).rpartition("/")[0]
+    notes = (*annotations.notes, *spelling_notes(table), *_notes_on_groups(table, annotations.columns))
+    taxonomy = own_taxonomy(table)
+    if source.taxonomy:
+        taxonomy, taxonomy_notes = read_taxonomy(StoragePath(source.taxonomy), table["label"].unique())
+        notes += taxonomy_notes
+    table = table.drop(columns=list(RANKS), errors="ignore")
+    return replace(annotations, table=table, root=root, notes=notes, taxonomy=taxonomy)
 
 
 def _read_parts(source: Source) -> Annotations:
-    """Read and join the files of a published split, with their images under one root."""
     paths = {"train": source.train, "val": source.val, "test": source.test}
     parts = {part: read_form(StoragePath(path), source) for part, path in paths.items() if path}
-    shared = _shared_folder([f"{annotations.root.url}/" for annotations in parts.values()])
-    tables = []
-    for part, annotations in parts.items():
-        prefix = "" if source.images_root else f"{annotations.root.url}/".removeprefix(f"{shared}/")
-        images = annotations.table["image"].astype(str)
-        takes_no_prefix = images.str.contains(r"^/|://|^$")
-        tables.append(
-            annotations.table.assign(image=images.where(takes_no_prefix, prefix + images), split=part)
-        )
-    return Annotations(
-        table=pd.concat(tables, ignore_index=True).fillna(""),
-        root=StoragePath(shared or "/"),
-        read_as=f"{parts['train'].read_as}, in {' and '.join(parts)} parts",
-        columns=parts["train"].columns,
-    )
+    return join_parts(parts, keep_paths=source.images_root is not None)
 
 
-def _tidy(table: pd.DataFrame, origin: StoragePath) -> pd.DataFrame:
-    table = table.assign(label=table.get("label", ""), group=table.get("group", ""))
-    table = pd.DataFrame({name: column.astype(str).str.strip() for name, column in table.items()})
+def _tidy(annotations: Annotations, source: Source, root: StoragePath) -> pd.DataFrame:
+    origin = StoragePath(source.location)
+    given = annotations.table.reset_index(drop=True)
+    table = pd.DataFrame({name: column.astype(str).str.strip() for name, column in given.items()})
+    table = table.assign(**{name: "" for name in ("label", "group", "box", "reason") if name not in table})
+    if annotations.is_listed:
+        table["image"] = given["image"]
+        table[["label", "group"]] = table[["label", "group"]].replace(r"[\r\n]+", " ", regex=True)
     table = table[(table["image"] != "") | (table["label"] != "")].reset_index(drop=True)
     if table.empty:
         raise BadInput(f"{origin} lists no images.")
+    if not annotations.is_listed:
+        _refuse_line_breaks(table, origin, root)
+        table["image"] = _tidy_paths(table["image"], root)
+    for name in ("label", "group", "burst"):
+        if source.missing and name in table:
+            table[name] = table[name].mask(table[name].isin(source.missing), "")
+    return table.assign(label=unify_labels(table["label"]), group=unify_groups(table["group"]))
+
+
+def _refuse_line_breaks(table: pd.DataFrame, origin: StoragePath, root: StoragePath) -> None:
     for name in ("image", "label", "group"):
-        spans_lines = table[name].str.contains(r"[\n\0]")
-        if spans_lines.any():
-            value = table[name][spans_lines].iloc[0][:80]
-            raise BadInput(f"{origin}: the {name} {value!r} spans lines. Look for a stray quotation mark.")
-    return table.assign(image=_tidy_paths(table["image"]), group=_unify_case(table["group"]))
+        for value in table[name][table[name].str.contains(r"[\n\0]")]:
+            if name != "image" or not (root.local and os.path.isfile((root / value).url)):
+                raise BadInput(
+                    f"{origin}: the {name} {value[:80]!r} spans lines. Look for a stray quotation mark."
+                )
 
 
-def _unify_case(groups: pd.Series) -> pd.Series:
-    """Spell groups that differ only in case in one way: the first in sorted order."""
-    spellings = sorted(groups.unique(), reverse=True)
-    chosen = {group.casefold(): group for group in spellings}
-    if len(chosen) == len(spellings):
-        return groups
-    return groups.map({group: chosen[group.casefold()] for group in spellings})
+def _with_boxes(table: pd.DataFrame, source: Source, has_sites: bool) -> pd.DataFrame:
+    """Settle each row's box. Where a camera trap has boxes, only those of animals are samples."""
+    table["box"] = table["box"].where(table["box"].str.fullmatch(BOX) & source.boxes, "")
+    if source.detections:
+        table = with_detected_boxes(table, source)
+    has_box = table["box"] != ""
+    if not has_box.any():
+        return table
+    # A label for the whole frame adds nothing to a box with that label.
+    image_and_label = table["image"] + "\n" + table["label"]
+    table = table[has_box | ~image_and_label.isin(image_and_label[has_box])].reset_index(drop=True)
+    return leave_out_non_animals(table) if has_sites or source.detections else table
 
 
-def _tidy_paths(images: pd.Series) -> pd.Series:
-    images = images.str.replace("\\", "/", regex=False).str.replace(r"^file://", "", regex=True)
+def _notes_on_groups(table: pd.DataFrame, columns: Mapping[str, str]) -> Iterator[str]:
+    groups = table["group"][table["group"] != ""]
+    if len(groups) > 2 and groups.is_unique:
+        yield (
+            f"Each group ({columns.get('group', 'group')}) has one image, so the groups protect nothing. If another "
+            "column names the photographer or the site, set collection.columns.group to it."
+        )
+
+
+def _tidy_paths(typed: pd.Series, root: StoragePath) -> pd.Series:
+    images = typed.str.replace("\\", "/", regex=False).str.replace(r"^file://", "", regex=True)
+    if root.local and os.sep == "/":  # where a path has both marks, the backslash may be part of a real name
+        mixed = typed[typed.str.contains(r"/.*\\|\\.*/")]
+        real = [row for row, name in mixed.items() if os.path.isfile((root / name).url)]
+        images[real] = typed[real]
     has_detours = images.str.contains(r"(?:^|/)\.\.?/|//") & ~images.str.contains("://", regex=False)
     if not has_detours.any():
         return images
@@ -94,15 +135,7 @@ def _make_relative(
     named = images[images != ""]
     if named.empty or not named.str.match(r"/|[A-Za-z]:/").all():
         return images, root
-    shared = _shared_folder([named.min(), named.max()])
+    shared = shared_folder([named.min(), named.max()])
     if named.str.startswith("/").all() and not root_is_given:
         root = StoragePath(shared or "/")
     return images.str.removeprefix(f"{shared}/"), root
-
-
-def _notes_on_case(labels: pd.Series) -> tuple[str, ...]:
-    distinct = pd.Series(sorted(labels.unique()))
-    alike = distinct[distinct.str.casefold().duplicated(keep=False)]
-    if alike.empty:
-        return ()
-    return (f"Labels that differ only in case are kept as separate classes: {name_some(alike, 10)}.",)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from search_spaces.hashing import digest
+from storage.collection.samples import read_image_file
 from storage.fs.paths import StorageError, StoragePath, is_url
 from storage.fs.tables import read_parquet, write_parquet
 from storage.images import UnusableImage, decode
@@ -58,19 +59,21 @@ def inspect_images(
 
 
 def _inspect(file: StoragePath, stamp: str, earlier: Inspection | None) -> Inspection:
-    if earlier and stamp and earlier.stamp == stamp:
+    # A file that could not be decoded is tried again, since a plugin may have been installed since.
+    if earlier and stamp and earlier.stamp == stamp and not earlier.problem:
         return earlier
     try:
-        data = file.read()
+        data = read_image_file(file)
     except FileNotFoundError:
         return Inspection(file.url, stamp, digest="", problem="missing")
     except StorageError as error:
-        unreadable = Inspection(file.url, stamp="", digest="", problem=f"cannot be read: {error.__cause__}")
+        unreadable = Inspection(
+            file.url, stamp="", digest="", problem=f"cannot be read: {error.__cause__ or error}"
+        )
         if file.local:
             return unreadable
-        if (
-            file.on_the_web
-        ):  # what was read before still stands; a new image is left out until its server answers
+        # What was read before still stands. A new image is left out until its server answers.
+        if file.on_the_web:
             return earlier or unreadable
         raise  # a bucket's bad moment must not become an exclusion, which would change the split
     return Inspection(file.url, stamp, digest(data), _decoding_problem(data))
@@ -111,7 +114,7 @@ def _stamp_of(file_info: dict[str, Any]) -> str:
 
 def _read_stamp(file: StoragePath) -> str:
     """Return what changes whenever the file does, or nothing if that cannot be told."""
-    with suppress(OSError):
+    with suppress(Exception):  # each store has errors of its own, and reading the file will report them
         return _stamp_of(file.fs.info(os.path.realpath(file.url) if file.local else file.path))
     return ""
 

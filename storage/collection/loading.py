@@ -1,6 +1,5 @@
 """A collection: its usable images with their digests, and what was excluded and why."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,17 +10,24 @@ import pandas as pd
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.hashing import hash_texts
-from storage.collection.annotations import read_annotations
+from storage.collection.annotations import groups_are_sites, read_annotations
 from storage.collection.inspection import inspect_images
+from storage.collection.samples import (
+    EMPTY_FRAME,
+    MACHINE_LABEL,
+    PERSON_OR_VEHICLE,
+    sample_digest,
+    split_sample_name,
+)
 from storage.fs.paths import StoragePath
 from storage.progress import ProgressCallback, ignore_progress
 
-SITE_HEADER = re.compile(r"(?i)site|location|camera|station|deployment")
+COLUMNS = ("image", "label", "group", "split", "burst", "reason")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collection:
-    """`table` has `image`, `label`, `group`, `digest` and perhaps `split`; `excluded` has `image` and `reason`."""
+    """`table` has `image`, `label`, `group`, `digest`, and perhaps `split` and `burst`. `excluded` gives a `reason`."""
 
     table: pd.DataFrame
     excluded: pd.DataFrame
@@ -29,11 +35,11 @@ class Collection:
     read_as: str
     columns: dict[str, str]
     notes: tuple[str, ...]
+    taxonomy: dict[str, dict[str, str]]
 
     @property
     def groups_are_sites(self) -> bool:
-        """Whether the groups look like camera sites, going by the header of their column."""
-        return bool(SITE_HEADER.search(self.columns.get("group", "")))
+        return groups_are_sites(self.columns)
 
 
 def load_collection(
@@ -47,8 +53,8 @@ def load_collection(
     """Read and check a collection. Of identical images, one in `preferred_copies` is the one that stays."""
     annotations = read_annotations(source)
     # A row is usable for as long as its `reason` is empty.
-    table = annotations.table.assign(reason="").sort_values(["image", "label", "group"], ignore_index=True)
-    table.loc[table["label"] == "", "reason"] = "no label"
+    table = annotations.table.filter(COLUMNS).sort_values(["image", "label", "group"], ignore_index=True)
+    table.loc[(table["label"] == "") & (table["reason"] == ""), "reason"] = "no label"
     table.loc[table["image"] == "", "reason"] = "a row labelled " + table["label"] + " names no image"
     is_preferred = _mark_preferred(table, preferred_copies)
     _exclude_repeats(table, "image", is_preferred)
@@ -57,23 +63,57 @@ def load_collection(
     if annotations_only:
         table["digest"] = [f"{value:016x}" for value in hash_texts(table["image"].tolist()).tolist()]
     elif usable.any():
-        inspected = inspect_images(annotations.root, table["image"][usable].tolist(), caches, progress)
         table["digest"] = ""
-        table.loc[usable, ["digest", "reason"]] = inspected.to_numpy()
+        table.loc[usable, ["digest", "reason"]] = _inspect_samples(
+            annotations.root, table["image"][usable], caches, progress
+        )
         check_unusable_share(table[usable], annotations.root, source.max_excluded)
         _exclude_repeats(table, "digest", is_preferred)
 
     usable = table["reason"] == ""
     if not usable.any():
         raise BadInput(f"No image is usable. For example, {table['image'][0]}: {table['reason'][0]}.")
+    kept, burst_notes = _settle_bursts(table[usable].drop(columns="reason").reset_index(drop=True))
     return Collection(
-        table=table[usable].drop(columns="reason").reset_index(drop=True),
+        table=kept,
         excluded=table.loc[~usable, ["image", "reason"]].drop_duplicates(ignore_index=True),
         root=annotations.root,
         read_as=annotations.read_as,
         columns=annotations.columns,
-        notes=annotations.notes,
+        notes=annotations.notes + burst_notes + _count_left_out(table["reason"]),
+        taxonomy=annotations.taxonomy,
     )
+
+
+def _inspect_samples(
+    root: StoragePath, samples: pd.Series, caches: Sequence[StoragePath], progress: ProgressCallback
+) -> list[tuple[str, str]]:
+    """Return each sample's digest and problem. A file is opened once, however many boxes it has."""
+    files_and_boxes = [split_sample_name(sample) for sample in samples.tolist()]
+    files = list(dict.fromkeys(file for file, _ in files_and_boxes))
+    found = dict(zip(files, inspect_images(root, files, caches, progress).to_numpy().tolist(), strict=True))
+    return [(sample_digest(found[file][0], box), found[file][1]) for file, box in files_and_boxes]
+
+
+def _settle_bursts(table: pd.DataFrame) -> tuple[pd.DataFrame, tuple[str, ...]]:
+    """Keep only the bursts of several samples. Where a sample has no group, its burst is its group."""
+    in_burst = (table["burst"] != "") & table["burst"].duplicated(keep=False)
+    if not in_burst.any():
+        return table.drop(columns="burst"), ()
+    stands_in = in_burst & (table["group"] == "")
+    table = table.assign(
+        burst=table["burst"].where(in_burst, ""), group=table["group"].mask(stands_in, table["burst"])
+    )
+    note = "Without a photographer or a site, each burst or frame is a group. One site can still be on both sides."
+    return table, (note,) if stands_in.any() else ()
+
+
+def _count_left_out(reasons: pd.Series) -> tuple[str, ...]:
+    counts = {
+        reason: int((reasons == reason).sum()) for reason in (EMPTY_FRAME, PERSON_OR_VEHICLE, MACHINE_LABEL)
+    }
+    counted = [f"{count:,} as {reason}" for reason, count in counts.items() if count]
+    return (f"Left out: {', '.join(counted)}.",) if counted else ()
 
 
 def _mark_preferred(table: pd.DataFrame, preferred_copies: pd.Series | None) -> pd.Series:
@@ -123,9 +163,12 @@ def check_unusable_share(opened: pd.DataFrame, root: StoragePath, max_share: flo
     """Refuse a collection in which too many images have a `reason` to be excluded."""
     unusable = opened[opened["reason"] != ""]
     if len(unusable) > max_share * len(opened):
-        example = unusable.iloc[0]
+        commonest = unusable["reason"].mode()[0]
+        example = unusable[unusable["reason"] == commonest].iloc[0]
+        advice = "Mend them, or raise that share."
+        if commonest == "missing":
+            advice = "If that is the wrong place, set collection.images_root."
         raise BadInput(
             f"{len(unusable):,} of {len(opened):,} images are unusable, over the {max_share:.0%} that "
-            f"collection.max_excluded allows. For example, {root / example['image']}: {example['reason']}. "
-            "If that is the wrong place, set collection.images_root."
+            f"collection.max_excluded allows. For example, {root / example['image']}: {commonest}. {advice}"
         )

@@ -1,12 +1,13 @@
 """Folders on any fsspec store, with writes that appear whole or not at all."""
 
 import errno
+import io
 import json
 import os
 import posixpath
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +18,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from search_spaces.errors import BadInput
+from storage.fs.retries import with_retries
 
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
@@ -59,7 +61,8 @@ def resolve_path(location: str, base: str = ".") -> str:
         raise BadInput(f"{redact(location)} holds a credential. Give credentials through the environment.")
     if is_url(location):
         return location.rstrip("/")
-    location = os.path.expanduser(location.replace("\\", "/"))
+    is_real_name = os.sep == "/" and "\\" in location and os.path.exists(os.path.join(base, location))
+    location = os.path.expanduser(location if is_real_name else location.replace("\\", "/"))
     if os.name != "nt" and re.match(r"[A-Za-z]:/", location):
         raise BadInput(f"{location} is a Windows path, and this is not Windows. Give a path on this machine.")
     if is_url(base) and not os.path.isabs(location):
@@ -145,12 +148,16 @@ class StoragePath:
             cause = "the disk is full. Free some space and run again" if full else redact(str(error))
             raise StorageError(f"Cannot {verb} {self}: {cause}") from error
 
+    def _ask(self, request: Callable[[str], Any]) -> Any:
+        """Make a request about this path. A bucket's client retries by itself, and the web's does not."""
+        return with_retries(lambda: request(self.path)) if self.on_the_web else request(self.path)
+
     def kind(self) -> str | None:
         """Return `file`, `directory`, or nothing if it is absent."""
         if self.local and not os.path.exists(self.url):
             return None
         with suppress(FileNotFoundError), self.trying("reach"):
-            return str(self.fs.info(self.path)["type"])
+            return str(self._ask(self.fs.info)["type"])
         return None
 
     def exists(self) -> bool:
@@ -176,7 +183,7 @@ class StoragePath:
 
     def open(self) -> Any:
         with self.trying("read"):
-            return self.fs.open(self.path, "rb")
+            return io.BytesIO(self.read()) if self.on_the_web else self.fs.open(self.path, "rb")
 
     def open_to_write(self) -> Any:
         """Open for text that is written bit by bit."""
@@ -187,7 +194,7 @@ class StoragePath:
 
     def read(self) -> bytes:
         with self.trying("read"):
-            return bytes(self.fs.cat_file(self.path))
+            return bytes(self._ask(self.fs.cat_file))
 
     def read_json(self) -> Any:
         """Return the file's value, or nothing if it is absent."""

@@ -171,6 +171,8 @@ class CollectionRecord:
     notes: tuple[str, ...]
     has_own_split: bool
     split: Split
+    groups_are_sites: bool = False
+    taxonomy: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

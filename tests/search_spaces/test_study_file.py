@@ -91,7 +91,7 @@ experiments:
         ("training: {lr: -1}\n" + ONE, "greater than 0"),
         ("training: {lr: nan}\n" + ONE, "finite"),
         ("training: {max_epochs: true}\n" + ONE, "needs a number"),
-        ("method: smv\n" + ONE, "'finetune' or 'svm'"),
+        ("method: smv\n" + ONE, "'finetune', 'svm', 'probe' or 'adapter'"),
         ("model: resnet18\n" + ONE, "model cannot be resnet18"),
         ("model: {eval_crop: 87.5}\n" + ONE, "model.eval_crop cannot be 87.5"),
         ("seeds: 3\n" + ONE, "a list"),

@@ -84,7 +84,7 @@ def test_columns_settle_a_choice(tmp_path):
     table = read_annotations(
         Source(path=str(file), columns=Columns(image="Foto", label="class", group="none"))
     ).table
-    assert table.to_numpy().tolist() == [["a", "c", ""]]
+    assert table[["image", "label", "group"]].to_numpy().tolist() == [["a", "c", ""]]
 
 
 def test_case_makes_a_warning_for_labels_and_one_group_for_groups(tmp_path):
@@ -148,8 +148,8 @@ def test_no_labels_is_said(tmp_path, files):
 
 
 def test_an_ambiguous_folder_names_the_choices(tmp_path):
-    with pytest.raises(BadInput, match=r"a\.csv or b\.json.*collection\.path"):
-        rows(write(tmp_path, {"a.csv": CLEAN, "b.json": "{}"}))
+    with pytest.raises(BadInput, match=r"a\.csv or b\.tsv.*collection\.path"):
+        rows(write(tmp_path, {"a.csv": CLEAN, "b.tsv": CLEAN}))
 
 
 def test_nabirds_splits_at_the_first_space(tmp_path):

@@ -30,13 +30,15 @@ def test_the_width_grows_with_the_classes(classes, width):
 def test_an_adapter_runs_beside_the_mlp(backbones, tmp_path):
     spec = describe_backbone(Model(name=str(backbones / "timm_vit")), for_training=True)
     block = open_backbone(spec).starting_encoder(StoragePath(str(tmp_path))).blocks[0]
-    tokens = torch.randn(2, 5, 16)
+    tokens = 0.05 * torch.randn(2, 5, 16)
     after_attention = tokens + block.ls1(block.attn(block.norm1(tokens)))
     plain = block(tokens)
     adapter = BlockAdapter(block, block.norm2, width=3)
     assert torch.equal(block(tokens), plain)
     torch.nn.init.normal_(adapter.up.weight)
-    expected = plain + adapter.up(adapter.down(adapter.norm(after_attention)).relu())
+    token_size = after_attention.std(dim=-1, keepdim=True)
+    assert token_size.max() < 1
+    expected = plain + token_size * adapter.up(adapter.down(adapter.norm(after_attention)).relu())
     torch.testing.assert_close(block(tokens), expected)
 
 

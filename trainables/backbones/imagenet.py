@@ -1,6 +1,7 @@
 """ImageNet's classes, and matching a collection's labels to a model's."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -13,7 +14,7 @@ SYNSET = r"(?<![A-Za-z\d])n\d{8}(?!\d)"
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", " ", name.casefold()).strip()
+    return re.sub(r"[\W_]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
 
 
 def _lines_of_timm_file(name: str) -> list[str]:

@@ -49,7 +49,9 @@ class BlockAdapter(nn.Module):
         block.register_forward_hook(self._add_to_output)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.scale * self.up(self.down(self.norm(tokens)).relu())
+        # LIFT's rate suits tokens of about unit size. DINOv2's are 25 times smaller, and one step would swamp them.
+        token_size = tokens.detach().std(dim=-1, keepdim=True).clamp(max=1)
+        return token_size * self.scale * self.up(self.down(self.norm(tokens)).relu())
 
     def _keep_input(self, norm: nn.Module, inputs: tuple[Tensor]) -> None:
         self._mlp_inputs[:] = inputs[:1]

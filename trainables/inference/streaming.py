@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from search_spaces.hashing import digest
 from storage.cache.images import Cropped
+from storage.collection.samples import read_sample
 from storage.fs.paths import StorageError, StoragePath
 from storage.images import UnusableImage
 from trainables.backbones.backbone import LoadedModel
@@ -38,8 +38,8 @@ class _LoadedFile(NamedTuple):
 
 def _load(file: StoragePath, form: Cropped) -> _LoadedFile:
     try:
-        data = file.read()
-        return _LoadedFile(form.pixels(data), digest=digest(data))
+        data, found_digest = read_sample(file)
+        return _LoadedFile(form.pixels(data), digest=found_digest)
     except FileNotFoundError:
         return _LoadedFile(None, problem="missing")
     except (UnusableImage, StorageError) as problem:

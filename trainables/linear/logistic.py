@@ -10,7 +10,7 @@ from trainables.backbones.classifier import LinearClassifier
 
 MOST_ITERATIONS = 300
 # Relative to the loss. Predictions stop changing well before the loss does, so the rough one serves to compare.
-TOLERANCE = 1e-4
+TOLERANCE = 1e-5
 ROUGH_TOLERANCE = 1e-2
 REMEMBERED_STEPS = 8
 SCORES_PER_BLOCK = 1 << 24

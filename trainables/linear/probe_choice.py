@@ -23,6 +23,8 @@ from trainables.temperature import fit_temperature
 INNER_FOLDS = 3
 SHRINKAGES = (0.2, 0.5, 0.8)
 PENALTIES = (10.0, 100.0, 1000.0)
+# In standard errors. With five rivals, one of them often leads by a single standard error through chance alone.
+CLEAR_GAIN = 2
 # The choice is made on a sample of a large collection. The chosen classifier is then fitted to all of it.
 MOST_CLASSES = 400
 MOST_IMAGES = 8000
@@ -93,7 +95,7 @@ def choose_classifier(
     accuracies = {candidate: class_accuracy(scores[candidate], tested_targets) for candidate in candidates}
     best = max(candidates, key=lambda candidate: accuracies[candidate])
     error = _standard_error_of_gain(scores[best], scores[usual], tested_targets)
-    chosen = best if accuracies[best] - accuracies[usual] > error else usual
+    chosen = best if accuracies[best] - accuracies[usual] > CLEAR_GAIN * error else usual
     return Choice(
         chosen,
         temperature=fit_temperature(scores[chosen], tested_targets),

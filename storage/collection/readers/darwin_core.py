@@ -1,35 +1,51 @@
-"""A Darwin Core archive from GBIF or iNaturalist, zipped or unpacked. Its images are URLs."""
+"""A Darwin Core archive, zipped or unpacked. Its images are URLs."""
 
 import csv
 import io
 import zipfile
+from contextlib import suppress
+from typing import Any
+from xml.etree import ElementTree
 
 import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from storage.collection.readers.sheets import only_pictures
-from storage.collection.readers.table import Annotations, check_row_limit, read_within_limit
+from storage.collection.readers.table import (
+    RANKS,
+    Annotations,
+    check_row_limit,
+    read_within_limit,
+    refuse_repeated_ids,
+)
 from storage.fs.paths import StoragePath, decode_text
+
+IMAGE_TERMS = ("accessURI", "identifier")
+MEDIA_ROW_TYPES = ("Multimedia", "Image")
+# The column on which the tables of an archive are joined
+KEY = "gbifID"
 
 
 def read_darwin_core(path: StoragePath, source: Source) -> Annotations:
-    """Join `multimedia.txt` to `occurrence.txt` on `gbifID`, and keep the still images."""
-    media = _read_table(path, "multimedia.txt")
-    occurrences = _read_table(path, "occurrence.txt")
+    """Join the media to the occurrences, and keep the still images."""
+    occurrences, media = _read_tables(path)
     named = source.columns
     label = named.label or ("species" if "species" in occurrences else "scientificName")
     group = named.group or ("recordedBy" if "recordedBy" in occurrences else "none")
     occurrence_columns = {"label": label} if group == "none" else {"label": label, "group": group}
-    image_column = named.image or "identifier"
-    _require_columns(path, "occurrence.txt", occurrences, ["gbifID", *occurrence_columns.values()])
-    _require_columns(path, "multimedia.txt", media, ["gbifID", image_column])
+    image_column = named.image or next((term for term in IMAGE_TERMS if term in media), "identifier")
+    _require_columns(path, "occurrence.txt", occurrences, [KEY, *occurrence_columns.values()])
+    _require_columns(path, "multimedia.txt", media, [KEY, image_column])
     notes: tuple[str, ...] = ()
     if "type" in media:
         pictures, notes = only_pictures(media["type"], {"stillimage", "image", ""})
         media = media[pictures]
-    by_id = occurrences.drop_duplicates("gbifID").set_index("gbifID")
-    joined = {role: media["gbifID"].map(by_id[header]) for role, header in occurrence_columns.items()}
+    wanted = occurrence_columns | {rank: rank for rank in RANKS if rank in occurrences}
+    occurrences = occurrences.drop_duplicates([KEY, *occurrence_columns.values()])
+    refuse_repeated_ids(occurrences[KEY], "occurrence ids", path)
+    by_id = occurrences.set_index(KEY)
+    joined = {role: media[KEY].map(by_id[header]) for role, header in wanted.items()}
     table = pd.DataFrame({"image": media[image_column], **joined}).fillna("")
     columns = {"image": image_column, **occurrence_columns}
     return Annotations(table, path.folder(), "a Darwin Core archive", columns, notes)
@@ -39,27 +55,68 @@ def _require_columns(path: StoragePath, name: str, table: pd.DataFrame, headers:
     for header in headers:
         if header not in table:
             raise BadInput(
-                f"{path}: {name} has no column {header}. "
-                "It must be as GBIF writes it: tab-separated, unquoted, with the headers on its first line."
+                f"{path}: {name} has no column {header}. It must be as meta.xml describes it, or as GBIF writes "
+                "it: tab-separated, unquoted, with the headers on its first line."
             )
 
 
-def _read_table(path: StoragePath, name: str) -> pd.DataFrame:
+def _read_tables(path: StoragePath) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Read the occurrences and the media: as `meta.xml` describes them, or else as GBIF names them."""
     try:
-        if path.name.lower().endswith(".zip"):
-            with path.open() as file, zipfile.ZipFile(file) as archive:
-                check_row_limit(sum(1 for _ in archive.open(name)) - 1, path)
-                data = archive.read(name)
-        else:
-            data = read_within_limit(path.folder() / name)
-        # GBIF quotes nothing, so a quotation mark in a remark is only text.
-        text = io.StringIO(decode_text(data, path))
-        return pd.read_csv(
-            text, sep="\t", dtype=str, na_filter=False, quoting=csv.QUOTE_NONE, index_col=False
-        )
-    except (KeyError, FileNotFoundError):
-        raise BadInput(
-            f"{path} has no {name}, so it is no Darwin Core archive. Unpack any other zip."
-        ) from None
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise BadInput(f"{path}: {name} cannot be read: {error}") from None
+        meta = _read_file(path, "meta.xml")
+        archive = ElementTree.fromstring(meta) if meta else ElementTree.Element("archive")
+        core = archive.find("{*}core")
+        if core is None:
+            return _read_as_gbif_writes(path, "occurrence.txt"), _read_as_gbif_writes(path, "multimedia.txt")
+        for extension in archive.findall("{*}extension"):
+            if extension.get("rowType", "").endswith(MEDIA_ROW_TYPES):
+                return _read_as_described(path, core), _read_as_described(path, extension)
+    except (ValueError, KeyError, zipfile.BadZipFile, ElementTree.ParseError) as error:
+        raise BadInput(f"{path} cannot be read as a Darwin Core archive: {error}") from None
+    raise BadInput(f"{path} lists no images. Download the archive with its multimedia extension.")
+
+
+def _read_file(path: StoragePath, name: str) -> bytes | None:
+    with suppress(KeyError, FileNotFoundError):
+        if path.ending != "zip":
+            return read_within_limit(path.folder() / name)
+        with path.open() as file, zipfile.ZipFile(file) as archive:
+            check_row_limit(sum(1 for _ in archive.open(name)) - 1, path)
+            return archive.read(name)
+    return None
+
+
+def _parse(path: StoragePath, name: str, **dialect: Any) -> pd.DataFrame:
+    data = _read_file(path, name)
+    if data is None:
+        raise BadInput(f"{path} has no {name}, so it is no Darwin Core archive. Unpack any other zip.")
+    return pd.read_csv(
+        io.StringIO(decode_text(data, path)), dtype=str, na_filter=False, index_col=False, **dialect
+    )
+
+
+def _read_as_gbif_writes(path: StoragePath, name: str) -> pd.DataFrame:
+    # GBIF quotes nothing, so a quotation mark in a remark is only text.
+    return _parse(path, name, sep="\t", quoting=csv.QUOTE_NONE)
+
+
+def _read_as_described(path: StoragePath, description: ElementTree.Element) -> pd.DataFrame:
+    """Name a table's columns by the last part of their terms. The defaults are the standard's."""
+    quote = description.get("fieldsEnclosedBy", '"')
+    cells = _parse(
+        path,
+        description.findtext("{*}files/{*}location", "").strip(),
+        sep=description.get("fieldsTerminatedBy", ",").replace("\\t", "\t"),
+        quotechar=quote or '"',
+        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
+        header=None,
+        skiprows=int(description.get("ignoreHeaderLines", "0")),
+    )
+    columns = {}
+    for element in description:
+        tag = element.tag.rpartition("}")[2]
+        term = KEY if tag in ("id", "coreid") else element.get("term", "").rpartition("/")[2]
+        if term and term not in columns:
+            index = element.get("index")
+            columns[term] = element.get("default", "") if index is None else cells[int(index)]
+    return pd.DataFrame(columns, index=cells.index)

@@ -1,18 +1,20 @@
-"""Recognising a collection's form from its path."""
+"""Recognising a collection's form."""
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
+from storage.collection.readers.camtrap_dp import read_camtrap_dp
 from storage.collection.readers.coco import read_coco
+from storage.collection.readers.columns import USUAL_HEADERS
 from storage.collection.readers.darwin_core import read_darwin_core
-from storage.collection.readers.folders import CLUTTER, read_folders
+from storage.collection.readers.folders import CLUTTER, is_image_name, read_folders
 from storage.collection.readers.imagenet import SOLUTION_FILE, read_imagenet
+from storage.collection.readers.label_files import choose_reading
+from storage.collection.readers.levels import part_named
 from storage.collection.readers.lists import read_list
-from storage.collection.readers.manifest import USUAL_HEADERS, read_manifest
+from storage.collection.readers.manifest import read_manifest
 from storage.collection.readers.nabirds import read_nabirds
 from storage.collection.readers.sheets import DELIMITERS, header_key
 from storage.collection.readers.table import Annotations
@@ -27,14 +29,20 @@ READERS: dict[str, Callable[[StoragePath, Source], Annotations]] = {
     "list": read_list,
     "imagenet": read_imagenet,
     "darwin_core": read_darwin_core,
+    "camtrap_dp": read_camtrap_dp,
 }
-MARKER_FILES = {
-    "nabirds": {"images.txt", "image_class_labels.txt"},
-    "imagenet": {SOLUTION_FILE},
-    "darwin_core": {"occurrence.txt", "multimedia.txt"},
-}
+# Each form that a set of files gives away. Any one of the files stands for the whole.
+MARKER_FILES = [
+    ("nabirds", {"images.txt", "image_class_labels.txt"}),
+    ("imagenet", {SOLUTION_FILE}),
+    ("darwin_core", {"occurrence.txt", "multimedia.txt"}),
+    ("darwin_core", {"meta.xml"}),
+    ("camtrap_dp", {"media.csv", "observations.csv", "deployments.csv"}),
+    ("camtrap_dp", {"media.csv", "observations.csv", "datapackage.json"}),
+]
 FORM_BY_ENDING = dict.fromkeys(["csv", "tsv", "parquet", "pq", "jsonl", "ndjson", "xlsx"], "manifest")
 FORM_BY_ENDING |= {"json": "coco", "txt": "list", "zip": "darwin_core"}
+NOT_LABELS = re.compile(r"(?i)readme|licen|sample[ _-]?submission")
 
 
 def read_form(path: StoragePath, source: Source) -> Annotations:
@@ -52,7 +60,7 @@ def read_form(path: StoragePath, source: Source) -> Annotations:
 
 
 def _form_of_file(path: StoragePath, source: Source) -> str:
-    for form, names in MARKER_FILES.items():
+    for form, names in MARKER_FILES:
         if path.name in names and all((path.parent / name).exists() for name in names):
             return form
     form = FORM_BY_ENDING.get(path.ending, "")
@@ -61,48 +69,39 @@ def _form_of_file(path: StoragePath, source: Source) -> str:
         raise BadInput(
             f"{path} is no known form of collection. Use a folder or {endings}, or set collection.form."
         )
-    return "manifest" if form == "list" and _has_header(path, source) else form
+    return "manifest" if form == "list" and _is_table(path, source) else form
 
 
-def _has_header(path: StoragePath, source: Source) -> bool:
-    """Tell a manifest that was saved as .txt from a list, by the header of its image column."""
+def _is_table(path: StoragePath, source: Source) -> bool:
+    """Tell a manifest that was saved as .txt from a list: by its image column's header, or by a comma after a path."""
     with path.open() as file:
         start = file.read(4096).decode("utf-8-sig", errors="replace")
     cells = re.split(f"[{DELIMITERS}\r\n]", start)
     wanted = {*USUAL_HEADERS["image"].split(), header_key(source.columns.image or "image")}
-    return any(header_key(cell) in wanted for cell in cells)
+    first_cell, *others = re.split("[,;]", start.partition("\n")[0])
+    starts_with_a_path = bool(others and is_image_name(first_cell))
+    return starts_with_a_path or any(header_key(cell) in wanted for cell in cells)
 
 
 def _read_folder(folder: StoragePath, source: Source) -> Annotations:
-    """Read a folder by its marker files, else by its class folders, else from its one annotation file."""
-    names = [name for name in folder.names() if not CLUTTER.search(name)]
-    forms = [form for form, marker_files in MARKER_FILES.items() if marker_files <= set(names)]
+    """Read a folder by its marker files, else by its label files and the names of its folders."""
+    names = set(folder.names())
+    forms = sorted({form for form, marker_files in MARKER_FILES if marker_files <= names})
     if len(forms) > 1:
         raise BadInput(f"{folder} could be read as {' or '.join(forms)}. Set collection.form to one of them.")
     if forms:
         return READERS[forms[0]](folder, source)
-
-    files = [folder / name for name in names if not name.lower().startswith(("readme", "licen"))]
-    annotation_files = [file for file in files if file.ending in FORM_BY_ENDING]
-    if not annotation_files:
+    if source.level:
         return read_folders(folder, source)
-    with suppress(BadInput):
-        annotations = read_folders(folder, source)
-        if len(set(annotations.table["label"]) - {""}) > 1:
-            return replace(annotations, notes=_notes_on_unread(annotation_files))
-    if len(annotation_files) > 1:
-        choices = " or ".join(file.name for file in annotation_files[:8])
-        raise BadInput(
-            f"{folder} has no class folders, and could be read from {choices}. "
-            "Give one as collection.path, or several as collection.train, val and test."
-        )
-    return read_form(annotation_files[0], source)
+    part_folders = [folder / name for name in sorted(names) if part_named(name) or name == "data"]
+    files = [
+        file for place in (folder, *part_folders) if place.is_folder() for file in _label_files_in(place)
+    ]
+    if not files:
+        return read_folders(folder, source)
+    return choose_reading(folder, files, lambda file: read_form(file, source), source)
 
 
-def _notes_on_unread(files: list[StoragePath]) -> tuple[str, ...]:
-    manifests = [file.name for file in files if FORM_BY_ENDING[file.ending] == "manifest"]
-    if not manifests:
-        return ()
-    return (
-        f"{', '.join(manifests)} in it was not read. If it has groups, give that file as the collection.",
-    )
+def _label_files_in(folder: StoragePath) -> list[StoragePath]:
+    names = [name for name in folder.names() if not CLUTTER.search(name) and not NOT_LABELS.match(name)]
+    return [folder / name for name in names if (folder / name).ending in FORM_BY_ENDING and "." in name]

@@ -1,70 +1,106 @@
-"""A manifest: a table with a row for each image."""
+"""A manifest: a table with a row for each image. The exports of some programs are known by their headers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import pandas as pd
 
-from search_spaces.config.study import Columns, Source
+from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from search_spaces.wording import did_you_mean
-from storage.collection.readers import macaulay
+from storage.collection.readers import exports, macaulay
+from storage.collection.readers.columns import accepted_headers, count_usual_headers, take_columns
+from storage.collection.readers.embedded import has_embedded_images, unpack_images
+from storage.collection.readers.folders import is_image_name
 from storage.collection.readers.sheets import header_key, read_sheet
 from storage.collection.readers.table import Annotations
 from storage.fs.paths import StoragePath
-from storage.fs.tables import unescape_formulas
 
-USUAL_HEADERS = {
-    "image": "image path file filename filepath imagepath imagefile imagename imagefilename img imgpath photo "
-    "relativepath url imageurl",
-    "label": "label class classname classlabel labelname species speciesname category categoryname taxon "
-    "scientificname commonname",
-    "group": "group photographer site siteid sitename location locationid camera cameraid station observer "
-    "recordist recordedby rightsholder author creator deploymentid",
-    "split": "split subset partition",
-}
+
+class Export(NamedTuple):
+    """A program's export: the headers that give it away, and its reader."""
+
+    headers: set[str]
+    read: Callable[[pd.DataFrame, StoragePath, Source], Annotations]
+
+
+EXPORTS = [
+    Export({"deploymentid", "location", "genus", "species"}, exports.read_wildlife_insights),
+    Export({"imageurl", "scientificname", "qualitygrade"}, exports.read_inaturalist),
+    Export({"imageurl", "scientificname", "userlogin"}, exports.read_inaturalist),
+    Export({"file", "relativepath"}, exports.read_timelapse),
+]
 
 
 def read_manifest(path: StoragePath, source: Source) -> Annotations:
     """Take the columns that `collection.columns` names, or else those with the usual names."""
 
     def header_score(cells: Iterable[str]) -> int:
-        names = {header_key(cell) for cell in cells}
-        found = sum(bool(names & _accepted(role, source.columns)) for role in USUAL_HEADERS)
-        return found + 2 * (macaulay.CATALOG_HEADER in names)
+        has_catalog_number = macaulay.CATALOG_HEADER in map(header_key, cells)
+        return count_usual_headers(cells, source.columns) + 2 * has_catalog_number
 
+    if has_embedded_images(path):
+        return take_columns(
+            unpack_images(path), path, source, "Parquet with its images inside", {"image": "image"}
+        )
     sheet = read_sheet(path, header_score)
-    named_by_catalog = macaulay.CATALOG_HEADER in map(header_key, sheet.columns) and not source.columns.image
+    keys = {header_key(header) for header in sheet.columns}
+    named_by_catalog = macaulay.CATALOG_HEADER in keys and not source.columns.image
     if source.form == "macaulay" or (named_by_catalog and not source.form):
         return macaulay.read_export(sheet, path, source)
-    chosen = {role: _choose_column(role, list(sheet.columns), source.columns, path) for role in USUAL_HEADERS}
-    columns = {role: header for role, header in chosen.items() if header}
-    texts = {
-        role: unescape_formulas(sheet[header].astype(str).str.strip()) for role, header in columns.items()
-    }
-    return Annotations(pd.DataFrame(texts), path.parent, "a manifest", columns)
+    for export in EXPORTS:
+        if export.headers <= keys and not source.form:
+            return export.read(sheet, path, source)
+    if _lacks_header(sheet):
+        return _read_without_header(sheet, path, source)
+    if not (source.columns.label or keys & accepted_headers("label", source.columns)) and _one_hot_headers(
+        sheet
+    ):
+        return _read_one_hot(sheet, path, source)
+    return take_columns(sheet, path, source, "a manifest", {})
 
 
-def _accepted(role: str, columns: Columns) -> set[str]:
-    named = getattr(columns, role)
-    return {header_key(named)} if named else set(USUAL_HEADERS[role].split())
+def _lacks_header(sheet: pd.DataFrame) -> bool:
+    return any(is_image_name(header) for header in sheet.columns)
 
 
-def _choose_column(role: str, headers: list[str], columns: Columns, path: StoragePath) -> str | None:
-    named = getattr(columns, role)
-    key = f"collection.columns.{role}"
-    if named == "none" and role != "image":
-        return None
-    found = [header for header in headers if header == named]
-    found = found or [header for header in headers if header_key(header) in _accepted(role, columns)]
-    has = f"Its columns are: {', '.join(header[:40] for header in headers if header) or 'none'}."
-    if len(found) > 1:
-        fix = "Rename one." if len(set(found)) == 1 else f"Set {key} to one of them."
-        raise BadInput(f"{path}: the {role} could be column {' or '.join(map(repr, found))}. {fix}")
-    if not found and named:
+def _read_without_header(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annotations:
+    """Number the columns from 1. Of two, one is the image and the other the label."""
+    first_row = list(sheet.columns)
+    numbers = [str(number) for number in range(1, len(first_row) + 1)]
+    rows = pd.concat(
+        [pd.DataFrame([first_row], columns=numbers), sheet.set_axis(numbers, axis=1)], ignore_index=True
+    )
+    image = next(number for number, cell in zip(numbers, first_row, strict=True) if is_image_name(cell))
+    others = [number for number in numbers if number != image]
+    if len(others) > 1 and not source.columns.label:
         raise BadInput(
-            f"{path} has no column {named!r}, which {key} names.{did_you_mean(named, headers)} {has}"
+            f"{path} has no header, and the label could be column {' or '.join(others)}. "
+            "Add a header row, or set collection.columns.label and collection.columns.group to their numbers."
         )
-    if not found and role in ("image", "label"):
-        lack = "no labels" if role == "label" else "no column of image paths"
-        raise BadInput(f"{path} has {lack} under a usual header. {has} Name the right one with {key}.")
-    return found[0] if found else None
+    known = {"image": image, "label": others[0] if others else None}
+    return take_columns(rows, path, source, "a manifest without a header", known)
+
+
+def _one_hot_headers(sheet: pd.DataFrame) -> list[str]:
+    """List the columns of 0 and 1, if all but one are such, as in Roboflow's `_classes.csv`."""
+    if sheet.columns.has_duplicates:
+        return []
+    flags = [
+        header
+        for header in sheet.columns
+        if sheet[header].str.strip().isin(["0", "1", "0.0", "1.0", ""]).all()
+    ]
+    return flags if len(flags) >= 2 and len(flags) == len(sheet.columns) - 1 else []
+
+
+def _read_one_hot(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annotations:
+    """Give an image a row for each of its ones, or a row without a label."""
+    classes = _one_hot_headers(sheet)
+    (image,) = (header for header in sheet.columns if header not in classes)
+    is_set = sheet[classes].apply(lambda column: column.str.strip().str.startswith("1")).to_numpy()
+    rows, columns = is_set.nonzero()
+    labelled = pd.DataFrame(
+        {image: sheet[image].to_numpy()[rows], "0 and 1 columns": [classes[index] for index in columns]}
+    )
+    table = pd.concat([labelled, sheet.loc[~is_set.any(axis=1), [image]]], ignore_index=True).fillna("")
+    return take_columns(table, path, source, "a manifest", {"image": image, "label": "0 and 1 columns"})

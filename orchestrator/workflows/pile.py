@@ -1,0 +1,80 @@
+"""The images to classify: from folders, annotation files and single files, with their boxes and bursts."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from search_spaces.config.study import Source
+from storage.collection.annotations import read_annotations
+from storage.collection.bursts import bursts_from_times, exif_time
+from storage.collection.detections import Detections
+from storage.collection.readers.folders import list_images
+from storage.collection.readers.forms import FORM_BY_ENDING
+from storage.collection.samples import split_sample_name
+from storage.fs.paths import StoragePath, resolve_path
+
+COLUMNS = ["image", "url", "box", "burst", "camera", "time", "media_id"]
+
+
+@dataclass(frozen=True)
+class Pile:
+    """`frames` has a row for each image and `samples` one for each thing to classify, both with `COLUMNS`.
+
+    `image` is what the output calls a file, and `url` is where it is.
+    """
+
+    frames: pd.DataFrame
+    samples: pd.DataFrame
+    detections: Detections | None
+
+
+def find_pile(
+    arguments: Sequence[str], options: Source, with_times: bool = False, with_bursts: bool = False
+) -> Pile:
+    """List the images. `options` are the user's `collection` keys. Times that no table gives come from EXIF."""
+    tables = [_read_argument(argument, options, is_alone=len(arguments) == 1) for argument in arguments]
+    samples = pd.concat(tables, ignore_index=True).reindex(columns=COLUMNS).fillna("").astype(str)
+    folders = samples["image"].map(posixpath.dirname).replace("", ".")
+    samples["camera"] = samples["camera"].where(samples["camera"] != "", folders)
+    lacks_time = (samples["time"] == "") & (with_times or with_bursts & (samples["burst"] == ""))
+    samples.loc[lacks_time, "time"] = [exif_time(StoragePath(url)) for url in samples["url"][lacks_time]]
+    if with_bursts and len(samples):
+        bursts = samples["burst"].where(
+            samples["burst"] != "", bursts_from_times(samples["camera"], samples["time"])
+        )
+        samples["burst"] = bursts.where(bursts != "", samples["image"])
+
+    frames = samples.drop_duplicates("image").assign(box="")
+    if not options.detections:
+        return Pile(frames, samples, None)
+    detections = Detections(StoragePath(options.detections), frames["image"].tolist(), options.min_confidence)
+    boxes = [list(dict.fromkeys(box for box, _ in detections.animals(image))) for image in frames["image"]]
+    return Pile(frames, frames.assign(box=boxes).explode("box").dropna(subset="box"), detections)
+
+
+def _read_argument(argument: str, options: Source, is_alone: bool) -> pd.DataFrame:
+    """List one argument's samples. Names start from a folder that is alone."""
+    path = StoragePath(resolve_path(argument))
+    is_folder = path.is_folder()
+    if (path / "datapackage.json").exists() if is_folder else path.ending in FORM_BY_ENDING:
+        return _read_annotated(path, options)
+    if not is_folder:
+        return pd.DataFrame({"image": [argument], "url": [path.url]})
+    names = list_images(path)
+    prefix = "" if is_alone else argument.rstrip("/") + "/"
+    return pd.DataFrame(
+        {"image": [prefix + name for name in names], "url": [(path / name).url for name in names]}
+    )
+
+
+def _read_annotated(path: StoragePath, options: Source) -> pd.DataFrame:
+    columns = replace(options.columns, label="none", group=options.columns.group or "none")
+    source = replace(options, path=path.url, columns=columns, detections=None, taxonomy=None)
+    annotations = read_annotations(source, needs_labels=False)
+    table = annotations.table[annotations.table["image"] != ""].drop_duplicates("image")
+    names_and_boxes = [split_sample_name(sample) for sample in table["image"]]
+    names = [name for name, _ in names_and_boxes]
+    urls = [(annotations.root / name).url for name in names]
+    return table.assign(image=names, url=urls, box=[box for _, box in names_and_boxes])

@@ -1,0 +1,145 @@
+"""A Camtrap DP package: `media.csv` has the files, `observations.csv` the species, `deployments.csv` the sites."""
+
+import pandas as pd
+
+from search_spaces.config.study import Source
+from search_spaces.errors import BadInput
+from storage.collection.bursts import parse_times
+from storage.collection.readers.sheets import header_key, read_sheet
+from storage.collection.readers.table import RANKS, Annotations, refuse_repeated_ids
+from storage.collection.samples import EMPTY_FRAME, MACHINE_LABEL, PERSON_OR_VEHICLE, box_text
+from storage.fs.paths import StoragePath
+
+BOX_COLUMNS = ["bboxX", "bboxY", "bboxWidth", "bboxHeight"]
+REQUIRED = {
+    "media": ["mediaID", "deploymentID", "filePath"],
+    "observations": ["observationType", "scientificName"],
+    "deployments": ["deploymentID"],
+}
+OPTIONAL = {
+    "media": ["timestamp", "fileMediatype", "eventID"],
+    "observations": [
+        "mediaID",
+        "deploymentID",
+        "eventID",
+        "eventStart",
+        "eventEnd",
+        "classificationMethod",
+        *BOX_COLUMNS,
+    ],
+    "deployments": ["locationID", "locationName"],
+}
+REASON_BY_TYPE = {"blank": EMPTY_FRAME, "human": PERSON_OR_VEHICLE, "vehicle": PERSON_OR_VEHICLE}
+
+
+def read_camtrap_dp(path: StoragePath, source: Source) -> Annotations:
+    """Give each image its own observations, or else those of its event. A machine's labels are left out."""
+    folder = path.folder()
+    media, observations, deployments = (_read_table(folder, name) for name in REQUIRED)
+    refuse_repeated_ids(media["mediaID"], "media ids", folder / "media.csv")
+    refuse_repeated_ids(deployments["deploymentID"], "deployment ids", folder / "deployments.csv")
+    is_image = media["fileMediatype"].str.startswith("image") | (media["fileMediatype"] == "")
+    notes = () if is_image.all() else (f"Media that are not images are left out: {(~is_image).sum():,}.",)
+    media = media[is_image]
+
+    seen = _observations_of_media(media, observations)
+    rows = media.merge(seen, on="mediaID", how="left", suffixes=("", " observed")).fillna("")
+    sites = deployments["locationID"].where(deployments["locationID"] != "", deployments["locationName"])
+    site_of = dict(zip(deployments["deploymentID"], sites, strict=True))
+    table = pd.DataFrame(
+        {
+            "image": rows["filePath"],
+            "label": rows["scientificName"],
+            "group": rows["deploymentID"].map(lambda deployment: site_of.get(deployment) or deployment),
+            "box": _boxes(rows, folder / "observations.csv"),
+            "burst": rows["eventID observed"],
+            "time": rows["timestamp"],
+            "camera": rows["deploymentID"],
+            "media_id": rows["mediaID"],
+            "reason": rows["reason"],
+        }
+    )
+    columns = {"image": "filePath", "label": "scientificName", "group": "locationID"}
+    if source.columns.group == "none":
+        table["group"] = ""
+        del columns["group"]
+    return Annotations(
+        table.join(_ranks(table["label"], folder)), folder, "a Camtrap DP package", columns, notes
+    )
+
+
+def _read_table(folder: StoragePath, name: str) -> pd.DataFrame:
+    file = folder / f"{name}.csv"
+    if not file.is_file():
+        raise BadInput(f"{folder} has no {file.name}, which a Camtrap DP package needs.")
+    header_of = {header_key(header): header for header in REQUIRED[name] + OPTIONAL[name]}
+    sheet = read_sheet(file, lambda cells: len(header_of.keys() & set(map(header_key, cells))))
+    sheet = sheet.rename(columns=lambda header: header_of.get(header_key(header), header))
+    if missing := [header for header in REQUIRED[name] if header not in sheet]:
+        raise BadInput(f"{file} has no column {', '.join(missing)}, which Camtrap DP 1.0 requires.")
+    sheet = sheet.reindex(columns=list(header_of.values()), fill_value="")
+    # The standard counts these as missing values.
+    sheet = pd.DataFrame(
+        {header: column.str.strip().replace(["NA", "NaN", "nan"], "") for header, column in sheet.items()}
+    )
+    return sheet[(sheet != "").any(axis=1)]
+
+
+def _observations_of_media(media: pd.DataFrame, observations: pd.DataFrame) -> pd.DataFrame:
+    """List each image's observations of the best kind that it has: a person's before a machine's, its own first."""
+    own = observations[observations["mediaID"] != ""]
+    of_events = _spread_over_media(observations[observations["mediaID"] == ""], media)
+    seen = pd.concat([own.assign(of_event=False), of_events.assign(of_event=True)], ignore_index=True)
+    is_machines = seen["classificationMethod"] == "machine"
+    preference = 4 * (seen["observationType"] == "unclassified") + 2 * is_machines + seen["of_event"]
+    seen["reason"] = seen["observationType"].map(REASON_BY_TYPE).fillna("").mask(is_machines, MACHINE_LABEL)
+    seen = seen[preference == preference.groupby(seen["mediaID"]).transform("min")]
+    # Two observations of one species, such as a male and a female, are one label.
+    return seen.drop_duplicates(["mediaID", "scientificName", "reason", *BOX_COLUMNS])
+
+
+def _spread_over_media(events: pd.DataFrame, media: pd.DataFrame) -> pd.DataFrame:
+    """Repeat each event's observations for its images: those with its id, or else those taken during it."""
+    events = events.drop(columns="mediaID")
+    if (media["eventID"] != "").any():
+        return events.merge(media.loc[media["eventID"] != "", ["mediaID", "eventID"]], on="eventID")
+    spans = events[["deploymentID", "eventStart", "eventEnd"]].drop_duplicates()
+    spans = spans.assign(start=parse_times(spans["eventStart"]), end=parse_times(spans["eventEnd"])).dropna()
+    taken = media[["mediaID", "deploymentID"]].assign(time=parse_times(media["timestamp"])).dropna()
+    if spans.empty or taken.empty:
+        return events.iloc[:0].assign(mediaID="")
+    matched = pd.merge_asof(
+        taken.sort_values("time"),
+        spans.sort_values(["start", "end"]),
+        left_on="time",
+        right_on="start",
+        by="deploymentID",
+    )
+    during = matched.loc[
+        matched["time"] <= matched["end"], ["mediaID", "deploymentID", "eventStart", "eventEnd"]
+    ]
+    return events.merge(during, on=["deploymentID", "eventStart", "eventEnd"])
+
+
+def _boxes(rows: pd.DataFrame, file: StoragePath) -> list[str]:
+    try:
+        return [
+            box_text(map(float, box)) if all(box) else "" for box in rows[BOX_COLUMNS].itertuples(index=False)
+        ]
+    except ValueError as error:
+        raise BadInput(f"{file}: a box is not four numbers ({error}).") from None
+
+
+def _ranks(labels: pd.Series, folder: StoragePath) -> pd.DataFrame:
+    """Take the ranks that the package lists. A species' genus is the first word of its name."""
+    taxa = ((folder / "datapackage.json").read_json() or {}).get("taxonomic", [])
+    ranks_of = {}
+    for taxon in taxa:
+        name = taxon.get("scientificName", "")
+        genus = (
+            {"genus": name.partition(" ")[0]}
+            if taxon.get("taxonRank") in ("genus", "species", "subspecies")
+            else {}
+        )
+        ranks_of[name] = genus | {rank: taxon[rank] for rank in RANKS if taxon.get(rank)}
+    return pd.DataFrame([ranks_of.get(label, {}) for label in labels], index=labels.index).fillna("")

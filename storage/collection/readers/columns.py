@@ -1,0 +1,132 @@
+"""Choosing the columns of a table: those that the user names, else by their headers and by what they hold."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import pandas as pd
+
+from search_spaces.config.study import Columns, Source
+from search_spaces.errors import BadInput
+from search_spaces.wording import did_you_mean, name_some
+from storage.collection.readers.locating import holds_images, locate_images
+from storage.collection.readers.sheets import header_key
+from storage.collection.readers.table import RANKS, Annotations
+from storage.fs.paths import StoragePath
+from storage.fs.tables import unescape_formulas
+
+USUAL_HEADERS = {
+    "image": "image path file filename filepath imagepath imagefile imagename imagefilename img imgpath photo "
+    "relativepath url imageurl",
+    "label": "label class classname classlabel labelname species speciesname category categoryname taxon "
+    "scientificname commonname",
+    "group": "group photographer site siteid sitename location locationid camera cameraid station observer "
+    "recordist recordedby rightsholder author creator deploymentid",
+    "split": "split subset partition",
+}
+# These need no setting: the first that is present is taken.
+OPTIONAL_HEADERS = {
+    "burst": "burst burstid sequenceid seqid eventid",
+    "time": "datetime timestamp datetimeoriginal datecaptured",
+    "box": "box",
+}
+# These are only pointed out, since taking them would change the split of a study that has run.
+POSSIBLE_GROUP = re.compile(
+    r"(?i)user|sender|owner|uploader|contributor|photographer|patient|site|camera|trap|station"
+)
+MOST_COLUMNS_PROBED = 8
+
+
+def accepted_headers(role: str, columns: Columns) -> set[str]:
+    """Return the keys of the headers that may fill a role."""
+    named = getattr(columns, role)
+    return {header_key(named)} if named else set(USUAL_HEADERS[role].split())
+
+
+def count_usual_headers(cells: Iterable[str], columns: Columns) -> int:
+    """Count the roles that a row of headers can fill."""
+    keys = {header_key(cell) for cell in cells}
+    return sum(bool(keys & accepted_headers(role, columns)) for role in USUAL_HEADERS)
+
+
+def images_root(path: StoragePath, source: Source) -> StoragePath:
+    """Return what the image paths of an annotation file start from."""
+    return StoragePath(source.images_root) if source.images_root else path.parent
+
+
+def take_columns(
+    sheet: pd.DataFrame, path: StoragePath, source: Source, read_as: str, known: Mapping[str, str | None]
+) -> Annotations:
+    """Make the table of annotations. `known` gives the headers that a known form uses, where the user names none."""
+    columns: dict[str, str] = {}
+    for role in USUAL_HEADERS:
+        is_known = role in known and not getattr(source.columns, role)
+        header = known[role] if is_known else _choose_column(role, sheet, path, source)
+        if header:
+            columns[role] = header
+    # By position, since a header that plays no part may well be repeated.
+    header_of = {
+        header_key(header): position for position, header in reversed(list(enumerate(sheet.columns)))
+    }
+    texts = {role: sheet[header] for role, header in columns.items()}
+    taken = {header_key(header) for header in columns.values()}
+    for role, usual in [
+        *OPTIONAL_HEADERS.items(),
+        *zip(RANKS, RANKS, strict=True),
+        ("reason", "longtailreason"),
+    ]:
+        present = [key for key in usual.split() if key in header_of and key not in taken]
+        if present:
+            texts[role] = sheet.iloc[:, header_of[present[0]]]
+    table = pd.DataFrame(
+        {role: unescape_formulas(text.astype(str).str.strip()) for role, text in texts.items()}
+    )
+    table["image"] = locate_images(table["image"], images_root(path, source), path)
+    notes = (
+        () if "group" in columns or source.columns.group else _notes_on_possible_groups(sheet.columns, taken)
+    )
+    return Annotations(table, path.parent, read_as, columns, notes)
+
+
+def _notes_on_possible_groups(headers: Iterable[str], taken: set[str]) -> tuple[str, ...]:
+    possible = [
+        header for header in headers if POSSIBLE_GROUP.search(header) and header_key(header) not in taken
+    ]
+    if not possible:
+        return ()
+    return (
+        f"If {name_some(possible)} says who or what made each image, set collection.columns.group to it.",
+    )
+
+
+def _choose_column(role: str, sheet: pd.DataFrame, path: StoragePath, source: Source) -> str | None:
+    headers = list(sheet.columns)
+    named = getattr(source.columns, role)
+    key = f"collection.columns.{role}"
+    if named == "none" and role != "image":
+        return None
+    found = [header for header in headers if header == named]
+    found = found or [
+        header for header in headers if header_key(header) in accepted_headers(role, source.columns)
+    ]
+    if role == "image" and not named and len(found) != 1:
+        found = _columns_that_hold_images(sheet, found or headers, images_root(path, source)) or found
+    has = f"Its columns are: {', '.join(header[:40] for header in headers if header) or 'none'}."
+    if len(found) > 1:
+        fix = "Rename one." if len(set(found)) == 1 else f"Set {key} to one of them."
+        raise BadInput(f"{path}: the {role} could be column {' or '.join(map(repr, found))}. {fix}")
+    if not found and named:
+        raise BadInput(
+            f"{path} has no column {named!r}, which {key} names.{did_you_mean(named, headers)} {has}"
+        )
+    if not found and role in ("image", "label"):
+        lack = "no labels" if role == "label" else "no column of image paths"
+        raise BadInput(f"{path} has {lack} under a usual header. {has} Name the right one with {key}.")
+    return found[0] if found else None
+
+
+def _columns_that_hold_images(sheet: pd.DataFrame, headers: list[str], root: StoragePath) -> list[str]:
+    """Keep the columns whose values find files. One that mostly repeats itself, as labels do, is not tried."""
+    if len(set(headers)) < len(headers):
+        return []
+    varied = [header for header in headers if 2 * sheet[header].head(1000).nunique() > min(len(sheet), 1000)]
+    return [header for header in varied[:MOST_COLUMNS_PROBED] if holds_images(sheet[header], root)]

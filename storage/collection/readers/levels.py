@@ -1,0 +1,136 @@
+"""Which level of a tree of folders holds the classes, which the parts of a split, and which the camera stations."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from search_spaces.errors import BadInput
+from search_spaces.wording import name_some
+
+PART_NAME = re.compile(
+    r"(?i)(?:seg|images?|data)?[ _-]?(?P<part>train|val|test)(?:ing|id|idation)?"
+    r"(?:[ _-]?(?:set|data|images?|imgs|\d+))?"
+)
+STATION_NAME = re.compile(
+    r"(?i)(?:.*[ _-])?(?:site|station|stn|cam|camera|ct|trap|loc|location|plot)[ _-]?(?:\d\w*|[a-z]\d*)"
+)
+# Folders inside a class that repeat from class to class, and yet are no classes.
+KIND_NAME = re.compile(
+    r"(?i)[\d _.-]+|\d{3}\w{5}|(?:fe)?males?|adults?|juveniles?|day|night|raw|edited|originals?|crop(?:s|ped)|masks?"
+    r"|images?|imgs?|photos?|jpe?g|png|small|medium|large|old|new|[a-z]|(?:batch|part|set|day)[ _-]?\d+"
+)
+
+Path = Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Levels:
+    """Positions in an image's path, counted from 0."""
+
+    label: int
+    part: int | None = None
+    station: int | None = None
+    note: str | None = None
+
+
+def part_named(name: str) -> str | None:
+    """Return `train`, `val` or `test` for a name such as `train_images` or `Validation`."""
+    match = PART_NAME.fullmatch(name)
+    return match["part"].lower() if match else None
+
+
+def folders_at(paths: Sequence[Path], level: int) -> set[str]:
+    """Name the folders at one level."""
+    return {path[level] for path in paths if len(path) > level + 1}
+
+
+def find_levels(paths: Sequence[Path], class_level: int | None, origin: object) -> Levels:
+    """Go down past wrapping folders and parts. `class_level` is the user's, counted from 1."""
+    if class_level:
+        return _given_levels(paths, class_level - 1, origin)
+    level = 0
+    part = None
+    while True:
+        names = folders_at(paths, level)
+        if part is None and _are_parts(names):
+            part = level
+        elif not (len(names) == 1 and folders_at(paths, level + 1)):
+            break
+        level += 1
+    if part is None:
+        _refuse_train_beside_classes(paths, level, origin)
+    if _are_stations(paths, level):
+        note = (
+            f"The folders {name_some(sorted(names), 3)} are taken for camera stations, and those inside them for "
+            f"classes. If they are the classes, set collection.level: {level + 1}."
+        )
+        return Levels(label=level + 1, part=part, station=level, note=note)
+    return Levels(label=level, part=part, note=_note_on_deeper_level(paths, level))
+
+
+def _given_levels(paths: Sequence[Path], level: int, origin: object) -> Levels:
+    if not folders_at(paths, level):
+        raise BadInput(
+            f"collection.level is {level + 1}, but no image of {origin} lies that many folders deep."
+        )
+    part = next((above for above in range(level) if _are_parts(folders_at(paths, above))), None)
+    # A family holds each of its classes alone, where stations share theirs.
+    has_stations = level > 0 and level - 1 != part and _share_repeated(_subfolders(paths, level - 1)) > 0
+    return Levels(label=level, part=part, station=level - 1 if has_stations else None)
+
+
+def _are_parts(names: set[str]) -> bool:
+    parts = {part_named(name) for name in names}
+    return "train" in parts and None not in parts
+
+
+def _refuse_train_beside_classes(paths: Sequence[Path], level: int, origin: object) -> None:
+    others = sorted(name for name in folders_at(paths, level) if not part_named(name))
+    if others and any(len(path) > level + 2 and part_named(path[level]) == "train" for path in paths):
+        raise BadInput(
+            f"{origin} has a train folder beside others ({', '.join(others[:5])}), so it could be a split or a "
+            "class. Name the parts with collection.train, collection.val and collection.test, or set collection.level."
+        )
+
+
+def _subfolders(paths: Sequence[Path], level: int) -> dict[str, set[str]]:
+    subfolders = defaultdict(set)
+    for path in paths:
+        if len(path) > level + 2:
+            subfolders[path[level]].add(path[level + 1])
+    return subfolders
+
+
+def _share_repeated(subfolders: dict[str, set[str]]) -> float:
+    """Return the share of the subfolders whose name also comes under another folder."""
+    uses = Counter(name for names in subfolders.values() for name in names)
+    return sum(count for count in uses.values() if count > 1) / max(1, uses.total())
+
+
+def _are_stations(paths: Sequence[Path], level: int) -> bool:
+    """Say whether this level's folders repeat the same classes: all of them, or some if they are named as stations."""
+    subfolders = _subfolders(paths, level)
+    inner = set().union(*subfolders.values())
+    if len(subfolders) < 2 or len(inner) < 2 or 2 * sum(len(path) > level + 2 for path in paths) < len(paths):
+        return False
+    if all(KIND_NAME.fullmatch(name) or STATION_NAME.fullmatch(name) or part_named(name) for name in inner):
+        return False
+    if all(STATION_NAME.fullmatch(name) for name in subfolders):
+        return True
+    return subfolders.keys() == folders_at(paths, level) and all(
+        names == inner for names in subfolders.values()
+    )
+
+
+def _note_on_deeper_level(paths: Sequence[Path], level: int) -> str | None:
+    subfolders = _subfolders(paths, level)
+    deeper = folders_at(paths, level + 1)
+    lying_deeper = sum(len(path) > level + 2 for path in paths)
+    if lying_deeper < 0.9 * len(paths) or all(len(names) == 1 for names in subfolders.values()):
+        return None
+    return (
+        f"The classes are taken to be {name_some(sorted(folders_at(paths, level)), 3)}, though the images lie in "
+        f"folders inside those, such as {name_some(sorted(deeper), 3)}. If these are the classes, set "
+        f"collection.level: {level + 2}."
+    )

@@ -1,0 +1,14 @@
+"""What every writer is given."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """The likeliest classes of an image, or of a box in it, from the likeliest down."""
+
+    image: str
+    box: str
+    burst: str
+    labels: list[str]
+    probabilities: list[float]
