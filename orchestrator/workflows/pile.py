@@ -58,7 +58,8 @@ def _read_argument(argument: str, options: Source, is_alone: bool) -> pd.DataFra
     """List one argument's samples. Names start from a folder that is alone."""
     path = StoragePath(resolve_path(argument))
     is_folder = path.is_folder()
-    if (path / "datapackage.json").exists() if is_folder else path.ending in FORM_BY_ENDING:
+    is_camtrap_dp = is_folder and all((path / name).exists() for name in ("media.csv", "observations.csv"))
+    if is_camtrap_dp or (not is_folder and path.ending in FORM_BY_ENDING):
         return _read_annotated(path, options)
     if not is_folder:
         return pd.DataFrame({"image": [argument], "url": [path.url]})

@@ -119,6 +119,7 @@ class FlakyHandler(http.server.SimpleHTTPRequestHandler):
 
 def test_a_flaky_server_changes_neither_the_split_nor_the_scores(images, tmp_path, run_here, monkeypatch):
     monkeypatch.setattr("storage.fs.retries.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(http.server.ThreadingHTTPServer, "request_queue_size", 128)
     handler = functools.partial(FlakyHandler, directory=images)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -65,6 +65,13 @@ def test_an_unclear_level_is_named_and_can_be_set(tmp_path):
         read(tmp_path, level=3)
 
 
+def test_stations_without_species_are_no_classes(tmp_path):
+    touch(tmp_path, ["StationA/1.jpg", "StationB/1.jpg", "meta.xml"])
+    with pytest.raises(BadInput, match="look like camera stations"):
+        read(tmp_path)
+    assert labels_and_groups(tmp_path, level=1) == [("StationA", ""), ("StationB", "")]
+
+
 def test_a_label_file_wins_over_folders_that_say_otherwise(tmp_path):
     touch(tmp_path, ["north/1.jpg", "north/2.jpg", "south/1.jpg", "south/2.jpg"])
     write(

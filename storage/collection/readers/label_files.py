@@ -36,7 +36,12 @@ def choose_reading(
         except BadInput as problem:
             problems.append(problem)
     labelled = {file: reading for file, reading in readings.items() if _has_classes(reading)}
-    by_folders = _read_by_folders(folder, source)
+    by_folders = None
+    why_not_folders = f"{folder} has no class folders."
+    try:
+        by_folders = read_folders(folder, source)
+    except BadInput as problem:
+        why_not_folders = str(problem)
 
     if by_folders and _has_classes(by_folders):
         compared = {file: _beside_folders(reading, by_folders, folder) for file, reading in labelled.items()}
@@ -53,14 +58,7 @@ def choose_reading(
     if len(readings) == 1 and not problems:
         return next(iter(readings.values()))
     cause = f" For example: {problems[0]}" if problems else ""
-    raise BadInput(f"{folder} has no class folders, and none of {_names(files, folder)} gives labels.{cause}")
-
-
-def _read_by_folders(folder: StoragePath, source: Source) -> Annotations | None:
-    try:
-        return read_folders(folder, source)
-    except BadInput:
-        return None
+    raise BadInput(f"{why_not_folders} None of {_names(files, folder)} gives labels.{cause}")
 
 
 def _has_classes(annotations: Annotations) -> bool:
@@ -129,7 +127,7 @@ def _notes_on_unread(
     tables = [
         file
         for file in files
-        if file.ending not in ("txt", "zip") or (file in readings and _has_classes(readings[file]))
+        if file.ending not in ("txt", "zip", "json") or (file in readings and _has_classes(readings[file]))
     ]
     if not tables:
         return ()

@@ -66,6 +66,11 @@ def find_levels(paths: Sequence[Path], class_level: int | None, origin: object) 
             f"classes. If they are the classes, set collection.level: {level + 1}."
         )
         return Levels(label=level + 1, part=part, station=level, note=note)
+    if len(names) > 1 and all(STATION_NAME.fullmatch(name) for name in names):
+        raise BadInput(
+            f"The folders of {origin} look like camera stations ({name_some(sorted(names), 3)}), and none names a "
+            f"species. Give a table of labels; or, if they are the classes, set collection.level: {level + 1}."
+        )
     return Levels(label=level, part=part, note=_note_on_deeper_level(paths, level))
 
 

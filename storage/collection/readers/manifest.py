@@ -25,7 +25,7 @@ class Export(NamedTuple):
 
 EXPORTS = [
     Export({"deploymentid", "location", "genus", "species"}, exports.read_wildlife_insights),
-    Export({"imageurl", "scientificname", "qualitygrade"}, exports.read_inaturalist),
+    Export({"imageurl", "scientificname", "userid"}, exports.read_inaturalist),
     Export({"imageurl", "scientificname", "userlogin"}, exports.read_inaturalist),
     Export({"file", "relativepath"}, exports.read_timelapse),
 ]
