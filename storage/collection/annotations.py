@@ -10,7 +10,7 @@ import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from storage.collection.bursts import name_bursts
+from storage.collection.bursts import name_bursts, notes_on_times
 from storage.collection.detections import leave_out_non_animals, with_detected_boxes
 from storage.collection.readers.forms import read_form
 from storage.collection.readers.table import RANKS, Annotations, check_row_limit, join_parts, shared_folder
@@ -49,6 +49,8 @@ def read_annotations(source: Source, needs_labels: bool = True) -> Annotations:
     table["image"] = sample_names(table["image"], table.pop("box"))
 
     notes = (*annotations.notes, *spelling_notes(table), *_notes_on_groups(table, annotations.columns))
+    if has_sites or "camera" in table:
+        notes += notes_on_times(table)
     taxonomy = own_taxonomy(table)
     if source.taxonomy:
         taxonomy, taxonomy_notes = read_taxonomy(StoragePath(source.taxonomy), table["label"].unique())

@@ -24,6 +24,19 @@ def parse_times(texts: pd.Series) -> pd.Series:
     return times.dt.as_unit("s")
 
 
+def notes_on_times(table: pd.DataFrame) -> tuple[str, ...]:
+    """Point out times that give no bursts. A date such as 01/02/2024 could be read in two ways, so it is not read."""
+    if "time" not in table:
+        return ()
+    written = table["time"][(table["time"] != "") & (table["burst"] == "")]
+    unread = written[parse_times(written).isna() & ~written.str.fullmatch(r"\d{4}-\d\d-\d\d")]
+    if unread.empty:
+        return ()
+    return (
+        f"Times such as {unread.iloc[0]!r} are not read, so they give no bursts. Write 2024-05-31 18:30:00.",
+    )
+
+
 def exif_time(file: StoragePath) -> str:
     """Return when a photograph was taken, with its offset from UTC if the camera noted one; or else nothing."""
     with suppress(Exception):  # the file's fault will be named when it is decoded

@@ -120,7 +120,7 @@ def test_each_part_may_have_its_own_label_file(tmp_path):
 @pytest.mark.parametrize(
     ("table", "expected"),
     [
-        ("a.jpg,3\nb.jpg,4\n", [["a.jpg", "3", ""], ["b.jpg", "4", ""]]),
+        ("a.jpg,3,\nb.jpg,4,\n", [["a.jpg", "3", ""], ["b.jpg", "4", ""]]),
         (
             "url,image_url,scientific_name,common_name,user_login\nhttp://x/1,http://x/1.jpg,Strix aluco,Owl,ann\n",
             [["http://x/1.jpg", "Strix aluco", "ann"]],
@@ -229,6 +229,11 @@ def test_a_text_file_of_commas_without_a_header_needs_its_label_named(tmp_path):
 def test_a_column_that_may_be_the_group_is_pointed_out(tmp_path):
     file = write(tmp_path, {"m.csv": "image,label,sender_id\n1,owl,7\n"}) / "m.csv"
     assert "'sender_id'" in read(file).notes[0]
+
+
+def test_times_that_are_not_read_get_a_warning(tmp_path):
+    file = write(tmp_path, {"m.csv": "image,label,site,datetime\n1,owl,a,01/02/2024 10:00\n"}) / "m.csv"
+    assert "give no bursts" in read(file).notes[0]
 
 
 def test_groups_of_one_image_get_a_warning(tmp_path):

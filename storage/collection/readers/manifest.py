@@ -71,7 +71,7 @@ def _read_without_header(sheet: pd.DataFrame, path: StoragePath, source: Source)
         [pd.DataFrame([first_row], columns=numbers), sheet.set_axis(numbers, axis=1)], ignore_index=True
     )
     image = next(number for number, cell in zip(numbers, first_row, strict=True) if is_image_name(cell))
-    others = [number for number in numbers if number != image]
+    others = [number for number in numbers if number != image and (rows[number] != "").any()]
     if len(others) > 1 and not source.columns.label:
         raise BadInput(
             f"{path} has no header, and the label could be column {' or '.join(others)}. "
