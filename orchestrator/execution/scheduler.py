@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from orchestrator.execution.events import (
     WorkChanged,
 )
 from orchestrator.execution.jobs import Job, JobFailure
+from orchestrator.execution.lost_workers import LostAttempts
 from orchestrator.execution.proposals import can_propose, candidates_known_to, propose
 from orchestrator.planning.cells import Trial, trials_of
 from orchestrator.planning.costs import relative_length
@@ -25,10 +25,6 @@ from orchestrator.planning.state import SearchState, StudyState
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StorageError
 from storage.workspace.records import TrialResult
-
-# A trial fails after this many lost attempts in a row that finish no epoch. One that is making progress may lose
-# any number of workers, as happens on spot nodes.
-MOST_ATTEMPTS_WITHOUT_PROGRESS = 4
 
 
 class _Request(NamedTuple):
@@ -63,7 +59,7 @@ class Scheduler:
         self._lock_lost = lock_lost or threading.Event()
         self._submitted: dict[str, Trial] = {}
         self._started: set[str] = set()
-        self._lost_attempts: Counter[tuple[str, int]] = Counter()  # by trial and the epochs that it had then
+        self._lost_attempts = LostAttempts()
         self._forget_failures()
         unfinished = trials_of(cell for cell in state.runnable(only) if not state.result(cell))
         self._queue = {trial.id: trial for trial in sorted(unfinished, key=relative_length, reverse=True)}
@@ -198,21 +194,17 @@ class Scheduler:
         """Judge an attempt by the workspace, whatever the executor says of it."""
         trial = self._submitted.pop(trial_id)
         self._started.discard(trial_id)
-        result = self._state.workspace.trial(trial_id).result()
+        folder = self._state.workspace.trial(trial_id)
+        result = folder.result()
         if result:
             self._finish(trial, result)
         elif failure is None and self.is_out_of_time:
             self._emit(TrialStopped(trial, "paused"))
-        elif failure and failure.retryable and self._may_retry_after_lost_worker(trial):
+        elif failure and failure.retryable and self._lost_attempts.allow_another(folder):
             # It stays wanted, so `next_job` hands it out again, and it resumes from its checkpoint.
             self._emit(TrialStopped(trial, "lost", failure.cause))
         else:
             self._fail(trial, failure.cause if failure else "It ended without a result.")
-
-    def _may_retry_after_lost_worker(self, trial: Trial) -> bool:
-        epochs = len(self._state.workspace.trial(trial.id).history())
-        self._lost_attempts[trial.id, epochs] += 1
-        return self._lost_attempts[trial.id, epochs] < MOST_ATTEMPTS_WITHOUT_PROGRESS
 
     def _finish(self, trial: Trial, result: TrialResult) -> None:
         self._state.results[trial.id] = result

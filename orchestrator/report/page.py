@@ -29,6 +29,7 @@ from orchestrator.report.sections import (
     trust,
 )
 from orchestrator.report.tables import ReportTables
+from search_spaces.config.settings import Dataset
 from storage.fs.paths import StoragePath
 from storage.fs.tables import csv_text
 
@@ -54,9 +55,10 @@ TABLES: list[BlockMaker] = [
 
 
 def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Iterator[Block]]]:
+    questions = [] if _is_about_one_model(results) else [answers.four_answers(results)]
     return {
         "The model": [model.model_to_use(results)],
-        "Four questions": [answers.four_answers(results), curves.undertraining_warning(results)],
+        "Four questions": [*questions, curves.undertraining_warning(results)],
         "Figures": [make(results) for make in FIGURES],
         "Tables": [make(results) for make in TABLES],
         "Experiments": [experiments.experiment_tables(results), experiments.every_cell(tables.results)],
@@ -77,6 +79,12 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
     }
 
 
+def _is_about_one_model(results: StudyResults) -> bool:
+    """Say whether a study only cross-validates on the whole collection, as those of `fit` do."""
+    datasets = {point.settings.dataset for point in results.study.points}
+    return bool(results.collection.split.folds) and datasets == {Dataset()}
+
+
 def write_page(results: StudyResults, tables: ReportTables) -> None:
     """Write the page and its files, and remove the figures and tables that it no longer has."""
     plan = results.plan
@@ -86,8 +94,13 @@ def write_page(results: StudyResults, tables: ReportTables) -> None:
         # A label in a script that the font lacks still shows on the page.
         warnings.filterwarnings("ignore", "Glyph")
         for title, parts in _sections(results, tables).items():
-            if blocks := [files.save(block) for part in parts for block in part]:
-                sections[title] = blocks
+            blocks = (block for part in parts for block in part)
+            if _is_about_one_model(
+                results
+            ):  # its reader has no use for a list of the paper's missing figures
+                blocks = (block for block in blocks if not isinstance(block, MissingBlock))
+            if shown := [files.save(block) for block in blocks]:
+                sections[title] = shown
     files.remove_stale()
     page = render(
         "report.html.j2",

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from search_spaces.config.study import Source
-from storage.collection.annotations import read_annotations
+from search_spaces.errors import BadInput
+from storage.collection.annotations import groups_are_sites, read_annotations
 from storage.collection.bursts import bursts_from_times, exif_time
 from storage.collection.detections import Detections
 from storage.collection.readers.folders import list_images
@@ -49,7 +50,8 @@ def find_pile(
     frames = samples.drop_duplicates("image").assign(box="")
     if not options.detections:
         return Pile(frames, samples, None)
-    detections = Detections(StoragePath(options.detections), frames["image"].tolist(), options.min_confidence)
+    urls = dict(zip(frames["image"], frames["url"], strict=True))
+    detections = Detections(StoragePath(options.detections), urls, options.min_confidence)
     boxes = [list(dict.fromkeys(box for box, _ in detections.animals(image))) for image in frames["image"]]
     return Pile(frames, frames.assign(box=boxes).explode("box").dropna(subset="box"), detections)
 
@@ -71,10 +73,20 @@ def _read_argument(argument: str, options: Source, is_alone: bool) -> pd.DataFra
 
 
 def _read_annotated(path: StoragePath, options: Source) -> pd.DataFrame:
-    columns = replace(options.columns, label="none", group=options.columns.group or "none")
+    columns = replace(options.columns, label="none")
     source = replace(options, path=path.url, columns=columns, detections=None, taxonomy=None)
-    annotations = read_annotations(source, needs_labels=False)
+    try:
+        annotations = read_annotations(source, needs_labels=False)
+    except BadInput:
+        if columns.group:
+            raise
+        # Two columns that could be the group are no reason not to classify. Folders then stand for the cameras.
+        annotations = read_annotations(
+            replace(source, columns=replace(columns, group="none")), needs_labels=False
+        )
     table = annotations.table[annotations.table["image"] != ""].drop_duplicates("image")
+    if "camera" not in table and groups_are_sites(annotations.columns):
+        table = table.assign(camera=table["group"])
     names_and_boxes = [split_sample_name(sample) for sample in table["image"]]
     names = [name for name, _ in names_and_boxes]
     urls = [(annotations.root / name).url for name in names]

@@ -18,6 +18,7 @@ class Columns(Section):
     label: str | None = setting(None, "Header of the labels.")
     group: str | None = setting(None, "Header of the groups, or `none` to use no groups.")
     split: str | None = setting(None, "Header of a given split, or `none`.")
+    burst: str | None = setting(None, "Header of the bursts' ids, or `none`.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from search_spaces.config.study import Split
-from search_spaces.splits.holdout import most_held_out_groups
 from search_spaces.splits.parts import TEST, TRAIN, VAL
+from search_spaces.splits.photographer_rule import most_held_out_groups
 
 MOST_EXCHANGES = 20_000
 

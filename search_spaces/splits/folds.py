@@ -22,9 +22,10 @@ def deal_folds(table: pd.DataFrame, split: Split) -> np.ndarray:
     if split.scope == "collection":
         labels, _ = pd.factorize(table["label"], sort=True)
         folds = _deal_across_classes(groups, labels, tie_breaks, split.folds)[groups]
-        # A group of which nothing can be tested need never be held out.
-        tested_groups = groups[is_tested(table, folds)]
-        return np.where(np.isin(groups, tested_groups), folds, NO_FOLD)
+        # A class that lies in one fold cannot be tested. If it left that fold's model, the fold's test images
+        # would have fewer wrong answers to choose from, and would be flattered.
+        folds_of_class = pd.Series(folds).groupby(labels).transform("nunique").to_numpy()
+        return np.where(folds_of_class > 1, folds, NO_FOLD)
 
     folds = np.full(len(table), NO_FOLD)
     for label, rows in rows_by_class(table):
@@ -70,9 +71,3 @@ def _deal_across_classes(
         images_dealt[fold] += group_sizes[group]
         fold_of_group[group] = fold + 1
     return fold_of_group
-
-
-def is_tested(table: pd.DataFrame, folds: np.ndarray) -> np.ndarray:
-    """Mark the rows that their fold tests. A class that lies in one fold has no model that could know it there."""
-    folds_of_class = pd.Series(folds).groupby(table["label"].to_numpy()).transform("nunique")
-    return (folds != NO_FOLD) & (folds_of_class.to_numpy() > 1)

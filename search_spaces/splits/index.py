@@ -10,7 +10,7 @@ import pandas as pd
 
 from search_spaces.config.study import Split
 from search_spaces.hashing import hash_texts, reseed
-from search_spaces.splits.folds import is_tested
+from search_spaces.splits.folds import NO_FOLD
 from search_spaces.splits.parts import PARTS, TEST, TRAIN, VAL, rows_by_class
 from search_spaces.splits.split import parts_in_fold
 
@@ -39,7 +39,7 @@ class SplitIndex:
         self._digests = np.array(table["digest"].tolist(), dtype="S32")
         self._shuffled_training_rows: dict[tuple[str, int], np.ndarray] = {}
         self._selection_hashes: dict[Selection, bytes] = {}
-        self.is_tested = is_tested(table, table["fold"].to_numpy()) if split.folds else parts == TEST
+        self.is_tested = table["fold"].to_numpy() != NO_FOLD if split.folds else parts == TEST
         self.classes = self._describe_classes()
         self.id = self._hash_table(parts)
 

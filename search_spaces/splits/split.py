@@ -9,8 +9,7 @@ from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
 from search_spaces.hashing import hash_texts, reseed
 from search_spaces.splits.across_classes import hold_out_across_classes
-from search_spaces.splits.folds import NO_FOLD, deal_folds, is_tested
-from search_spaces.splits.holdout import hold_out_groups, round_robin_order
+from search_spaces.splits.folds import NO_FOLD, deal_folds
 from search_spaces.splits.parts import (
     PARTS,
     TEST,
@@ -22,6 +21,7 @@ from search_spaces.splits.parts import (
     part_codes,
     rows_by_class,
 )
+from search_spaces.splits.photographer_rule import hold_out_groups, round_robin_order
 
 
 def split_collection(table: pd.DataFrame, split: Split, earlier: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -88,9 +88,7 @@ def parts_in_fold(table: pd.DataFrame, split: Split, fold: int | None, with_vali
     """Give each row its part for one fold's model, or, without a fold, for the model that trains on all."""
     parts = np.full(len(table), TRAIN, dtype=np.int8)
     if fold is not None:
-        folds = table["fold"].to_numpy()
-        parts[folds == fold] = UNUSED
-        parts[(folds == fold) & is_tested(table, folds)] = TEST
+        parts[table["fold"].to_numpy() == fold] = TEST
     if with_validation:
         is_train = parts == TRAIN
         parts[is_train] = _carve_validation(table[is_train], split)

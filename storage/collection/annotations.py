@@ -44,7 +44,7 @@ def read_annotations(source: Source, needs_labels: bool = True) -> Annotations:
         )
     table["image"], root = _make_relative(table["image"], root, root_is_given=source.images_root is not None)
     has_sites = groups_are_sites(annotations.columns)
-    table = _with_boxes(table, source, has_sites)
+    table = _with_boxes(table, source, root, has_sites)
     table["burst"] = name_bursts(table, has_sites)
     table["image"] = sample_names(table["image"], table.pop("box"))
 
@@ -94,11 +94,11 @@ def _refuse_line_breaks(table: pd.DataFrame, origin: StoragePath, root: StorageP
                 )
 
 
-def _with_boxes(table: pd.DataFrame, source: Source, has_sites: bool) -> pd.DataFrame:
+def _with_boxes(table: pd.DataFrame, source: Source, root: StoragePath, has_sites: bool) -> pd.DataFrame:
     """Settle each row's box. Where a camera trap has boxes, only those of animals are samples."""
     table["box"] = table["box"].where(table["box"].str.fullmatch(BOX) & source.boxes, "")
     if source.detections:
-        table = with_detected_boxes(table, source)
+        table = with_detected_boxes(table, source, root)
     has_box = table["box"] != ""
     if not has_box.any():
         return table

@@ -11,6 +11,7 @@ from storage.fs.paths import StoragePath
 from storage.images import open_image
 
 LONGEST_GAP = pd.Timedelta(seconds=60)
+LONGEST_USUAL_BURST = 50
 # Many tables give only the day, which says nothing of bursts.
 TIME_OF_DAY = r"\d:\d\d"
 
@@ -62,10 +63,14 @@ def name_bursts(table: pd.DataFrame, groups_are_sites: bool) -> pd.Series:
     cameras = table.get("camera", table["group"] if groups_are_sites else empty)
     ids = table.get("burst", empty)
     # Cameras often number their own sequences, so an id that several use counts only within each.
-    bursts = ids
-    if "burst" in table:
+    bursts = empty
+    # A photographer's group already holds their bursts, and an id on many images names a survey or the like.
+    has_photographers = not groups_are_sites and (table["group"] != "").any()
+    if not has_photographers and (ids != "").any():
         is_shared = (cameras.groupby(ids).transform("nunique") > 1) & (ids != "")
-        bursts = ids.mask(is_shared, cameras + " " + ids)
+        named = ids.mask(is_shared, cameras + " " + ids)
+        if named[named != ""].value_counts().median() <= LONGEST_USUAL_BURST:
+            bursts = named
     if "time" in table and (bursts == "").any():
         bursts = bursts.where(bursts != "", bursts_from_times(cameras, table["time"]))
     return pd.Series(

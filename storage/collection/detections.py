@@ -1,6 +1,6 @@
 """Boxes for a collection: MegaDetector's, or those of its own annotations. Longtail runs no detector."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -23,7 +23,9 @@ MOST_FOLDERS_DROPPED = 12
 class Detections:
     """A file in MegaDetector's format, matched to the images of a collection."""
 
-    def __init__(self, file: StoragePath, images: Sequence[str], min_confidence: float) -> None:
+    def __init__(self, file: StoragePath, urls: Mapping[str, str], min_confidence: float) -> None:
+        """`urls` says where each image is, since the file's paths may start further up than the images' names."""
+        images = list(urls)
         if not file.is_file():
             raise BadInput(f"collection.detections: there is no file {file}.")
         self.document = read_json(file)
@@ -36,7 +38,12 @@ class Detections:
             raise BadInput(
                 f"{file} is not MegaDetector's JSON: it needs images, each with its file."
             ) from None
-        self.entries = {image: entries[name] for image, name in _match_paths(images, list(entries)).items()}
+        image_at = {url: image for image, url in urls.items()}
+        by_name = _match_paths(images, list(entries))
+        pairs = by_name or {
+            image_at[url]: name for url, name in _match_paths(list(image_at), list(entries)).items()
+        }
+        self.entries = {image: entries[name] for image, name in pairs.items()}
         if images and not self.entries:
             example = next(iter(entries), "nothing")
             raise BadInput(
@@ -96,11 +103,12 @@ def _match_paths(images: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     return best
 
 
-def with_detected_boxes(table: pd.DataFrame, source: Source) -> pd.DataFrame:
+def with_detected_boxes(table: pd.DataFrame, source: Source, root: StoragePath) -> pd.DataFrame:
     """Give each row that has no box of its own a row for each animal detected, or else its reason."""
     assert source.detections
     images = [image for image in table["image"].unique() if image]
-    detections = Detections(StoragePath(source.detections), images, source.min_confidence)
+    urls = {image: (root / image).url for image in images}
+    detections = Detections(StoragePath(source.detections), urls, source.min_confidence)
     boxes_of = {image: list(dict.fromkeys(box for box, _ in detections.animals(image))) for image in images}
     boxes = [
         [own] if own else boxes_of.get(image) or [""]

@@ -13,7 +13,8 @@ from storage.fs.paths import StorageError, StoragePath
 from storage.images import decode
 
 BOX_MARK = "#xywh="
-BOX = r"(?:[\d.]+,){3}[\d.]+"
+SHARE = r"(?:0(?:\.\d+)?|1(?:\.0+)?)"
+BOX = ",".join([SHARE] * 4)
 SAMPLE_NAME = re.compile(rf"(?s)(?P<file>.*){BOX_MARK}(?P<box>{BOX})")
 
 # Why a frame of a camera trap is left out

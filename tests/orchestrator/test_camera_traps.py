@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 from scipy.special import softmax
 
 import orchestrator
+from orchestrator.workflows.pile import find_pile
 from search_spaces.config.study import Source
 from storage.collection.loading import load_collection
 from storage.collection.samples import read_sample
@@ -153,6 +154,24 @@ def test_detections_give_a_labelled_collection_its_boxes(pile, tmp_path):
         "a person or a vehicle",
         "the detector failed on it",
     ]
+
+
+def test_a_pile_keeps_its_sites_apart_and_finds_one_stations_detections(tmp_path):
+    entries = [
+        {"file": f"{site}/1.jpg", "detections": [{"category": "1", "conf": 1, "bbox": box}]}
+        for site, box in (("A", LEFT), ("B", RIGHT))
+    ]
+    write(
+        tmp_path,
+        {
+            "B/1.jpg": "",
+            "md.json": json.dumps({"images": entries}),
+            "m.csv": "file,site,sequence_id\na,S1,1\nb,S2,1\n",
+        },
+    )
+    one_station = find_pile([str(tmp_path / "B")], Source(detections=str(tmp_path / "md.json")))
+    assert one_station.samples["box"].tolist() == ["0.75,0.25,0.25,0.5"]
+    assert find_pile([str(tmp_path / "m.csv")], Source(), with_bursts=True).samples["burst"].is_unique
 
 
 @pytest.mark.usefixtures("without_mlflow")

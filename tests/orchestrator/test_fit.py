@@ -70,7 +70,9 @@ def test_classes_of_one_image_or_one_group_are_trained_and_named(command, tmp_pa
     assert "Rare classes" in out
     assert "not measured" in (tmp_path / "runs/fit-m/report/index.html").read_text()
     for file in tmp_path.glob("runs/fit-m/trials/*/images.parquet"):
-        assert (pd.read_parquet(file).groupby("group")["split"].nunique() == 1).all()
+        images = pd.read_parquet(file)
+        assert images.query("split == 'train'")["label"].nunique() == 5
+        assert (images.query("label < 'c2'").groupby("group")["split"].nunique() == 1).all()
 
 
 @pytest.mark.parametrize("groups", [["aaa", "aaaa"], ["a", "b"]])

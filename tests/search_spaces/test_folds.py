@@ -39,8 +39,8 @@ def test_each_image_is_tested_once_by_a_model_that_saw_nothing_of_its_group(
     for fold in index.folds:
         parts = index.in_fold(fold, with_validation).table["split"]
         times_tested += parts == "test"
-        assert not set(keys[parts == "test"]) & set(keys[parts.isin(["train", "val"])])
-        assert set(table["label"][parts == "test"]) <= set(table["label"][parts == "train"])
+        assert not set(keys[parts == "test"]) & set(keys[parts.isin(["train", "val"]) & index.is_tested])
+        assert set(table["label"]) == set(table["label"][parts == "train"])
     assert (times_tested == index.is_tested).all()
     assert (index.in_fold(None, with_validation=False).table["split"] == "train").all()
 

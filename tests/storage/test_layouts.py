@@ -48,8 +48,13 @@ def labels_and_groups(path, **source):
         ),
         (["CT01/owl/1.jpg", "CT02/jay/1.jpg"], [("jay", "CT02"), ("owl", "CT01")]),
         (
-            ["ridge/owl/1.jpg", "ridge/jay/1.jpg", "marsh/owl/1.jpg", "marsh/jay/1.jpg"],
-            [("jay", "marsh"), ("jay", "ridge"), ("owl", "marsh"), ("owl", "ridge")],
+            ["oak/leaf/1.jpg", "oak/bark/1.jpg", "ash/leaf/1.jpg", "ash/bark/1.jpg"],
+            [("ash", ""), ("oak", "")],
+        ),
+        (["cams/1.jpg", "traps/1.jpg"], [("cams", ""), ("traps", "")]),
+        (
+            [f"{place}/{bird}/1.jpg" for bird in ("jay", "owl", "tit") for place in ("marsh", "ridge")],
+            [(bird, place) for bird in ("jay", "owl", "tit") for place in ("marsh", "ridge")],
         ),
     ],
 )
@@ -87,6 +92,21 @@ def test_a_label_file_that_agrees_with_the_folders_is_only_named(tmp_path):
     write(tmp_path, {"m.csv": "file,species,site\nowl/1.jpg,Strix,a\njay/1.jpg,Garrulus,b\n"})
     assert labels_and_groups(tmp_path) == [("jay", ""), ("owl", "")]
     assert "m.csv" in read(tmp_path).notes[0]
+
+
+def test_images_that_were_moved_between_class_folders_keep_their_new_class(tmp_path):
+    touch(tmp_path, ["owl/1.jpg", "owl/2.jpg", "jay/3.jpg"])
+    write(tmp_path, {"old.csv": "file,species\nowl/1.jpg,owl\nowl/2.jpg,jay\njay/3.jpg,jay\n"})
+    assert [row[1] for row in rows(tmp_path)] == ["jay", "owl", "owl"]
+
+
+@pytest.mark.parametrize(
+    ("header", "value"), [("box", '"10,10,20,20"'), ("event_id", "spring"), ("thumb.jpg", "x")]
+)
+def test_a_column_that_only_sounds_special_changes_nothing(tmp_path, header, value):
+    lines = [f"image,label,{header}", *(f"{number}.jpg,owl,{value}" for number in range(60))]
+    table = read(write(tmp_path, {"m.csv": "\n".join(lines)}) / "m.csv").table
+    assert table[["image", "burst"]].to_numpy().tolist() == [[f"{number}.jpg", ""] for number in range(60)]
 
 
 def test_a_competitions_ids_find_their_files_in_the_right_part(tmp_path):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from search_spaces.config.settings import Probe
 from search_spaces.config.study import Split
-from search_spaces.splits.folds import NO_FOLD, deal_folds, is_tested
+from search_spaces.splits.folds import NO_FOLD, deal_folds
 from storage.workspace.records import HistoryRow
 from trainables.backbones.classifier import LinearClassifier
 from trainables.backbones.network import to_unit_length
@@ -86,7 +86,7 @@ def choose_classifier(
     # By digest, since paths are no part of a trial's id.
     sample = images.iloc[rows].assign(image=lambda table: table["digest"])
     folds = deal_folds(sample, Split(folds=INNER_FOLDS, scope="collection", seed=seed))
-    folds[~is_tested(sample, folds)] = NO_FOLD
+
     if not folds.any():
         return Choice(usual)
 

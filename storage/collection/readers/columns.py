@@ -77,6 +77,9 @@ def take_columns(
         present = [key for key in usual.split() if key in header_of and key not in taken]
         if present:
             texts[role] = sheet.iloc[:, header_of[present[0]]]
+    if source.columns.burst:
+        header = _choose_column("burst", sheet, path, source)
+        texts["burst"] = sheet[header] if header else pd.Series("", sheet.index)
     table = pd.DataFrame(
         {role: unescape_formulas(text.astype(str).str.strip()) for role, text in texts.items()}
     )

@@ -81,7 +81,9 @@ def _beside_folders(reading: Annotations, by_folders: Annotations, folder: Stora
 
 def _disagree(both: pd.DataFrame) -> bool:
     """Say whether two labellings group the images differently, whatever they call the classes."""
-    if both.empty:
+    folder_names = set(both["by_folder"].str.casefold())
+    # Folders that bear the file's own labels are classes, and moving an image between them is how it is relabelled.
+    if 2 * len(folder_names & set(both["label"].str.casefold())) >= len(folder_names):
         return False
     counts = both.groupby(["label", "by_folder"]).size()
     agreeing = min(counts.groupby(level=level).max().sum() for level in ("label", "by_folder"))

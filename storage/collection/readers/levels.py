@@ -13,7 +13,8 @@ PART_NAME = re.compile(
     r"(?:[ _-]?(?:set|data|images?|imgs|\d+))?"
 )
 STATION_NAME = re.compile(
-    r"(?i)(?:.*[ _-])?(?:site|station|stn|cam|camera|ct|trap|loc|location|plot)[ _-]?(?:\d\w*|[a-z]\d*)"
+    r"(?i)(?:.*[ _-])?(?:site|station|stn|cam|camera|ct|trap|loc|location|plot)"
+    r"(?:[ _-]?\d\w*|[ _-][a-z]\d*|(?-i:[A-Z])\d*)"
 )
 # Folders inside a class that repeat from class to class, and yet are no classes.
 KIND_NAME = re.compile(
@@ -123,8 +124,11 @@ def _are_stations(paths: Sequence[Path], level: int) -> bool:
         return False
     if all(STATION_NAME.fullmatch(name) for name in subfolders):
         return True
-    return subfolders.keys() == folders_at(paths, level) and all(
-        names == inner for names in subfolders.values()
+    # Two subfolders in each are more often two views or two sources of a class.
+    return (
+        len(inner) > 2
+        and subfolders.keys() == folders_at(paths, level)
+        and all(names == inner for names in subfolders.values())
     )
 
 

@@ -1,6 +1,7 @@
 """Finding the files that a table names, when it leaves out their folder or their ending."""
 
 import posixpath
+import re
 from contextlib import suppress
 
 import pandas as pd
@@ -75,8 +76,10 @@ def locate_images(values: pd.Series, root: StoragePath, table_file: StoragePath)
     """Complete a table's image paths. Those that find no file anywhere stay as they are."""
     folders = folders_that_hold(values, root)
     if len(folders) > 1:  # as when train/ and test/ both count their images from 1
-        part = part_named(table_file.name.partition(".")[0]) or "train"
-        folders = [name for name in folders if part in map(part_named, name.split("/"))] or folders
+        parts = set(filter(None, map(part_named, re.split(r"[\W_]", table_file.name))))
+        folders = [
+            name for name in folders if parts.intersection(map(part_named, name.split("/")))
+        ] or folders
     if len(folders) > 1:
         raise BadInput(
             f"The images of {table_file} could be those in {' or '.join(folders[:4])}. "

@@ -8,7 +8,12 @@ import pandas as pd
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from storage.collection.readers import exports, macaulay
-from storage.collection.readers.columns import accepted_headers, count_usual_headers, take_columns
+from storage.collection.readers.columns import (
+    USUAL_HEADERS,
+    accepted_headers,
+    count_usual_headers,
+    take_columns,
+)
 from storage.collection.readers.embedded import has_embedded_images, unpack_images
 from storage.collection.readers.folders import is_image_name
 from storage.collection.readers.sheets import header_key, read_sheet
@@ -50,7 +55,7 @@ def read_manifest(path: StoragePath, source: Source) -> Annotations:
     for export in EXPORTS:
         if export.headers <= keys and not source.form:
             return export.read(sheet, path, source)
-    if _lacks_header(sheet):
+    if _lacks_header(sheet) and not keys & set(USUAL_HEADERS["image"].split()):
         return _read_without_header(sheet, path, source)
     if not (source.columns.label or keys & accepted_headers("label", source.columns)) and _one_hot_headers(
         sheet
