@@ -2,10 +2,14 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
 import torch
+import transformers
+from huggingface_hub import errors
+from PIL import Image
 from timm.data import ImageNetInfo
 
 from search_spaces.config.settings import Model
@@ -113,6 +117,27 @@ def test_a_repositorys_code_never_runs(backbones, tmp_path, model_type, message)
 def test_a_name_that_leads_nowhere_is_explained(name, message):
     with pytest.raises(BadInput, match=message):
         opened(name)
+
+
+def test_a_mirrors_plain_404_means_that_the_file_is_absent(backbones, monkeypatch):
+    def download(repository, name, revision):
+        if (backbones / "dinov2" / name).exists():
+            return str(backbones / "dinov2" / name)
+        not_found = OSError("Not Found")
+        not_found.response = SimpleNamespace(status_code=404)
+        raise errors.LocalEntryNotFoundError(name) from not_found
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert opened("someone/model").spec.library == "transformers"
+
+
+def test_what_a_vits_file_leaves_out_is_as_in_its_processor(backbones, tmp_path):
+    folder = shutil.copytree(backbones / "vit", tmp_path / "vit")
+    (folder / "preprocessor_config.json").write_text('{"size": 32}')
+    processor = transformers.ViTImageProcessor.from_pretrained(folder)
+    spec = opened(folder).spec
+    assert spec.mean == tuple(processor.image_mean)
+    assert Image.Resampling[spec.interpolation.upper()] == processor.resample
 
 
 def test_imagenets_classes_are_timms():

@@ -35,7 +35,9 @@ class ModelSource(ABC):
             config = self.read_json(name)
             if isinstance(config, dict):
                 return name, config
-        raise BadInput(f"model.name: {self} has no {' or '.join(CONFIG_NAMES)}, so it is not a model.")
+        raise BadInput(
+            f"model.name: {self} has no {' or '.join(CONFIG_NAMES)}, so it is no model. Check the name."
+        )
 
     def _config_names(self) -> list[str]:
         return list(CONFIG_NAMES)
@@ -122,10 +124,15 @@ class HubRepository(ModelSource):
 
         try:
             return hf_hub_download(self.id, name, revision=self.revision)
-        except errors.LocalEntryNotFoundError:
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror answers with a plain status, which the client does not tell from a failure to connect.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status == 404:
+                return None
+            answer = f"answers with status {status}" if status else "cannot be reached"
             raise Unreachable(
-                f"model.name: {self.id} is no folder, its {name} is not in this machine's cache, and "
-                "huggingface.co cannot be reached. Connect to the internet, or give the model's folder."
+                f"model.name: {self.id} is no folder, it is not in this machine's cache, and huggingface.co "
+                f"{answer}. Check the name and the connection, or give the model's folder."
             ) from None
         except errors.EntryNotFoundError:
             return None

@@ -35,12 +35,15 @@ USUAL_PREPROCESSING: dict[str, Any] = {
     "image_std": (0.229, 0.224, 0.225),
     "resample": 3,
 }
+# The first ViTs' files leave out what their processor has by default, and it differs from the later ones'.
+VIT_PREPROCESSING = {"image_mean": (0.5, 0.5, 0.5), "image_std": (0.5, 0.5, 0.5), "resample": 2}
 USUAL_SIZE = 224
 
 
 def describe(model: Model, source: ModelSource, config: dict[str, Any]) -> BackboneSpec:
     """Fill in what the settings leave to the model's configuration and its preprocessor's."""
-    preprocessor = USUAL_PREPROCESSING | (source.read_json("preprocessor_config.json") or {})
+    usual = USUAL_PREPROCESSING | (VIT_PREPROCESSING if config["model_type"] == "vit" else {})
+    preprocessor = usual | (source.read_json("preprocessor_config.json") or {})
     if preprocessor.get("do_flip_channel_order"):
         raise BadInput(
             f"model.name: {source} takes its colours in BGR order, which Longtail does not support."
