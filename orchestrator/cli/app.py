@@ -1,21 +1,22 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and mistakes come at once."""
 
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
+from orchestrator.cli import model_commands
 from orchestrator.cli.options import (
     AnnotationsOnlyFlag,
     CollectionArgument,
     CollectionOverrides,
     JsonFlag,
-    ModelArgument,
     StudyArgument,
     StudyOverrides,
     VerboseFlag,
     WorkspaceOption,
+    load_named_study,
 )
 
 app = typer.Typer(
@@ -28,19 +29,8 @@ app = typer.Typer(
 )
 
 Template = StrEnum("Template", {"tails": "tails", "large_batch": "large-batch"})
-Format = StrEnum("Format", {"csv": "csv", "megadetector": "megadetector", "camtrap_dp": "camtrap-dp"})
 Preset = StrEnum("Preset", ["cpu"])
 Device = StrEnum("Device", ["auto", "gpu", "cpu"])
-
-if TYPE_CHECKING:
-    from search_spaces.config.study import Study
-
-
-def _load_study(path: str, workspace: str | None, overrides: list[str] | None) -> "Study":
-    """Check the study file, before a command imports anything slow."""
-    from orchestrator.planning.loading import load_study
-
-    return load_study(path, workspace, overrides)
 
 
 def _show_version(asked: bool) -> None:
@@ -59,6 +49,9 @@ def _options(
     pass
 
 
+app.command()(model_commands.fit)
+
+
 @app.command()
 def demo(
     workspace: Annotated[str, Option(metavar="URL", help="Where it all goes.")] = "runs/demo",
@@ -68,42 +61,6 @@ def demo(
     from orchestrator.cli.demo import write_demo
 
     run(write_demo(workspace), workspace)
-
-
-@app.command()
-def fit(
-    collection: CollectionArgument,
-    output: Annotated[str, Option("--output", "-o", metavar="MODEL", help="The model folder to write.")],
-    model: Annotated[
-        str | None, Option(metavar="NAME", help="The backbone; by default a DINOv2 that suits this machine.")
-    ] = None,
-    minutes: Annotated[
-        float | None, Option(min=0, help="Also try an adapter, if it can finish in this time.")
-    ] = None,
-    workspace: Annotated[
-        str | None, Option(metavar="URL", help="Where the study goes.  [default: runs/fit-COLLECTION]")
-    ] = None,
-    overrides: StudyOverrides = None,
-    address: Annotated[str | None, Option(metavar="RAY", help="Compute on this Ray cluster.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace files that fit did not write.")] = False,
-    as_json: JsonFlag = False,
-    verbose: VerboseFlag = False,
-) -> None:
-    """Make the best model of a collection, and measure it."""
-    from orchestrator.cli.fit import show_fit
-    from orchestrator.workflows.fit import fit_model
-
-    fitted = fit_model(
-        collection,
-        output,
-        model=model,
-        minutes=minutes,
-        workspace=workspace,
-        overrides=overrides,
-        address=address,
-        force=force,
-    )
-    show_fit(fitted, as_json)
 
 
 @app.command()
@@ -194,7 +151,7 @@ def plan(
     verbose: VerboseFlag = False,
 ) -> None:
     """List a study's cells, what is done and what it will cost."""
-    loaded = _load_study(study, workspace, overrides)
+    loaded = load_named_study(study, workspace, overrides)
     from orchestrator.cli.plan import show_plan
 
     show_plan(loaded, annotations_only, as_json)
@@ -227,7 +184,7 @@ def run(
     verbose: VerboseFlag = False,
 ) -> None:
     """Run what is missing, then write the report."""
-    loaded = _load_study(study, workspace, overrides)
+    loaded = load_named_study(study, workspace, overrides)
     from orchestrator.cli.outcome import show_outcome
     from orchestrator.execution.capacity import ResourceLimits
     from orchestrator.execution.runner import RunOptions
@@ -255,7 +212,7 @@ def status(
     """Show progress, also while a run goes on."""
     from orchestrator.cli.status import show_status
 
-    show_status(_load_study(study, workspace, overrides), as_json)
+    show_status(load_named_study(study, workspace, overrides), as_json)
 
 
 @app.command()
@@ -266,7 +223,7 @@ def report(
     verbose: VerboseFlag = False,
 ) -> None:
     """Rebuild the report from whatever has finished."""
-    loaded = _load_study(study, workspace, overrides)
+    loaded = load_named_study(study, workspace, overrides)
     from orchestrator.cli.outcome import show_outcome
     from orchestrator.workflows.report import report_study
 
@@ -282,80 +239,12 @@ def ui(
     verbose: VerboseFlag = False,
 ) -> None:
     """Serve the MLflow UI for a study."""
-    loaded = _load_study(study, workspace, overrides)
+    loaded = load_named_study(study, workspace, overrides)
     from orchestrator.cli.ui import serve_ui
 
     serve_ui(loaded, port)
 
 
-@app.command()
-def evaluate(
-    model: ModelArgument,
-    collection: CollectionArgument,
-    resize: Annotated[int | None, Option(min=8, help="Resize the shorter side to this.")] = None,
-    crop: Annotated[int | None, Option(min=8, help="Then take a centre crop of this side.")] = None,
-    part: Annotated[
-        str | None, Option(metavar="train|val|test|all", help="By default test, else val, else all.")
-    ] = None,
-    overrides: CollectionOverrides = None,
-    as_json: JsonFlag = False,
-    verbose: VerboseFlag = False,
-) -> None:
-    """Measure a model's top-1 and top-5 error."""
-    from orchestrator.planning.loading import load_options
-
-    source = load_options(collection, overrides).collection
-    from orchestrator.cli.evaluate import show_evaluation
-    from orchestrator.workflows.evaluate import evaluate_model
-
-    show_evaluation(evaluate_model(model, source, resize, crop, part), as_json)
-
-
-@app.command()
-def export(
-    study: StudyArgument,
-    trial: Annotated[
-        str, Argument(metavar="TRIAL", help="A trial's id, or an experiment: its best cell on validation.")
-    ],
-    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
-    remedy: Annotated[
-        str | None, Option(metavar="R", help="Fold in this remedy; by default the cell's own.")
-    ] = None,
-    register: Annotated[
-        str | None, Option(metavar="NAME", help="Also put it in MLflow's model registry.")
-    ] = None,
-    onnx: Annotated[bool, Option("--onnx", help="Add the model as ONNX. Needs the onnx extra.")] = False,
-    workspace: WorkspaceOption = None,
-    overrides: StudyOverrides = None,
-    verbose: VerboseFlag = False,
-) -> None:
-    """Write a model folder that stands alone."""
-    loaded = _load_study(study, workspace, overrides)
-    from orchestrator.cli.export import export_and_show
-
-    export_and_show(loaded, trial, output, remedy, register, onnx)
-
-
-@app.command()
-def predict(
-    model: ModelArgument,
-    images: Annotated[
-        list[str], Argument(metavar="IMAGE_OR_FOLDER...", help="Images, folders or annotation files.")
-    ],
-    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="The file to write.")] = None,
-    output_format: Annotated[Format, Option("--format", help="What to write.")] = Format.csv,
-    detections: Annotated[
-        str | None, Option(metavar="FILE", help="MegaDetector's JSON: classify each animal's box.")
-    ] = None,
-    bursts: Annotated[bool, Option("--bursts", help="Give one answer for all of a burst.")] = False,
-    overrides: CollectionOverrides = None,
-    top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 3,
-    verbose: VerboseFlag = False,
-) -> None:
-    """Classify images, with probabilities."""
-    from orchestrator.workflows.predict import predict_options, write_predictions
-
-    options = predict_options(overrides, detections)
-    write_predictions(
-        model, images, output, top, options=options, output_format=output_format, by_burst=bursts
-    )
+app.command()(model_commands.evaluate)
+app.command()(model_commands.export)
+app.command()(model_commands.predict)

@@ -1,9 +1,19 @@
 """The arguments and options that several commands share."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from search_spaces.config.study import Study
+
+
+def load_named_study(path: str, workspace: str | None, overrides: list[str] | None) -> "Study":
+    """Check the study file, before a command imports anything slow."""
+    from orchestrator.planning.loading import load_study
+
+    return load_study(path, workspace, overrides)
 
 
 def _set_up_logging(context: typer.Context, verbose: bool) -> None:

@@ -19,7 +19,7 @@ from tests.support import TINY, write_images
 from trainables.backbones.classifier import LinearClassifier, state_with_classifier
 from trainables.backbones.imagenet import match_labels
 from trainables.backbones.libraries import describe_backbone, open_backbone
-from trainables.backbones.timm_files import pretrained_classes
+from trainables.backbones.timm_files import pretrained_classes, save_network
 
 SKEWED = {"shape": "head_tail", "classes": 4, "head_classes": 2, "head_images": 9, "tail_images": 2}
 
@@ -114,8 +114,9 @@ def test_top_1_and_top_5_errors_count_the_rank_of_the_true_class(command, images
     backbone = open_backbone(describe_backbone(TINY, for_training=False))
     network = backbone.build(6, seed=0, cache=StoragePath(str(tmp_path)))
     fixed = LinearClassifier(torch.zeros_like(LinearClassifier.of(network).weight), -torch.arange(6.0))
-    backbone.save(
+    save_network(
         StoragePath(f"{tmp_path}/model"),
+        backbone.spec,
         state_with_classifier(network, fixed),
         [f"c{n}" for n in range(6)],
         {},

@@ -73,6 +73,15 @@ def test_an_adapter_on_two_workers_and_a_probe_give_what_this_process_does(
         )
 
 
+@pytest.mark.usefixtures("without_page")
+def test_fit_computes_on_the_cluster_that_it_is_given(images, nodes, tmp_path):
+    overrides = {"model.weights": "random", "model.image_size": 32, "split.folds": 2}
+    options = {"model": "test_resnet", "workspace": tmp_path / "w", "overrides": overrides}
+    fitted = orchestrator.fit(images, tmp_path / "model", address=nodes.address, **options)
+    assert fitted.class_accuracy > 50
+    assert "3 trials to run on 2 CPUs" in (tmp_path / "w/logs/longtail.log").read_text()
+
+
 @pytest.mark.usefixtures("without_mlflow", "without_page")
 def test_max_hours_stops_at_a_checkpoint_and_exits_3(study, command, tmp_path):
     file = study(ENDLESS, dataset=UNIFORM)
