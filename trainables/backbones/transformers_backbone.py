@@ -36,7 +36,11 @@ USUAL_PREPROCESSING: dict[str, Any] = {
     "resample": 3,
 }
 # The first ViTs' files leave out what their processor has by default, and it differs from the later ones'.
-VIT_PREPROCESSING = {"image_mean": (0.5, 0.5, 0.5), "image_std": (0.5, 0.5, 0.5), "resample": 2}
+VIT_PREPROCESSING: dict[str, Any] = {
+    "image_mean": (0.5, 0.5, 0.5),
+    "image_std": (0.5, 0.5, 0.5),
+    "resample": 2,
+}
 USUAL_SIZE = 224
 
 
