@@ -54,34 +54,6 @@ def test_ray_and_this_process_give_the_same_files_and_the_same_failures(
     assert trial_files(tmp_path / "ray") == trial_files(tmp_path / "here")
 
 
-@pytest.mark.usefixtures("one_thread")
-def test_an_adapter_on_two_workers_and_a_probe_give_what_this_process_does(
-    study, run_here, backbones, tmp_path
-):
-    experiments = {
-        "adapter": {"method": "adapter", "training": {"workers": 2, "max_epochs": 2}},
-        "probe": {"method": "probe"},
-    }
-    file = study(experiments, dataset=UNIFORM, model={"name": str(backbones / "timm_vit")})
-    trial_ids = orchestrator.run(orchestrator.load_study(file, tmp_path / "ray")).results["trial"]
-    run_here(orchestrator.load_study(file, tmp_path / "here"))
-    under_ray, here = (Workspace.open(str(tmp_path / name)) for name in ("ray", "here"))
-    assert [under_ray.trial(trial_id).result().hardware.workers for trial_id in trial_ids] == [2, 1]
-    for trial_id in trial_ids:
-        assert np.allclose(
-            under_ray.trial(trial_id).scores()["test"], here.trial(trial_id).scores()["test"], atol=1e-3
-        )
-
-
-@pytest.mark.usefixtures("without_page")
-def test_fit_computes_on_the_cluster_that_it_is_given(images, nodes, tmp_path):
-    overrides = {"model.weights": "random", "model.image_size": 32, "split.folds": 2}
-    options = {"model": "test_resnet", "workspace": tmp_path / "w", "overrides": overrides}
-    fitted = orchestrator.fit(images, tmp_path / "model", address=nodes.address, **options)
-    assert fitted.class_accuracy > 50
-    assert "3 trials to run on 2 CPUs" in (tmp_path / "w/logs/longtail.log").read_text()
-
-
 @pytest.mark.usefixtures("without_mlflow", "without_page")
 def test_max_hours_stops_at_a_checkpoint_and_exits_3(study, command, tmp_path):
     file = study(ENDLESS, dataset=UNIFORM)
@@ -120,6 +92,34 @@ def test_what_the_cluster_cannot_do_is_refused_before_any_trial(study, command, 
         assert status == 2
         assert "cannot see the workspace" in err
     assert not list(tmp_path.glob("**/trials"))
+
+
+@pytest.mark.usefixtures("one_thread")
+def test_an_adapter_on_two_workers_and_a_probe_give_what_this_process_does(
+    study, run_here, backbones, tmp_path
+):
+    experiments = {
+        "adapter": {"method": "adapter", "training": {"workers": 2, "max_epochs": 2}},
+        "probe": {"method": "probe"},
+    }
+    file = study(experiments, dataset=UNIFORM, model={"name": str(backbones / "timm_vit")})
+    trial_ids = orchestrator.run(orchestrator.load_study(file, tmp_path / "ray")).results["trial"]
+    run_here(orchestrator.load_study(file, tmp_path / "here"))
+    under_ray, here = (Workspace.open(str(tmp_path / name)) for name in ("ray", "here"))
+    assert [under_ray.trial(trial_id).result().hardware.workers for trial_id in trial_ids] == [2, 1]
+    for trial_id in trial_ids:
+        assert np.allclose(
+            under_ray.trial(trial_id).scores()["test"], here.trial(trial_id).scores()["test"], atol=1e-3
+        )
+
+
+@pytest.mark.usefixtures("without_page")
+def test_fit_computes_on_the_cluster_that_it_is_given(images, nodes, tmp_path):
+    overrides = {"model.weights": "random", "model.image_size": 32, "split.folds": 2}
+    options = {"model": "test_resnet", "workspace": tmp_path / "w", "overrides": overrides}
+    fitted = orchestrator.fit(images, tmp_path / "model", address=nodes.address, **options)
+    assert fitted.class_accuracy > 50
+    assert "3 trials to run on 2 CPUs" in (tmp_path / "w/logs/longtail.log").read_text()
 
 
 class TestTheDocumentedJob:

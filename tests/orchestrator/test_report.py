@@ -186,7 +186,9 @@ def test_time_is_estimated_once_there_are_timings(listed):
 def estimate(groups, right, seeds=(0,)):
     table = table_of({"a": groups}).assign(split="test")
     correct_by_seed = dict(zip(seeds, right, strict=True))
-    return Bootstrap(table).accuracy(np.arange(len(table)), correct_by_seed, np.ones(len(table)))
+    return Bootstrap(table, (table["split"] == "test").to_numpy()).accuracy(
+        np.arange(len(table)), correct_by_seed, np.ones(len(table))
+    )
 
 
 def test_intervals_are_by_group_and_seed_and_differences_are_paired():
