@@ -63,10 +63,7 @@ def test_records_are_written_as_format_1_wrote_them(tmp_path, pattern, kind, omi
     assert files
     for file in files:
         write_record(copy, read_record(StoragePath(str(file)), kind), omit_none)
-        written = copy.read_json()
-        for cell in written.get("cells", []):
-            assert cell.pop("folds") == []  # the one key that format 1 did not have at first
-        assert written == json.loads(file.read_text())
+        assert copy.read_json() == json.loads(file.read_text())
 
 
 def test_a_format_1_model_predicts_as_it_did_and_as_a_new_export_does(old):
