@@ -1,7 +1,8 @@
 PYTHON ?= python3
+CLUSTER ?= cluster.yaml
 BIN := .venv/bin
 
-.PHONY: install demo test lint wheel-check faults bench gpu docs dist cluster-up
+.PHONY: install demo test lint wheel-check faults bench gpu docs dist cluster-up cluster-check
 
 install: .venv/.installed
 
@@ -35,7 +36,7 @@ bench: install
 # Needs only $(PYTHON) with the training libraries and pytest and hypothesis: no Ray, and no download.
 gpu:
 	$(PYTHON) -m pytest tests/trainables/test_cuda.py
-	$(PYTHON) -m benchmarks gpu gpu-svm
+	$(PYTHON) -m benchmarks gpu gpu-frozen gpu-svm
 
 docs: install
 	$(BIN)/python -m docs.generate
@@ -46,4 +47,8 @@ dist: install
 	cp constraints.txt dist/
 
 cluster-up: dist
-	$(BIN)/ray up cluster.yaml
+	$(BIN)/ray up $(CLUSTER) $(ARGS)
+
+# Launches real clusters on test hosts inside this machine. It says what it needs if that is missing.
+cluster-check: install
+	$(BIN)/python -m tests.cluster $(ARGS)

@@ -3,7 +3,7 @@
 # The two places to edit are marked EDIT.
 
 cluster_name: longtail
-max_workers: 4  # EDIT: the most GPU machines at once
+max_workers: 16  # EDIT: the most GPU machines at once. `longtail run --max-gpus` limits each run
 idle_timeout_minutes: 3
 
 provider:
@@ -22,9 +22,6 @@ docker:
   container_name: longtail
   run_options:
     - --ulimit nofile=65536:65536
-    - --env MLFLOW_TRACKING_URI=http://127.0.0.1:5000
-    - --env MLFLOW_DISABLE_TELEMETRY=true
-    - --env RAY_USAGE_STATS_ENABLED=0
 
 head_node_type: head
 available_node_types:
@@ -39,7 +36,7 @@ available_node_types:
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3}
-  one_gpu:
+  one_gpu:  # each trial with one or two workers gets these
     min_workers: 0
     resources: {CPU: 8, GPU: 1}
     node_config: &worker
@@ -49,29 +46,37 @@ available_node_types:
       IamInstanceProfile: {Name: longtail-worker}  # may use the bucket
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
-          Ebs: {VolumeSize: 500, VolumeType: gp3}  # holds this node's copy of the image packs
-  four_gpus:
+          Ebs: {VolumeSize: 500, VolumeType: gp3}  # holds this node's copy of the resized images
+  four_gpus:  # a trial with more workers asks for these first
     min_workers: 0
+    max_workers: 4
     resources: {CPU: 48, GPU: 4}
     node_config:
       <<: *worker
       InstanceType: g5.12xlarge
 
+# From here on, cluster.yaml and cluster-lab.yaml have the same commands.
 # The code reaches every node as a wheel that `make cluster-up` builds.
 file_mounts:
   /tmp/longtail: ./dist
 
 setup_commands:
-  - pip install --constraint /tmp/longtail/constraints.txt "$(ls /tmp/longtail/longtail_sweep-*.whl)[s3]"
+  - pip install --constraint /tmp/longtail/constraints.txt "$(ls -t /tmp/longtail/*.whl | head -n 1)[s3]"
+  # pip keeps what it has if the version is the same, even though the code has changed.
+  - pip install --force-reinstall --no-deps "$(ls -t /tmp/longtail/*.whl | head -n 1)"
 
 head_start_ray_commands:
   - >-
     curl --silent --fail http://127.0.0.1:5000/health ||
     (mkdir -p ~/mlflow && cd ~/mlflow &&
-    (nohup mlflow server --host 127.0.0.1 --port 5000 --workers 1 --backend-store-uri sqlite:///mlflow.db
-    --artifacts-destination artifacts > server.log 2>&1 < /dev/null &))
+    MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI= MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false
+    setsid --fork mlflow server --host 127.0.0.1 --port 5000 --workers 1 --backend-store-uri sqlite:///mlflow.db
+    --artifacts-destination artifacts > server.log 2>&1 < /dev/null)
   - ray stop
-  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  - >-
+    MLFLOW_TRACKING_URI=http://127.0.0.1:5000
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop

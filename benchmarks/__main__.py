@@ -17,6 +17,7 @@ ROWS = {
     "memory": "scale.memory",
     "checking": "scale.checking",
     "gpu": "throughput.on_gpu",
+    "gpu-frozen": "frozen.on_gpu",
     "gpu-svm": "svm.on_gpu",
 }
 

@@ -28,7 +28,8 @@ BATCH = 32
 SPLIT = Split(test=1, val=1)
 
 
-def _rate(work: Callable[[], object], images: int) -> float:
+def rate_of(work: Callable[[], object], images: int) -> float:
+    """Time some work, and return its images a second."""
     synchronise = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     synchronise()
     began = time.perf_counter()
@@ -58,7 +59,7 @@ def on_cpu(scratch: Path, collection: Path | None) -> None:
             loop.stepper.optimizer.step()
             loop.stepper.optimizer.zero_grad()
 
-    rates = [(_rate(from_jpegs, 2 * BATCH), _rate(in_memory, 2 * BATCH)) for _ in range(6)]
+    rates = [(rate_of(from_jpegs, 2 * BATCH), rate_of(in_memory, 2 * BATCH)) for _ in range(6)]
     ours, ceiling = (statistics.median(series) for series in zip(*rates[1:], strict=True))
     details = f"{ours:.1f} against {ceiling:.1f} images a second; 224 pixels, {worker.threads} threads, medians of 5"
     report(
@@ -101,7 +102,7 @@ def _torchvision_rate(images: Path, classes: int, steps: int) -> float:
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
         train()
-        return _rate(train, BATCH * steps)
+        return rate_of(train, BATCH * steps)
 
 
 def on_gpu(scratch: Path, collection: Path | None) -> None:
@@ -127,11 +128,11 @@ def on_gpu(scratch: Path, collection: Path | None) -> None:
         def four_epochs() -> None:
             losses.extend(loop.train_epoch(epoch, micro_batches) for epoch in range(2, 6))
 
-        with_input = _rate(four_epochs, 4 * classes * each)
+        with_input = rate_of(four_epochs, 4 * classes * each)
         pixels, jitter, targets, order = next(micro_batches)
         micro_batches = iter([])  # ends the loader processes
         on_the_gpu = itertools.repeat(MicroBatch(pixels.cuda(), jitter.cuda(), targets.cuda(), order))
-        without_input = _rate(lambda: loop.train_epoch(6, on_the_gpu), classes * each)
+        without_input = rate_of(lambda: loop.train_epoch(6, on_the_gpu), classes * each)
         return with_input, without_input, losses[-1]
 
     where = f"{torch.cuda.get_device_name()}, {worker.threads} cores"

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orchestrator.api import BadInput, fit, load_study, plan, predict, results, run
+    from orchestrator.api import BadInput, fit, load_study, plan, predict, results, run, sweep
 
-__all__ = ["BadInput", "fit", "load_study", "plan", "predict", "results", "run"]
+__all__ = ["BadInput", "fit", "load_study", "plan", "predict", "results", "run", "sweep"]
 
 
 # An empty file in each of our packages, which tells it from a user's package of the same name.

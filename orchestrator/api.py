@@ -1,6 +1,7 @@
 """Longtail from a notebook or a script. Bad input raises `BadInput`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from os import PathLike
 
@@ -8,7 +9,7 @@ import pandas as pd
 
 from orchestrator.analysis.result_tables import results_table
 from orchestrator.analysis.study_results import read_results
-from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ResourceLimits
 from orchestrator.execution.runner import RunOptions
 from orchestrator.logs import log_to_terminal
 from orchestrator.planning.loading import Overrides, load_study
@@ -19,11 +20,12 @@ from orchestrator.workflows.pile import find_pile
 from orchestrator.workflows.predict import Predictor, predict_options
 from orchestrator.workflows.report import Outcome
 from orchestrator.workflows.run import run_study
+from orchestrator.workflows.tuning import Sweep, open_sweep
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from trainables.inference.model_folder import open_model
 
-__all__ = ["BadInput", "fit", "load_study", "plan", "predict", "results", "run"]
+__all__ = ["BadInput", "fit", "load_study", "plan", "predict", "results", "run", "sweep"]
 StudyLike = Study | str | PathLike[str]
 
 log_to_terminal()
@@ -94,16 +96,37 @@ def run(
     cuda_graphs: bool = False,
     in_process: bool = False,
     only: str | Sequence[str] = (),
+    max_wait: float = DEFAULT_MAX_WAIT,
 ) -> Outcome:
     """Run what is missing and write the report. If this process has called `ray.init`, that Ray is used."""
     limits = ResourceLimits(
-        max_gpus=max_gpus, trials_per_gpu=trials_per_gpu, device=device, cuda_graphs=cuda_graphs
+        max_gpus=max_gpus,
+        trials_per_gpu=trials_per_gpu,
+        device=device,
+        cuda_graphs=cuda_graphs,
+        max_wait=max_wait,
     )
-    experiments = (only,) if isinstance(only, str) else tuple(only or ())
     options = RunOptions(
-        in_process=in_process, address=address, only=experiments, max_hours=max_hours, limits=limits
+        in_process=in_process, address=address, only=_names(only), max_hours=max_hours, limits=limits
     )
     return run_study(_loaded(study), options)
+
+
+def sweep(
+    study: StudyLike,
+    *,
+    address: str | None = None,
+    trials_per_gpu: int = 1,
+    device: str = "auto",
+    only: str | Sequence[str] = (),
+) -> AbstractContextManager[Sweep]:
+    """Give a `with` block the `trainable` and the `param_space` of a study's missing trials, for a `tune.Tuner`."""
+    limits = ResourceLimits(trials_per_gpu=trials_per_gpu, device=device)
+    return open_sweep(_loaded(study), RunOptions(address=address, only=_names(only), limits=limits))
+
+
+def _names(experiments: str | Sequence[str]) -> tuple[str, ...]:
+    return (experiments,) if isinstance(experiments, str) else tuple(experiments or ())
 
 
 def results(study: StudyLike) -> pd.DataFrame:

@@ -47,7 +47,7 @@ def write_outcome(
         train_images=len(data.targets["train"]),
         finished=time.time(),
         versions=library_versions(open_backbone(data.spec.model).package),
-        hardware=worker.hardware(),
+        hardware=worker.hardware(data.spec.training.precision),
     )
     if selected:
         _write_model_and_scores(data, selected)

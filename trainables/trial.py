@@ -3,21 +3,32 @@
 import gc
 import importlib
 import sys
+from collections.abc import Generator
 
 import torch
 
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StoragePath, resolve_path
+from storage.workspace.records import HistoryRow
 from storage.workspace.trial_folder import TrialFolder
 from trainables.worker import Worker
 
 
 def run_trial(folder: TrialFolder, worker: Worker | None = None, stop: StopConditions | None = None) -> None:
     """Run a trial, or go on with it, until it has a result or reaches the deadline."""
-    worker = worker or Worker()
-    method_module = importlib.import_module(folder.spec().method_info.module)
+    for _ in trial_epochs(folder, worker or Worker(), stop or StopConditions()):
+        pass
+
+
+def trial_epochs(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Generator[HistoryRow]:
+    """Run a trial, pausing after each epoch but its last. A trial on frozen features has no epochs."""
+    method = folder.spec().method_info
+    module = importlib.import_module(method.module)
     try:
-        method_module.run(folder, worker, stop or StopConditions())
+        if method.trains_on_images:
+            yield from module.epochs(folder, worker, stop)
+        else:
+            module.run(folder, worker, stop)
     finally:
         if worker.device.type == "cuda":  # this process may share its GPU, and will be given another trial
             gc.collect()

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 
 from storage.workspace.records import Hardware
+from trainables.precision import PRECISION_NAMES
 
 
 def best_device() -> torch.device:
-    """Return the current GPU, if there is one."""
+    """Return the current GPU, if there is one that torch can use."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
@@ -31,10 +32,15 @@ class Worker:
         """Count the processes that prepare images. On a CPU they would only take cores from training."""
         return max(1, self.threads - 1) if self.device.type == "cuda" else 0
 
-    def configure_torch(self, reduced_precision: bool = False) -> None:
-        """Set torch's process-wide switches, which an earlier trial in this process may have left otherwise."""
+    def set_threads(self) -> None:
+        """Set torch's number of threads, which an earlier trial in this process may have left otherwise."""
         torch.set_num_threads(self.threads if self.device.type == "cpu" else 1)
-        torch.backends.cudnn.allow_tf32 = reduced_precision
+
+    def mixed_dtype(self, precision: str = "auto") -> torch.dtype | None:
+        """Choose the type that a network computes in where it can, or None for fp32 throughout."""
+        if precision == "fp32" or self.device.type != "cuda":
+            return None
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the workers."""
@@ -48,7 +54,13 @@ class Worker:
         vote = torch.tensor(int(answer and self.rank == 0))
         return bool(self.all_reduce(vote))
 
-    def hardware(self) -> Hardware:
+    def hardware(self, precision: str = "auto") -> Hardware:
         """Describe the hardware, for the result."""
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else platform.machine()
-        return Hardware(device=self.device.type, name=name, workers=self.world_size, threads=self.threads)
+        return Hardware(
+            device=self.device.type,
+            name=name,
+            workers=self.world_size,
+            threads=self.threads,
+            precision=PRECISION_NAMES[self.mixed_dtype(precision)],
+        )

@@ -12,12 +12,15 @@ from orchestrator.cli.options import (
     CollectionArgument,
     CollectionOverrides,
     JsonFlag,
+    MaxGpusOption,
     StudyArgument,
     StudyOverrides,
+    TrialsPerGpuOption,
     VerboseFlag,
     WorkspaceOption,
     load_named_study,
 )
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ResourceLimits
 
 app = typer.Typer(
     help="Measure what the long tail of an image collection costs, and what to do about it.",
@@ -146,6 +149,14 @@ def plan(
     study: StudyArgument,
     workspace: WorkspaceOption = None,
     overrides: StudyOverrides = None,
+    cluster: Annotated[
+        str | None,
+        Option(
+            metavar="FILE", help="Say what this Ray cluster file would launch, and what quota that needs."
+        ),
+    ] = None,
+    max_gpus: MaxGpusOption = None,
+    trials_per_gpu: TrialsPerGpuOption = 1,
     annotations_only: AnnotationsOnlyFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -154,7 +165,8 @@ def plan(
     loaded = load_named_study(study, workspace, overrides)
     from orchestrator.cli.plan import show_plan
 
-    show_plan(loaded, annotations_only, as_json)
+    limits = ResourceLimits(max_gpus=max_gpus, trials_per_gpu=trials_per_gpu)
+    show_plan(loaded, annotations_only, as_json, cluster, limits)
 
 
 @app.command()
@@ -172,8 +184,11 @@ def run(
     max_hours: Annotated[
         float | None, Option(min=0, help="Then stop at a checkpoint, report, and exit 3.")
     ] = None,
-    max_gpus: Annotated[int | None, Option(min=0, help="Use at most this many GPUs at once.")] = None,
-    trials_per_gpu: Annotated[int, Option(min=1, max=16, help="Let small trials share a GPU.")] = 1,
+    max_wait: Annotated[
+        float, Option(metavar="MINUTES", help="Give up on machines that have not come by then, and exit 3.")
+    ] = DEFAULT_MAX_WAIT,
+    max_gpus: MaxGpusOption = None,
+    trials_per_gpu: TrialsPerGpuOption = 1,
     device: Annotated[
         Device, Option(help="gpu waits for GPUs even if none is known to be coming.")
     ] = Device.auto,
@@ -186,12 +201,15 @@ def run(
     """Run what is missing, then write the report."""
     loaded = load_named_study(study, workspace, overrides)
     from orchestrator.cli.outcome import show_outcome
-    from orchestrator.execution.capacity import ResourceLimits
     from orchestrator.execution.runner import RunOptions
     from orchestrator.workflows.run import run_study
 
     limits = ResourceLimits(
-        max_gpus=max_gpus, trials_per_gpu=trials_per_gpu, device=device.value, cuda_graphs=cuda_graphs
+        max_gpus=max_gpus,
+        trials_per_gpu=trials_per_gpu,
+        device=device.value,
+        cuda_graphs=cuda_graphs,
+        max_wait=max_wait,
     )
     options = RunOptions(
         in_process=in_process, address=address, only=tuple(only or ()), max_hours=max_hours, limits=limits

@@ -45,6 +45,8 @@ CollectionOverrides = Annotated[
         help="Set a collection or split key, such as collection.columns.group=site.",
     ),
 ]
+MaxGpusOption = Annotated[int | None, Option(min=0, help="Use at most this many GPUs at once.")]
+TrialsPerGpuOption = Annotated[int, Option(min=1, max=16, help="Let small trials share a GPU.")]
 AnnotationsOnlyFlag = Annotated[bool, Option("--annotations-only", help="Open no image.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 VerboseFlag = Annotated[

@@ -6,6 +6,9 @@ from collections import Counter
 from dataclasses import asdict
 
 from orchestrator.cli.status import show_reasons
+from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.ray.launches import LaunchPlan, plan_launches, read_cluster_file
+from orchestrator.execution.runner import workers_sharing_cores
 from orchestrator.planning.cells import backbones_of
 from orchestrator.planning.costs import Costs, estimate_costs
 from orchestrator.planning.plan import make_plan
@@ -14,6 +17,7 @@ from orchestrator.terminal import format_duration, show, show_table
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted
+from storage.fs.paths import StoragePath, resolve_path
 from storage.tracking.store import Tracking
 from storage.workspace.records import RunRecord
 from trainables.backbones.libraries import open_backbone
@@ -22,20 +26,30 @@ from trainables.backbones.sources import Unreachable
 log = logging.getLogger("longtail.planning")
 
 
-def show_plan(study: Study, annotations_only: bool, as_json: bool) -> None:
+def show_plan(
+    study: Study, annotations_only: bool, as_json: bool, cluster_file: str | None, limits: ResourceLimits
+) -> None:
     """Print the plan. If no cell can run, that is bad input."""
+    cluster = read_cluster_file(StoragePath(resolve_path(cluster_file))) if cluster_file else None
     state = StudyState(make_plan(study, annotations_only, may_be_offline=True))
     record = state.to_record()
     if not annotations_only:
         _check_what_run_checks(state)
     costs = estimate_costs(state)
+    trial_workers = [trial.workers for trial in state.remaining_trials()]
+    launches = None
+    if cluster and trial_workers:
+        launches = plan_launches(cluster, limits, trial_workers, workers_sharing_cores(state.plan))
     for warning in state.plan.warnings:
         log.warning("Note: %s", warning)
     if as_json:
-        show(json.dumps({**asdict(record), "remaining": asdict(costs), "warnings": state.plan.warnings}))
+        answer = {**asdict(record), "remaining": asdict(costs), "warnings": state.plan.warnings}
+        show(json.dumps(answer | {"cluster": asdict(launches)} if launches else answer))
     else:
         _show_cells(record)
         _show_costs(costs)
+        if launches:
+            _show_launches(launches)
     if all(cell.status == "short" for cell in record.cells):
         raise BadInput(f"No cell can run. The first is short: {record.cells[0].reason}")
 
@@ -87,3 +101,22 @@ def _show_costs(costs: Costs) -> None:
         show(f"{about} for {costs.timed:,} of them; the others have no timings to go by.")
     else:
         show("Time: unknown until this workspace has timings.")
+
+
+def _show_launches(plan: LaunchPlan) -> None:
+    show("\nAt its largest, the cluster would have:")
+    rows = []
+    quotas: Counter[str] = Counter()
+    for launch in plan.launches:
+        market = "spot" if launch.is_spot else "on-demand"
+        rows.append(
+            [launch.node_type, launch.instance_type, market, launch.machines, launch.gpus, launch.vcpus]
+        )
+        family = (launch.instance_type or launch.node_type).partition(".")[0]
+        quotas[f"{market} {family}"] += launch.vcpus
+    show_table(["node type", "instance", "market", "machines", "GPUs", "vCPUs"], rows)
+    needs = [f"{vcpus:,} vCPUs of {kind}" for kind, vcpus in quotas.items() if vcpus]
+    show(f"Quota: {', and '.join(needs)} instances.")
+    show(
+        f"With less it takes longer. With under {plan.least_worker_vcpus:,} vCPUs of workers, it cannot finish."
+    )

@@ -4,12 +4,17 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from search_spaces.errors import BadInput
+
+if TYPE_CHECKING:
+    from trainables.worker import Worker
 
 MEMORY_PER_CPU_TRIAL = 3 << 30
 MOST_THREADS = 16
 GPUS_IF_UNKNOWN = 8
+DEFAULT_MAX_WAIT = 60.0
 
 # Amounts of `CPU`, `GPU` and `memory`, as Ray names them.
 Resources = Mapping[str, float]
@@ -17,14 +22,17 @@ Resources = Mapping[str, float]
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceLimits:
-    """How the user wants GPUs used."""
+    """How the user wants machines used. `max_wait` is in minutes."""
 
     max_gpus: int | None = None
     trials_per_gpu: int = 1
     device: str = "auto"
     cuda_graphs: bool = False
+    max_wait: float = DEFAULT_MAX_WAIT
 
     def __post_init__(self) -> None:
+        if self.max_wait <= 0:
+            raise BadInput(f"max_wait is more than 0, not {self.max_wait}.")
         if self.device not in ("auto", "gpu", "cpu"):
             raise BadInput(f"device is auto, gpu or cpu, not {self.device!r}.")
         if self.trials_per_gpu < 1:
@@ -42,6 +50,7 @@ class Capacity:
     gpus: float = 0
     most_workers: int
     waits_for_gpus: bool = False
+    can_grow: bool = False  # some of the slots are on machines that an autoscaler has yet to bring
     cuda_graphs: bool = False
     # In a single process, trials run one after another, each on one worker.
     single_process: bool = False
@@ -73,6 +82,41 @@ class Capacity:
             return workers * slots_per_gpu
         return workers
 
+    def first_wave(self, trial_workers: Sequence[int]) -> list[int]:
+        """List the workers of each trial that runs at first. Those decide which machines an autoscaler brings."""
+        wave = []
+        free_slots = self.slots
+        for workers in sorted(trial_workers, reverse=True):
+            if self.slots_taken_by(workers) <= free_slots:
+                wave.append(workers)
+                free_slots -= self.slots_taken_by(workers)
+        return wave
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What one worker has been given."""
+
+    cores: int
+    on_gpu: bool = False
+    cuda_graphs: bool = False
+
+    def worker(self) -> "Worker":
+        """Describe it to a trial. On a GPU that torch cannot use, the trial gets the CPU."""
+        import torch
+
+        from trainables.worker import Worker, best_device
+
+        device = best_device() if self.on_gpu else torch.device("cpu")
+        return Worker(device, min(MOST_THREADS, self.cores), cuda_graphs=self.cuda_graphs)
+
+
+def cuda_works() -> bool:
+    """Ask torch. Ray also counts Apple's and Intel's GPUs, and those whose driver is too old."""
+    import torch
+
+    return torch.cuda.is_available()
+
 
 def local_cpus() -> int:
     """Count the cores that this process may use."""
@@ -99,6 +143,7 @@ def decide_capacity(
         gpus=math.floor(1e4 / limits.trials_per_gpu) / 1e4,  # Ray keeps four decimals
         most_workers=gpus,
         waits_for_gpus=gpus_up == 0,
+        can_grow=gpus > gpus_up,
         cuda_graphs=limits.cuda_graphs,
     )
 

@@ -59,7 +59,7 @@ class TrialStopped:
     """An attempt ended without a result: the time was up, or it will be tried again, or it has failed."""
 
     trial: Trial
-    how: Literal["paused", "lost", "failed"]
+    how: Literal["unstarted", "paused", "lost", "failed"]
     cause: str = ""
 
 

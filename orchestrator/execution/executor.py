@@ -17,9 +17,6 @@ class Executor(Protocol):
     # Where the work runs, to complete the sentence "12 trials to run ...".
     description: str
 
-    def cores(self) -> int:
-        """Count the one-core tasks that may run at once."""
-
     def run_tasks(self, tasks: Sequence[AnyTask], deadline: float) -> Iterator[tuple[AnyTask, str | None]]:
         """Run tasks of one kind until the deadline. Yield each as it ends, with the cause if it failed."""
 

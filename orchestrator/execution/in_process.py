@@ -9,19 +9,12 @@ from dataclasses import replace
 import psutil
 import torch
 
-from orchestrator.execution.capacity import (
-    MOST_THREADS,
-    Capacity,
-    ResourceLimits,
-    decide_capacity,
-    local_cpus,
-)
+from orchestrator.execution.capacity import Allocation, Capacity, ResourceLimits, decide_capacity, local_cpus
 from orchestrator.execution.executor import AnyTask
-from orchestrator.execution.jobs import Job, JobFailure, explain_error, is_transient, recording_failure
+from orchestrator.execution.jobs import Job, JobFailure, explain_error, recording_failure
 from orchestrator.execution.scheduler import Scheduler
 from search_spaces.errors import BadInput
 from trainables.trial import run_trial
-from trainables.worker import Worker, best_device
 
 log = logging.getLogger("longtail.execution")
 
@@ -53,15 +46,11 @@ class InProcessExecutor:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
 
-    def cores(self) -> int:
-        return local_cpus()
-
-    def _make_worker(self) -> Worker:
-        if self.capacity.gpus:
-            return Worker(
-                best_device(), min(MOST_THREADS, local_cpus()), cuda_graphs=self.capacity.cuda_graphs
-            )
-        return Worker(torch.device("cpu"), self.capacity.cpus)
+    def _allocation(self, runs_network: bool = True) -> Allocation:
+        capacity = self.capacity
+        if capacity.gpus or not runs_network:
+            return Allocation(local_cpus(), on_gpu=bool(capacity.gpus), cuda_graphs=capacity.cuda_graphs)
+        return Allocation(capacity.cpus)
 
     def run_tasks(self, tasks: Sequence[AnyTask], deadline: float) -> Iterator[tuple[AnyTask, str | None]]:
         for task in tasks:
@@ -69,7 +58,7 @@ class InProcessExecutor:
                 return
             cause = None
             try:
-                task.run(self._make_worker)
+                task.run(self._allocation(task.needs_device))
             except Exception as error:
                 log.debug("A task raised an error", exc_info=True)
                 cause = explain_error(error)
@@ -83,7 +72,7 @@ class InProcessExecutor:
     def _run_job(self, job: Job) -> JobFailure | None:
         try:
             with recording_failure(job.folder):
-                run_trial(job.folder, self._make_worker(), job.stop)
+                run_trial(job.folder, self._allocation().worker(), job.stop)
         except Exception as error:
-            return JobFailure(explain_error(error), retryable=is_transient(error))
+            return JobFailure.of(error)
         return None

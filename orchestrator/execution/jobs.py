@@ -1,6 +1,7 @@
 """What an executor is handed to run, and how it tells of a failure."""
 
 import logging
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,12 @@ OUT_OF_MEMORY = (
     "Out of memory. Lower training.piece_size or model.image_size, or run fewer trials at once with "
     "--trials-per-gpu."
 )
-OUT_OF_MEMORY_SIGNS = ("out of memory", "memoryerror", "can't allocate memory")
+# Error types are known by name, so that this module imports neither torch nor Ray.
+OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError"}
+TRANSIENT_TYPES = {"OSError", "DistError", "RayError"}
+# torch gives these no type of their own, and raises a plain RuntimeError.
+TORCH_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: |CUDA error: out of memory|_STATUS_ALLOC_FAILED")
+TORCH_PEER_LOST = re.compile(r"gloo/transport/|Gloo connectFullMesh")
 LONGEST_CAUSE = 1000
 
 
@@ -38,22 +44,38 @@ class JobFailure:
 
     cause: str
     retryable: bool = False
+    out_of_memory: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> "JobFailure":
+        """Judge an error by its type."""
+        if _is_out_of_memory(error):
+            return cls(OUT_OF_MEMORY, out_of_memory=True)
+        retryable = _has_type(error, TRANSIENT_TYPES) or _is_torch_error(error, TORCH_PEER_LOST)
+        return cls(explain_error(error), retryable)
+
+
+def _has_type(error: BaseException, names: set[str]) -> bool:
+    return any(kind.__name__ in names for kind in type(error).__mro__)
+
+
+def _is_torch_error(error: BaseException, message: re.Pattern[str]) -> bool:
+    return isinstance(error, RuntimeError) and message.search(str(error)) is not None
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return _has_type(error, OUT_OF_MEMORY_TYPES) or _is_torch_error(error, TORCH_OUT_OF_MEMORY)
 
 
 def explain_error(error: BaseException) -> str:
     """Say in one line what went wrong."""
-    text = f"{type(error).__name__}: {error}"
-    if any(sign in text.lower() for sign in OUT_OF_MEMORY_SIGNS):
+    if _is_out_of_memory(error):
         return OUT_OF_MEMORY
+    text = f"{type(error).__name__}: {error}"
     if isinstance(error, BadInput | StorageError):  # our own messages need no prefix
         text = str(error)
     one_line = " ".join(text.split())
     return redact(one_line[:LONGEST_CAUSE])
-
-
-def is_transient(error: BaseException) -> bool:
-    """Say whether an error came from storage or the network, and so may pass."""
-    return isinstance(error, OSError) or "Connection" in str(error)
 
 
 @contextmanager

@@ -6,10 +6,11 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.capacity import Capacity, ResourceLimits
 from orchestrator.execution.events import Event, Listener, StageEnded, StageProgressed
 from orchestrator.execution.executor import AnyTask, Executor
 from orchestrator.execution.in_process import in_process_executor
@@ -81,11 +82,18 @@ class Runner:
             remaining = self._state.remaining_trials(self._options.only)
             log.info("%s to run %s", counted(len(remaining), "trial"), executor.description)
             if executor.capacity.waits_for_gpus:
-                log.info(
-                    "No GPU is up yet. Waiting for the autoscaler to bring GPUs; nothing will train on CPUs."
-                )
+                log.info("No GPU is up yet. Waiting for the autoscaler to bring GPUs.")
             for experiments in self._stages():
                 self._run_experiments(executor, experiments)
+
+    @contextmanager
+    def handing_over(self, trials: Sequence[Trial]) -> Iterator[Capacity]:
+        """Do what comes before and after some trials. The caller runs those, on the Ray that is open meanwhile."""
+        with self._open_ray(log_file=None) as executor:
+            self._prepare_inputs(executor, trials)
+            yield executor.capacity
+            self._state.read_trials()
+            self._fit_remedies(executor, self._options.only)
 
     def _stages(self) -> list[list[str]]:
         """Divide the experiments to run into those of `run_first`, and the others."""
@@ -113,21 +121,31 @@ class Runner:
         for listener in self._listeners:
             listener(event)
 
-    @contextmanager
-    def _open_executor(self) -> Iterator[Executor]:
+    def _open_executor(self) -> AbstractContextManager[Executor]:
         plan = self._state.plan
         options = self._options
         if options.in_process:
-            trial_workers = [1] if options.all_cores else _workers_sharing_cores(plan)
-            with in_process_executor(options.limits, trial_workers) as local_executor:
-                yield local_executor
-            return
+            return in_process_executor(
+                options.limits, [1] if options.all_cores else workers_sharing_cores(plan)
+            )
+        return self._open_ray(ray_log_file(plan.workspace))
+
+    @contextmanager
+    def _open_ray(self, log_file: Path | None) -> Iterator[Executor]:
+        options = self._options
         self._emit(StageProgressed("Starting Ray"))
-        with ray_session(options.address, ray_log_file(plan.workspace)) as joined:
+        with ray_session(options.address, log_file) as joined:
             # This imports Ray, which must come after the session has set its environment.
             from orchestrator.execution.ray.executor import RayExecutor
 
-            executor = RayExecutor(plan, options.limits, _workers_sharing_cores(plan), joined)
+            executor = RayExecutor(
+                self._state,
+                options.limits,
+                workers_sharing_cores(self._state.plan),
+                joined=joined,
+                only=options.only,
+                deadline=self._deadline,
+            )
             self._emit(StageEnded())
             yield executor
 
@@ -138,7 +156,8 @@ class Runner:
         """Fill the cache. A trial makes for itself whatever is still missing, and fails if it cannot."""
         cache = self._state.workspace.cache
         root = self._state.plan.collection.root
-        self._run_stage("Resizing images", executor, image_tasks(trials, cache, root, executor.cores()))
+        at_once = executor.capacity.trials_at_once
+        self._run_stage("Resizing images", executor, image_tasks(trials, cache, root, at_once))
         self._run_stage(
             "Extracting features", executor, feature_tasks(trials, cache, root, executor.capacity.slots)
         )
@@ -165,7 +184,7 @@ class Runner:
         """Run tasks, and return those that failed, with their causes."""
         if not tasks:
             return []
-        failures = []
+        failures: list[tuple[AnyTask, str]] = []
         done = 0
         total = sum(task.size for task in tasks)
         self._emit(StageProgressed(title, done, total, unit))
@@ -173,13 +192,16 @@ class Runner:
             done += task.size
             self._emit(StageProgressed(title, done, total, unit))
             if cause:
-                log.debug("%s: a task failed: %s", title, cause)
+                is_new_cause = all(cause != earlier for _, earlier in failures)
+                log.log(
+                    logging.WARNING if is_new_cause else logging.DEBUG, "%s failed in part: %s", title, cause
+                )
                 failures.append((task, cause))
         self._emit(StageEnded())
         return failures
 
 
-def _workers_sharing_cores(plan: Plan) -> list[int]:
+def workers_sharing_cores(plan: Plan) -> list[int]:
     """List each trial's workers. Those on frozen features are over too soon to count, unless there are no others."""
     trials = trials_of(plan.grid_cells)
     for search in plan.searches:

@@ -60,6 +60,9 @@ class Scheduler:
         self._submitted: dict[str, Trial] = {}
         self._started: set[str] = set()
         self._lost_attempts = LostAttempts()
+        self._too_many_workers = math.inf
+        self._had_company: set[str] = set()  # trials whose present attempt has overlapped another's
+        self._must_run_alone: set[str] = set()
         self._forget_failures()
         unfinished = trials_of(cell for cell in state.runnable(only) if not state.result(cell))
         self._queue = {trial.id: trial for trial in sorted(unfinished, key=relative_length, reverse=True)}
@@ -95,7 +98,18 @@ class Scheduler:
         """Whether any of those has a machine."""
         return bool(self._started)
 
+    @property
+    def fewest_workers_submitted(self) -> int:
+        return min(self._capacity.workers_for(trial.workers) for trial in self._submitted.values())
+
     # What starts next
+
+    def hold_back(self, workers: float) -> None:
+        """Start no more trials that need this many workers, or more. They stay to be done by a later run."""
+        self._too_many_workers = min(self._too_many_workers, workers)
+
+    def _is_held_back(self, trial: Trial) -> bool:
+        return self._capacity.workers_for(trial.workers) >= self._too_many_workers
 
     def has_work(self, distributed: bool = False) -> bool:
         """Say whether a trial with several workers, or one with a single worker, could start."""
@@ -119,6 +133,8 @@ class Scheduler:
         folder.reopen()
         folder.write_inputs(trial.spec, trial.images())
         self._submitted[trial.id] = trial
+        if len(self._submitted) > 1:
+            self._had_company.update(self._submitted)
         self._emit(TrialSubmitted(trial))
         workers = self._capacity.workers_for(trial.workers)
         return Job(
@@ -133,12 +149,17 @@ class Scheduler:
         return self._capacity.slots_taken_by(self._capacity.workers_for(trial.workers))
 
     def _next_request(self, distributed: bool) -> _Request | None:
-        if self.is_out_of_time:
+        if self.is_out_of_time or self._must_run_alone.intersection(self._submitted):
             return None
         for request in self._requests():
             trial = request.trial
             is_available = trial.id not in self._submitted and trial.id not in self._state.failures
-            if is_available and (self._capacity.workers_for(trial.workers) > 1) == distributed:
+            must_wait = self._is_held_back(trial) or (trial.id in self._must_run_alone and self._submitted)
+            if (
+                is_available
+                and not must_wait
+                and (self._capacity.workers_for(trial.workers) > 1) == distributed
+            ):
                 return request
         return None
 
@@ -165,8 +186,7 @@ class Scheduler:
         if not can_propose(search):
             return False
         record = propose(search)
-        self._state.workspace.write_search(search.id, record)
-        self._state.search_records[search.id] = record
+        self._state.write_search(search.id, record)
         self._announce_work()
         return not record.exhausted
 
@@ -187,19 +207,29 @@ class Scheduler:
     # What follows when a trial starts or ends
 
     def job_started(self, trial_id: str) -> None:
-        self._started.add(trial_id)
-        self._emit(TrialStarted(self._submitted[trial_id]))
+        if trial_id not in self._started:
+            self._started.add(trial_id)
+            self._emit(TrialStarted(self._submitted[trial_id]))
 
     def job_ended(self, trial_id: str, failure: JobFailure | None = None) -> None:
         """Judge an attempt by the workspace, whatever the executor says of it."""
         trial = self._submitted.pop(trial_id)
+        had_started = trial_id in self._started
+        had_company = trial_id in self._had_company
         self._started.discard(trial_id)
+        self._had_company.discard(trial_id)
         folder = self._state.workspace.trial(trial_id)
         result = folder.result()
         if result:
             self._finish(trial, result)
-        elif failure is None and self.is_out_of_time:
-            self._emit(TrialStopped(trial, "paused"))
+        elif failure is None and (self.is_out_of_time or self._is_held_back(trial)):
+            self._emit(TrialStopped(trial, "paused" if had_started else "unstarted"))
+        elif failure and failure.out_of_memory and had_company:
+            # Another trial may have taken the memory. Only an attempt with no other beside it can tell.
+            self._must_run_alone.add(trial_id)
+            self._emit(
+                TrialStopped(trial, "lost", "Memory ran out, so it will run with no other trial beside it.")
+            )
         elif failure and failure.retryable and self._lost_attempts.allow_another(folder):
             # It stays wanted, so `next_job` hands it out again, and it resumes from its checkpoint.
             self._emit(TrialStopped(trial, "lost", failure.cause))

@@ -1,31 +1,28 @@
 """The work around the trials, in pieces that can go to any worker. torch is imported only by those that need it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import pandas as pd
 
+from orchestrator.execution.capacity import Allocation
 from search_spaces.trials import BackboneSpec
 from storage.cache.images import ImageForm, Original, cache_images
 from storage.fs.paths import StoragePath
 from storage.workspace.trial_folder import TrialFolder
 
-if TYPE_CHECKING:
-    from trainables.worker import Worker
-
 
 class Task(Protocol):
     """A piece of work that writes what it makes to the workspace."""
 
-    # Whether it runs a network, and so takes a trial's share of the machine rather than one core.
+    # Whether it runs a network.
     needs_device: ClassVar[bool]
 
     @property
     def size(self) -> int:
         """How much it counts for in the progress display."""
 
-    def run(self, make_worker: Callable[[], "Worker"]) -> None: ...
+    def run(self, allocation: Allocation) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +38,8 @@ class CacheImagesTask:
     def size(self) -> int:
         return len(self.wanted)
 
-    def run(self, make_worker: Callable[[], "Worker"]) -> None:
-        cache_images(self.cache, self.root, self.wanted, cores=1)
+    def run(self, allocation: Allocation) -> None:
+        cache_images(self.cache, self.root, self.wanted, allocation.cores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +56,12 @@ class ExtractFeaturesTask:
     def size(self) -> int:
         return len(self.images)
 
-    def run(self, make_worker: Callable[[], "Worker"]) -> None:
+    def run(self, allocation: Allocation) -> None:
         from trainables.inference.features import FeatureExtractor
 
-        FeatureExtractor.of_backbone(self.backbone, self.cache).extract(self.images, self.root, make_worker())
+        FeatureExtractor.of_backbone(self.backbone, self.cache).extract(
+            self.images, self.root, allocation.worker()
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +76,7 @@ class FitRemediesTask:
     def size(self) -> int:
         return 1
 
-    def run(self, make_worker: Callable[[], "Worker"]) -> None:
+    def run(self, allocation: Allocation) -> None:
         from trainables.posthoc.remedies import fit_remedies
 
-        fit_remedies(self.folder, self.remedies, make_worker())
+        fit_remedies(self.folder, self.remedies, allocation.worker())

@@ -34,8 +34,7 @@ class StudyState:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.workspace = plan.workspace
-        self.results = self.workspace.results()
-        self.failures = self._read_failures()
+        self.read_trials()
         # By id, since two points can come to the same search.
         self.search_records = {search.id: self.workspace.search(search.id) for search in plan.searches}
         self._searches = {search: SearchState(search, self) for search in plan.searches}
@@ -43,6 +42,15 @@ class StudyState:
         for entry in plan.entries:
             if entry.fold:
                 self._fold_entries[id(entry.point)].append(entry)
+
+    def read_trials(self) -> None:
+        """Read which trials have finished or failed."""
+        self.results = self.workspace.results()
+        self.failures = self._read_failures()
+
+    def write_search(self, search_id: str, record: SearchRecord) -> None:
+        self.workspace.write_search(search_id, record)
+        self.search_records[search_id] = record
 
     def _read_failures(self) -> dict[str, str]:
         unfinished = [trial_id for trial_id in self.workspace.trial_ids() if trial_id not in self.results]

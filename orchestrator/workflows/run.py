@@ -34,7 +34,7 @@ MOST_SHORT_CELLS_NAMED = 10
 def run_study(study: Study, options: RunOptions) -> Outcome:
     """Run the trials that have no result, then write the report."""
     deadline = options.deadline_from_now()
-    _check_before_touching_the_workspace(study, options)
+    check_before_running(study, options)
     with holding_workspace(study.workspace) as (workspace, lock_lost):
         state = StudyState(make_plan(study))
         for warning in state.plan.warnings:
@@ -55,17 +55,23 @@ def holding_workspace(url: str) -> Iterator[tuple[Workspace, threading.Event]]:
 
 def compute_missing(state: StudyState, runner: Runner, recorder: MlflowRecorder | None) -> None:
     """Write the plan down, and run what it lacks."""
-    log.debug("Running the study %s", state.plan.study.name)
-    runner.check_and_stage_weights()
-    record_plan(state.plan)
-    state.workspace.write_latest_run(state.to_record())
-    _tidy_finished_trials(state)
+    record_run(state, runner)
     if runner.has_work():
         _compute(runner, state, recorder)
         state.workspace.write_latest_run(state.to_record())
 
 
-def _check_before_touching_the_workspace(study: Study, options: RunOptions) -> None:
+def record_run(state: StudyState, runner: Runner) -> None:
+    """Check that the run can start, and write down what it is a run of."""
+    log.debug("Running the study %s", state.plan.study.name)
+    runner.check_and_stage_weights()
+    record_plan(state.plan)
+    state.workspace.write_latest_run(state.to_record())
+    _tidy_finished_trials(state)
+
+
+def check_before_running(study: Study, options: RunOptions) -> None:
+    """Refuse what can be seen to be wrong before the workspace is touched."""
     for name in options.only:
         if name not in study.experiments:
             raise BadInput(

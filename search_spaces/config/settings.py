@@ -136,7 +136,9 @@ class Training(Section):
         "cross_entropy", "A name, or your own as `{use: file.py:ClassName, args: {...}}`."
     )
     label_smoothing: float = setting(0.0, "Applies to the built-in losses.", ge=0, lt=1)
-    precision: Literal["auto", "fp32"] = setting("auto", "`auto` is bf16 on GPUs that have it, else fp32.")
+    precision: Literal["auto", "fp32"] = setting(
+        "auto", "`auto` is bf16 on GPUs that have it, fp16 on other GPUs, and fp32 on a CPU."
+    )
     schedule: Schedule = setting(Schedule, "How the learning rate falls.")
     sampling: Literal["natural", "uniform", "sqrt"] = setting(
         "natural", "Shuffle the images, or draw classes equally or by the square root of their counts."

@@ -45,6 +45,7 @@ class Hardware:
     name: str
     workers: int
     threads: int
+    precision: str | None = None  # `fp32`, `bf16` or `fp16`; the first release did not record it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,17 @@ import threading
 from pathlib import Path
 
 import pytest
+import ray
+import torch
 import yaml
 
 from orchestrator.execution.capacity import ResourceLimits, decide_capacity
-from orchestrator.execution.ray.autoscaler import autoscaler_gpus
-from orchestrator.execution.ray.private_api import without_cloud_lookup
+from orchestrator.execution.jobs import JobFailure
+from orchestrator.execution.ray.autoscaler import ClusterFile
+from orchestrator.execution.ray.cluster import survey_this_machine
+from orchestrator.execution.ray.launches import plan_launches
+from orchestrator.execution.ray.node_checks import NodeChecker
+from orchestrator.execution.ray.private_api import check_cluster_file, without_cloud_lookup
 from orchestrator.execution.ray.session import free_port, join_cluster
 from search_spaces.errors import BadInput
 from storage.tracking.store import Tracking
@@ -29,7 +35,112 @@ def test_rays_validator_accepts_the_cluster_file(config):
 
     prepared = prepare_config(config)
     validate_config(prepared)
-    assert autoscaler_gpus(prepared) == 16
+    assert ClusterFile.parse(prepared).gpus() == 16
+
+
+def test_the_labs_file_is_valid_and_has_the_same_commands(config):
+    lab = yaml.safe_load((ROOT / "cluster-lab.yaml").read_text().replace("RAY_enable_autoscaler_v2=0 ", ""))
+    check_cluster_file(lab)
+    shared = ("file_mounts", "setup_commands", "head_start_ray_commands", "worker_start_ray_commands")
+    assert {key: lab[key] for key in shared} == {key: config[key] for key in shared}
+    assert config["setup_commands"][-1].startswith("pip install --force-reinstall --no-deps")
+
+
+def test_the_kuberay_example_asks_for_a_token():
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/cluster.md").read_text(), re.DOTALL)
+    (job,) = (yaml.safe_load(block) for block in blocks if "RayJob" in block)
+    assert job["spec"]["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+
+
+@pytest.mark.parametrize(
+    ("max_workers", "max_gpus", "workers", "gpus", "machines", "least_vcpus"),
+    [
+        (16, 8, [1] * 30, 8, {"one_gpu": 8}, 8),
+        (16, 16, [1] * 30, 16, {"one_gpu": 16}, 8),
+        (4, 8, [1] * 30, 4, {"one_gpu": 4}, 8),
+        (16, 8, [4] * 3, 8, {"four_gpus": 2}, 32),
+        (4, 8, [8], 8, {"four_gpus": 2}, 64),
+    ],
+)
+def test_the_gpus_announced_are_those_that_rays_scheduler_brings(
+    config, max_workers, max_gpus, workers, gpus, machines, least_vcpus
+):
+    cluster = ClusterFile.parse(config | {"max_workers": max_workers})
+    limits = ResourceLimits(max_gpus=max_gpus)
+    plan = plan_launches(cluster, limits, workers, workers)
+    assert {launch.node_type: launch.machines for launch in plan.launches} == {"head": 1} | machines
+    assert sum(launch.gpus for launch in plan.launches) == gpus
+    assert cluster.capacity([{}], limits, workers).most_workers == gpus
+    assert plan.least_worker_vcpus == least_vcpus
+
+
+def test_plan_says_what_a_cluster_file_would_launch(study, command, tmp_path):
+    file = study({"a": {"seeds": [0, 1, 2]}})
+    status, out, _ = command("plan", file, "--cluster", ROOT / "cluster.yaml", "--max-gpus", 2)
+    assert status == 0
+    assert re.search(r"one_gpu +g5.2xlarge +spot +2 +2 +16", out)
+    assert "Quota: 4 vCPUs of on-demand r6i, and 16 vCPUs of spot g5 instances." in out
+    for other, message in (
+        (file, "would not accept"),
+        (ROOT / "cluster-lab.yaml", "no available_node_types"),
+    ):
+        status, _, err = command("plan", file, "--cluster", other)
+        assert (status, message in err) == (2, True)
+
+
+def test_a_cluster_without_gpus_grows_from_zero():
+    types = {"head": {"resources": {"CPU": 0}}, "cpus": {"resources": {"CPU": 8}}}
+    cluster = ClusterFile.parse({"head_node_type": "head", "max_workers": 3, "available_node_types": types})
+    capacity = cluster.capacity([{"memory": GIB}], ResourceLimits(), [1] * 6)
+    assert (capacity.slots, capacity.resources(), capacity.can_grow) == (6, {"CPU": 4}, True)
+
+
+def test_a_gpu_that_torch_cannot_use_leaves_the_cpu_and_a_note(monkeypatch):
+    mac = {"NodeID": "a", "Alive": True, "Resources": {"CPU": 8, "GPU": 1, "memory": 16 * GIB}}
+    monkeypatch.setattr("ray.nodes", lambda: [mac])
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    notes = []
+    monkeypatch.setattr(
+        "orchestrator.execution.ray.node_checks.log.warning", lambda *words: notes.append(words)
+    )
+    capacity = survey_this_machine(NodeChecker({}, "auto", joined=False), ResourceLimits(), [1])
+    assert capacity.resources() == {"CPU": 8}
+    assert "Trials there run on the CPU" in notes[0][0]
+    with pytest.raises(BadInput, match="--device gpu: This machine has a GPU that torch cannot use"):
+        survey_this_machine(NodeChecker({}, "gpu", joined=False), ResourceLimits(device="gpu"), [1])
+
+
+@pytest.mark.parametrize(
+    ("error", "retryable", "out_of_memory"),
+    [
+        (ValueError("Connection between layers 2 and 3 is out of memory"), False, False),
+        (ConnectionResetError(), True, False),
+        (RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer"), True, False),
+        (torch.distributed.DistBackendError("NCCL error"), True, False),
+        (torch.OutOfMemoryError("Tried to allocate 2 GiB"), False, True),
+        (ray.exceptions.OutOfMemoryError("The node was low on memory"), False, True),
+    ],
+)
+def test_failures_are_judged_by_their_type(error, retryable, out_of_memory):
+    failure = JobFailure.of(error)
+    assert (failure.retryable, failure.out_of_memory) == (retryable, out_of_memory)
+
+
+def test_torchs_own_error_for_a_cpu_out_of_memory_is_known():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    assert JobFailure.of(raised.value).out_of_memory
+
+
+@pytest.mark.usefixtures("without_mlflow", "without_page")
+def test_an_error_in_preparation_is_shown(study, command, monkeypatch):
+    def fail(*_):
+        raise OSError("the bucket is read-only")
+
+    monkeypatch.setattr("orchestrator.execution.tasks.cache_images", fail)
+    status, _, err = command("run", study({"a": {"training": {"max_epochs": 1}}}), "--in-process")
+    assert status == 0
+    assert err.count("Resizing images failed in part: OSError: the bucket is read-only") == 1
 
 
 def test_ec2s_model_accepts_the_nodes(config):
@@ -58,7 +169,7 @@ def test_the_image_has_our_ray_and_nothing_listens_outside(config):
 
 def test_gpus_that_can_still_come_are_waited_for(config):
     head = [{"CPU": 4, "memory": 16 * GIB}]
-    capacity = decide_capacity(head, autoscaler_gpus(config), ResourceLimits(), [1, 1])
+    capacity = decide_capacity(head, ClusterFile.parse(config).gpus(), ResourceLimits(), [1, 1])
     assert (capacity.resources(), capacity.slots, capacity.waits_for_gpus) == ({"GPU": 1}, 16, True)
     assert decide_capacity(head, 0, ResourceLimits(device="gpu", max_gpus=3), [1]).slots == 3
     capped = decide_capacity(head, 16, ResourceLimits(max_gpus=2, trials_per_gpu=2), [1])

@@ -127,6 +127,30 @@ def test_a_trials_own_error_fails_it_at_once_and_the_next_run_tries_again(schedu
     assert schedule({"a": {}})[0].has_work()
 
 
+def test_a_trial_out_of_memory_beside_another_is_tried_alone(schedule):
+    out_of_memory = JobFailure("Out of memory.", out_of_memory=True)
+    scheduler, state = schedule({"a": SIZES})
+    crowded = scheduler.next_job()
+    neighbour = scheduler.next_job()
+    scheduler.job_ended(crowded.folder.id, out_of_memory)
+    finish(scheduler, neighbour)
+    alone = scheduler.next_job()
+    assert alone.folder.id == crowded.folder.id
+    assert scheduler.next_job() is None
+    scheduler.job_ended(alone.folder.id, out_of_memory)
+    assert list(state.failures) == [crowded.folder.id]
+
+
+def test_giving_up_on_a_large_trial_leaves_the_small_ones_to_run(schedule, events):
+    scheduler, state = schedule({"a": {}, "b": {"training": {"workers": 2}}})
+    large = scheduler.next_job(distributed=True)
+    scheduler.hold_back(workers=2)
+    scheduler.job_ended(large.folder.id)
+    assert events[-1].how == "unstarted"
+    assert (scheduler.has_work(distributed=True), scheduler.has_work(distributed=False)) == (False, True)
+    assert state.failures == {}
+
+
 def test_the_workspace_is_believed_over_the_executor(schedule):
     scheduler, state = schedule({"a": SIZES})
     died_after_its_result = scheduler.next_job()
@@ -142,6 +166,7 @@ def test_past_the_deadline_trials_pause_and_none_starts(schedule, events, monkey
     scheduler, state = schedule({"a": SIZES}, deadline=deadline)
     job = scheduler.next_job()
     assert job.stop.deadline == deadline
+    scheduler.job_started(job.folder.id)
     monkeypatch.setattr(time, "time", lambda: deadline + 1)
     scheduler.job_ended(job.folder.id)
     assert events[-1].how == "paused"

@@ -47,7 +47,7 @@ def test_only_the_adapters_and_the_classifier_train(backbones, tmp_path, images,
     folder = adapter_trial(tmp_path, images, backbones / kind, max_epochs=1)
     loop = AdapterLoop(TrialData(folder), CPU)
     before = {key: value.clone() for key, value in loop.network.state_dict().items()}
-    loop.run(StopConditions())
+    list(loop.epochs(StopConditions()))
     changed = {key for key, value in loop.network.state_dict().items() if not torch.equal(value, before[key])}
     assert {key.partition(".")[0] for key in changed} == {"adapters", "classifier"}
     assert {"adapters.0.up.weight", "adapters.1.up.weight"} <= changed

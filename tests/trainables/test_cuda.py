@@ -12,8 +12,10 @@ import torch
 from search_spaces.config.settings import Dataset, Model
 from search_spaces.trials import StopConditions
 from tests.support import trial
+from tests.two_processes import weights_after_an_epoch
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
+from trainables.inference.features import FeatureExtractor
 from trainables.linear.svm_solver import penalty_path
 from trainables.posthoc.remedies import fit_remedies
 from trainables.trial import run_trial
@@ -26,6 +28,12 @@ EXACT = {"precision": "fp32", "optimizer": "sgd", "lr": 0.01, "batch_size": 12, 
 
 def gpu():
     return Worker(threads=3)
+
+
+@pytest.fixture
+def in_fp32(monkeypatch):
+    """Leave out mixed precision, so that any difference from a CPU is the device's."""
+    monkeypatch.setattr(Worker, "mixed_dtype", lambda *_: None)
 
 
 def one_epoch(folder, worker, graphs=True):
@@ -53,7 +61,10 @@ def test_a_graph_draws_the_same_dropout_as_eager_code(tmp_path, images):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "rmsprop"])
-def test_bf16_learns_and_resumes(tmp_path, images, optimizer, monkeypatch):
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_mixed_precision_learns_and_resumes(tmp_path, images, optimizer, has_bf16, monkeypatch):
+    if not has_bf16:
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
     folder = trial(
         tmp_path,
         images,
@@ -73,6 +84,7 @@ def test_bf16_learns_and_resumes(tmp_path, images, optimizer, monkeypatch):
     assert len(folder.history()) == 5
     run_trial(folder, gpu())
     assert folder.result().hardware.device == "cuda"
+    assert folder.result().hardware.precision in (("bf16", "fp16") if has_bf16 else ("fp16",))
     assert len(folder.history()) == 20
     assert folder.result().accuracy > 70
 
@@ -84,7 +96,15 @@ def test_inception_trains_with_its_auxiliary_head(tmp_path, images):
     assert folder.result().outcome == "complete"
 
 
-def test_distributed_data_parallel_over_nccl_matches_a_lone_worker(tmp_path, images):
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_over_nccl_make_a_lone_workers_updates(tmp_path, images):
+    folder = trial(tmp_path, images, **EXACT)
+    expected = one_epoch(folder, gpu(), graphs=False)[1]
+    for weights in weights_after_an_epoch(folder, tmp_path, "nccl"):
+        torch.testing.assert_close(dict(weights), expected, atol=2e-4, rtol=1e-2)
+
+
+def test_nccl_starts_on_one_gpu(tmp_path, images):
     folder = trial(tmp_path, images, **EXACT)
     expected = one_epoch(folder, gpu())[1]
     torch.distributed.init_process_group("nccl", f"file://{tmp_path}/group", rank=0, world_size=1)
@@ -112,6 +132,7 @@ def test_the_svm_path_matches_a_cpu():
 
 
 @pytest.mark.parametrize("method", ["svm", "finetune"])
+@pytest.mark.usefixtures("in_fp32")
 def test_remedies_fit(tmp_path, images, method):
     dataset = Dataset(shape="head_tail", classes=4, head_classes=2, head_images=20, tail_images=2)
     folder = trial(tmp_path, images, method=method, dataset=dataset)
@@ -127,6 +148,7 @@ def test_remedies_fit(tmp_path, images, method):
 
 
 @pytest.mark.parametrize("method", ["probe", "adapter"])
+@pytest.mark.usefixtures("in_fp32")
 def test_frozen_methods_score_as_on_a_cpu(tmp_path, images, method):
     model = Model(name="test_vit", weights="random", image_size=32)
     scores = []
@@ -135,3 +157,14 @@ def test_frozen_methods_score_as_on_a_cpu(tmp_path, images, method):
         run_trial(folder, worker)
         scores.append(torch.from_numpy(folder.scores()["test"]).softmax(dim=1))
     torch.testing.assert_close(*scores, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_features_in_mixed_precision_point_the_way_of_a_cpus(tmp_path, images, name):
+    features = []
+    for worker in (gpu(), CPU):
+        model = Model(name=name, weights="random", image_size=32)
+        data = TrialData(trial(tmp_path / worker.device.type, images, method="probe", model=model))
+        extractor = FeatureExtractor.of_backbone(data.spec.model, data.folder.cache)
+        features.append(extractor.load(data.images("train"), data.images_root, worker))
+    assert torch.cosine_similarity(*features).min() > 0.99

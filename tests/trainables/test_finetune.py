@@ -2,6 +2,7 @@ import itertools
 import statistics
 import subprocess
 import sys
+import types
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +22,7 @@ from trainables.backbones.model_files import load_model
 from trainables.data.augment import ColourTransform
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
-from trainables.trial import run_trial
+from trainables.trial import run_trial, trial_epochs
 from trainables.worker import Worker
 
 SKEWED = Dataset(shape="head_tail", classes=4, head_classes=2, head_images=12, tail_images=2)
@@ -121,6 +122,23 @@ def test_the_loader_processes_of_a_gpu_give_the_same_result(tmp_path, images, mo
     expected = finished(tmp_path / "a", images).scores()["test"]
     monkeypatch.setattr(Worker, "loader_processes", 2)
     assert np.array_equal(finished(tmp_path / "b", images).scores()["test"], expected)
+
+
+def test_checkpoints_go_by_time_and_a_deadline_always_leaves_one(tmp_path, images, monkeypatch):
+    saved_after = []
+    clock = types.SimpleNamespace(seconds=0)
+    clock.monotonic = clock.time = lambda: clock.seconds
+    monkeypatch.setattr("trainables.finetune.resume.time", clock)
+    monkeypatch.setattr("trainables.finetune.loop.time", clock)
+    monkeypatch.setattr(
+        "trainables.finetune.resume.save_checkpoint",
+        lambda path, checkpoint: saved_after.append(len(checkpoint["progress"]["history"])),
+    )
+    folder = trial(tmp_path, images, max_epochs=20, patience=None)
+    for _ in trial_epochs(folder, CPU, StopConditions(deadline=190)):
+        clock.seconds += 25
+    assert saved_after == [1, 4, 7, 8]
+    assert len(folder.history()) == 8
 
 
 def test_a_deadline_leaves_no_result(tmp_path, images):
@@ -228,7 +246,7 @@ def test_inception_trains_at_299_pixels_with_its_auxiliary_head(tmp_path, images
         key: loop.network.state_dict()[key].clone()
         for key in ("Conv2d_1a_3x3.conv.weight", "AuxLogits.fc.weight")
     }
-    loop.run(StopConditions())
+    list(loop.epochs(StopConditions()))
     assert folder.result().outcome == "complete"
     assert not any(torch.equal(loop.network.state_dict()[key], before[key]) for key in before)
     assert not from_file or torch.equal(

@@ -1,12 +1,14 @@
 """An adapter trial (LIFT, Shi et al. 2024): the fine-tuning loop, on small modules inside a frozen transformer."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from search_spaces.trials import StopConditions
+from storage.workspace.records import HistoryRow
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.classifier import LinearClassifier
 from trainables.backbones.libraries import open_backbone
@@ -21,9 +23,9 @@ from trainables.worker import Worker
 COSINE_SCALE = 25
 
 
-def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
+def epochs(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[HistoryRow]:
     """Train the adapters and a cosine classifier."""
-    AdapterLoop(TrialData(folder), worker).run(stop)
+    return AdapterLoop(TrialData(folder), worker).epochs(stop)
 
 
 def usual_width(classes: int, blocks: int) -> int:
@@ -58,9 +60,7 @@ class AdapterLoop(TrainingLoop):
         data = self.data
         extractor = FeatureExtractor.of_backbone(self.spec.model, data.folder.cache)
         features = extractor.load(data.images("train"), data.images_root, self.worker)
-        self.worker.configure_torch(
-            reduced_precision=self.training.precision == "auto"
-        )  # extracting resets it
+
         return class_means(features, torch.from_numpy(data.targets["train"]), len(data.classes))
 
     def weights_to_save(self, trained: StateDict) -> StateDict:

@@ -25,12 +25,13 @@ from trainables.data.order import cut_into_runs, worker_orders
 from trainables.data.trial_data import TrialData
 from trainables.early_stopping import has_diverged, last_step_is_selected, select_step, should_stop
 from trainables.finetune.losses import build_loss
-from trainables.finetune.resume import restore_training, save_training
+from trainables.finetune.resume import ProgressSaver, restore_training
 from trainables.finetune.schedule import learning_rate
 from trainables.finetune.step import Stepper
 from trainables.inference.scoring import score_crops
 from trainables.metrics import accuracy
 from trainables.outcome import SelectedModel, write_outcome
+from trainables.precision import fast_kernels
 from trainables.worker import Worker
 
 log = logging.getLogger("longtail.training")
@@ -41,9 +42,9 @@ FINAL_EPOCHS = 5
 BATCHES_PER_FINITE_CHECK = 50
 
 
-def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
+def epochs(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[HistoryRow]:
     """Fine-tune all layers of the backbone, with a new classifier."""
-    TrainingLoop(TrialData(folder), worker).run(stop)
+    return TrainingLoop(TrialData(folder), worker).epochs(stop)
 
 
 class TrainingLoop:
@@ -55,7 +56,7 @@ class TrainingLoop:
         self.worker = worker
         self.spec = data.spec
         self.training = data.spec.training
-        worker.configure_torch(reduced_precision=self.training.precision == "auto")
+        worker.set_threads()
         self.images = {part: self._open_images(part) for part in ("train", "val", "test")}
         self.network = self.build_network()
         loss = build_loss(self.training, data.class_counts, self.spec.loss_source)
@@ -84,22 +85,27 @@ class TrainingLoop:
         """Put the selected weights into the form that a model folder holds."""
         return trained
 
-    def run(self, stop: StopConditions) -> None:
-        """Train to the end and write the outcome; or, past the deadline, leave a checkpoint."""
+    def epochs(self, stop: StopConditions) -> Iterator[HistoryRow]:
+        """Train to the end and write the outcome; or, past the deadline, leave a checkpoint.
+
+        Each epoch's row is yielded, except the last one's: by then there is nothing left for a caller to stop.
+        """
         history = self.progress.history
         micro_batches = self.micro_batches(first_epoch=len(history) + 1)
         with BackgroundWriter() as writer:
+            saver = ProgressSaver(self.data.folder, self.stepper, writer)
             outcome = self._outcome(stop)
             while outcome is None:
                 if self.worker.broadcast(time.time() > stop.deadline):
+                    saver.save_checkpoint(self.progress)
                     return
                 self._run_epoch(len(history) + 1, micro_batches)
                 outcome = self._outcome(stop)
                 if self.worker.rank == 0:
                     self._update_clock()
-                    # A pruned trial keeps its weights, since a grid may ask for the same work later.
-                    can_go_on = outcome in (None, "pruned")
-                    save_training(self.data.folder, self.stepper, self.progress, writer, can_go_on)
+                    saver.after_epoch(self.progress, is_last=outcome is not None)
+                if outcome is None:
+                    yield history[-1]
             del micro_batches  # ends the loader processes
             selected = self._score_selected_weights()
         if self.worker.rank == 0:
@@ -162,7 +168,8 @@ class TrainingLoop:
         self.stepper.objective.train()
         total_loss = torch.zeros((), device=self.worker.device, dtype=torch.float64)
         for batch in range(self.batches_per_epoch):
-            total_loss += self.stepper.update(micro_batches, self._learning_rate(epoch, batch))
+            with fast_kernels(self.stepper.objective.dtype is not None):
+                total_loss += self.stepper.update(micro_batches, self._learning_rate(epoch, batch))
             is_check_due = (batch + 1) % BATCHES_PER_FINITE_CHECK == 0
             if is_check_due and not self.worker.all_reduce(total_loss.clone()).isfinite():
                 break
@@ -173,9 +180,7 @@ class TrainingLoop:
         return learning_rate(self.training, iteration, self.batches_per_epoch)
 
     def _score(self, part: str) -> np.ndarray:
-        return score_crops(
-            self.network, self.spec.model, self.images[part], len(self.data.classes), self.worker
-        )
+        return score_crops(self.network, self.spec, self.images[part], len(self.data.classes), self.worker)
 
     def _score_selected_weights(self) -> SelectedModel | None:
         """Score the test split, which only the selected weights see."""

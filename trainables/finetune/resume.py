@@ -1,7 +1,9 @@
-"""What a fine-tune's checkpoint holds, so that a trial whose worker died goes on from its last epoch."""
+"""What a fine-tune's checkpoint holds, so that a trial whose worker died goes on from there."""
 
+import math
+import time
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 from torch import Tensor
 
@@ -11,6 +13,9 @@ from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.weights import StateDict
 from trainables.early_stopping import last_step_is_selected
 from trainables.finetune.step import Stepper
+
+# Inception-v3's checkpoint is 250 MB, and an epoch on a GPU can take a second.
+CHECKPOINT_SECONDS = 60.0
 
 
 @dataclass
@@ -27,28 +32,46 @@ class TrainingProgress:
     train_seconds: float = 0.0
 
 
-def save_training(
-    folder: TrialFolder,
-    stepper: Stepper,
-    progress: TrainingProgress,
-    writer: BackgroundWriter,
-    can_go_on: bool,
-) -> None:
-    """Write the checkpoint and then the history, so that the history never runs ahead of it."""
-    history = list(progress.history)
-    checkpoint: dict[str, Any] = {"progress": vars(progress) | {"history": [row.values() for row in history]}}
-    if can_go_on:
-        writer.wait()  # so that memory never holds two copies of the optimizer
+class ProgressSaver:
+    """Writes the history after every epoch, and a checkpoint when enough time has passed since the last."""
+
+    def __init__(self, folder: TrialFolder, stepper: Stepper, writer: BackgroundWriter) -> None:
+        self._folder = folder
+        self._stepper = stepper
+        self._writer = writer
+        self._saved_at = -math.inf
+        self._is_current = True
+
+    def after_epoch(self, progress: TrainingProgress, is_last: bool) -> None:
+        self._is_current = False
+        if not is_last and time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
+            self.save_checkpoint(progress)
+        else:
+            self._writer.submit(partial(self._folder.write_history, list(progress.history)))
+
+    def save_checkpoint(self, progress: TrainingProgress) -> None:
+        """Write the checkpoint and then the history, unless no epoch has ended since the last checkpoint."""
+        if self._is_current:
+            return
+        self._writer.wait()  # so that memory never holds two copies of the optimizer
+        stepper = self._stepper
+        history = list(progress.history)
         is_best = last_step_is_selected(history, stepper.spec.training.select)
-        checkpoint["model"] = progress.best if is_best else snapshot(stepper.trained_state())
-        checkpoint["loss"] = snapshot(dict(stepper.objective.loss.state_dict()))
-        checkpoint["optimizer"] = snapshot(stepper.optimizer.state_dict())
+        checkpoint = {
+            "progress": vars(progress) | {"history": [row.values() for row in history]},
+            "model": progress.best if is_best else snapshot(stepper.trained_state()),
+            "loss": snapshot(dict(stepper.objective.loss.state_dict())),
+            "optimizer": snapshot(stepper.optimizer.state_dict()),
+            "scaler": stepper.scaler.state_dict(),
+        }
 
-    def write() -> None:
-        save_checkpoint(folder.checkpoint, checkpoint)
-        folder.write_history(history)
+        def write() -> None:
+            save_checkpoint(self._folder.checkpoint, checkpoint)
+            self._folder.write_history(history)
 
-    writer.submit(write)
+        self._writer.submit(write)
+        self._saved_at = time.monotonic()
+        self._is_current = True
 
 
 def restore_training(folder: TrialFolder, stepper: Stepper) -> TrainingProgress:
@@ -56,7 +79,9 @@ def restore_training(folder: TrialFolder, stepper: Stepper) -> TrainingProgress:
     checkpoint = load_checkpoint(folder.checkpoint)
     if checkpoint is None:
         return TrainingProgress()
-    if "model" in checkpoint:
+    if checkpoint.get("scaler"):
+        stepper.scaler.load_state_dict(checkpoint["scaler"])
+    if "model" in checkpoint:  # the first release left it out after the last epoch
         stepper.load_trained_state(checkpoint["model"])
         stepper.objective.loss.load_state_dict(checkpoint["loss"])
         stepper.optimizer.load_state_dict(checkpoint["optimizer"])

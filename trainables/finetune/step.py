@@ -15,6 +15,7 @@ from trainables.backbones.weights import StateDict
 from trainables.data.augment import ColourTransform
 from trainables.data.micro_batches import MicroBatch
 from trainables.finetune.cuda_graph import CudaGraphStep
+from trainables.precision import autocast
 from trainables.worker import Worker
 
 AUXILIARY_LOSS_WEIGHT = 0.4
@@ -23,16 +24,18 @@ AUXILIARY_LOSS_WEIGHT = 0.4
 class Objective(nn.Module):
     """From a micro-batch's bytes to its training loss."""
 
-    def __init__(self, network: nn.Module, loss: nn.Module, colour: ColourTransform, bf16: bool) -> None:
+    def __init__(
+        self, network: nn.Module, loss: nn.Module, colour: ColourTransform, dtype: torch.dtype | None
+    ) -> None:
         super().__init__()
         self.network = network
         self.loss = loss
         self.colour = colour
-        self.bf16 = bf16
+        self.dtype = dtype
 
     def forward(self, pixels: Tensor, jitter: Tensor, targets: Tensor) -> Tensor:
         inputs = self.colour(pixels, jitter)
-        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+        with autocast(pixels.device, self.dtype):
             output = self.network(inputs)
         logits, *auxiliary_logits = output if isinstance(output, tuple) else (output,)
         loss = self.loss(logits.float(), targets).mean()
@@ -69,12 +72,10 @@ class Stepper:
         self.network = network
         training = spec.training
         on_gpu = worker.device.type == "cuda"
-        bf16 = (
-            on_gpu
-            and training.precision == "auto"
-            and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
-        self.objective = Objective(network, loss, ColourTransform(spec.model.mean, spec.model.std), bf16)
+        dtype = worker.mixed_dtype(training.precision)
+        self.objective = Objective(network, loss, ColourTransform(spec.model.mean, spec.model.std), dtype)
+        # Small gradients vanish in fp16 unless the loss is scaled up. bf16 has the range of fp32.
+        self.scaler = torch.amp.GradScaler(worker.device.type, enabled=dtype == torch.float16)
         move_to(self.objective, worker.device)
         self.parameters = [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
         self.optimizer = build_optimizer(self.parameters, training)
@@ -84,7 +85,7 @@ class Stepper:
         self.graph: CudaGraphStep | None = None
         # A user's loss may keep state in Python, which a replayed graph would not see.
         can_replay = on_gpu and self.ddp is None and not isinstance(training.loss, OwnLoss)
-        self._wants_graph = worker.cuda_graphs and can_replay
+        self._wants_graph = worker.cuda_graphs and can_replay and not self.scaler.is_enabled()
         self._generator = (
             torch.cuda.default_generators[worker.device.index or 0] if on_gpu else torch.default_generator
         )
@@ -116,7 +117,8 @@ class Stepper:
             torch._foreach_copy_(list(self.network.buffers()), kept_statistics)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         if self.graph:
             self.graph.zero_gradients()
         else:
@@ -137,7 +139,7 @@ class Stepper:
         with self.ddp.no_sync() if self.ddp and not order.is_last else nullcontext():
             loss = (self.ddp or self.objective)(*inputs)
             weight = order.share_of_batch * self.worker.world_size  # DDP averages the workers' gradients
-            (loss * weight).backward()
+            self.scaler.scale(loss * weight).backward()
         return loss.detach()
 
     def broadcast_batch_norm_statistics(self) -> None:

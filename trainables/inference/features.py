@@ -19,18 +19,18 @@ from trainables.backbones.libraries import frozen_encoder
 from trainables.data.augment import ColourTransform
 from trainables.data.crops import SCORING_BATCH, load_crops
 from trainables.data.trial_data import TrialData
+from trainables.precision import infer
 from trainables.worker import Worker
 
 
-@torch.no_grad()
 def inference_seconds_per_image(backbone: BackboneSpec, cache: StoragePath, worker: Worker) -> float:
     """Time a frozen backbone on blank images. The first batch only warms it up."""
     encoder = move_to(frozen_encoder(backbone, cache), worker.device)
     batch = SCORING_BATCH[worker.device.type] // 2
     pixels = torch.zeros(batch, 3, backbone.image_size, backbone.image_size, device=worker.device)
-    encoder(pixels).cpu()
+    infer(encoder, pixels, worker.mixed_dtype()).cpu()
     began = time.monotonic()
-    encoder(pixels).cpu()
+    infer(encoder, pixels, worker.mixed_dtype()).cpu()
     return (time.monotonic() - began) / batch
 
 
@@ -42,6 +42,7 @@ class FeatureExtractor:
     backbone: BackboneSpec
     store: FeatureStore
     cache: StoragePath
+    precision: str = "auto"
 
     @classmethod
     def of_backbone(cls, backbone: BackboneSpec, cache: StoragePath) -> "FeatureExtractor":
@@ -53,17 +54,17 @@ class FeatureExtractor:
             cache=cache,
         )
 
-    @torch.no_grad()
     def extract(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> np.ndarray:
         """Compute these images' features, and add them to the store."""
-        worker.configure_torch()
+        worker.set_threads()
         encoder = move_to(self.load_encoder(), worker.device).eval()
         normalise = ColourTransform(self.backbone.mean, self.backbone.std).to(worker.device)
         crops = CachedImages(self.cache, root, Cropped.of(self.backbone), images)
+        dtype = worker.mixed_dtype(self.precision)
         batches = []
         for pixels in load_crops(crops, np.arange(len(crops)), self.backbone.image_size, worker):
             # A copy, since a class token is a view that would keep all the batch's tokens in memory.
-            batches.append(encoder(normalise(pixels)).flatten(1).cpu().numpy().copy())
+            batches.append(infer(encoder, normalise(pixels), dtype).flatten(1).cpu().numpy().copy())
         features = np.concatenate(batches)
         self.store.add(images["digest"].tolist(), features)
         return features

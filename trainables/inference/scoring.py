@@ -4,28 +4,28 @@ import numpy as np
 import torch
 from torch import nn
 
-from search_spaces.trials import BackboneSpec
+from search_spaces.trials import TrialSpec
 from storage.cache.images import CachedImages
-from trainables.backbones.classifier import main_scores
 from trainables.data.augment import ColourTransform
 from trainables.data.crops import load_crops
+from trainables.precision import infer
 from trainables.worker import Worker
 
 
-@torch.no_grad()
 def score_crops(
-    network: nn.Module, backbone: BackboneSpec, crops: CachedImages, classes: int, worker: Worker
+    network: nn.Module, spec: TrialSpec, crops: CachedImages, classes: int, worker: Worker
 ) -> np.ndarray:
     """Score all the crops. Each worker fills its own rows, and the sum over the workers is the whole."""
     scores = torch.zeros(len(crops), classes)
     if not len(crops):
         return scores.numpy()
-    normalise = ColourTransform(backbone.mean, backbone.std).to(worker.device)
+    normalise = ColourTransform(spec.model.mean, spec.model.std).to(worker.device)
+    dtype = worker.mixed_dtype(spec.training.precision)
     network.eval()
     own_rows = np.arange(worker.rank, len(crops), worker.world_size)
     batches = [
-        main_scores(network(normalise(pixels)))
-        for pixels in load_crops(crops, own_rows, backbone.image_size, worker)
+        infer(network, normalise(pixels), dtype)
+        for pixels in load_crops(crops, own_rows, spec.model.image_size, worker)
     ]
     if batches:
         scores[own_rows] = torch.cat(batches).cpu()

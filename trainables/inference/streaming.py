@@ -15,10 +15,11 @@ from storage.collection.samples import read_sample
 from storage.fs.paths import StorageError, StoragePath
 from storage.images import UnusableImage
 from trainables.backbones.backbone import LoadedModel
-from trainables.backbones.classifier import main_scores, move_to
+from trainables.backbones.classifier import move_to
 from trainables.data.augment import ColourTransform
 from trainables.data.crops import SCORING_BATCH, load_in_batches
-from trainables.worker import best_device
+from trainables.precision import infer
+from trainables.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,10 @@ def _load(file: StoragePath, form: Cropped) -> _LoadedFile:
         return _LoadedFile(None, problem=str(problem))
 
 
-@torch.no_grad()
 def score_files(model: LoadedModel, files: Iterable[StoragePath]) -> Iterator[ScoredFile]:
     """Score files in order. Memory holds two batches."""
-    device = best_device()
-    torch.backends.cudnn.allow_tf32 = False
+    worker = Worker()
+    device = worker.device
     network = move_to(model.network, device).eval()
     normalise = ColourTransform(model.backbone.mean, model.backbone.std).to(device)
     load = partial(_load, form=Cropped.of(model.backbone))
@@ -59,7 +59,7 @@ def score_files(model: LoadedModel, files: Iterable[StoragePath]) -> Iterator[Sc
         scores: deque[np.ndarray] = deque()
         if usable:
             pixels = torch.from_numpy(np.stack(usable)).to(device)
-            scores.extend(main_scores(network(normalise(pixels))).cpu().numpy())
+            scores.extend(infer(network, normalise(pixels), worker.mixed_dtype()).cpu().numpy())
         for loaded in batch:
             if loaded.pixels is None:
                 yield ScoredFile(problem=loaded.problem)

@@ -21,7 +21,7 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
     """Choose a classifier, fit it to all training images, and write the outcome."""
     began = time.monotonic()
     data = TrialData(folder)
-    worker.configure_torch()
+    worker.set_threads()
     features = FeatureExtractor.of_backbone(data.spec.model, folder.cache).load_parts(data, worker)
     if not features["train"].isfinite().all():
         raise ValueError("The network's features are not finite. Check model.weights.")

@@ -29,7 +29,7 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
     began = time.monotonic()
     data = TrialData(folder)
     svm = data.spec.svm
-    worker.configure_torch()
+    worker.set_threads()
     features = FeatureExtractor.of_backbone(data.spec.model, folder.cache).load_parts(data, worker)
 
     history: list[HistoryRow] = []

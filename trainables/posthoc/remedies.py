@@ -59,7 +59,10 @@ class FinishedTrial:
         weights_digest = digest((folder.model / "model.safetensors").read())
         store = FeatureStore.of_trial(folder.cache, folder.id, weights_digest)
         return replace(
-            extractor, load_encoder=lambda: BeforeClassifier(self._model.loaded.network), store=store
+            extractor,
+            load_encoder=lambda: BeforeClassifier(self._model.loaded.network),
+            store=store,
+            precision=self.data.spec.training.precision,
         )
 
     def features(self, part: str) -> Tensor:
@@ -126,7 +129,7 @@ CANDIDATES: dict[str, Callable[[FinishedTrial], Iterator[Candidate]]] = {
 
 def fit_remedies(folder: TrialFolder, names: Sequence[str], worker: Worker) -> None:
     """Fit and store those of these remedies that the trial lacks."""
-    worker.configure_torch()
+    worker.set_threads()
     trial = FinishedTrial(folder, worker)
     for name in names:
         if folder.has_remedy(name):

@@ -204,6 +204,8 @@ def _describe_trial(trial: Trial, history: list[HistoryRow]) -> str:
 
 
 def _describe_stop(event: TrialStopped) -> str:
+    if event.how == "unstarted":
+        return "never got a machine"
     if event.how == "paused":
         return "paused at a checkpoint"
     if event.how == "lost":

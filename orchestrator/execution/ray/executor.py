@@ -1,75 +1,69 @@
-"""The executor on Ray: tasks as Ray tasks, and trials under Tune."""
+"""The executor on Ray: tasks in placement groups, and trials under Tune."""
 
-import time
-from collections import deque
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import ray
 
 from orchestrator.execution.capacity import ResourceLimits
 from orchestrator.execution.executor import AnyTask
-from orchestrator.execution.jobs import explain_error
-from orchestrator.execution.ray.cluster import survey_cluster
+from orchestrator.execution.ray.cluster import survey_cluster, survey_this_machine
+from orchestrator.execution.ray.node_checks import NodeChecker
 from orchestrator.execution.ray.session import ray_log_file
-from orchestrator.execution.ray.tune import run_under_tune
-from orchestrator.execution.ray.workers import run_task
+from orchestrator.execution.ray.task_pool import TaskPool
+from orchestrator.execution.ray.tune import TuneDriver
 from orchestrator.execution.scheduler import Scheduler
-from orchestrator.planning.plan import Plan
+from orchestrator.execution.waiting import MachineWait
+from orchestrator.planning.state import StudyState
 from search_spaces.wording import counted
-
-TASK_RETRIES = 5
-CORES_PER_GPU = 4
-WAIT_SECONDS = 0.5
+from storage.fs.lock import LOCK_FILE
 
 
 class RayExecutor:
-    """Made inside a `ray_session`."""
+    """Made inside a `ray_session`. `joined` says that the Ray was there before."""
 
     def __init__(
-        self, plan: Plan, limits: ResourceLimits, trial_workers: Sequence[int], joined: bool
+        self,
+        state: StudyState,
+        limits: ResourceLimits,
+        trial_workers: Sequence[int],
+        *,
+        joined: bool,
+        only: Sequence[str],
+        deadline: float,
     ) -> None:
-        self.capacity = survey_cluster(plan, limits, trial_workers, joined)
-        if self.capacity.gpus:
-            devices = counted(self.capacity.most_workers, "GPU")
+        self._state = state
+        self._only = only
+        collection = state.plan.collection
+        files = {
+            "workspace": state.workspace.path / LOCK_FILE,
+            "collection": collection.root / collection.table["image"].iloc[0],
+        }
+        self._checker = NodeChecker(files, "cpu" if limits.max_gpus == 0 else limits.device, joined)
+        self._wait = MachineWait(60 * limits.max_wait if joined else math.inf)
+        if joined:
+            self.capacity = survey_cluster(self._checker, limits, trial_workers, deadline)
         else:
-            devices = counted(self.capacity.slots * self.capacity.cpus, "CPU")
-        self.description = f"on {devices}. Ray's log is {ray_log_file(plan.workspace)}"
+            self.capacity = survey_this_machine(self._checker, limits, trial_workers)
+        self.description = f"on {self._describe_devices()}. Ray's log is {ray_log_file(state.workspace)}"
 
-    def cores(self) -> int:
-        # Asking for more cores than the allowed GPUs come with would make the autoscaler bring more of them.
-        with_the_gpus = CORES_PER_GPU * self.capacity.most_workers if self.capacity.gpus else 1
-        return max(int(ray.cluster_resources().get("CPU", 0)), with_the_gpus)
+    def _describe_devices(self) -> str:
+        capacity = self.capacity
+        if capacity.gpus:
+            devices = counted(capacity.most_workers, "GPU")
+        else:
+            devices = counted(capacity.slots * capacity.cpus, "CPU")
+        return f"up to {devices}" if capacity.can_grow else devices
 
     def run_tasks(self, tasks: Sequence[AnyTask], deadline: float) -> Iterator[tuple[AnyTask, str | None]]:
-        if tasks[0].needs_device:
-            resources = self.capacity.resources()
-            at_once = self.capacity.slots
-        else:
-            resources = {"CPU": 1}
-            at_once = self.cores()
-        remote = ray.remote(run_task).options(
-            num_cpus=resources.get("CPU", 0), num_gpus=resources.get("GPU", 0), max_retries=TASK_RETRIES
-        )
-        waiting = deque(tasks)
-        running: dict[Any, AnyTask] = {}
-        while (waiting or running) and time.time() < deadline:
-            while waiting and len(running) < at_once:
-                task = waiting.popleft()
-                running[remote.remote(task, resources)] = task
-            ended, _ = ray.wait(list(running), timeout=WAIT_SECONDS)
-            for reference in ended:
-                yield running.pop(reference), _cause_of_failure(reference)
-        for reference in running:
-            ray.cancel(reference, force=True)
+        if self._wait.given_up_from > 1:
+            with TaskPool(self.capacity, self._groups_for(len(tasks)), self._wait, self._checker) as pool:
+                yield from pool.run(tasks, deadline)
+
+    def _groups_for(self, tasks: int) -> list[int]:
+        """Ask for machines just as the trials will, so that the autoscaler brings no others for the tasks."""
+        trials = self._state.remaining_trials(self._only)
+        if self.capacity.can_grow and trials:
+            return self.capacity.first_wave([trial.workers for trial in trials])[:tasks]
+        return [1] * min(self.capacity.slots, tasks)
 
     def run_trials(self, scheduler: Scheduler) -> None:
-        run_under_tune(scheduler)
-
-
-def _cause_of_failure(reference: "ray.ObjectRef") -> str | None:
-    try:
-        ray.get(reference)
-    except ray.exceptions.RayError as error:
-        return explain_error(getattr(error, "cause", None) or error)
-    return None
+        TuneDriver(scheduler, self.capacity, self._wait, self._checker).run()

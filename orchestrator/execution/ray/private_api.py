@@ -1,8 +1,12 @@
 """All that Longtail does to Ray's private parts. Check it whenever Ray's pinned version changes."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+from orchestrator.execution.capacity import Resources
+from orchestrator.execution.ray.autoscaler import ClusterFile
 
 
 @contextmanager
@@ -30,3 +34,39 @@ def without_cloud_lookup(dashboard_modules: str = "StateHead") -> Iterator[None]
     finally:
         services.start_ray_process = start_process
         ray_constants.ENABLE_RAY_CLUSTER = binds_outer_address
+
+
+def check_cluster_file(config: dict[str, Any]) -> None:
+    """Raise whatever Ray's launcher would for a cluster file. This makes no connection."""
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    validate_config(prepare_config(copy.deepcopy(config)))
+
+
+def ask_autoscaler(cluster: ClusterFile, placement_groups: Sequence[Sequence[Resources]]) -> dict[str, int]:
+    """Count the nodes of each type, the head included, that the autoscaler would have for these requests."""
+    from ray.autoscaler.v2.instance_manager.config import NodeTypeConfig
+    from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
+    from ray.autoscaler.v2.utils import ResourceRequestUtil
+    from ray.core.generated.autoscaler_pb2 import GangResourceRequest
+
+    node_types = {}
+    for node_type in cluster.node_types:
+        heads = int(node_type.name == cluster.head_type)
+        node_types[node_type.name] = NodeTypeConfig(
+            name=node_type.name,
+            min_worker_nodes=node_type.min_workers + heads,
+            max_worker_nodes=node_type.max_workers + heads,
+            resources=dict(node_type.resources),
+        )
+    request = SchedulingRequest(
+        disable_launch_config_check=True,
+        node_type_configs=node_types,
+        max_num_nodes=cluster.max_workers + 1,
+        gang_resource_requests=[
+            GangResourceRequest(requests=[ResourceRequestUtil.make(dict(bundle)) for bundle in bundles])
+            for bundles in placement_groups
+        ],
+    )
+    reply = ResourceDemandScheduler().schedule(request)
+    return {launch.instance_type: launch.count for launch in reply.to_launch}

@@ -29,10 +29,7 @@ RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
     "RAY_TRAIN_V2_ENABLED": "1",
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",  # a run resumes from the workspace, never from Tune's own state
-    "TUNE_MAX_PENDING_TRIALS_PG": "10000",  # the scheduler decides how many
 }
 OBJECT_STORE_BYTES = 256 << 20  # images travel through the workspace, not through Ray
 
@@ -67,7 +64,7 @@ def environment(values: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def ray_session(address: str | None, log_file: Path) -> Iterator[bool]:
+def ray_session(address: str | None, log_file: Path | None) -> Iterator[bool]:
     """Use this process's Ray, or the one at `address`, or start one on 127.0.0.1. Yield whether it was joined."""
     address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
@@ -77,7 +74,8 @@ def ray_session(address: str | None, log_file: Path) -> Iterator[bool]:
         import ray
         import ray.tune
 
-        stack.enter_context(_redirecting_output(log_file))
+        if log_file:
+            stack.enter_context(_redirecting_output(log_file))
         if ray.is_initialized():
             yield True
             return
@@ -157,11 +155,12 @@ def join_cluster(address: str) -> None:
     ray.wait(ready, num_returns=len(ready), timeout=60)
 
 
-def on_node(node: dict[str, Any], function: Callable[..., Any]) -> Any:
+def on_node(node: dict[str, Any], function: Callable[..., Any], own_process: bool = False) -> Any:
     """Make a task that runs on this node, however busy it is."""
     import ray
 
-    return ray.remote(function).options(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]})
+    label = {"ray.io/node-id": node["NodeID"]}
+    return ray.remote(num_cpus=0, label_selector=label, max_calls=1 if own_process else 0)(function)
 
 
 @contextmanager

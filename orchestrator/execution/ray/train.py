@@ -1,63 +1,123 @@
 """A trial with several workers, under Ray Train. Each runs the same loop as a lone worker does."""
 
+import itertools
+import os
+import threading
 import uuid
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from orchestrator.execution.jobs import Job, JobFailure, explain_error, recording_failure
-from orchestrator.execution.ray.workers import is_transient_on_ray, make_worker
+from orchestrator.execution.ray.workers import allocation_of, failure_of
+from storage.fs.paths import StorageError, StoragePath
+
+POLL_SECONDS = 2.0
+START_SECONDS_WITHOUT_FALLBACK = 3600.0
 
 
-def run_under_ray_train(job: Job) -> JobFailure | None:
-    """Start the workers, and wait for them."""
-    try:
-        _fit_trainer(job)
-    except Exception as error:
-        # When one worker dies, the others fail with errors of their own.
-        errors = list(getattr(error, "worker_failures", {}).values()) or [error]
-        is_ray_trains_own = type(errors[0]).__module__.startswith("ray.train")
-        retryable = is_ray_trains_own or any(is_transient_on_ray(error) for error in errors)
-        return JobFailure(explain_error(errors[0]), retryable)
-    return None
+class DistributedTrial:
+    """Ray Train runs in a thread, so that the driver can be told when the workers have their machines.
 
+    They ask for one machine together. With `fallback_seconds`, they take turns between that and a machine each,
+    which makes an autoscaler try a smaller type.
+    """
 
-def _fit_trainer(job: Job) -> None:
-    from pyarrow.fs import FSSpecHandler, PyFileSystem
-    from ray.train import RunConfig, ScalingConfig
-    from ray.train.torch import TorchConfig, TorchTrainer
+    def __init__(self, job: Job, fallback_seconds: float | None) -> None:
+        self.has_started = False
+        self._job = job
+        self._fallback_seconds = fallback_seconds
+        self._failure: JobFailure | None = None
+        # Ray Train resumes from whatever lies under its folder, so each attempt gets a new one.
+        self._scratch = job.folder.resume / f"ray-{uuid.uuid4().hex[:8]}"
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
 
-    scratch = job.folder.resume
-    # Ray Train resumes from whatever lies under its folder, so each attempt gets a new one.
-    attempt_name = f"ray-{uuid.uuid4().hex[:8]}"
-    filesystem = None if scratch.local else PyFileSystem(FSSpecHandler(scratch.fs))
-    on_gpus = "GPU" in job.resources
-    try:
+    def wait_for_start(self) -> bool:
+        """Wait a moment, and say whether the workers have started by now."""
+        self._thread.join(POLL_SECONDS)
+        with suppress(StorageError):
+            self.has_started = not self._thread.is_alive() or (self._scratch / "started").exists()
+        return self.has_started
+
+    def wait_for_end(self) -> JobFailure | None:
+        self._thread.join()
+        folder = self._job.folder
+        with suppress(StorageError):  # an unfinished trial's checkpoint stays
+            (folder.resume if folder.result() else self._scratch).remove()
+        return self._failure
+
+    def _run(self) -> None:
+        seconds = self._fallback_seconds or START_SECONDS_WITHOUT_FALLBACK
+        os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(seconds)
+        strategies = itertools.cycle(["PACK", "STRICT_SPREAD"] if self._fallback_seconds else ["PACK"])
+        for attempt, strategy in enumerate(strategies):
+            try:
+                self._fit_trainer(str(attempt), strategy)
+            except Exception as error:
+                if _got_no_machines(error):
+                    continue
+                self._failure = _judge(error)
+            return
+
+    def _fit_trainer(self, name: str, strategy: str) -> None:
+        from pyarrow.fs import FSSpecHandler, PyFileSystem
+        from ray.train import FailureConfig, RunConfig, ScalingConfig
+        from ray.train.torch import TorchTrainer
+
+        from orchestrator.execution.ray.train_backend import BackendByDevice
+
+        job = self._job
+        scratch = self._scratch
         TorchTrainer(
             _train_worker,
-            train_loop_config={"job": job},
+            train_loop_config={"job": job, "started": scratch / "started"},
             scaling_config=ScalingConfig(
-                num_workers=job.workers, use_gpu=on_gpus, resources_per_worker=job.resources
+                num_workers=job.workers,
+                use_gpu="GPU" in job.resources,
+                resources_per_worker=job.resources,
+                placement_strategy=strategy,
             ),
-            torch_config=TorchConfig(backend="nccl" if on_gpus else "gloo"),
-            run_config=RunConfig(name=attempt_name, storage_path=scratch.path, storage_filesystem=filesystem),
+            torch_config=BackendByDevice(backend="nccl" if "GPU" in job.resources else "gloo"),
+            run_config=RunConfig(
+                name=name,
+                storage_path=scratch.path,
+                storage_filesystem=None if scratch.local else PyFileSystem(FSSpecHandler(scratch.fs)),
+                # The scheduler decides what is tried again. Ray Train would go on for ever.
+                failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+            ),
         ).fit()
-    finally:
-        if job.folder.result():
-            scratch.remove()
-        else:  # the checkpoint stays
-            (scratch / attempt_name).remove()
 
 
-def _train_worker(config: dict[str, Job]) -> None:
+def _got_no_machines(error: Exception) -> bool:
+    return type(getattr(error, "controller_failure", None)).__name__ == "WorkerGroupStartupTimeoutError"
+
+
+def _judge(error: Exception) -> JobFailure:
+    """When one worker fails, the others lose touch with it. The trial's own error is the one that counts."""
+    errors = list(getattr(error, "worker_failures", {}).values()) or [error]
+    failures = []
+    for raised in errors:
+        is_ray_trains_own = type(raised).__module__.startswith("ray.train")
+        failures.append(
+            JobFailure(explain_error(raised), retryable=True) if is_ray_trains_own else failure_of(raised)
+        )
+    return min(failures, key=lambda failure: failure.retryable)
+
+
+def _train_worker(config: dict[str, Any]) -> None:
     import ray.train.torch
 
     from trainables.trial import run_trial
 
-    job = config["job"]
+    job: Job = config["job"]
+    started: StoragePath = config["started"]
     context = ray.train.get_context()
     with recording_failure(job.folder):
-        worker = replace(
-            make_worker(job.resources), rank=context.get_world_rank(), world_size=context.get_world_size()
-        )
-        if "GPU" in job.resources:
+        worker = allocation_of(job.resources).worker()
+        worker = replace(worker, rank=context.get_world_rank(), world_size=context.get_world_size())
+        if worker.device.type == "cuda":
             worker = replace(worker, device=ray.train.torch.get_device())
+        if worker.rank == 0:
+            started.write(b"")
         run_trial(job.folder, worker, job.stop)

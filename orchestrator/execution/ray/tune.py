@@ -12,51 +12,112 @@ from ray.util.placement_group import PlacementGroup, placement_group_table, remo
 from ray.util.state import list_placement_groups
 from ray.util.state.exception import RayStateApiException
 
-from orchestrator.execution.jobs import OUT_OF_MEMORY, Job, JobFailure
+from orchestrator.execution.capacity import Capacity
+from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.ray.actor import TrialActor
 from orchestrator.execution.ray.cluster import ON_HEAD_NODE
+from orchestrator.execution.ray.node_checks import NodeChecker
+from orchestrator.execution.ray.session import environment
+from orchestrator.execution.ray.workers import failure_of
 from orchestrator.execution.scheduler import Scheduler
+from orchestrator.execution.waiting import MachineWait, describe_need
+from search_spaces.errors import BadInput
 
 WORKER_DIED = (
     "Its process or its node died. If that keeps happening, memory may be short: lower training.piece_size."
 )
+TUNE_ENVIRONMENT = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",  # a run resumes from the workspace, never from Tune's own state
+    "TUNE_MAX_PENDING_TRIALS_PG": "10000",  # the scheduler decides how many
+}
 
 
-def run_under_tune(scheduler: Scheduler) -> None:
-    """Run trials until none is left. The two kinds take turns: an idle actor would hold a slot that Train needs."""
-    while True:
-        distributed = scheduler.has_work(distributed=True)
-        if not distributed and not scheduler.has_work(distributed=False):
-            return
-        _fit_tuner(scheduler, distributed)
-        never_started = (
-            None if scheduler.is_out_of_time else JobFailure("Tune ended before it did.", retryable=True)
-        )
-        for trial_id in scheduler.submitted:
-            scheduler.job_ended(trial_id, never_started)
+class TuneDriver:
+    """Passes jobs from the scheduler to Tune, and what became of them back."""
 
+    def __init__(
+        self, scheduler: Scheduler, capacity: Capacity, wait: MachineWait, checker: NodeChecker
+    ) -> None:
+        self.scheduler = scheduler
+        self._capacity = capacity
+        self._wait = wait
+        self._checker = checker
+        self._distributed = False
+        self._is_stopping = False
+        self._refusal: BadInput | None = None
 
-def _fit_tuner(scheduler: Scheduler, distributed: bool) -> None:
-    with (
-        tempfile.TemporaryDirectory(prefix="longtail-tune-", ignore_cleanup_errors=True) as scratch,
-        _freeing_resources_on_error(),
-    ):
-        tune.Tuner(
-            tune.with_resources(TrialActor, _resources_of),
-            tune_config=tune.TuneConfig(
-                search_alg=_SchedulerSearcher(scheduler, distributed),
-                num_samples=-1,
-                reuse_actors=True,
-                trial_dirname_creator=lambda trial: trial.trial_id,
-            ),
-            run_config=tune.RunConfig(
-                storage_path=scratch,
-                verbose=0,
-                callbacks=[_SchedulerCallback(scheduler)],
-                stop=_DeadlineStopper(scheduler),
-                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-            ),
-        ).fit()
+    def run(self) -> None:
+        """Run trials until none is left. The two kinds take turns: an idle actor would hold a slot that Train needs."""
+        scheduler = self.scheduler
+        scheduler.hold_back(self._wait.given_up_from)
+        while scheduler.has_work(distributed=True) or scheduler.has_work(distributed=False):
+            self._distributed = scheduler.has_work(distributed=True)
+            self._is_stopping = False
+            self._fit_tuner()
+            cut_off = None if self._is_stopping else JobFailure("Tune ended before it did.", retryable=True)
+            for trial_id in scheduler.submitted:
+                scheduler.job_ended(trial_id, cut_off)
+        if self._refusal:
+            raise self._refusal
+
+    def _fit_tuner(self) -> None:
+        with (
+            environment(TUNE_ENVIRONMENT),
+            tempfile.TemporaryDirectory(prefix="longtail-tune-", ignore_cleanup_errors=True) as scratch,
+            _freeing_resources_on_error(),
+        ):
+            tune.Tuner(
+                tune.with_resources(TrialActor, _resources_of),
+                tune_config=tune.TuneConfig(
+                    search_alg=_Searcher(self),
+                    num_samples=-1,
+                    reuse_actors=True,
+                    trial_dirname_creator=lambda trial: trial.trial_id,
+                ),
+                run_config=tune.RunConfig(
+                    storage_path=scratch,
+                    verbose=0,
+                    callbacks=[_Callback(self)],
+                    stop=_Stopper(self),
+                    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                ),
+            ).fit()
+
+    def next_config(self) -> dict[str, Any] | None:
+        job = self.scheduler.next_job(self._distributed)
+        fallback_seconds = self._wait.seconds_before_fallback if self._capacity.can_grow else None
+        return {"job": job, "fallback_seconds": fallback_seconds} if job else None
+
+    def job_started(self, job: Job) -> None:
+        self._wait.reset()
+        self._check_new_nodes()
+        self.scheduler.job_started(job.folder.id)
+
+    def job_ended(self, job: Job, failure: JobFailure | None) -> None:
+        if job.folder.id in self.scheduler.submitted:
+            self.scheduler.job_ended(job.folder.id, failure)
+
+    def _check_new_nodes(self) -> None:
+        """If a node cannot do the work, start nothing more. Trials on other nodes go on to their end."""
+        try:
+            self._checker.check_new_nodes()
+        except BadInput as refusal:
+            self._refusal = refusal
+            self.scheduler.hold_back(workers=1)
+
+    def should_stop(self) -> bool:
+        """Trials that are computing stop by themselves. Say whether to end those that wait for a machine."""
+        scheduler = self.scheduler
+        if self._is_stopping or scheduler.is_computing or not scheduler.submitted:
+            return self._is_stopping
+        workers = scheduler.fewest_workers_submitted
+        if scheduler.is_out_of_time or self._refusal:
+            self._is_stopping = True
+        elif self._wait.has_run_out(describe_need(self._capacity, workers), workers):
+            scheduler.hold_back(workers)
+            self._is_stopping = True
+        return self._is_stopping
 
 
 def _resources_of(config: dict[str, Job]) -> tune.PlacementGroupFactory:
@@ -65,31 +126,30 @@ def _resources_of(config: dict[str, Job]) -> tune.PlacementGroupFactory:
     return tune.PlacementGroupFactory([ON_HEAD_NODE if job.workers > 1 else job.resources])
 
 
-class _TalksToScheduler:
+class _TalksToDriver:
     """Tune pickles its parts in order to restore them. We start a new Tuner instead, so there is nothing to keep."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+    def __init__(self, driver: TuneDriver) -> None:
+        self.driver = driver
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
 
-class _SchedulerSearcher(_TalksToScheduler, Searcher):
+class _Searcher(_TalksToDriver, Searcher):
     """Gives Tune the scheduler's next job whenever it asks for a trial."""
 
-    def __init__(self, scheduler: Scheduler, distributed: bool) -> None:
-        _TalksToScheduler.__init__(self, scheduler)
+    def __init__(self, driver: TuneDriver) -> None:
+        _TalksToDriver.__init__(self, driver)
         Searcher.__init__(self, metric="done", mode="max")
-        self._distributed = distributed
 
     def suggest(self, trial_id: str) -> Any:
-        if job := self.scheduler.next_job(self._distributed):
-            return {"job": job}
-        return None if self.scheduler.submitted else Searcher.FINISHED
+        if config := self.driver.next_config():
+            return config
+        return None if self.driver.scheduler.submitted else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """Do nothing: `_SchedulerCallback` is told more."""
+        """Do nothing: `_Callback` is told more."""
 
     def save(self, checkpoint_path: str) -> None:
         """Do nothing: the workspace holds the state."""
@@ -98,38 +158,35 @@ class _SchedulerSearcher(_TalksToScheduler, Searcher):
         """Do nothing: the workspace holds the state."""
 
 
-class _SchedulerCallback(_TalksToScheduler, tune.Callback):
-    """Tells the scheduler when a job starts, ends, or loses its worker."""
+class _Callback(_TalksToDriver, tune.Callback):
+    """Tells the driver when a job starts, ends, or loses its worker."""
 
     def on_trial_start(self, trial: Any, **_: Any) -> None:
-        self.scheduler.job_started(trial.config["job"].folder.id)
+        if trial.config["job"].workers == 1:  # the actor of a larger trial only asks for machines
+            self.driver.job_started(trial.config["job"])
+
+    def on_trial_result(self, trial: Any, result: dict[str, Any], **_: Any) -> None:
+        if result.get("has_started"):
+            self.driver.job_started(trial.config["job"])
 
     def on_trial_complete(self, trial: Any, **_: Any) -> None:
-        self._end(trial.config["job"], trial.last_result.get("failure"))
+        self.driver.job_ended(trial.config["job"], trial.last_result.get("failure"))
 
     def on_trial_error(self, trial: Any, **_: Any) -> None:
         """The actor itself has died, since it returns a trial's own errors rather than raising them."""
         job = trial.config["job"]
-        error = str(trial.get_error())
-        if "OutOfMemory" in error or "low on memory" in error:
-            cause = OUT_OF_MEMORY
-        else:
-            cause = job.folder.failure() or WORKER_DIED
-        self._end(job, JobFailure(cause, retryable=True))
-
-    def _end(self, job: Job, failure: JobFailure | None) -> None:
-        if job.folder.id in self.scheduler.submitted:
-            self.scheduler.job_ended(job.folder.id, failure)
+        failure = failure_of(trial.get_error())
+        if not failure.out_of_memory:
+            failure = JobFailure(job.folder.failure() or WORKER_DIED, retryable=True)
+        self.driver.job_ended(job, failure)
 
 
-class _DeadlineStopper(_TalksToScheduler, tune.Stopper):
-    """Past the deadline, trials stop themselves at a checkpoint. This ends those that never got a machine."""
-
+class _Stopper(_TalksToDriver, tune.Stopper):
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        return self.scheduler.is_out_of_time and not self.scheduler.is_computing
+        return self.driver.should_stop()
 
 
 @contextmanager

@@ -1,0 +1,53 @@
+"""slurm.sbatch under a real Slurm, with a study that outlasts its time limit."""
+
+import re
+
+from tests.cluster.hosts import ROOT, say
+from tests.cluster.studies import scores_in, slowly, write_photos, write_study
+from tests.servers import wait_for
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=node
+SlurmUser=root
+AuthInfo=socket=/run/munge/socket,cred_expire=10
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+GresTypes=gpu
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdLogFile={folder}/slurmd.log
+NodeName=node CPUs=8 RealMemory=64000
+PartitionName=main Nodes=node Default=YES State=UP
+"""
+# Twelve pauses an epoch: 100 s in all, which no one turn of 60 to 90 s can hold.
+EXPERIMENTS = {"long": {"training": {"max_epochs": 42, "loss": slowly(0.2)}}}
+
+
+def check(network):
+    conf = network.folder / "slurm.conf"
+    node = network.add_host("node", SLURM_CONF=str(conf))
+    conf.write_text(SLURM_CONF.format(folder=node.folder))
+    node.run("mkdir /run/munge && mungekey --keyfile /run/munge/key")
+    files = " ".join(f"--{name}-file /run/munge/{name}" for name in ("key", "seed", "log"))
+    node.run(f"munged --force --socket /run/munge/socket {files}")
+    node.run(f"mkdir {node.folder}/state {node.folder}/spool && slurmctld && slurmd")
+    wait_for(lambda: "idle" in node.run("sinfo", status=None), 120, 2)
+    study = write_study(node.home / "study", write_photos(node), node.home / "runs", EXPERIMENTS)
+
+    say("a job that needs more than its two minutes")
+    node.run(f"sbatch --gpus-per-node=0 --time=2 --signal=B:USR1@30 {ROOT}/slurm.sbatch study.yaml", study)
+    wait_for(lambda: not node.run("squeue --noheader").strip(), 1500, 5)
+    output = (study / "slurm-1.out").read_text()
+    job = node.run("scontrol show job 1")
+    assert "JobState=COMPLETED" in job, job + output
+    assert int(re.search(r"Restarts=(\d+)", job)[1]) >= 1
+    assert "Returning to the queue" in output
+    assert "Report:" in output
+
+    say("the same study, left alone")
+    node.run(f"longtail run study.yaml --in-process --workspace {node.home}/alone", study)
+    assert scores_in(node.home / "runs") == scores_in(node.home / "alone")

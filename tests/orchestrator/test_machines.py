@@ -1,0 +1,114 @@
+"""Machines that come late, or never, and a Tuner of the user's own. All on the Ray that the tests share."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+from ray.util.placement_group import placement_group_table
+
+import orchestrator
+from orchestrator.execution.capacity import Capacity
+from orchestrator.execution.ray.launches import read_cluster_file
+from orchestrator.execution.ray.node_checks import NodeChecker, live_nodes
+from orchestrator.execution.ray.private_api import ask_autoscaler
+from orchestrator.execution.ray.task_pool import TaskPool
+from orchestrator.execution.waiting import MachineWait
+from search_spaces.errors import BadInput
+from storage.fs.paths import StoragePath
+from storage.workspace.layout import Workspace
+from tests.servers import wait_for
+
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("on_ray", "without_mlflow", "without_page")]
+ROOT = Path(__file__).parents[2]
+UNIFORM = {"shape": "uniform", "classes": 3, "images": 7}
+
+
+def groups_not_removed():
+    groups = placement_group_table().values()
+    return [list(group["bundles"].values()) for group in groups if group["state"] != "REMOVED"]
+
+
+def test_preparation_asks_for_the_trials_own_machines_and_gives_up_on_them(study, command, monkeypatch):
+    requests = []
+    has_run_out = MachineWait.has_run_out
+
+    def watching(wait, *arguments):
+        requests.append(groups_not_removed())
+        return has_run_out(wait, *arguments)
+
+    monkeypatch.setattr(MachineWait, "has_run_out", watching)
+    file = study({"a": {"seeds": [0, 1, 2]}})
+    status, _, err = command("run", file, "--device", "gpu", "--max-gpus", 8, "--max-wait", 0.04)
+    assert status == 3
+    assert "Waiting for 1 GPU. The run gives up in" in err
+    assert err.count("Gave up waiting for 1 GPU after 2 s") == 1
+    cluster = read_cluster_file(StoragePath(str(ROOT / "cluster.yaml")))
+    assert ask_autoscaler(cluster, requests[0]) == {"head": 1, "one_gpu": 3}
+    assert wait_for(lambda: not groups_not_removed(), 30)
+
+
+def test_max_hours_ends_a_trial_whose_workers_wait_for_gpus(study, command, run_here):
+    run_here(study({"resizes": {"training": {"max_epochs": 1}}}, dataset=UNIFORM))
+    file = study({"a": {"training": {"workers": 2}}}, dataset=UNIFORM)
+    status, _, err = command("run", file, "--device", "gpu", "--max-hours", 12 / 3600)
+    assert status == 3
+    assert "never got a machine" in err
+    assert wait_for(lambda: not groups_not_removed(), 30)
+
+
+def test_a_late_node_is_checked_and_its_gpu_tasks_leave_no_process(nodes, tmp_path):
+    @dataclass(frozen=True)
+    class NoteProcess:
+        needs_device = True
+        size = 1
+        file: Path
+
+        def run(self, allocation):
+            self.file.write_text(str(os.getpid()))
+
+    files = {"workspace": StoragePath(str(tmp_path / "lock.json"))}
+    (tmp_path / "lock.json").touch()
+    checker = NodeChecker(files, "cpu", joined=True)
+    checker.check_new_nodes()
+    late_node = nodes.cluster.add_node(num_cpus=0, num_gpus=1, object_store_memory=128 << 20)
+    try:
+        (tmp_path / "lock.json").unlink()
+        with pytest.raises(BadInput, match="cannot see the workspace"):
+            checker.check_new_nodes()
+        tasks = [NoteProcess(tmp_path / name) for name in "ab"]
+        with TaskPool(Capacity(slots=1, gpus=1, most_workers=1), [1], MachineWait(60), checker) as pool:
+            assert [cause for _, cause in pool.run(tasks, float("inf"))] == [None, None]
+        (pid,) = {int(task.file.read_text()) for task in tasks}
+        assert wait_for(lambda: not psutil.pid_exists(pid), 30)
+    finally:
+        nodes.cluster.remove_node(late_node)
+    wait_for(lambda: len(live_nodes()) == 2)
+
+
+@pytest.mark.usefixtures("one_thread")
+def test_the_documented_tuner_fills_the_workspace_and_asha_prunes(study, run_here, tmp_path, monkeypatch):
+    grid = {"grid": {"training.lr": [0.01, 0.02, 1e-7, 1e-8]}, "remedy": "ncm"}
+    training = {"optimizer": "adamw", "batch_size": 8, "max_epochs": 9, "patience": None}
+    file = study({"rates": grid}, dataset=UNIFORM, training=training)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cluster.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("ray.tune.result.DEFAULT_STORAGE_PATH", str(tmp_path / "ray"), raising=False)
+    monkeypatch.setattr("ray.train.constants.DEFAULT_STORAGE_PATH", str(tmp_path / "ray"))
+    exec(example, notebook := {})
+
+    workspace = Workspace.open(str(tmp_path / "runs/study"))
+    results = {
+        workspace.trial(name).spec().training.lr: result for name, result in workspace.results().items()
+    }
+    assert len(results) == 4
+    assert (results[1e-8].outcome, results[1e-8].accuracy) == ("pruned", None)
+    assert results[1e-8].epochs < 9
+    finished = notebook["sweep"].outcome.results
+    assert len(finished) == sum(result.outcome == "complete" for result in results.values()) > 0
+
+    completed = run_here(file).results
+    alone = run_here(orchestrator.load_study(file, tmp_path / "alone")).results
+    assert list(completed["accuracy"]) == list(alone["accuracy"])

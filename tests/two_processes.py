@@ -1,0 +1,27 @@
+"""One epoch on two real processes, without Ray."""
+
+import torch
+
+from trainables.data.trial_data import TrialData
+from trainables.finetune.loop import TrainingLoop
+from trainables.worker import Worker
+
+
+def _train(rank, folder, scratch, backend):
+    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    torch.distributed.init_process_group(backend, f"file://{scratch}/group", rank=rank, world_size=2)
+    try:
+        loop = TrainingLoop(TrialData(folder), Worker(device, threads=2, rank=rank, world_size=2))
+        loop.train_epoch(1, loop.micro_batches(1))
+        loop.stepper.broadcast_batch_norm_statistics()
+        torch.save(loop.network.cpu().state_dict(), scratch / f"weights-{rank}.pt")
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def weights_after_an_epoch(folder, scratch, backend):
+    """Return each process's weights."""
+    torch.multiprocessing.spawn(_train, (folder, scratch, backend), nprocs=2)
+    return [torch.load(scratch / f"weights-{rank}.pt") for rank in range(2)]
