@@ -28,7 +28,9 @@ wheel-check: install
 	$(BIN)/python -m tests.wheel_check $(WHEEL_DIR)
 
 faults: install
-	$(BIN)/python -m tests.faults $(ARGS)
+	LONGTAIL_ALL_FAULTS=1 $(BIN)/pytest tests/orchestrator/test_damage.py
+	$(BIN)/python -m tests.faults_in_process $(ARGS)
+	$(BIN)/python -m tests.faults_on_ray $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(if $(COLLECTION),--collection '$(COLLECTION)') $(ARGS)

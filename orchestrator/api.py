@@ -17,7 +17,8 @@ from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
 from orchestrator.workflows.fit import FitOutcome, fit_model
 from orchestrator.workflows.pile import find_pile
-from orchestrator.workflows.predict import Predictor, predict_options
+from orchestrator.workflows.predict import predict_options
+from orchestrator.workflows.predictor import Predictor
 from orchestrator.workflows.report import Outcome
 from orchestrator.workflows.run import run_study
 from orchestrator.workflows.tuning import Sweep, open_sweep
@@ -78,6 +79,7 @@ def plan(study: StudyLike, *, annotations_only: bool = False) -> pd.DataFrame:
     """Return a row for each cell, with its settings, its trial and its status. Starts no Ray."""
     rows = []
     state = StudyState(make_plan(_loaded(study), annotations_only, may_be_offline=True))
+    state.find_damage(with_models=True)
     for cell in state.to_record().cells:
         row = asdict(cell)
         settings = row.pop("settings")

@@ -16,6 +16,7 @@ from search_spaces.config.settings import (
     Svm,
     Training,
 )
+from search_spaces.config.study import SelectionMetric
 from search_spaces.hashing import fingerprint
 from search_spaces.methods import METHOD_SECTIONS, METHODS, Method, ignored_sections
 from search_spaces.shapes.counts import keys_of_other_shapes
@@ -68,6 +69,7 @@ class TrialSpec:
     adapter: Adapter = field(default_factory=Adapter)
     head: tuple[str, ...] | None = None  # the classes that validate, if only the head does
     loss_source: str | None = None
+    select_by: SelectionMetric = "accuracy"
     # These say where the trial came from, and do not decide its result.
     dataset: Dataset = field(default_factory=Dataset)
     images_root: str = ""
@@ -130,6 +132,7 @@ def make_spec(
     subset: Subset,
     images_hash: str,
     loss_source: str | None,
+    select_by: SelectionMetric = "accuracy",
 ) -> TrialSpec:
     """Reduce a cell's resolved settings to the work that they ask for, and give that its id."""
     method = settings.method_info
@@ -146,6 +149,7 @@ def make_spec(
         model=backbone if method.trains_on_images else backbone.frozen(),
         head=tuple(sorted(subset.validated_labels)) if subset.validates_on_head else None,
         loss_source=loss_source if method.trains_on_images else None,
+        select_by=select_by,
         dataset=settings.dataset,
         **own_sections,
     )
@@ -184,6 +188,8 @@ def _identity(spec: TrialSpec) -> dict[str, Any]:
     chosen = flatten(asdict(Settings(**sections)))
     defaults = flatten(asdict(Settings()))
     changed = {key: value for key, value in chosen.items() if key not in defaults or value != defaults[key]}
+    if spec.select_by != "accuracy":
+        changed["select_by"] = spec.select_by
     return changed | {
         "method": spec.method,
         "seed": spec.seed,

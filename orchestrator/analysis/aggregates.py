@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.analysis.cell_results import CellResult
-from orchestrator.analysis.intervals import Bootstrap, Estimate, SeedSpread
+from orchestrator.analysis.intervals import Estimate, HeldOutGroups, SeedSpread
 from search_spaces.config.keys import without_sections
 from search_spaces.splits.parts import VAL
 from search_spaces.trials import dotted_settings
@@ -17,7 +17,7 @@ from search_spaces.trials import dotted_settings
 class SeedAggregate:
     """One grid point, over the seeds that have a model."""
 
-    def __init__(self, runs: list[CellResult], bootstrap: Bootstrap) -> None:
+    def __init__(self, runs: list[CellResult], groups: HeldOutGroups) -> None:
         self.runs = runs
         self.first = runs[0]
         self.subset = self.first.subset
@@ -27,11 +27,11 @@ class SeedAggregate:
         self.method = self.settings.method_info
         # Sampling is in the trial's spec only where it makes a difference.
         self.sampling = self.first.trial.spec.training.sampling
-        self._bootstrap = bootstrap
+        self._groups = groups
         self._estimates: dict[tuple[str, int | None], Estimate | None] = {}
 
     def with_remedy(self, remedy: str) -> "SeedAggregate":
-        return SeedAggregate([run.with_remedy(remedy) for run in self.runs], self._bootstrap)
+        return SeedAggregate([run.with_remedy(remedy) for run in self.runs], self._groups)
 
     def estimate(self, metric: str, head_classes: int | None = None) -> Estimate | None:
         """Estimate a metric, or return nothing if it covers no test image."""
@@ -41,10 +41,13 @@ class SeedAggregate:
 
     def _compute_estimate(self, metric: str, head_classes: int | None) -> Estimate | None:
         weights = self.first.outcomes(metric, head_classes).weights
-        if not weights.any():
-            return None
+        return self._estimate_with(metric, head_classes, weights) if weights.any() else None
+
+    def _estimate_with(self, metric: str, head_classes: int | None, weights: np.ndarray) -> Estimate:
         correct_by_seed = {run.cell.seed: run.outcomes(metric, head_classes).correct for run in self.runs}
-        return self._bootstrap.accuracy(self.first.test_rows, correct_by_seed, weights)
+        return self._groups.accuracy(
+            self.first.test_rows, correct_by_seed, weights, self.first.depends_on_seed
+        )
 
     def error(self, metric: str = "accuracy", head_classes: int | None = None) -> Estimate | None:
         """Estimate 100 less a metric."""
@@ -57,16 +60,16 @@ class SeedAggregate:
         return estimate.value if estimate else math.nan
 
     @property
-    def accuracy(self) -> Estimate:
-        estimate = self.estimate("accuracy")
-        assert estimate, "a cell without test images is short"
-        return estimate
-
-    @property
     def class_accuracy(self) -> Estimate:
+        """The headline. On a balanced test split it is plain accuracy too."""
         estimate = self.estimate("class_accuracy")
         assert estimate, "only measured cells are aggregated"
         return estimate
+
+    def class_accuracy_of(self, is_included: np.ndarray) -> Estimate:
+        """Estimate the class-averaged accuracy of some classes, of which at least one is tested."""
+        weights = self.first.outcomes("class_accuracy").weights * is_included[self.first.targets]
+        return self._estimate_with("class_accuracy", None, weights)
 
     def spread(self, metric: str) -> SeedSpread | None:
         values = [run.metric(metric) for run in self.runs]

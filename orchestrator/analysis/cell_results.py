@@ -11,6 +11,7 @@ import pandas as pd
 from orchestrator.analysis.trial_results import TrialOutput, TrialOutputReader, pooled_test_scores
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.state import StudyState
+from search_spaces.splits.parts import TRAIN
 from storage.workspace.records import HistoryRow
 from storage.workspace.result_rows import HEAD_TAIL_METRICS, SHOT_METRICS
 from trainables.metrics import class_accuracies, percent, predict_among, predict_isolated
@@ -68,6 +69,24 @@ class CellResult:
     def is_measured(self) -> bool:
         """Whether it has test images, and a model to score each."""
         return len(self.targets) > 0 and all(output.result.has_model for output in self.outputs)
+
+    @property
+    def has_balanced_test(self) -> bool:
+        """Whether each class that is tested has as many test images, so that the two accuracies are one."""
+        return len(set(np.bincount(self.targets)) - {0}) <= 1
+
+    @property
+    def headline_metric(self) -> str:
+        """Plain accuracy would flatter a model wherever rare classes have fewer test images."""
+        return "accuracy" if self.has_balanced_test else "class_accuracy"
+
+    @cached_property
+    def depends_on_seed(self) -> bool:
+        """False for an SVM on all its classes' images, for which the seed has nothing to draw."""
+        method = self.trial.method
+        if method.trains_on_images or method.cross_validates:
+            return True
+        return self.subset.train_images < self.trial.index.count(self.subset.labels, TRAIN)
 
     @property
     def outcome(self) -> str:

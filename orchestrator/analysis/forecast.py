@@ -1,8 +1,8 @@
 """What more images would bring, from the study's own error curve, and the tests that this curve must pass."""
 
 import bisect
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
@@ -12,6 +12,7 @@ import pandas as pd
 from orchestrator.analysis.aggregates import SeedAggregate
 from orchestrator.analysis.intervals import Estimate
 from orchestrator.analysis.laws import ErrorLaw
+from orchestrator.analysis.model_summary import count_that_halves
 from orchestrator.analysis.recipes import RecipeGroup
 from orchestrator.analysis.study_results import StudyResults
 
@@ -33,92 +34,147 @@ class CurveCheck:
     def overshoot(self) -> Estimate:
         return self.predicted - self.measured
 
+    @property
+    def promises_too_much(self) -> bool:
+        return self.overshoot.value > ALLOWED_MISS and self.overshoot.excludes(0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Anchor:
+    """The cell on the whole collection, which sets the forecast's level.
+
+    `check` is how far off the curve was before that. `lead` is how much better its common classes do than its rare
+    ones, as anchored and as measured: if more images have not helped them, more will not help the others.
+    """
+
+    check: CurveCheck
+    law: ErrorLaw
+    lead: CurveCheck | None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """A fitted learning curve, with its checks."""
+    """A fitted learning curve, with its checks. `classes` are those of its cells."""
 
     recipe: RecipeGroup
     classes: int
+    collection_classes: int
     curve: Mapping[int, SeedAggregate]
-    law: ErrorLaw
+    fitted_law: ErrorLaw
     back_test: CurveCheck  # of a fit without the largest cell, on that cell
-    larger_cell_check: CurveCheck | None = None
+    larger_cell_check: CurveCheck | None
+    anchor: Anchor | None
 
     @property
-    def withheld_because(self) -> Literal["back_test", "no_fall", "larger_cell"] | None:
+    def withheld_because(
+        self,
+    ) -> Literal["back_test", "no_fall", "larger_cell", "no_anchor", "no_lead"] | None:
         """The test that it fails, if it must not be used."""
         if abs(self.back_test.overshoot.value) > ALLOWED_MISS:
             return "back_test"
-        if not self.law.slope.interval[1] < 0:
+        if not self.fitted_law.slope.interval[1] < 0:
             return "no_fall"
-        check = self.larger_cell_check
-        if check and check.overshoot.value > ALLOWED_MISS and check.overshoot.differs_from(0):
+        if self.larger_cell_check and self.larger_cell_check.promises_too_much:
             return "larger_cell"
+        if not self.anchor and self.classes < self.collection_classes:
+            return "no_anchor"
+        if self.anchor and self.anchor.lead and self.anchor.lead.promises_too_much:
+            return "no_lead"
         return None
+
+    @property
+    def law(self) -> ErrorLaw:
+        """The law for the whole collection."""
+        return self.anchor.law if self.anchor else self.fitted_law
 
     @property
     def furthest_images(self) -> int:
         return FURTHEST_FACTOR * max(self.curve)
 
     def accuracy(self, images: np.ndarray | float) -> Estimate:
-        """Predict the class-averaged accuracy of classes with these training images."""
-        return 100 - self.law.error(images, chance_error=100 - 100 / self.classes)
+        """Predict the class-averaged accuracy of the collection's classes, with these training images."""
+        return 100 - self.law.error(images)
 
     def gain(self, have: np.ndarray | float, add: np.ndarray | float) -> Estimate:
         return self.accuracy(have + add) - self.accuracy(have)
 
 
 def fit_forecast(results: StudyResults) -> Forecast | None:
-    """Fit the uniform cells with the most classes, among the learning curves that have enough sizes."""
+    """Fit a learning curve that has enough sizes: one that can be anchored, and of those the one with most classes."""
+    collection_classes = int((results.collection.index.classes["train"] > 0).sum())
     choices = [
-        (recipe, classes)
+        (recipe, curve)
         for recipe in results.recipes
-        for classes, curve in recipe.learning_curves.items()
+        for curve in recipe.learning_curves.values()
         if len(curve) >= FEWEST_SIZES
     ]
     if not choices:
         return None
 
-    def merit(recipe: RecipeGroup, classes: int) -> tuple[int, int]:
-        return classes, len(recipe.learning_curves[classes])
+    def whole_collection_cell(curve: Mapping[int, SeedAggregate]) -> SeedAggregate | None:
+        return _best_fed_like(curve, results, lambda point: point.subset.classes == collection_classes)
 
-    recipe, classes = max(choices, key=lambda choice: merit(*choice))
-    curve = recipe.learning_curves[classes]
-    forecast = Forecast(
-        recipe=recipe, classes=classes, curve=curve, law=ErrorLaw.fit(curve), back_test=_back_test(curve)
+    def merit(curve: Mapping[int, SeedAggregate]) -> tuple[bool, int, int]:
+        classes = curve[max(curve)].subset.classes
+        return classes == collection_classes or whole_collection_cell(curve) is not None, classes, len(curve)
+
+    recipe, curve = max(choices, key=lambda choice: merit(choice[1]))
+    law = ErrorLaw.fit(curve)
+    reference = curve[max(curve)].subset
+    larger = _best_fed_like(
+        curve,
+        results,
+        lambda point: point.subset.labels == reference.labels and min(point.subset.counts) > max(curve),
     )
-    if forecast.withheld_because:
-        return forecast
-    return replace(forecast, larger_cell_check=_check_on_larger_cell(forecast, results))
+    whole = whole_collection_cell(curve)
+    return Forecast(
+        recipe=recipe,
+        classes=reference.classes,
+        collection_classes=collection_classes,
+        curve=curve,
+        fitted_law=law,
+        back_test=_check(ErrorLaw.fit({size: curve[size] for size in sorted(curve)[:-1]}), curve[max(curve)]),
+        larger_cell_check=_check(law, larger) if larger else None,
+        anchor=_anchor(law, whole) if whole else None,
+    )
 
 
-def _back_test(curve: Mapping[int, SeedAggregate]) -> CurveCheck:
-    largest = max(curve)
-    smaller = {images: point for images, point in curve.items() if images < largest}
-    predicted = 100 - ErrorLaw.fit(smaller).error(largest)
-    return CurveCheck(point=curve[largest], predicted=predicted, measured=curve[largest].accuracy)
-
-
-def _check_on_larger_cell(forecast: Forecast, results: StudyResults) -> CurveCheck | None:
-    """Test the curve on the best-fed cell that it was not fitted to, such as the whole collection's."""
-    largest = max(forecast.curve)
-    reference = forecast.curve[largest]
+def _best_fed_like(
+    curve: Mapping[int, SeedAggregate], results: StudyResults, is_wanted: Callable[[SeedAggregate], bool]
+) -> SeedAggregate | None:
+    """Find the largest wanted cell that has the curve's recipe, and is not on the curve."""
     may_differ = ("dataset", "training.sampling", "remedy")
-    larger = [
+    recipe = curve[max(curve)].settings_without(*may_differ)
+    points = [
         point
         for point in results.points
-        if point.subset.labels == reference.subset.labels
-        and min(point.subset.counts) > largest
-        and point.settings_without(*may_differ) == reference.settings_without(*may_differ)
+        if point not in curve.values() and is_wanted(point) and point.settings_without(*may_differ) == recipe
     ]
-    point = max(larger, key=lambda point: (point.subset.train_images, point.val_accuracy), default=None)
-    measured = point.estimate("class_accuracy") if point else None
-    if not (point and measured):
-        return None
-    return CurveCheck(
-        point=point, predicted=forecast.accuracy(np.array(point.subset.counts)), measured=measured
+    return max(points, key=lambda point: (point.subset.train_images, point.val_accuracy), default=None)
+
+
+def _counts_of_tested_classes(point: SeedAggregate) -> np.ndarray:
+    return point.first.train_counts[np.unique(point.first.targets)]
+
+
+def _check(law: ErrorLaw, point: SeedAggregate) -> CurveCheck:
+    predicted = 100 - law.error(_counts_of_tested_classes(point))
+    return CurveCheck(point=point, predicted=predicted, measured=point.class_accuracy)
+
+
+def _anchor(law: ErrorLaw, whole: SeedAggregate) -> Anchor:
+    counts = _counts_of_tested_classes(whole)
+    anchored = law.through(counts, 100 - whole.class_accuracy, whole.subset.classes)
+    middle = count_that_halves(counts)
+    if middle == counts.max():
+        return Anchor(check=_check(law, whole), law=anchored, lead=None)
+    is_common = whole.first.train_counts > middle
+    lead = CurveCheck(
+        point=whole,
+        predicted=anchored.error(counts[counts <= middle]) - anchored.error(counts[counts > middle]),
+        measured=whole.class_accuracy_of(is_common) - whole.class_accuracy_of(~is_common),
     )
+    return Anchor(check=_check(law, whole), law=anchored, lead=lead)
 
 
 def give_to_rarest(have: np.ndarray, budget: int) -> np.ndarray:

@@ -1,58 +1,81 @@
-"""Intervals by bootstrap over test groups and seeds. All cells share the draws, so differences are paired."""
+"""Estimates with 95% intervals over test groups and seeds."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 import numpy as np
 import pandas as pd
+from scipy.special import betaincinv, ndtri, stdtrit
 
-from search_spaces.splits.parts import FEWEST_TEST_GROUPS, group_keys
+from orchestrator.analysis.uncertainty import Uncertainty
+from search_spaces.splits.parts import group_keys
 
-MOST_DRAWS = 2000
-FEWEST_DRAWS = 400
-MOST_WEIGHTS = 1 << 26
-GROUPS_PER_BLOCK = 4096
+UPPER_QUANTILE = 0.975
+NO_INTERVAL = (math.nan, math.nan)
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value, and what it would have been in each draw."""
+    """A value and its uncertainty. `ends` is its interval, where that is not symmetric."""
 
     value: float
-    draws: np.ndarray
+    uncertainty: Uncertainty
+    ends: tuple[float, float] | None = None
 
     @cached_property
     def interval(self) -> tuple[float, float]:
-        """The central 95% of the draws. Both ends are NaN if there were too few test groups."""
-        finite = self.draws[np.isfinite(self.draws)]
-        if not len(finite):
-            return math.nan, math.nan
-        low, high = np.percentile(finite, [2.5, 97.5])
-        return float(low), float(high)
+        """Both ends are NaN if there were too few test groups."""
+        if not self.uncertainty.has_enough_groups:
+            return NO_INTERVAL
+        if self.ends:
+            return self.ends
+        variance, freedom = self.uncertainty.variance()
+        margin = float(stdtrit(freedom, UPPER_QUANTILE)) * math.sqrt(variance)
+        return self.value - margin, self.value + margin
 
     @property
     def standard_error(self) -> float:
-        """The spread of the draws. It is NaN if there were too few test groups."""
-        finite = self.draws[np.isfinite(self.draws)]
-        return float(finite.std()) if len(finite) else math.nan
+        return (
+            math.sqrt(self.uncertainty.variance().value) if self.uncertainty.has_enough_groups else math.nan
+        )
+
+    @property
+    def can_be_judged(self) -> bool:
+        """Whether its interval covers all that could have moved it."""
+        return self.uncertainty.has_enough_groups and self.uncertainty.covers_seeds
+
+    def excludes(self, value: float) -> bool:
+        """Say whether a value lies outside the interval, by more than rounding."""
+        low, high = self.interval
+        return low > value + 1e-9 or high < value - 1e-9
 
     def differs_from(self, value: float) -> bool:
-        low, high = self.interval
-        return low > value or high < value
+        return self.can_be_judged and self.excludes(value)
+
+    def transformed(self, monotone: Callable[[float], float]) -> "Estimate":
+        """Apply a rising or a falling function to the value and to both ends."""
+        low, high = sorted(monotone(end) for end in self.interval)
+        return replace(derive(monotone, self), ends=(low, high))
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.value - other.value, self.draws - other.draws)
+        return Estimate(self.value - other.value, self.uncertainty.plus(other.uncertainty.times(-1)))
 
     def __rsub__(self, other: float) -> "Estimate":
-        return Estimate(other - self.value, other - self.draws)
+        low, high = self.interval
+        return Estimate(other - self.value, self.uncertainty.times(-1), (other - high, other - low))
 
 
-def derive(function: Callable[..., np.ndarray], *estimates: Estimate) -> Estimate:
-    """Apply an elementwise function of several estimates to their values and to each draw."""
-    derived = function(*(np.concatenate([[estimate.value], estimate.draws]) for estimate in estimates))
-    return Estimate(float(derived[0]), derived[1:])
+def derive(function: Callable[..., float], *estimates: Estimate) -> Estimate:
+    """Apply a smooth function to several estimates. Its slopes carry their uncertainty over (the delta method)."""
+    values = np.array([estimate.value for estimate in estimates])
+    steps = np.diag(1e-5 * np.maximum(np.abs(values), 1))
+    parts = []
+    for estimate, step in zip(estimates, steps, strict=True):
+        slope = (function(*(values + step)) - function(*(values - step))) / (2 * step.sum())
+        parts.append(estimate.uncertainty.times(slope))
+    return Estimate(float(function(*values)), reduce(Uncertainty.plus, parts))
 
 
 @dataclass(frozen=True)
@@ -70,49 +93,44 @@ class SeedSpread:
         return cls(float(np.mean(values)), deviation)
 
 
-class Bootstrap:
-    """Gives each test group a Poisson weight in each draw: a resample that any subset of the groups shares."""
+class HeldOutGroups:
+    """Numbers a collection's test groups, so that all cells' estimates speak of the same ones."""
 
     def __init__(self, table: pd.DataFrame, is_tested: np.ndarray) -> None:
-        test_groups, group_names = pd.factorize(group_keys(table[is_tested]), sort=True)
         self.group_of_row = np.full(len(table), -1)
-        self.group_of_row[is_tested] = test_groups
-        self._groups = len(group_names)
-        self._draws = int(np.clip(MOST_WEIGHTS // max(1, self._groups), FEWEST_DRAWS, MOST_DRAWS))
-        self._group_weights = np.empty((self._groups, self._draws), np.float32)
-        rng = np.random.default_rng(0)
-        # In blocks, since the draws come as 8-byte integers.
-        for start in range(0, self._groups, GROUPS_PER_BLOCK):
-            block = self._group_weights[start : start + GROUPS_PER_BLOCK]
-            block[:] = rng.poisson(size=block.shape)
+        self.group_of_row[is_tested], _ = pd.factorize(group_keys(table[is_tested]), sort=True)
 
     def accuracy(
-        self, rows: np.ndarray, correct_by_seed: Mapping[int, np.ndarray], weights: np.ndarray
+        self,
+        rows: np.ndarray,
+        correct_by_seed: Mapping[int, np.ndarray],
+        weights: np.ndarray,
+        depends_on_seed: bool = True,
     ) -> Estimate:
         """Estimate the mean over seeds of a weighted accuracy on some of the table's rows."""
         seeds = sorted(correct_by_seed)
+        is_counted = weights > 0
+        groups, group_of_image = np.unique(self.group_of_row[rows][is_counted], return_inverse=True)
+        totals = np.bincount(group_of_image, weights[is_counted])
+        correct = np.array(
+            [np.bincount(group_of_image, (correct_by_seed[seed] * weights)[is_counted]) for seed in seeds]
+        )
+        value = float(100 * correct.sum() / len(seeds) / totals.sum())
+        covers_seeds = len(seeds) > 1 or not depends_on_seed
+        uncertainty = Uncertainty.of_accuracy(groups, correct, totals, seeds, covers_seeds)
+        return Estimate(value, uncertainty, _interval_of_a_share(value / 100, uncertainty))
 
-        def sum_by_group(values: np.ndarray) -> np.ndarray:
-            return np.bincount(self.group_of_row[rows], values, self._groups)
 
-        correct = np.array([sum_by_group(correct_by_seed[seed] * weights) for seed in seeds])
-        total = sum_by_group(weights)
-        value = float(100 * correct.sum() / len(seeds) / weights.sum())
-        groups = int(np.count_nonzero(total))
-        if groups < FEWEST_TEST_GROUPS:
-            return Estimate(value, np.full(self._draws, np.nan))
-        if round(value, 6) in (0, 100):
-            return Estimate(value, self._draws_without_a_counterexample(value, groups))
-
-        resampled = (np.vstack([correct, total]).astype(np.float32) @ self._group_weights).astype(float)
-        resampled_total = np.where(resampled[-1] > 0, resampled[-1], np.nan)
-        accuracy_by_seed = 100 * resampled[:-1] / resampled_total
-        # Cells with the same seeds draw the same ones.
-        drawn_seeds = np.random.default_rng([1, *seeds]).integers(len(seeds), size=accuracy_by_seed.shape)
-        return Estimate(value, np.take_along_axis(accuracy_by_seed, drawn_seeds, axis=0).mean(axis=0))
-
-    def _draws_without_a_counterexample(self, value: float, groups: int) -> np.ndarray:
-        """Resampling cannot find a case that never came up, so at 0% and 100% use the exact binomial bound."""
-        quantiles = np.random.default_rng(2).random(self._draws)
-        share_unseen = np.where(quantiles < 0.5, 1 - quantiles ** (1 / groups), 0)
-        return np.abs(value - 100 * share_unseen)
+def _interval_of_a_share(share: float, uncertainty: Uncertainty) -> tuple[float, float]:
+    """Take the exact binomial interval for as many images as would vary as much (Korn and Graubard 1998)."""
+    variance, freedom = uncertainty.variance()
+    share = min(max(round(share, 12), 0), 1)
+    if variance > 1e-12 and 0 < share < 1:
+        widening = stdtrit(freedom, UPPER_QUANTILE) / ndtri(UPPER_QUANTILE)
+        images = share * (1 - share) / (variance / 100**2) / widening**2
+    else:  # the groups all agree, which says nothing of a kind of group that never came up
+        images = uncertainty.effective_groups
+    hits = share * images
+    low = betaincinv(hits, images - hits + 1, 1 - UPPER_QUANTILE) if share > 0 else 0.0
+    high = betaincinv(hits + 1, images - hits, UPPER_QUANTILE) if share < 1 else 1.0
+    return 100 * float(low), 100 * float(high)

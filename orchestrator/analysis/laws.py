@@ -1,15 +1,18 @@
 """Power laws, fitted by least squares on logarithms."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.optimize import brentq
 
 from orchestrator.analysis.aggregates import SeedAggregate
 from orchestrator.analysis.intervals import Estimate, derive
 
 FEWEST_CLASSES_FOR_A_LAW = 4
 MOST_BREAKS_TRIED = 400
+LEAST_ERROR = 0.01
 
 
 @dataclass(frozen=True)
@@ -48,42 +51,57 @@ def fit_broken_law(counts: np.ndarray) -> BrokenLaw | None:
 
 @dataclass(frozen=True)
 class ErrorLaw:
-    """Error in percent = exp(level) · images^slope."""
+    """A class's error in percent = exp(level) · images^slope, but no more than guessing among `classes` gives."""
 
     level: Estimate
     slope: Estimate
+    classes: int
 
     @classmethod
     def fit(cls, curve: Mapping[int, SeedAggregate]) -> "ErrorLaw":
         """Fit to uniform datasets with the same classes, by their images per class."""
-        errors = [100 - point.accuracy for point in curve.values()]
-        test_images = len(next(iter(curve.values())).first.test_rows)
-        half_a_mistake = 50 / test_images  # stands in for an error of 0, which has no logarithm
-        log_errors = np.log(np.maximum([[error.value, *error.draws] for error in errors], half_a_mistake))
+        errors = [100 - point.class_accuracy for point in curve.values()]
+        run = next(iter(curve.values())).first
+        half_a_mistake = 50 / len(run.test_rows)  # stands in for an error of 0, which has no logarithm
         terms = np.column_stack([np.ones(len(curve)), np.log(list(curve))])
-        levels, slopes = np.linalg.pinv(terms) @ log_errors
-        return cls(Estimate(float(levels[0]), levels[1:]), Estimate(float(slopes[0]), slopes[1:]))
 
-    def error(self, images: np.ndarray | float, chance_error: float = 100.0) -> Estimate:
-        """Predict the mean error of classes with these counts. None does worse than chance."""
-        counts, classes_with_count = np.unique(images, return_counts=True)
-        log_counts = np.log(np.maximum(counts, 1e-9))[:, None]
+        def coefficient(row: np.ndarray) -> Estimate:
+            return derive(lambda *values: row @ np.log(np.maximum(values, half_a_mistake)), *errors)
 
-        def mean_error(level: np.ndarray, slope: np.ndarray) -> np.ndarray:
-            errors = np.minimum(np.exp(level + slope * log_counts), chance_error)
-            return classes_with_count @ errors / classes_with_count.sum()
+        level, slope = map(coefficient, np.linalg.pinv(terms))
+        return cls(level, slope, run.subset.classes)
 
-        return derive(mean_error, self.level, self.slope)
+    def through(self, images: np.ndarray, error: Estimate, classes: int) -> "ErrorLaw":
+        """Keep the slope, and move the law so that classes with these counts have this mean error."""
+        chance_error = 100 - 100 / classes
+
+        def level(slope: float, wanted: float) -> float:
+            wanted = min(max(wanted, LEAST_ERROR), chance_error - LEAST_ERROR)
+            return float(brentq(lambda level: _mean_error(level, slope, images, classes) - wanted, -50, 50))
+
+        return ErrorLaw(derive(level, self.slope, error), self.slope, classes)
+
+    def error(self, images: np.ndarray | float) -> Estimate:
+        """Predict the mean error of classes with these counts."""
+        log_error = derive(
+            lambda level, slope: np.log(_mean_error(level, slope, images, self.classes)),
+            self.level,
+            self.slope,
+        )
+        return log_error.transformed(lambda value: math.exp(min(value, math.log(100))))
 
     def images_for(self, error: float) -> Estimate:
         """Predict the images per class at which the error falls to this."""
-
-        def images(level: np.ndarray, slope: np.ndarray) -> np.ndarray:
-            log_images = (np.log(error) - level) / np.minimum(slope, -1e-9)
-            return np.exp(np.minimum(log_images, 30))  # a flat curve would overflow
-
-        return derive(images, self.level, self.slope)
+        log_images = derive(
+            lambda level, slope: (np.log(error) - level) / min(slope, -1e-9), self.level, self.slope
+        )
+        return log_images.transformed(lambda value: math.exp(min(value, 30)))  # a flat curve would overflow
 
     def gain_from_tenfold(self) -> Estimate:
         """Predict what ten times the images divide the error by."""
-        return derive(lambda slope: 10**-slope, self.slope)
+        return self.slope.transformed(lambda slope: 10**-slope)
+
+
+def _mean_error(level: float, slope: float, images: np.ndarray | float, classes: int) -> float:
+    errors = np.exp(level + slope * np.log(np.maximum(images, 1e-9)))
+    return float(np.minimum(errors, 100 - 100 / classes).mean())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.analysis.cell_results import CellResult
-from orchestrator.analysis.intervals import Bootstrap, Estimate
+from orchestrator.analysis.intervals import Estimate, HeldOutGroups
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ModelSummary:
     unmeasured: tuple[str, ...]
 
 
-def summarise_model(run: CellResult, bootstrap: Bootstrap) -> ModelSummary:
+def summarise_model(run: CellResult, groups: HeldOutGroups) -> ModelSummary:
     """Sum up one cell's test images, or those of its folds."""
     if not run.is_measured:
         return ModelSummary(run=run, unmeasured=tuple(run.classes))
@@ -38,12 +38,12 @@ def summarise_model(run: CellResult, bootstrap: Bootstrap) -> ModelSummary:
 
     def class_range(is_included: np.ndarray) -> ClassRange:
         counts = run.train_counts[is_included]
-        estimate = bootstrap.accuracy(
+        estimate = groups.accuracy(
             run.test_rows, {run.cell.seed: correct}, weights * is_included[run.targets]
         )
         return ClassRange(len(counts), int(counts.min()), int(counts.max()), estimate)
 
-    is_common = is_measured & (run.train_counts > _count_that_halves(run.train_counts[is_measured]))
+    is_common = is_measured & (run.train_counts > count_that_halves(run.train_counts[is_measured]))
     return ModelSummary(
         run=run,
         class_accuracy=class_range(is_measured).class_accuracy,
@@ -53,7 +53,7 @@ def summarise_model(run: CellResult, bootstrap: Bootstrap) -> ModelSummary:
     )
 
 
-def _count_that_halves(counts: np.ndarray) -> int:
+def count_that_halves(counts: np.ndarray) -> int:
     """Find the largest count of a rare class. Classes of one size stay together."""
     sizes, classes = np.unique(counts, return_counts=True)
     return int(sizes[np.abs(classes.cumsum() - len(counts) / 2).argmin()])

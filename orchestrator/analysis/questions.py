@@ -28,7 +28,7 @@ class CostOfClasses:
 
     @property
     def added_error(self) -> Estimate:
-        return self.fewer.accuracy - self.more.accuracy
+        return self.fewer.class_accuracy - self.more.class_accuracy
 
 
 def cost_of_classes(recipe: RecipeGroup) -> CostOfClasses | None:
@@ -109,8 +109,7 @@ def effect_of_joint_training(recipe: RecipeGroup) -> EffectOfJointTraining | Non
     for whole in reversed(recipe.long_tails):
         tail_model = recipe.part_models(whole.subset).tail
         joint = whole.estimate("tail_accuracy")
-        if tail_model and joint:
-            return EffectOfJointTraining(
-                tail_classes=tail_model.subset.classes, change=joint - tail_model.accuracy
-            )
+        alone = tail_model.estimate("accuracy") if tail_model else None
+        if tail_model and joint and alone:
+            return EffectOfJointTraining(tail_classes=tail_model.subset.classes, change=joint - alone)
     return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.analysis.cell_results import CellResult
-from orchestrator.analysis.intervals import Bootstrap, Estimate
+from orchestrator.analysis.intervals import Estimate, HeldOutGroups
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,18 +21,18 @@ class RankAccuracy:
 
 
 def accuracy_by_rank(
-    run: CellResult, taxonomy: Mapping[str, Mapping[str, str]], bootstrap: Bootstrap
+    run: CellResult, taxonomy: Mapping[str, Mapping[str, str]], groups: HeldOutGroups
 ) -> list[RankAccuracy]:
     """Measure the classes themselves, and then each rank, from the finest up."""
     ranks = dict.fromkeys(rank for names in taxonomy.values() for rank in names)
     names_at = {rank: [taxonomy.get(label, {}).get(rank, "") for label in run.classes] for rank in ranks}
-    measured = [_measure(run, rank, np.array(names), bootstrap) for rank, names in names_at.items()]
+    measured = [_measure(run, rank, np.array(names), groups) for rank, names in names_at.items()]
     higher = sorted(filter(None, measured), key=lambda rank: -rank.taxa)
-    own = _measure(run, "label", np.array(run.classes), bootstrap)
+    own = _measure(run, "label", np.array(run.classes), groups)
     return [own, *higher] if own and higher else []
 
 
-def _measure(run: CellResult, rank: str, names: np.ndarray, bootstrap: Bootstrap) -> RankAccuracy | None:
+def _measure(run: CellResult, rank: str, names: np.ndarray, groups: HeldOutGroups) -> RankAccuracy | None:
     true_names = names[run.targets]
     is_named = true_names != ""
     taxa, taxon_of_image, sizes = np.unique(true_names[is_named], return_inverse=True, return_counts=True)
@@ -44,6 +44,6 @@ def _measure(run: CellResult, rank: str, names: np.ndarray, bootstrap: Bootstrap
         rank=rank,
         taxa=len(taxa),
         test_images=len(rows),
-        accuracy=bootstrap.accuracy(rows, correct, np.ones(len(rows))),
-        class_accuracy=bootstrap.accuracy(rows, correct, 1 / sizes[taxon_of_image]),
+        accuracy=groups.accuracy(rows, correct, np.ones(len(rows))),
+        class_accuracy=groups.accuracy(rows, correct, 1 / sizes[taxon_of_image]),
     )

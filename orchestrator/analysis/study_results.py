@@ -1,15 +1,18 @@
 """A study's results, read from the workspace alone."""
 
+import logging
 from collections import defaultdict
 from functools import cached_property
 
 from orchestrator.analysis.aggregates import SeedAggregate, choose_point
 from orchestrator.analysis.cell_results import read_cell_results
-from orchestrator.analysis.intervals import Bootstrap
+from orchestrator.analysis.intervals import HeldOutGroups
 from orchestrator.analysis.recipes import RecipeGroup, group_by_recipe
 from orchestrator.planning.recorded import recorded_plan
 from orchestrator.planning.state import StudyState
 from search_spaces.config.study import Study
+
+log = logging.getLogger("longtail.report")
 
 
 class StudyResults:
@@ -23,8 +26,8 @@ class StudyResults:
         self.cells = read_cell_results(state)
 
     @cached_property
-    def bootstrap(self) -> Bootstrap:
-        return Bootstrap(self.collection.table, self.collection.index.is_tested)
+    def groups(self) -> HeldOutGroups:
+        return HeldOutGroups(self.collection.table, self.collection.index.is_tested)
 
     @cached_property
     def points(self) -> list[SeedAggregate]:
@@ -33,7 +36,7 @@ class StudyResults:
         for run in self.cells:
             if run.is_measured:
                 runs_by_point[id(run.cell.point)].append(run)
-        return [SeedAggregate(runs, self.bootstrap) for runs in runs_by_point.values()]
+        return [SeedAggregate(runs, self.groups) for runs in runs_by_point.values()]
 
     @cached_property
     def recipes(self) -> list[RecipeGroup]:
@@ -54,4 +57,7 @@ class StudyResults:
 
 def read_results(study: Study) -> StudyResults:
     """Read what has been run of a study. Neither the photographs nor the collection need still be there."""
-    return StudyResults(StudyState(recorded_plan(study)))
+    state = StudyState(recorded_plan(study))
+    for damage in state.find_damage(with_models=False).values():
+        log.warning("Note: %s Until then, its trial is left out.", damage)
+    return StudyResults(state)

@@ -126,7 +126,7 @@ def classes_table(results: StudyResults) -> pd.DataFrame:
         return pd.DataFrame(columns=columns)
     run = results.featured.best_run
     frequencies = results.collection.index.classes["images"][run.classes].to_numpy()
-    groups = results.bootstrap.group_of_row[run.test_rows]
+    groups = results.groups.group_of_row[run.test_rows]
     table = judge_classes(run.targets, run.predicted, groups, frequencies, results.study.trust)
     table = table.assign(
         label=run.classes, train_images=run.train_counts, experiment=run.cell.experiment, trial=run.trial.id

@@ -4,13 +4,14 @@ from enum import StrEnum
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from orchestrator.cli import model_commands
 from orchestrator.cli.options import (
     AnnotationsOnlyFlag,
     CollectionArgument,
     CollectionOverrides,
+    ForceFlag,
     JsonFlag,
     MaxGpusOption,
     StudyArgument,
@@ -19,6 +20,7 @@ from orchestrator.cli.options import (
     VerboseFlag,
     WorkspaceOption,
     load_named_study,
+    resumable,
 )
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ResourceLimits
 
@@ -95,7 +97,8 @@ def check(
     """Say how a collection reads, and which images are unusable."""
     from orchestrator.cli.check import check_collection
 
-    check_collection(collection, overrides or [], annotations_only, as_json)
+    with resumable():
+        check_collection(collection, overrides or [], annotations_only, as_json)
 
 
 @app.command()
@@ -122,6 +125,7 @@ def split(
         bool, Option("--keep-unused", help="Keep all of a held-out group's images.")
     ] = False,
     extend: Annotated[str | None, Option(metavar="FILE", help="An earlier split to keep.")] = None,
+    force: ForceFlag = False,
     overrides: CollectionOverrides = None,
     annotations_only: AnnotationsOnlyFlag = False,
     verbose: VerboseFlag = False,
@@ -141,7 +145,7 @@ def split(
         "split.keep_unused": keep_unused,
         "split.extend": extend,
     }
-    write_split(collection, output, flags, overrides or [], annotations_only)
+    write_split(collection, output, flags, overrides or [], annotations_only, force)
 
 
 @app.command()
@@ -214,7 +218,8 @@ def run(
     options = RunOptions(
         in_process=in_process, address=address, only=tuple(only or ()), max_hours=max_hours, limits=limits
     )
-    outcome = run_study(loaded, options)
+    with resumable():
+        outcome = run_study(loaded, options)
     show_outcome(outcome)
     raise typer.Exit(outcome.exit_status)
 
@@ -261,6 +266,22 @@ def ui(
     from orchestrator.cli.ui import serve_ui
 
     serve_ui(loaded, port)
+
+
+@app.command()
+def clean(
+    study: Annotated[
+        str | None, Argument(metavar="[STUDY]", help="A study file. Without one, this user's own cache.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what the caches hold.")] = False,
+    workspace: WorkspaceOption = None,
+    overrides: StudyOverrides = None,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Say what the caches hold, and empty them."""
+    from orchestrator.cli.clean import clean_caches
+
+    clean_caches(load_named_study(study, workspace, overrides).workspace if study else workspace, dry_run)
 
 
 app.command()(model_commands.evaluate)

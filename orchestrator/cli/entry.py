@@ -29,8 +29,5 @@ def main() -> None:
         sys.exit(EXIT_FAILED if isinstance(error, StorageFailedDuringRun | TrialsFailed) else EXIT_BAD_INPUT)
     except SystemExit as ending:
         if ending.code == EXIT_INTERRUPTED:
-            print(
-                "Interrupted. What had finished is kept, and the same command goes on from there.",
-                file=sys.stderr,
-            )
+            print("Interrupted.", file=sys.stderr)
         raise

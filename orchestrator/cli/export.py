@@ -1,17 +1,16 @@
 """`longtail export`: what was exported, and where."""
 
+from orchestrator.report.formatting import METRIC_NAMES
 from orchestrator.terminal import show
-from orchestrator.workflows.export import export_model, register_export
-from search_spaces.config.study import Study
+from orchestrator.workflows.export import Export, register_export
 
 
-def export_and_show(
-    study: Study, trial: str, output: str, remedy: str | None, register_as: str | None, onnx: bool
-) -> None:
-    """Export a model, and register it if asked to."""
-    export = export_model(study, trial, output, remedy, onnx)
+def show_export(export: Export, output: str, register_as: str | None) -> None:
+    """Say what was exported, and register it if asked to."""
     run = export.run
-    accuracy = f"test accuracy {run.metric('accuracy'):.1f}%" if run.is_measured else "not measured"
+    accuracy = "not measured"
+    if run.is_measured:
+        accuracy = f"test {METRIC_NAMES[run.headline_metric]} {run.metric(run.headline_metric):.1f}%"
     show(
         f"Exported {run.cell.experiment} (trial {run.trial.id}, remedy {run.remedy}, {accuracy}) to {output}"
     )

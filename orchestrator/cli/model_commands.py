@@ -8,6 +8,7 @@ from typer import Argument, Option
 from orchestrator.cli.options import (
     CollectionArgument,
     CollectionOverrides,
+    ForceFlag,
     JsonFlag,
     ModelArgument,
     StudyArgument,
@@ -15,6 +16,7 @@ from orchestrator.cli.options import (
     VerboseFlag,
     WorkspaceOption,
     load_named_study,
+    resumable,
 )
 
 Format = StrEnum("Format", {"csv": "csv", "megadetector": "megadetector", "camtrap_dp": "camtrap-dp"})
@@ -34,7 +36,7 @@ def fit(
     ] = None,
     overrides: StudyOverrides = None,
     address: Annotated[str | None, Option(metavar="RAY", help="Compute on this Ray cluster.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace files that fit did not write.")] = False,
+    force: ForceFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
@@ -42,16 +44,17 @@ def fit(
     from orchestrator.cli.fit import show_fit
     from orchestrator.workflows.fit import fit_model
 
-    fitted = fit_model(
-        collection,
-        output,
-        model=model,
-        minutes=minutes,
-        workspace=workspace,
-        overrides=overrides,
-        address=address,
-        force=force,
-    )
+    with resumable():
+        fitted = fit_model(
+            collection,
+            output,
+            model=model,
+            minutes=minutes,
+            workspace=workspace,
+            overrides=overrides,
+            address=address,
+            force=force,
+        )
     show_fit(fitted, as_json)
 
 
@@ -90,15 +93,17 @@ def export(
         str | None, Option(metavar="NAME", help="Also put it in MLflow's model registry.")
     ] = None,
     onnx: Annotated[bool, Option("--onnx", help="Add the model as ONNX. Needs the onnx extra.")] = False,
+    force: ForceFlag = False,
     workspace: WorkspaceOption = None,
     overrides: StudyOverrides = None,
     verbose: VerboseFlag = False,
 ) -> None:
     """Write a model folder that stands alone."""
     loaded = load_named_study(study, workspace, overrides)
-    from orchestrator.cli.export import export_and_show
+    from orchestrator.cli.export import show_export
+    from orchestrator.workflows.export import export_model
 
-    export_and_show(loaded, trial, output, remedy, register, onnx)
+    show_export(export_model(loaded, trial, output, remedy, onnx, force), output, register)
 
 
 def predict(
@@ -114,12 +119,21 @@ def predict(
     bursts: Annotated[bool, Option("--bursts", help="Give one answer for all of a burst.")] = False,
     overrides: CollectionOverrides = None,
     top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 3,
+    force: ForceFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
     """Classify images, with probabilities."""
     from orchestrator.workflows.predict import predict_options, write_predictions
 
     options = predict_options(overrides, detections)
-    write_predictions(
-        model, images, output, top, options=options, output_format=output_format, by_burst=bursts
-    )
+    with resumable(output is not None):
+        write_predictions(
+            model,
+            images,
+            output,
+            top,
+            options=options,
+            output_format=output_format,
+            by_burst=bursts,
+            force=force,
+        )

@@ -1,5 +1,8 @@
 """The arguments and options that several commands share."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,6 +17,17 @@ def load_named_study(path: str, workspace: str | None, overrides: list[str] | No
     from orchestrator.planning.loading import load_study
 
     return load_study(path, workspace, overrides)
+
+
+@contextmanager
+def resumable(is_so: bool = True) -> Iterator[None]:
+    """On Ctrl-C, tell the user that no work is lost. Only a command that really goes on may say so."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if is_so:
+            print("What had finished is kept, and the same command goes on from there.", file=sys.stderr)
+        raise
 
 
 def _set_up_logging(context: typer.Context, verbose: bool) -> None:
@@ -48,6 +62,7 @@ CollectionOverrides = Annotated[
 MaxGpusOption = Annotated[int | None, Option(min=0, help="Use at most this many GPUs at once.")]
 TrialsPerGpuOption = Annotated[int, Option(min=1, max=16, help="Let small trials share a GPU.")]
 AnnotationsOnlyFlag = Annotated[bool, Option("--annotations-only", help="Open no image.")]
+ForceFlag = Annotated[bool, Option("--force", help="Replace files that this command did not write.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 VerboseFlag = Annotated[
     bool, Option("--verbose", "-v", callback=_set_up_logging, help="Show the detailed log on standard error.")

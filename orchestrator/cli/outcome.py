@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
@@ -20,9 +20,15 @@ MOST_CELLS_NAMED = 20
 
 def show_outcome(outcome: Outcome) -> None:
     """Print a row for each grid point, as mean ± standard deviation over its seeds."""
-    rows = [_describe_point(name, runs) for name, runs in outcome.results.groupby(outcome.points, sort=False)]
+    headers = METRIC_HEADERS
+    if outcome.headline_metric == "class_accuracy":
+        headers = {"class_accuracy": "class accuracy"} | headers
+    points = outcome.results.groupby(outcome.points, sort=False)
+    rows = [_describe_point(name, runs, headers) for name, runs in points]
     show()
-    show_table(["cell", "classes", "images", "seeds", *METRIC_HEADERS.values(), ""], rows)
+    show_table(["cell", "classes", "images", "seeds", *headers.values(), ""], rows)
+    if outcome.headline_metric == "class_accuracy":
+        show("\nClasses have unequal numbers of test images. In class accuracy, every class counts alike.")
     show()
     _name_cells(outcome.short, "is short")
     _name_cells(outcome.failed, "failed")
@@ -36,10 +42,10 @@ def show_outcome(outcome: Outcome) -> None:
     show(f"Report: {outcome.report}")
 
 
-def _describe_point(name: str, runs: pd.DataFrame) -> list[object]:
+def _describe_point(name: str, runs: pd.DataFrame, metrics: Iterable[str]) -> list[object]:
     first = runs.iloc[0]
     sizes = [int(first["classes"]), int(first["train_images"]), int(runs["accuracy"].count())]
-    spreads = [format_spread(SeedSpread.of(runs[metric].dropna().tolist())) for metric in METRIC_HEADERS]
+    spreads = [format_spread(SeedSpread.of(runs[metric].dropna().tolist())) for metric in metrics]
     note = "diverged" if (runs["outcome"] == "diverged").any() else ""
     return [name, *sizes, *spreads, note]
 

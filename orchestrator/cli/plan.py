@@ -32,6 +32,8 @@ def show_plan(
     """Print the plan. If no cell can run, that is bad input."""
     cluster = read_cluster_file(StoragePath(resolve_path(cluster_file))) if cluster_file else None
     state = StudyState(make_plan(study, annotations_only, may_be_offline=True))
+    for damage in state.find_damage(with_models=True).values():
+        log.warning("Note: %s", damage)
     record = state.to_record()
     if not annotations_only:
         _check_what_run_checks(state)

@@ -1,31 +1,41 @@
 """`longtail split`: the split as a manifest."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import pandas as pd
 
 from orchestrator.planning.cautions import collection_warnings
 from orchestrator.planning.collection import apply_split, protecting_sites, read_collection
 from orchestrator.planning.loading import load_options
 from orchestrator.terminal import show
+from search_spaces.config.study import SOURCE_PATH_KEYS
 from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput
 from search_spaces.splits.split import split_manifest
-from storage.fs.paths import StoragePath, resolve_path
-from storage.fs.tables import write_csv, write_parquet
+from storage.collection.readers.folders import is_image_name
+from storage.fs.outputs import OutputFile
+from storage.fs.paths import DamagedFile, StoragePath, resolve_path
+from storage.fs.tables import csv_text, parquet_bytes, read_csv_as_text, read_parquet
 
 log = logging.getLogger("longtail.split")
 
 
 def write_split(
-    path: str, output: str, flags: Mapping[str, Any], overrides: Sequence[str], annotations_only: bool
+    path: str,
+    output: str,
+    flags: Mapping[str, Any],
+    overrides: Sequence[str],
+    annotations_only: bool,
+    force: bool = False,
 ) -> None:
     """Write `image,label,group,split` for every usable image, or `fold` in place of `split`."""
     settings = load_options(path, overrides, flags)
     source = settings.collection
     file = StoragePath(resolve_path(output))
-    if file.url in (source.path, source.train, source.val, source.test):
-        raise BadInput(f"{output} is the collection itself, and is left as it is. Name another file with -o.")
+
     if file.ending in ("xlsx", "json", "jsonl"):
         raise BadInput(f"{output}: a split is written as CSV, or as Parquet if the name ends in .parquet.")
     user_keys = {key for key, value in flags.items() if value is not None} | set(parse_overrides(overrides))
@@ -33,8 +43,15 @@ def write_split(
     collection = apply_split(unsplit, protecting_sites(settings.split, unsplit, user_keys))
     for warning in collection_warnings(collection):
         log.warning("Note: %s", warning)
-    write = write_parquet if file.ending == "parquet" else write_csv
-    write(file, split_manifest(collection.table).astype(str))
+    manifest = split_manifest(collection.table).astype(str)
+    target = OutputFile(output)
+    named = [getattr(source, key) for key in SOURCE_PATH_KEYS if key != "images_root"]
+    images = (
+        (collection.root / image).url for image in [*collection.table["image"], *collection.excluded["image"]]
+    )
+    inputs = itertools.chain(named, images if is_image_name(target.path.name) else [])
+    target.check(inputs, force, lambda: _is_a_split_of_the_same_rows(target.path, manifest))
+    target.write([parquet_bytes(manifest) if file.ending == "parquet" else csv_text(manifest).encode()])
     counts = collection.table["split"].value_counts(sort=False)
     parts = ", ".join(f"{count:,} {part}" for part, count in counts.items())
     if settings.split.folds:
@@ -45,3 +62,15 @@ def write_split(
     show(f"Wrote {output}: {parts}.")
     if file.parent != collection.root:
         show(f"To use it as a collection, set collection.images_root to {collection.root}")
+
+
+def _is_a_split_of_the_same_rows(file: StoragePath, manifest: pd.DataFrame) -> bool:
+    """A user's manifest can have our very columns, so those alone do not show that a file is ours."""
+    try:
+        earlier = read_parquet(file) if file.ending == "parquet" else read_csv_as_text(file)
+    except DamagedFile:
+        return False
+    columns = ["image", "label", "group"]
+    if list(earlier.columns) not in ([*columns, "split"], [*columns, "fold"]):
+        return False
+    return len(earlier[columns].merge(manifest[columns])) == len(earlier)

@@ -10,6 +10,7 @@ from orchestrator.terminal import show
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from storage.fs.lock import lock_holder
+from storage.fs.paths import DamagedFile
 from storage.tracking.store import NO_TELEMETRY, Tracking
 from storage.workspace.layout import Workspace
 
@@ -20,6 +21,8 @@ def serve_ui(study: Study, port: int) -> None:
     """Bring the record up to date from the workspace, then become the MLflow server."""
     workspace = Workspace.open(study.workspace)
     latest_run = workspace.latest_run()
+    if latest_run is None and workspace.trial_ids():
+        raise DamagedFile.missing(workspace.path / "cells.json")
     if latest_run is None:
         raise BadInput(f"Nothing has run in {workspace.path} yet. Start with `longtail run`.")
     with socket.socket() as probe:
@@ -33,7 +36,7 @@ def serve_ui(study: Study, port: int) -> None:
     if not a_run_writes_to_it:
         unrecorded = MlflowRecorder(store, study.name, workspace).catch_up(latest_run.collection)
         if unrecorded:
-            log.warning("%s", unrecorded)
+            raise BadInput(unrecorded)
     _, experiment_id = store.connect(study.name)
     show(f"MLflow for {study.name}, until Ctrl-C:")
     show(f"http://127.0.0.1:{port}/#/experiments/{experiment_id}/runs?workflowType=machine_learning")

@@ -51,8 +51,9 @@ class JobFailure:
         """Judge an error by its type."""
         if _is_out_of_memory(error):
             return cls(OUT_OF_MEMORY, out_of_memory=True)
-        retryable = _has_type(error, TRANSIENT_TYPES) or _is_torch_error(error, TORCH_PEER_LOST)
-        return cls(explain_error(error), retryable)
+        if _is_torch_error(error, TORCH_PEER_LOST):
+            return cls("It lost touch with one of its workers.", retryable=True)
+        return cls(explain_error(error), retryable=_has_type(error, TRANSIENT_TYPES))
 
 
 def _has_type(error: BaseException, names: set[str]) -> bool:

@@ -62,6 +62,10 @@ class Runner:
         self._lock_lost = lock_lost
         self._listeners: Sequence[Listener] = ()
 
+    @property
+    def only(self) -> tuple[str, ...]:
+        return self._options.only
+
     def has_work(self) -> bool:
         return bool(
             self._state.remaining_trials(self._options.only)

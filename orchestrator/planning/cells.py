@@ -11,7 +11,7 @@ from orchestrator.planning.collection import SplitCollection
 from orchestrator.planning.inputs import InputResolver
 from search_spaces.config.keys import as_text, last_part
 from search_spaces.config.settings import Settings
-from search_spaces.config.study import GridPoint
+from search_spaces.config.study import GridPoint, SelectionMetric
 from search_spaces.config.validation import with_values
 from search_spaces.errors import ConfigError, InsufficientData
 from search_spaces.hashing import fingerprint
@@ -27,6 +27,7 @@ from search_spaces.shapes.subsets import (
     subset_in_fold,
 )
 from search_spaces.splits.index import SplitIndex
+from search_spaces.splits.parts import VAL
 from search_spaces.trials import BackboneSpec, TrialSpec, make_spec, resolve_defaults
 
 
@@ -109,7 +110,10 @@ def backbones_of(trials: Iterable[Trial]) -> list[BackboneSpec]:
 class CellFactory:
     """Makes the cells of one study, drawing each dataset once."""
 
-    def __init__(self, collection: SplitCollection, inputs: InputResolver) -> None:
+    def __init__(
+        self, collection: SplitCollection, inputs: InputResolver, select_by: SelectionMetric
+    ) -> None:
+        self._select_by = select_by
         self._collection = collection
         self._inputs = inputs
         self._draw_subset = cache(partial(draw_subset, collection.index))
@@ -163,6 +167,8 @@ class CellFactory:
         if cell.settings.method_info.cross_validates:
             images_hash += hash_training_groups(index, subset, cell.seed)
         loss_source = self._inputs.loss_source(cell.settings, subset)
-        spec = make_spec(cell.settings, cell.seed, backbone, subset, images_hash, loss_source)
+        # On balanced validation images the two measures are one, and so are the trials.
+        select_by = "accuracy" if index.is_balanced(subset.validated_labels, VAL) else self._select_by
+        spec = make_spec(cell.settings, cell.seed, backbone, subset, images_hash, loss_source, select_by)
         spec = replace(spec, images_root=self._collection.root.url, collection=self._collection.id)
         return Trial(spec=spec, subset=subset, index=index, name=str(cell))

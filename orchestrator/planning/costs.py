@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from orchestrator.planning.cells import Trial
@@ -13,6 +14,7 @@ from search_spaces.hashing import fingerprint
 from search_spaces.splits.parts import TEST, VAL
 from search_spaces.trials import TrialSpec
 from storage.cache.images import Cropped, Resized
+from storage.fs.paths import DamagedFile
 from storage.workspace.records import TrialResult
 
 JPEG_BYTES_PER_PIXEL = 0.4
@@ -101,7 +103,8 @@ class TimeEstimator:
     def from_workspace(cls, state: StudyState) -> "TimeEstimator":
         estimator = cls()
         for trial_id, result in state.results.items():
-            estimator.add(state.workspace.trial(trial_id).spec(), result)
+            with suppress(DamagedFile):
+                estimator.add(state.workspace.trial(trial_id).spec(), result)
         return estimator
 
     def add(self, spec: TrialSpec, result: TrialResult) -> None:

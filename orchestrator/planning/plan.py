@@ -53,7 +53,7 @@ def make_plan(study: Study, annotations_only: bool = False, may_be_offline: bool
 
 def plan_on(collection: SplitCollection, study: Study, workspace: Workspace, inputs: InputResolver) -> Plan:
     """Expand a study's points on a collection that has been read."""
-    factory = CellFactory(collection, inputs)
+    factory = CellFactory(collection, inputs, study.select_by or workspace.select_by())
     entries: list[Cell | PlannedSearch] = []
     for point in study.points:
         # Each fold searches for itself, so that its test images decide nothing.

@@ -3,13 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
 from orchestrator.planning.cells import Cell, Trial, trials_of
+from orchestrator.planning.damage import Damage, DamageFinder
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.searches import PlannedSearch
 from search_spaces.trials import dotted_settings
+from storage.fs.paths import DamagedFile
 from storage.workspace.records import (
     WORST_STATUS_FIRST,
     CellRecord,
@@ -19,6 +22,8 @@ from storage.workspace.records import (
     SearchRecord,
     TrialResult,
 )
+
+CHECKING_THREADS = 4
 
 
 class Status(NamedTuple):
@@ -45,17 +50,36 @@ class StudyState:
 
     def read_trials(self) -> None:
         """Read which trials have finished or failed."""
-        self.results = self.workspace.results()
-        self.failures = self._read_failures()
+        found = self.workspace.read_results()
+        self.results = {
+            trial_id: result for trial_id, result in found.items() if isinstance(result, TrialResult)
+        }
+        causes = {
+            trial_id: self.workspace.trial(trial_id).failure() for trial_id in found if not found[trial_id]
+        }
+        self.failures = {trial_id: cause for trial_id, cause in causes.items() if cause}
+        # Apart from failures, since a search must not settle on another winner for lack of a damaged candidate.
+        self.damage = {
+            trial_id: Damage("outputs", error.finding)
+            for trial_id, error in found.items()
+            if isinstance(error, DamagedFile)
+        }
+
+    def find_damage(self, with_models: bool) -> dict[Trial, Damage]:
+        """Check the files of the study's finished trials. The cells of a damaged one then count as failed."""
+        trials = trials_of(self.cells_and_folds() + self.candidates())
+        finished = [trial.id for trial in trials if trial.id in self.results]
+        finder = DamageFinder(with_models)
+        with ThreadPoolExecutor(CHECKING_THREADS) as pool:
+            findings = pool.map(
+                lambda name: finder.find(self.workspace.trial(name), self.results[name]), finished
+            )
+            self.damage |= {name: damage for name, damage in zip(finished, findings, strict=True) if damage}
+        return {trial: self.damage[trial.id] for trial in trials if trial.id in self.damage}
 
     def write_search(self, search_id: str, record: SearchRecord) -> None:
         self.workspace.write_search(search_id, record)
         self.search_records[search_id] = record
-
-    def _read_failures(self) -> dict[str, str]:
-        unfinished = [trial_id for trial_id in self.workspace.trial_ids() if trial_id not in self.results]
-        causes = {trial_id: self.workspace.trial(trial_id).failure() for trial_id in unfinished}
-        return {trial_id: cause for trial_id, cause in causes.items() if cause}
 
     def searches(self, only: Sequence[str] = ()) -> list["SearchState"]:
         """List the searches, of all experiments or `only` of some."""
@@ -112,6 +136,8 @@ class StudyState:
     def _own_status(self, cell: Cell) -> Status:
         if cell.short:
             return Status("short", cell.short)
+        if cell.trial and cell.trial.id in self.damage:
+            return Status("failed", str(self.damage[cell.trial.id]))
         if cell.trial is None:
             cause = self._search_of(cell).failure()
         elif not self.result(cell):

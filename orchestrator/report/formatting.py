@@ -11,6 +11,11 @@ from orchestrator.analysis.intervals import Estimate, SeedSpread
 from orchestrator.analysis.recipes import HeadTailPoint, RecipeGroup
 from search_spaces.config.keys import as_text, last_part
 
+METRIC_NAMES = {"accuracy": "accuracy", "class_accuracy": "class-averaged accuracy"}
+DIFFERENCE_MARKS = (
+    "* marks a difference whose 95% interval excludes 0. ‡ marks one from a single seed, which has no verdict: its "
+    "interval is over the test images alone."
+)
 LATEX_ESCAPES = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -25,6 +30,8 @@ LATEX_ESCAPES = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "−": "$-$",
     "×": r"$\times$",
     "τ": r"$\tau$",
+    "†": r"\dag{}",
+    "‡": r"\ddag{}",
 }
 
 
@@ -47,9 +54,11 @@ def format_estimate(estimate: Estimate, spec: str = ".1f", unit: str = "") -> st
 
 
 def format_difference(change: Estimate) -> str:
-    """Write a paired difference, marked if its interval excludes zero."""
-    mark = " *" if change.differs_from(0) else ""
-    return format_estimate(change, "+.1f") + mark
+    """Write a paired difference, with one of `DIFFERENCE_MARKS` if any applies."""
+    text = format_estimate(change, "+.1f")
+    if not change.uncertainty.covers_seeds:
+        return f"{text} ‡"
+    return f"{text} *" if change.differs_from(0) else text
 
 
 def format_spread(spread: SeedSpread | None, spec: str = ".1f") -> str:

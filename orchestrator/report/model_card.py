@@ -9,7 +9,7 @@ from orchestrator.analysis.study_results import StudyResults
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.rendering import render
 from orchestrator.report.formatting import format_rows
-from orchestrator.report.model_summary import describe_model
+from orchestrator.report.model_summary import describe_divergence, describe_model
 from storage.collection.samples import BOX_MARK
 from storage.fs.paths import StoragePath
 from storage.fs.tables import write_csv
@@ -37,12 +37,12 @@ def write_model_card(
         spec=run.trial.spec,
         backbone=open_backbone(run.trial.spec.model),
         is_layered=is_layered(read_model_config(folder)),
-        summary=describe_model(summarise_model(run, results.bootstrap)),
+        summary=describe_model(summarise_model(run, results.groups)),
         collection=results.collection,
         split=_describe_split(results.collection),
         has_boxes=bool(results.collection.table["image"].str.contains(BOX_MARK, regex=False).any()),
         temperature=temperature,
-        warnings=results.plan.warnings,
+        warnings=list(filter(None, [describe_divergence(run), *results.plan.warnings])),
         classes=format_rows(classes),
     )
     (folder / "README.md").write(card)

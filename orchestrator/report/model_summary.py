@@ -2,6 +2,7 @@
 
 import math
 
+from orchestrator.analysis.cell_results import CellResult
 from orchestrator.analysis.intervals import Estimate
 from orchestrator.analysis.model_summary import ClassRange, ModelSummary
 from search_spaces.wording import counted, name_some
@@ -31,6 +32,17 @@ def describe_model(summary: ModelSummary) -> list[str]:
             f"({name_some(summary.unmeasured, 3)})."
         )
     return sentences
+
+
+def describe_divergence(run: CellResult) -> str | None:
+    """Say that a model's training diverged, if it did."""
+    result = run.result
+    if result.outcome != "diverged":
+        return None
+    return (
+        f"Training diverged in epoch {result.epochs}, and this model is that of epoch {result.best_epoch}. "
+        "A lower training.lr would probably give a better one."
+    )
 
 
 def _with_interval(estimate: Estimate) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -30,9 +31,12 @@ from orchestrator.report.sections import (
 )
 from orchestrator.report.tables import ReportTables
 from search_spaces.config.settings import Dataset
+from storage.fs.checksums import read_checksums, write_checksums
+from storage.fs.outputs import remove_stale_files
 from storage.fs.paths import StoragePath
 from storage.fs.tables import csv_text
 
+CSV_FILES = ("classes.csv", "collect.csv")
 DPI = 150
 PAGE_PIXELS_PER_INCH = 100
 FIGURES: list[BlockMaker] = [
@@ -101,7 +105,7 @@ def write_page(results: StudyResults, tables: ReportTables) -> None:
                 blocks = (block for block in blocks if not isinstance(block, MissingBlock))
             if shown := [files.save(block) for block in blocks]:
                 sections[title] = shown
-    files.remove_stale()
+
     page = render(
         "report.html.j2",
         name=results.study.name,
@@ -110,7 +114,7 @@ def write_page(results: StudyResults, tables: ReportTables) -> None:
         statuses=Counter(results.state.status(cell).name for cell in results.state.cells()),
         sections=sections,
     )
-    plan.workspace.report_page.write(page)
+    files.finish(page)
 
 
 class _ReportFiles:
@@ -118,7 +122,7 @@ class _ReportFiles:
 
     def __init__(self, folder: StoragePath) -> None:
         self._folder = folder
-        self._written: set[StoragePath] = set()
+        self._written: set[str] = set()
 
     def save(self, block: Block) -> dict[str, Any]:
         """Write a block's files, and return the values that the page's template shows of it."""
@@ -157,9 +161,17 @@ class _ReportFiles:
 
     def _write(self, name: str, data: bytes | str) -> None:
         (self._folder / name).write(data)
-        self._written.add(self._folder / name)
+        self._written.add(name)
 
-    def remove_stale(self) -> None:
-        for folder in (self._folder / "figures", self._folder / "tables"):
-            for file in {folder / name for name in folder.names()} - self._written:
-                file.remove()
+    def finish(self, page: str) -> None:
+        """Write the page, and remove the files that only the earlier one had. A user's own files stay."""
+        earlier = read_checksums(self._folder) or self._linked_from_earlier_page()
+        self._write("index.html", page)
+        remove_stale_files(self._folder, earlier, keep=[*self._written, *CSV_FILES])
+        write_checksums(self._folder, [*self._written, *CSV_FILES])
+
+    def _linked_from_earlier_page(self) -> list[str]:
+        """The first release kept no list of its files, but its page links to each."""
+        page = self._folder / "index.html"
+        text = page.read().decode(errors="replace") if page.exists() else ""
+        return re.findall(r'href="((?:figures|tables)/[\w-]+\.\w+)"', text)

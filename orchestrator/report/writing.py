@@ -1,6 +1,7 @@
 """Writing a study's report, unless nothing that it shows has changed."""
 
 import logging
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,7 +10,10 @@ import pandas as pd
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.report.tables import ReportTables
 from search_spaces.hashing import fingerprint
+from storage.fs.checksums import check_files
+from storage.fs.paths import DamagedFile
 from storage.fs.tables import csv_text, write_csv
+from storage.workspace.layout import Workspace
 
 log = logging.getLogger("longtail.report")
 
@@ -22,7 +26,7 @@ def write_report(results: StudyResults, force: bool = False) -> pd.DataFrame:
     write_csv(workspace.report / "searches.csv", tables.searches)
     stamp_file = workspace.cache / "report.stamp"
     stamp = _fingerprint_inputs(results, tables).encode()
-    is_current = workspace.report_page.exists() and stamp_file.exists() and stamp_file.read() == stamp
+    is_current = stamp_file.exists() and stamp_file.read() == stamp and _is_whole(workspace)
     if force or not is_current:
         from orchestrator.report.page import write_page  # matplotlib takes a while to import
 
@@ -32,6 +36,13 @@ def write_report(results: StudyResults, force: bool = False) -> pd.DataFrame:
         write_page(results, tables)
         stamp_file.write(stamp)
     return tables.results
+
+
+def _is_whole(workspace: Workspace) -> bool:
+    with suppress(DamagedFile):
+        check_files(workspace.report)
+        return workspace.report_page.exists()
+    return False
 
 
 def _fingerprint_inputs(results: StudyResults, tables: ReportTables) -> str:

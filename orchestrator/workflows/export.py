@@ -7,19 +7,23 @@ from orchestrator.analysis.aggregates import choose_point
 from orchestrator.analysis.cell_results import CellResult
 from orchestrator.analysis.study_results import StudyResults, read_results
 from orchestrator.logs import logging_to_workspace
+from orchestrator.planning.state import StudyState
 from orchestrator.report.model_card import write_model_card
+from orchestrator.report.model_summary import describe_divergence
 from orchestrator.workflows.mlflow_model import write_mlflow_files
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.remedies import REMEDIES, remedies_to_fit, why_not_applicable
 from search_spaces.splits.parts import VAL
 from search_spaces.wording import did_you_mean
-from storage.fs.paths import StoragePath, resolve_path
+from storage.fs.checksums import checksum_of, read_checksums
+from storage.fs.outputs import STAGING_FOLDER, is_within, replacing_files_in
+from storage.fs.paths import DamagedFile, StoragePath, resolve_path
 from storage.tracking.registry import register_model
 from storage.tracking.store import Tracking
-from storage.workspace.layout import Workspace
+from storage.workspace.layout import OWN_FOLDERS, Workspace
 from trainables.backbones.libraries import open_backbone
-from trainables.inference.onnx_file import check_onnx_is_installed, remove_onnx, write_onnx
+from trainables.inference.onnx_file import ONNX_FILES, check_onnx_is_installed, write_onnx
 from trainables.posthoc.calibration import write_calibrated_model
 from trainables.posthoc.remedies import fit_remedies
 from trainables.worker import Worker
@@ -39,53 +43,81 @@ class Export:
 
 
 def export_model(
-    study: Study, trial: str, output: str, remedy: str | None = None, onnx: bool = False
+    study: Study, trial: str, output: str, remedy: str | None = None, onnx: bool = False, force: bool = False
 ) -> Export:
     """Export a trial, or an experiment's best cell on validation. The workspace alone is enough."""
     if onnx:
         check_onnx_is_installed()
     workspace = Workspace.open(study.workspace)
-    folder = check_export_folder(output, workspace)
+    folder = check_export_folder(output, workspace, force)
     with logging_to_workspace(workspace):
         results = read_results(study)
         run = choose_cell(results, trial)
         if remedy is not None:
             _ensure_remedy(run, remedy)
             run = run.with_remedy(remedy)
-        export = write_export(results, run, folder)
-        if onnx:
-            write_onnx(folder)
-        return export
+        return write_export(results, run, folder, onnx, force)
 
 
 def check_export_folder(output: str, workspace: Workspace, force: bool = False) -> StoragePath:
-    """Refuse a folder that holds anything but an earlier export. With `force`, refuse only a file."""
+    """Refuse a folder that holds anything but an earlier export. With `force`, refuse only what must stay."""
     folder = StoragePath(resolve_path(output))
-    if folder.is_file() or not (force or _is_empty_or_an_export(folder)):
+    if folder.is_file():
+        raise BadInput(f"{output} is a file, and is left as it is. Name a folder with -o.")
+    for name in sorted(OWN_FOLDERS):
+        if is_within(folder, workspace.path / name):
+            raise BadInput(f"{output} is inside the workspace's {name}. Name another folder with -o.")
+    is_empty = not set(folder.names()) - {STAGING_FOLDER}
+    if not (force or is_empty or _loader_files(folder) or "MLmodel" in (read_checksums(folder) or {})):
         raise BadInput(
-            f"{output} is neither empty nor an earlier export, and is left as it is. Name another with -o."
+            f"{output} is neither empty nor an earlier export, and is left as it is. Name another with -o, or add "
+            "--force to write among its files."
         )
-    if f"{folder.url}/".startswith(f"{workspace.trials().url}/"):
-        raise BadInput(f"{output} is inside the workspace's trials. Name another folder with -o.")
     return folder
 
 
-def _is_empty_or_an_export(folder: StoragePath) -> bool:
-    return not folder.names() or "longtail" in ((folder / "config.json").read_json() or {})
+def _loader_files(folder: StoragePath) -> list[str]:
+    return [f"code/{name}" for name in (folder / "code").names() if name.startswith("longtail_model_")]
 
 
-def write_export(results: StudyResults, run: CellResult, folder: StoragePath) -> Export:
+def write_export(
+    results: StudyResults, run: CellResult, folder: StoragePath, onnx: bool = False, force: bool = False
+) -> Export:
     """Write the weights, with the remedy and the calibration folded in, and the card."""
-    remove_onnx(folder)  # an earlier export's would be another model
-    temperature = write_calibrated_model(run.folder, run.remedy, folder, *run.held_out_scores())
-    write_model_card(folder, results, run, temperature)
-    write_mlflow_files(folder, open_backbone(run.trial.spec.model), run.result.versions)
+    if not run.folder.model.exists():
+        advice = f"delete {run.folder.path}, and `longtail run` trains it again"
+        raise DamagedFile.missing(run.folder.model, advice)
+    if caution := describe_divergence(run):
+        log.warning("Warning: %s", caution)
+    earlier_files = [*_loader_files(folder), *ONNX_FILES] if _loader_files(folder) else []
+    with replacing_files_in(folder, earlier_files, force) as staging:
+        temperature = write_calibrated_model(run.folder, run.remedy, staging, *run.held_out_scores())
+        write_model_card(staging, results, run, temperature)
+        write_mlflow_files(staging, open_backbone(run.trial.spec.model), run.result.versions)
+        if onnx:
+            write_onnx(staging)
+        _keep_edited_card(folder, staging)
     log.debug("Exported trial %s with remedy %s to %s", run.trial.id, run.remedy, folder)
     return Export(folder=folder, run=run, results=results)
 
 
+def _keep_edited_card(folder: StoragePath, staging: StoragePath) -> None:
+    """A model card is there to be added to, so one that is not as we wrote it is set aside."""
+    card = folder / "README.md"
+    recorded = (read_checksums(folder) or {}).get(card.name)
+    if (
+        recorded
+        and card.exists()
+        and (found := checksum_of(card)) not in (recorded, checksum_of(staging / card.name))
+    ):
+        kept = folder / f"README.{found[:8]}.md"
+        kept.write(card.read())
+        log.warning("Note: %s had been edited, and is kept as %s.", card, kept.name)
+
+
 def choose_cell(results: StudyResults, name: str) -> CellResult:
     """Find the cell of a trial, or the best cell of an experiment."""
+    _refuse_if_damaged(results.state, name)
     runs = [run for run in results.cells if run.has_model]
     matches = [run for run in runs if run.cell.experiment == name] or _cells_with_trial(runs, name)
     if not matches and name in results.study.experiments:
@@ -107,6 +139,15 @@ def choose_cell(results: StudyResults, name: str) -> CellResult:
     if measured_by_folds:
         return choose_point(measured_by_folds).best_run
     return max(matches, key=lambda run: (not run.subset.validates_on_head, run.val_accuracy or 0))
+
+
+def _refuse_if_damaged(state: StudyState, name: str) -> None:
+    """Without its damaged cell, an experiment's second best would pass for its best."""
+    for cell in state.cells_and_folds() + state.candidates():
+        trial_id = cell.trial.id if cell.trial else ""
+        is_named = cell.experiment == name or (len(name) >= SHORTEST_ID_PREFIX and trial_id.startswith(name))
+        if is_named and trial_id in state.damage:
+            raise BadInput(f"{name} cannot be exported: {state.damage[trial_id]}")
 
 
 def _cells_with_trial(runs: list[CellResult], id_prefix: str) -> list[CellResult]:

@@ -85,13 +85,13 @@ def fit_model(
         )
         had_adapter = design.has_experiment("adapter")
         results = fitting.run_probe()
-        export = write_export(results, choose_cell(results, "probe"), folder)
+        export = write_export(results, choose_cell(results, "probe"), folder, force=force)
         note = None
         may_train = torch.cuda.is_available() if minutes is None else minutes > 0
         if may_train or had_adapter:  # one that has finished costs nothing, and may be the better model
             results, note = fitting.try_adapter(results, deadline, may_train)
             if results.featured and results.featured.best_run.trial.id != export.run.trial.id:
-                export = write_export(results, results.featured.best_run, folder)
+                export = write_export(results, results.featured.best_run, folder, force=force)
         outcome = conclude(results, recorder)
         if outcome.unrecorded:
             log.warning("%s", outcome.unrecorded)
@@ -179,7 +179,7 @@ def _describe_contest(results: StudyResults) -> str:
 
 def _describe(export: Export, output: str, design: FitStudy, report: str, note: str | None) -> FitOutcome:
     run = export.run
-    summary = summarise_model(run, export.results.bootstrap)
+    summary = summarise_model(run, export.results.groups)
     accuracy = summary.class_accuracy
     low, high = accuracy.interval if accuracy else (math.nan, math.nan)
     opening = (

@@ -27,7 +27,7 @@ def write_mlflow_files(folder: StoragePath, backbone: Backbone, versions: Mappin
     (folder / "classifier.py").write(loader)
     # MLflow imports the module by name, so exports with different loaders must not share one.
     module = f"longtail_model_{fingerprint(loader)[:8]}"
-    (folder / "code").remove()
+
     (folder / f"code/{module}.py").write(loader)
 
     public_versions = {

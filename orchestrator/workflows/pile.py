@@ -36,7 +36,9 @@ def find_pile(
 ) -> Pile:
     """List the images. `options` are the user's `collection` keys. Times that no table gives come from EXIF."""
     tables = [_read_argument(argument, options, is_alone=len(arguments) == 1) for argument in arguments]
-    samples = pd.concat(tables, ignore_index=True).reindex(columns=COLUMNS).fillna("").astype(str)
+    samples = (
+        pd.concat(tables, ignore_index=True).reindex(columns=COLUMNS).astype(object).fillna("").astype(str)
+    )
     folders = samples["image"].map(posixpath.dirname).replace("", ".")
     samples["camera"] = samples["camera"].where(samples["camera"] != "", folders)
     lacks_time = (samples["time"] == "") & (with_times or with_bursts & (samples["burst"] == ""))

@@ -28,6 +28,7 @@ class Outcome:
 
     results: pd.DataFrame
     points: pd.Series  # the grid point of each row of `results`
+    headline_metric: str
     report: str
     failed: dict[str, str]  # cells, with their reasons
     short: dict[str, str]
@@ -79,6 +80,9 @@ def conclude(
     return Outcome(
         results=table,
         points=pd.Series([run.cell.point_name for run in results.cells]),
+        headline_metric="accuracy"
+        if all(run.has_balanced_test for run in results.cells)
+        else "class_accuracy",
         report=str(state.workspace.report_page),
         failed=reasons["failed"],
         short=reasons["short"],

@@ -18,6 +18,7 @@ from orchestrator.planning.costs import TimeEstimator
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.recorded import record_plan
 from orchestrator.planning.state import StudyState
+from orchestrator.workflows.mending import mend_damage
 from orchestrator.workflows.report import Outcome, conclude, open_recorder
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -64,6 +65,7 @@ def compute_missing(state: StudyState, runner: Runner, recorder: MlflowRecorder 
 def record_run(state: StudyState, runner: Runner) -> None:
     """Check that the run can start, and write down what it is a run of."""
     log.debug("Running the study %s", state.plan.study.name)
+    mend_damage(state, runner.only)
     runner.check_and_stage_weights()
     record_plan(state.plan)
     state.workspace.write_latest_run(state.to_record())

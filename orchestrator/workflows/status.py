@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from orchestrator.planning.damage import Damage
 from storage.fs.lock import lock_holder
+from storage.fs.paths import DamagedFile
 from storage.workspace.layout import Workspace
 from storage.workspace.records import WORST_STATUS_FIRST, CellRecord, RunRecord, SearchProgress, TrialResult
 from storage.workspace.trial_folder import TrialFolder
@@ -43,6 +45,8 @@ class WorkspaceStatus:
 def read_status(workspace: Workspace) -> WorkspaceStatus:
     """Bring the cells of the latest run up to date from their trials' folders."""
     latest_run = workspace.latest_run() or RunRecord()
+    if not latest_run.cells and workspace.trial_ids():
+        raise DamagedFile.missing(workspace.path / "cells.json")
     results = workspace.results()
     begun = set(workspace.trial_ids())
     cells = []
@@ -82,6 +86,14 @@ def _read_progress_with_folds(
 
 
 def _read_progress(cell: CellRecord, folder: TrialFolder, result: TrialResult | None) -> CellProgress:
+    try:
+        return _read_sound_progress(cell, folder, result or folder.result())
+    except DamagedFile as error:
+        damage = Damage("outputs", error.finding)
+        return CellProgress(**vars(replace(cell, status="failed", reason=str(damage))))
+
+
+def _read_sound_progress(cell: CellRecord, folder: TrialFolder, result: TrialResult | None) -> CellProgress:
     remedy = cell.settings["remedy"]
     if result and result.outcome != "pruned" and (not result.has_model or folder.has_remedy(remedy)):
         done = replace(cell, status="done", reason=None)

@@ -8,6 +8,7 @@ from search_spaces.config.settings import Section, Settings, setting
 Form = Literal[
     "folders", "manifest", "nabirds", "coco", "list", "imagenet", "macaulay", "darwin_core", "camtrap_dp"
 ]
+SelectionMetric = Literal["accuracy", "class_accuracy"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +128,11 @@ class StudySettings(Section):
     split: Split = setting(Split, "How images are held out.")
     seeds: tuple[int, ...] = setting(
         (0,), "Each grid point runs once per seed. An experiment may have its own.", min_length=1
+    )
+    select_by: SelectionMetric | None = setting(
+        None,
+        "The validation measure that chooses epochs, penalties, candidates and remedies. By default `class_accuracy`, "
+        "but `accuracy` in a workspace that release 0.1 began.",
     )
     run_first: tuple[str, ...] = setting((), "Experiments to finish before any work on the others begins.")
     trust: Trust = setting(Trust, "What a class must reach to be called reliable.")

@@ -83,7 +83,16 @@ class _Reader:
             return [self.read(item, key, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth + 1)
-        return _read_scalar(node, key)
+        return _read_scalar(self._whole_characters(node), key)
+
+    def _whole_characters(self, node: yaml.Node) -> yaml.Node:
+        """JSON escapes an emoji as two halves, which PyYAML leaves apart."""
+        try:
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            where = f"{self.origin}, line {node.start_mark.line + 1}"
+            raise BadInput(f"{where}: an escape stands for only half of a character.") from None
+        return node
 
     def _mapping(self, node: yaml.MappingNode, key: str, depth: int) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
@@ -94,6 +103,7 @@ class _Reader:
             where = f"{self.origin}, line {line}"
             if not isinstance(name, str):
                 raise BadInput(f"{where}: a key must be plain text.")
+            name = self._whole_characters(name_node).value
             self.size += len(name)
             if name == "<<":
                 merged = self.read(value_node, key, depth)

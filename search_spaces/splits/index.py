@@ -89,6 +89,10 @@ class SplitIndex:
         """Count these classes' images in one part."""
         return sum(len(self._rows[label][part]) for label in labels)
 
+    def is_balanced(self, labels: Iterable[str], part: int) -> bool:
+        """Say whether those of these classes that have images in a part all have as many."""
+        return len({len(self._rows[label][part]) for label in labels} - {0}) <= 1
+
     def rows(self, selection: Selection) -> np.ndarray:
         """Return a selection's rows in the table, ordered by digest, so that their paths do not matter."""
         if selection.part == TRAIN:

@@ -40,7 +40,12 @@ def _local_copy(file: StoragePath) -> Path:
     """Say where this node reads a file: in place, or from its copy of a bucket's."""
     if file.local:
         return Path(file.url)
-    return user_cache() / "packs" / fingerprint(file.parent.url) / file.name
+    return Path(local_copies_of(file.parent).url, file.name)
+
+
+def local_copies_of(folder: StoragePath) -> StoragePath:
+    """Say where this node keeps its copies of a bucket's shards."""
+    return StoragePath(str(user_cache() / "packs" / fingerprint(folder.url)))
 
 
 def _fetch(file: StoragePath) -> Path:

@@ -45,7 +45,7 @@ def inspect_images(
 
         def inspect_one(image: str) -> Inspection:
             file = root / image
-            return _inspect(file, stamps.get(image) or _read_stamp(file), known.get(file.url))
+            return _inspect(file, stamps.get(image) or read_stamp(file), known.get(file.url))
 
         try:
             for start in range(0, len(images), IMAGES_PER_PROGRESS_STEP):
@@ -105,14 +105,15 @@ def _update_cache(cache: StoragePath, cached: dict[str, Inspection], inspections
         if inspection.digest and cached.get(inspection.url) != inspection
     }
     if changed:
-        write_parquet(cache, pd.DataFrame(list((cached | changed).values()), columns=Inspection._fields))
+        with suppress(OSError):  # a cache that cannot be written only makes the next check slower
+            write_parquet(cache, pd.DataFrame(list((cached | changed).values()), columns=Inspection._fields))
 
 
 def _stamp_of(file_info: dict[str, Any]) -> str:
     return " ".join(str(file_info[key]) for key in STAMP_KEYS if file_info.get(key) is not None)
 
 
-def _read_stamp(file: StoragePath) -> str:
+def read_stamp(file: StoragePath) -> str:
     """Return what changes whenever the file does, or nothing if that cannot be told."""
     with suppress(Exception):  # each store has errors of its own, and reading the file will report them
         return _stamp_of(file.fs.info(os.path.realpath(file.url) if file.local else file.path))

@@ -16,5 +16,5 @@ def write_arrays(path: StoragePath, arrays: Mapping[str, np.ndarray]) -> None:
 
 def read_arrays(path: StoragePath) -> dict[str, np.ndarray]:
     """Read named arrays."""
-    with path.trying("read"):
-        return safetensors.numpy.load(path.read())
+    with path.parsing() as stream:
+        return safetensors.numpy.load(stream.getvalue())

@@ -6,13 +6,15 @@ import json
 import os
 import posixpath
 import re
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -21,6 +23,10 @@ from search_spaces.errors import BadInput
 from storage.fs.retries import with_retries
 
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
+DELETING_THREADS = 16
+DELETE_IT = "delete it, and `longtail run` writes it again"
+MAKE_IT_AGAIN = "make it again: `longtail run` mends a workspace, and `export` or `fit` an exported model"
 
 
 class StorageError(OSError):
@@ -32,11 +38,23 @@ class StorageFailedDuringRun(StorageError):
 
 
 class DamagedFile(StorageError):
-    """A file that Longtail wrote no longer holds what it should."""
+    """A file that Longtail wrote no longer holds what it should. `finding` is the message without its advice."""
+
+    finding = ""
 
     @classmethod
-    def at(cls, path: "StoragePath", problem: object) -> "DamagedFile":
-        return cls(f"{path} is damaged ({problem}). Restore it, or delete it to redo it.")
+    def at(cls, path: "StoragePath", problem: object, advice: str = DELETE_IT) -> "DamagedFile":
+        return cls._of(f"{path} is damaged ({problem})", advice)
+
+    @classmethod
+    def missing(cls, path: "StoragePath", advice: str = MAKE_IT_AGAIN) -> "DamagedFile":
+        return cls._of(f"{path} is missing", advice)
+
+    @classmethod
+    def _of(cls, finding: str, advice: str) -> "DamagedFile":
+        error = cls(f"{finding}. Restore it from a copy, or {advice}.")
+        error.finding = finding
+        return error
 
 
 def is_url(location: str) -> bool:
@@ -148,6 +166,21 @@ class StoragePath:
             cause = "the disk is full. Free some space and run again" if full else redact(str(error))
             raise StorageError(f"Cannot {verb} {self}: {cause}") from error
 
+    @contextmanager
+    def parsing(self, advice: str = MAKE_IT_AGAIN) -> Iterator[io.BytesIO]:
+        """Yield the bytes of a file that Longtail wrote. If it is absent or makes no sense, raise `DamagedFile`."""
+        try:
+            data = self.read()
+        except FileNotFoundError:
+            raise DamagedFile.missing(self) from None
+        try:
+            yield io.BytesIO(data)
+        except (MemoryError, BadInput):
+            raise
+        except Exception as error:  # each parser has errors of its own
+            cause = str(error).partition("\n")[0][:200] if data else "it is empty"
+            raise DamagedFile.at(self, cause, advice) from None
+
     def _ask(self, request: Callable[[str], Any]) -> Any:
         """Make a request about this path. A bucket's client retries by itself, and the web's does not."""
         return with_retries(lambda: request(self.path)) if self.on_the_web else request(self.path)
@@ -185,43 +218,58 @@ class StoragePath:
         with self.trying("read"):
             return io.BytesIO(self.read()) if self.on_the_web else self.fs.open(self.path, "rb")
 
-    def open_to_write(self) -> Any:
-        """Open for text that is written bit by bit."""
-        with self.trying("write"):
-            if self.local:
-                os.makedirs(self.parent.url, exist_ok=True)
-            return self.fs.open(self.path, "w", encoding="utf-8", newline="")
-
     def read(self) -> bytes:
         with self.trying("read"):
             return bytes(self._ask(self.fs.cat_file))
 
-    def read_json(self) -> Any:
+    def read_json(self, advice: str = DELETE_IT) -> Any:
         """Return the file's value, or nothing if it is absent."""
         try:
-            return json.loads(self.read())
+            data = self.read()
         except FileNotFoundError:
             return None
-        except ValueError as error:
-            raise DamagedFile.at(self, error) from None
+        try:
+            return json.loads(data)
+        except ValueError:
+            raise DamagedFile.at(self, "it is not JSON" if data else "it is empty", advice) from None
 
     def write(self, data: bytes | memoryview | str) -> None:
         """Replace the file in one step. A bucket does that by itself."""
         data = data.encode() if isinstance(data, str) else data
-        with self.trying("write"):
-            if not self.local:
+        if self.local:
+            with self.replacing() as file, self.trying("write"):
+                file.write(data)
+        else:
+            with self.trying("write"):
                 self.fs.pipe_file(self.path, bytes(data))
-                return
-            os.makedirs(self.parent.url, exist_ok=True)
-            partial = Path(f"{self.parent.url}/.{uuid.uuid4().hex}.partial")
-            try:
-                with partial.open("wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self.url)
-            finally:
-                partial.unlink(missing_ok=True)
+
+    @contextmanager
+    def replacing(self, scratch: "StoragePath | None" = None) -> Iterator[IO[bytes]]:
+        """Yield a file to write bit by bit. It takes this one's place in one step, and only if all goes well."""
+        folder = (scratch or self.parent).url if self.local else tempfile.gettempdir()
+        partial = Path(f"{folder}/.{uuid.uuid4().hex}.partial")
+        with self.trying("write"):
+            os.makedirs(folder, exist_ok=True)
+            file = partial.open("wb")
+        try:
+            yield file
+            with self.trying("write"):
+                file.flush()
+                os.fsync(file.fileno())
+                file.close()
+                if self.local:
+                    partial.replace(self.url)
+                else:
+                    self.fs.put_file(str(partial), self.path)
+        finally:
+            with suppress(OSError):  # on a full disk, closing fails as writing did
+                file.close()
+            partial.unlink(missing_ok=True)
+
+    def remove_partial_files(self) -> None:
+        """Delete what writers that were killed have left in this folder."""
+        for name in filter(PARTIAL_NAME.fullmatch, self.names()):
+            (self / name).remove()
 
     def write_json(self, value: Any) -> None:
         self.write(json.dumps(value, indent=2, ensure_ascii=False) + "\n")
@@ -229,7 +277,27 @@ class StoragePath:
     def remove(self) -> None:
         """Delete a file, or a folder with all in it, if it is there."""
         with suppress(FileNotFoundError), self.trying("delete"):
-            self.fs.rm(self.path, recursive=True)
+            if self.local:
+                self.fs.rm(self.path, recursive=True)
+                return
+            # A bucket's `rm` would take `[` and `*` in the path as a pattern.
+            with ThreadPoolExecutor(DELETING_THREADS) as pool:
+                list(pool.map(self.fs.rm_file, self.fs.find(self.path)))
+
+    def move_to(self, target: "StoragePath") -> None:
+        """Move a file within its store, replacing any that is there."""
+        with target.trying("write"):
+            if self.local:
+                os.makedirs(target.parent.url, exist_ok=True)
+                os.replace(self.url, target.url)
+            else:
+                self.fs.cp_file(self.path, target.path)
+                self.fs.rm_file(self.path)
+
+    def files(self) -> list[str]:
+        """List the files under a folder, at any depth, by their relative paths."""
+        with self.trying("list"):
+            return sorted(path[len(self.path) :].lstrip("/") for path in self.fs.find(self.path))
 
     def copy_into(self, folder: "StoragePath") -> None:
         """Copy the files of this folder and of those under it."""

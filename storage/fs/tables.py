@@ -1,18 +1,22 @@
 """Tables as CSV and Parquet. Text that a spreadsheet would run as a formula is kept as text."""
 
-import io
-
 import pandas as pd
 
 from storage.fs.paths import StoragePath
 
 # Apostrophes before a formula are matched too, so that text which starts with one survives the round trip.
 FORMULA_START = r"('*[=+\-@\t\r])"
+FIRST_CHARACTERS = tuple("'=+-@\t\r")
+FEW_TEXTS = 1000
 NUMBER = r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?"
 
 
 def escape_formulas(texts: pd.Series) -> pd.Series:
     """Put an apostrophe before what would be a formula, as spreadsheets themselves do."""
+    if len(texts) <= FEW_TEXTS and not any(
+        text.startswith(FIRST_CHARACTERS) for text in texts.dropna().tolist()
+    ):
+        return texts  # pandas takes a millisecond for each of its steps, and a report has hundreds of short columns
     escaped = texts.str.replace(f"^{FORMULA_START}", r"'\1", regex=True)
     return texts.where(texts.str.fullmatch(NUMBER), escaped)
 
@@ -39,17 +43,22 @@ def write_csv(path: StoragePath, table: pd.DataFrame) -> None:
 
 def read_csv_as_text(path: StoragePath) -> pd.DataFrame:
     """Read a CSV file that Longtail wrote, with every value as text."""
-    with path.trying("read"):
-        table = pd.read_csv(io.BytesIO(path.read()), dtype=str, na_filter=False)
+    with path.parsing() as stream:
+        table = pd.read_csv(stream, dtype=str, na_filter=False)
     return pd.DataFrame({name: unescape_formulas(column) for name, column in table.items()})
 
 
+def parquet_bytes(table: pd.DataFrame) -> bytes:
+    """Write a table as Parquet, with checksums."""
+    return bytes(table.to_parquet(index=False, write_page_checksum=True))
+
+
 def write_parquet(path: StoragePath, table: pd.DataFrame) -> None:
-    """Write a table to a Parquet file, with checksums."""
-    path.write(table.to_parquet(index=False, write_page_checksum=True))
+    """Write a table to a Parquet file."""
+    path.write(parquet_bytes(table))
 
 
 def read_parquet(path: StoragePath) -> pd.DataFrame:
     """Read a Parquet file that Longtail wrote."""
-    with path.trying("read"):
-        return pd.read_parquet(io.BytesIO(path.read()), page_checksum_verification=True)
+    with path.parsing() as stream:
+        return pd.read_parquet(stream, page_checksum_verification=True)

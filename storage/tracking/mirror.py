@@ -25,7 +25,10 @@ class Mirror:
 
     def __init__(self, tracking: Tracking, study_name: str, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._runs = MirroredRuns(*tracking.connect(study_name))
+        record = workspace.record()
+        # Two machines can have one path, and two copies of a workspace one id.
+        owner = fingerprint([record.id if record else "", workspace.path.url])
+        self._runs = MirroredRuns(*tracking.connect(study_name), None if tracking.folder else owner)
         self._is_in_workspace = tracking.folder == Path(workspace.path.url)
 
     def copy_trial(self, folder: TrialFolder, is_running: bool) -> None:

@@ -9,6 +9,7 @@ from storage.fs.paths import StoragePath
 
 KIND_TAG = "longtail.kind"
 KEY_TAG = "longtail.key"
+OWNER_TAG = "longtail.workspace"
 # Set last, to a fingerprint of what the run was made from.
 CONTENTS_TAG = "longtail.contents"
 # MLflow's limits
@@ -86,22 +87,29 @@ class MirroredRun:
 
 
 class MirroredRuns:
-    """The runs of one experiment, by their kind and key."""
+    """One workspace's runs in an experiment, by their kind and key.
 
-    def __init__(self, client: Any, experiment_id: str) -> None:
+    On a server, other workspaces' studies may have the same name. Their runs lack our `owner` tag, and are never
+    changed. With no owner, the store is the workspace's own, and so are all its runs.
+    """
+
+    def __init__(self, client: Any, experiment_id: str, owner: str | None) -> None:
         self._client = client
         self._experiment_id = experiment_id
+        self._owner = owner
         self._runs: dict[tuple[str, str], MirroredRun] = {}
+        self._in_others_runs: set[tuple[str, str, str | None]] = set()
         for run in self._search():
             tags = run.data.tags
             if KEY_TAG not in tags:
                 continue
-            if (tags[KIND_TAG], tags[KEY_TAG]) in self._runs:
+            key = (tags[KIND_TAG], tags[KEY_TAG])
+            if owner and tags.get(OWNER_TAG) != owner:
+                self._in_others_runs.add((*key, tags.get(CONTENTS_TAG)))
+            elif key in self._runs:
                 client.delete_run(run.info.run_id)  # a request that timed out, but went through
             else:
-                self._runs[tags[KIND_TAG], tags[KEY_TAG]] = MirroredRun(
-                    client, run.info, tags.get(CONTENTS_TAG)
-                )
+                self._runs[key] = MirroredRun(client, run.info, tags.get(CONTENTS_TAG))
 
     def _search(self) -> list[Any]:
         page = self._client.search_runs([self._experiment_id], max_results=1000)
@@ -112,8 +120,9 @@ class MirroredRuns:
         return runs
 
     def is_current(self, kind: str, key: str, contents: str) -> bool:
+        """Say whether a run has these contents: ours, or one from before the workspace was moved or upgraded."""
         run = self._runs.get((kind, key))
-        return run is not None and run.contents == contents
+        return run.contents == contents if run else (kind, key, contents) in self._in_others_runs
 
     def open(
         self, kind: str, key: str, contents: str | None, name: str, tags: Mapping[str, str]
@@ -124,7 +133,7 @@ class MirroredRuns:
             return run
         if run:
             self._client.delete_run(run.id)
-        all_tags = {KIND_TAG: kind, KEY_TAG: key, **tags}
+        all_tags = {KIND_TAG: kind, KEY_TAG: key, OWNER_TAG: self._owner or "", **tags}
         created = self._client.create_run(self._experiment_id, tags=all_tags, run_name=name[:LONGEST_NAME])
         self._runs[kind, key] = MirroredRun(self._client, created.info)
         return self._runs[kind, key]

@@ -1,17 +1,23 @@
 """The workspace: the folder or bucket that holds all that a study has produced."""
 
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
+from search_spaces.config.study import SelectionMetric
 from search_spaces.errors import BadInput
-from storage.fs.paths import StoragePath
+from storage.fs.paths import DamagedFile, StoragePath
 from storage.fs.records import read_record, write_record
 from storage.workspace.collection_folder import CollectionFolder
-from storage.workspace.records import ResolvedInputs, RunRecord, SearchRecord, TrialResult
+from storage.workspace.records import ResolvedInputs, RunRecord, SearchRecord, TrialResult, WorkspaceRecord
 from storage.workspace.trial_folder import TrialFolder
 
 FORMAT = 1
 OWN_FOLDERS = {"backbones", "cache", "collections", "report", "searches", "trials"}
+# Any of these shows that a folder is a workspace, even if it has lost its `workspace.json`.
+OWN_FILES = ("logs/longtail.log", "cache/digests.parquet", "report/searches.csv")
+WORKSPACE_FILE = "workspace.json"
 REMOTE_THREADS = 16
 
 
@@ -35,22 +41,40 @@ class Workspace:
         path = StoragePath(url)
         if path.is_file():
             raise BadInput(f"The workspace {path} is a file. Give a folder.")
-        marker = (path / "workspace.json").read_json()
-        if marker is not None:
-            check_format(marker.get("format"), path)
-            return cls(path)
+        workspace = cls(path)
+        record = workspace.record()
+        has_lost_its_record = record is None and any((path / name).exists() for name in OWN_FILES)
         foreign = sorted(OWN_FOLDERS.intersection(path.names()))
-        if foreign:
+        if record is None and foreign and not has_lost_its_record:
             raise BadInput(f"{path} is not a workspace, and already has {', '.join(foreign)}. Give another.")
-        if create:
+        if has_lost_its_record or (create and not (record and record.id)):
+            record = WorkspaceRecord(format=FORMAT, id=uuid.uuid4().hex, select_by=workspace.select_by())
             try:
-                (path / "workspace.json").write_json({"format": FORMAT})
+                write_record(path / WORKSPACE_FILE, record)
             except FileNotFoundError as error:
                 raise BadInput(f"The workspace {path} cannot be made: {error}") from None
-        return cls(path)
+        return workspace
 
     def exists(self) -> bool:
-        return (self.path / "workspace.json").exists()
+        return (self.path / WORKSPACE_FILE).exists()
+
+    def record(self) -> WorkspaceRecord | None:
+        file = self.path / WORKSPACE_FILE
+        plain = file.read_json()
+        if isinstance(plain, dict) and "format" in plain:  # first, since a newer one may have other keys
+            check_format(plain["format"], self.path)
+        return read_record(file, WorkspaceRecord)
+
+    def select_by(self) -> SelectionMetric:
+        """Name the measure that this workspace's trials choose by. If its record is lost, their specs tell."""
+        if record := self.record():
+            return record.select_by
+        trial_ids = self.trial_ids()
+        for trial_id in trial_ids:
+            with suppress(DamagedFile):
+                if self.trial(trial_id).spec().select_by == "class_accuracy":
+                    return "class_accuracy"
+        return "accuracy" if trial_ids else "class_accuracy"
 
     @property
     def cache(self) -> StoragePath:
@@ -103,8 +127,22 @@ class Workspace:
         return [name for name in self.trials().names() if not name.startswith(".")]
 
     def results(self) -> dict[str, TrialResult]:
-        """Read the result of each trial that has one."""
+        """Read the result of each trial that has a sound one."""
+        return {
+            trial_id: found
+            for trial_id, found in self.read_results().items()
+            if isinstance(found, TrialResult)
+        }
+
+    def read_results(self) -> dict[str, TrialResult | DamagedFile | None]:
+        """Read each trial's result, or the error that says why it cannot be read."""
+
+        def read(trial_id: str) -> TrialResult | DamagedFile | None:
+            try:
+                return self.trial(trial_id).result()
+            except DamagedFile as damage:
+                return damage
+
         trial_ids = self.trial_ids()
         with ThreadPoolExecutor(1 if self.path.local else REMOTE_THREADS) as pool:
-            results = pool.map(lambda trial_id: self.trial(trial_id).result(), trial_ids)
-            return {trial_id: result for trial_id, result in zip(trial_ids, results, strict=True) if result}
+            return dict(zip(trial_ids, pool.map(read, trial_ids), strict=True))

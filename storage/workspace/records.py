@@ -3,12 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from search_spaces.config.study import Split
+from search_spaces.config.study import SelectionMetric, Split
 from search_spaces.trials import BackboneSpec
 
 TrialOutcome = Literal["complete", "pruned", "diverged"]
 CellStatus = Literal["todo", "done", "failed", "short"]
 WORST_STATUS_FIRST = ("short", "failed", "todo", "done")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkspaceRecord:
+    """`workspace.json`. The first release wrote only the format, and chose everything by plain accuracy."""
+
+    format: int
+    id: str = ""
+    select_by: SelectionMetric = "accuracy"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """One trial's folder, `trials/<id>`. A trial is finished exactly when it has `result.json`."""
 
-import io
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +10,13 @@ import pandas as pd
 from search_spaces.hashing import fingerprint
 from search_spaces.trials import TrialSpec
 from storage.fs.arrays import read_arrays, write_arrays
-from storage.fs.paths import StoragePath
+from storage.fs.checksums import CHECKSUMS_FILE, write_checksums
+from storage.fs.paths import DamagedFile, StoragePath
 from storage.fs.records import Record, read_record, write_record
 from storage.fs.tables import read_parquet, write_csv, write_parquet
 from storage.workspace.records import BestRemedy, Failure, FittedRemedy, HistoryRow, TrialResult
+
+OUTPUT_FILES = ("history.csv", "scores.safetensors", "predictions.csv")
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,15 @@ class TrialFolder:
     def spec(self) -> TrialSpec:
         spec = read_record(self.path / "spec.json", TrialSpec)
         if spec is None:
-            raise FileNotFoundError(f"{self.path} has no spec.json")
+            raise DamagedFile.missing(self.path / "spec.json")
         return spec
 
     def images(self) -> pd.DataFrame:
         return read_parquet(self.path / "images.parquet")
 
     def reopen(self) -> None:
-        """Drop an earlier failure or a pruned result. A checkpoint stays."""
-        for name in ("result.json", "failure.json", "remedies"):
+        """Drop an earlier failure, or a result that was pruned or is damaged. A checkpoint stays."""
+        for name in ("result.json", CHECKSUMS_FILE, "failure.json", "remedies"):
             (self.path / name).remove()
 
     # What it writes
@@ -77,15 +80,13 @@ class TrialFolder:
         write_csv(self.path / "history.csv", pd.DataFrame([row.values() for row in history]))
 
     def history(self) -> list[HistoryRow]:
-        """Return the rows so far. A value that was not a number reads as None."""
-        try:
-            table = pd.read_csv(io.BytesIO((self.path / "history.csv").read()))
-        except FileNotFoundError:
-            return []
-        return [
-            HistoryRow(**{name: value for name, value in row.items() if pd.notna(value)})
-            for row in table.to_dict("records")
-        ]
+        """Return the rows so far, or none if the file is damaged. A value that was not a number reads as None."""
+        with suppress(DamagedFile), (self.path / "history.csv").parsing() as stream:
+            return [
+                HistoryRow(**{name: value for name, value in row.items() if pd.notna(value)})
+                for row in pd.read_csv(stream).apply(pd.to_numeric).to_dict("records")
+            ]
+        return []
 
     def write_scores(self, scores: Mapping[str, np.ndarray], predictions: pd.DataFrame) -> None:
         write_arrays(self.path / "scores.safetensors", scores)
@@ -97,6 +98,7 @@ class TrialFolder:
         return read_arrays(folder / "scores.safetensors")
 
     def finish(self, result: TrialResult) -> None:
+        write_checksums(self.path, set(OUTPUT_FILES).intersection(self.path.names()))
         write_record(self.path / "result.json", result, omit_none=True)
         self.tidy()
 
@@ -110,16 +112,19 @@ class TrialFolder:
 
     def tidy(self) -> None:
         """Drop what only an unfinished trial needs, and what a killed writer left."""
-        partial_files = [name for name in self.path.names() if name.endswith(".partial")]
-        for name in ("resume", "failure.json", *partial_files):
+        for name in ("resume", "failure.json"):
             (self.path / name).remove()
+        self.path.remove_partial_files()
 
     def fail(self, cause: str, details: str = "") -> None:
         write_record(self.path / "failure.json", Failure(cause=cause, details=details))
 
     def failure(self) -> str | None:
         """Return the cause of the last failure, if there was one."""
-        failure = read_record(self.path / "failure.json", Failure)
+        try:
+            failure = read_record(self.path / "failure.json", Failure)
+        except DamagedFile as damage:
+            return f"Its cause is lost: {damage.finding}."
         return failure.cause if failure else None
 
     # Remedies
@@ -168,12 +173,13 @@ class RemedyFolder:
         write_arrays(self.path / "scores.safetensors", scores)
         if predictions_by_tau is not None:
             write_arrays(self.path / "path.safetensors", {"predicted": predictions_by_tau.astype(np.int32)})
+        write_checksums(self.path, [name for name in self.path.names() if name.endswith(".safetensors")])
         write_record(self.record, fitted, omit_none=True)
 
     def read(self, kind: type[Record]) -> Record:
         record = read_record(self.record, kind)
         if record is None:
-            raise FileNotFoundError(f"{self.record} is missing")
+            raise DamagedFile.missing(self.record)
         return record
 
     def fitted(self) -> FittedRemedy:

@@ -13,6 +13,13 @@ from tests.servers import wait_for
 
 HEAD_NODE_ID = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
 IDLE_SECONDS = 20
+EMPTY_LISTS = (
+    "cluster_synced_files",
+    "setup_commands",
+    "head_setup_commands",
+    "worker_setup_commands",
+    "worker_start_ray_commands",
+)
 THREE_TRIALS = {"a": {"training": {"loss": slowly(0.3)}, "seeds": [0, 1, 2]}, "svm": {"method": "svm"}}
 FOUR_WORKERS = {"a": {"training": {"workers": 4}}}
 
@@ -94,6 +101,7 @@ class Cloud:
             for key in ("cluster_name", "max_workers", "available_node_types", "head_node_type")
         }
         config |= {"provider": provider, "auth": {}, "idle_timeout_minutes": IDLE_SECONDS / 60}
+        config |= {key: [] for key in EMPTY_LISTS} | {"file_mounts": {}}
         # With this file in its home, as `ray up` leaves it, Ray does not ask a cloud where it runs.
         (head.home / "ray_bootstrap_config.yaml").write_text(json.dumps(config))
         variables = (
@@ -106,7 +114,7 @@ class Cloud:
             f"{variables} ray start --head --num-cpus=0 --num-gpus=0 --object-store-memory={100 << 20} "
             "--disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml"
         )
-        wait_for((head.home / "nodes.json").exists)
+        wait_for((head.home / "nodes.json").exists, 40)
 
     def nodes(self):
         return Counter(json.loads((self.head.home / "nodes.json").read_text()))

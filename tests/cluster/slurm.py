@@ -23,8 +23,8 @@ SlurmdLogFile={folder}/slurmd.log
 NodeName=node CPUs=8 RealMemory=64000
 PartitionName=main Nodes=node Default=YES State=UP
 """
-# Twelve pauses an epoch: 100 s in all, which no one turn of 60 to 90 s can hold.
-EXPERIMENTS = {"long": {"training": {"max_epochs": 42, "loss": slowly(0.2)}}}
+# Twelve pauses an epoch: 158 s in all, which no one turn of 120 to 150 s can hold.
+EXPERIMENTS = {"long": {"training": {"max_epochs": 66, "loss": slowly(0.2)}}}
 
 
 def check(network):
@@ -38,8 +38,8 @@ def check(network):
     wait_for(lambda: "idle" in node.run("sinfo", status=None), 120, 2)
     study = write_study(node.home / "study", write_photos(node), node.home / "runs", EXPERIMENTS)
 
-    say("a job that needs more than its two minutes")
-    node.run(f"sbatch --gpus-per-node=0 --time=2 --signal=B:USR1@30 {ROOT}/slurm.sbatch study.yaml", study)
+    say("a job that needs more than its three minutes")
+    node.run(f"sbatch --gpus-per-node=0 --time=3 --signal=B:USR1@30 {ROOT}/slurm.sbatch study.yaml", study)
     wait_for(lambda: not node.run("squeue --noheader").strip(), 1500, 5)
     output = (study / "slurm-1.out").read_text()
     job = node.run("scontrol show job 1")

@@ -2,12 +2,14 @@
 
 import os
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 import orchestrator
 from orchestrator.execution.ray.session import free_port
-from tests.faults import outputs, run_faults, write_study
+from tests.faults_on_ray import outputs, run_faults, write_study
 from tests.servers import alive, family, kill_family, longtail, wait_for
 
 pytestmark = pytest.mark.ray
@@ -61,6 +63,22 @@ def test_ctrl_c_sigterm_and_a_kill_leave_no_process_and_no_lock(study, command, 
             kill_family(run.process)
     assert [(run.workspace / "lock.json").exists() for run in runs] == [False, False, True]
     assert run_here(orchestrator.load_study(file, killed.workspace), max_hours=0).exit_status == 3
+
+
+def test_a_kill_while_ray_starts_leaves_no_process(study, tmp_path):
+    run = OwnRay(study({"a": {}}, tracking_uri=f"http://127.0.0.1:{free_port()}"), tmp_path / "runs")
+
+    def raylet_has_children():
+        with suppress(psutil.Error):
+            return any(process.name() == "raylet" and process.children() for process in family(run.process))
+
+    try:
+        wait_for(raylet_has_children, 200)
+        processes = family(run.process)
+        run.process.kill()
+        wait_for(lambda: not alive(processes), 20)
+    finally:
+        kill_family(run.process)
 
 
 @pytest.mark.usefixtures("one_thread")

@@ -11,12 +11,11 @@ from scipy.stats import binomtest
 
 import orchestrator
 from orchestrator.analysis import forecast, paper_tables
-from orchestrator.analysis.intervals import Bootstrap
 from orchestrator.analysis.laws import fit_broken_law
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.analysis.trust import judge_classes, share_with_interval
 from orchestrator.planning.costs import estimate_costs
-from orchestrator.report.formatting import format_estimate, to_latex
+from orchestrator.report.formatting import to_latex
 from orchestrator.report.sections.answers import four_answers
 from orchestrator.report.sections.collect import forecast_blocks
 from orchestrator.report.tables import ReportTables
@@ -25,7 +24,6 @@ from search_spaces.config.settings import Dataset
 from search_spaces.config.study import Trust
 from search_spaces.shapes.counts import class_counts
 from tests.orchestrator.finished import made_up, planned
-from tests.support import table_of
 
 EVIL = "=<script>$\\frac{$"
 SIZES = {"shape": "head_tail", "classes": 40, "head_classes": 10, "tail_images": 2}
@@ -110,8 +108,17 @@ def test_every_figure_and_table_is_drawn_whatever_the_names_and_text_stays_text(
     low, high = map(float, re.search(r"\(([\d.]+) to ([\d.]+)\)", images).groups())
     assert "With 20 training images in each of 10 classes" in best
     assert low < 10**0.5 < high
+    assert "no verdict from one seed" in classes
+    assert "changes by +0.0 points (+0.0 to +0.0): no verdict from one seed" in head
+
+
+def test_with_two_seeds_the_answers_have_verdicts(listed):
+    grid = {"dataset.classes": [10, 40], "dataset.images": [2, 20]}
+    file = listed({"u": {"dataset": {"shape": "uniform"}, "grid": grid}}, seeds=[0, 1])
+    results = made_up(file, lambda counts: 0.8 * counts**-0.5)
+    classes, images = (block.paragraphs[0] for block in list(four_answers(results))[1:3])
     assert "not distinguishable" in classes
-    assert "changes by +0.0 points (+0.0 to +0.0): not distinguishable" in head
+    assert "verdict" not in images
 
 
 def test_a_report_of_nothing_says_what_each_figure_needs(study, tmp_path):
@@ -176,38 +183,38 @@ def test_a_forecast_is_withheld_when_the_curve_does_not_hold(listed, error, reas
     assert tables.collect.empty
 
 
+FEW_CLASSES = {"dataset": {"shape": "uniform", "classes": 12}, "grid": {"dataset.images": [2, 4, 8, 16]}}
+WHOLE = {"dataset": SIZES | {"head_classes": 20, "head_images": 16}}
+
+
+def test_a_forecast_from_a_few_classes_passes_through_the_whole_collections_result(listed):
+    def error(counts):
+        return (0.4 if len(counts) == 12 else 0.9) * counts**-0.5
+
+    results = made_up(listed({"s": FEW_CLASSES, "whole": WHOLE}), error)
+    fitted = forecast.fit_forecast(results)
+    whole = results.points[-1]
+    assert fitted.withheld_because is None
+    assert fitted.anchor.check.overshoot.value > 15
+    assert fitted.accuracy(np.array(whole.subset.counts)).value == pytest.approx(whole.class_accuracy.value)
+    low, high = fitted.accuracy(40).interval
+    assert low < 100 - 90 / 40**0.5 < high < low + 8
+
+
+def test_a_forecast_from_a_few_classes_is_withheld_unless_the_whole_collection_bears_it_out(listed):
+    def error(counts):
+        return 0.8 * counts**-0.5 if len(counts) == 12 else 0.4 + 0 * counts
+
+    assert forecast.fit_forecast(made_up(listed({"s": FEW_CLASSES}), error)).withheld_because == "no_anchor"
+    with_whole = made_up(listed({"s": FEW_CLASSES, "whole": WHOLE}), error)
+    assert forecast.fit_forecast(with_whole).withheld_because == "no_lead"
+
+
 def test_time_is_estimated_once_there_are_timings(listed):
     assert estimate_costs(planned(listed({"s": SCALING}), True)).timed == 0
     made_up(listed({"s": SCALING}), lambda counts: 0 * counts)
     costs = estimate_costs(planned(listed({"s": SCALING | {"grid": {"dataset.images": [16, 32]}}}), True))
     assert (costs.trials, costs.images_per_epoch, costs.seconds) == (1, 1280, 120)
-
-
-def estimate(groups, right, seeds=(0,)):
-    table = table_of({"a": groups}).assign(split="test")
-    correct_by_seed = dict(zip(seeds, right, strict=True))
-    return Bootstrap(table, (table["split"] == "test").to_numpy()).accuracy(
-        np.arange(len(table)), correct_by_seed, np.ones(len(table))
-    )
-
-
-def test_intervals_are_by_group_and_seed_and_differences_are_paired():
-    right = np.arange(400) < 200
-    by_image, by_group = (
-        estimate(groups, [right]) for groups in ({"": 400}, {f"g{n:02}": 20 for n in range(20)})
-    )
-    assert by_image.interval == pytest.approx((45.1, 54.9), abs=0.5)
-    assert np.ptp(by_group.interval) > 40
-    assert np.ptp(estimate({"": 400}, [np.arange(400) < n for n in (100, 200, 300)], (0, 1, 2)).interval) > 30
-    assert (estimate({"": 400}, [np.arange(400) < 208]) - by_image).differs_from(0)
-
-
-def test_little_evidence_never_looks_certain():
-    assert estimate({"": 15}, [np.ones(15, bool)]).interval == pytest.approx((78.2, 100), abs=1.5)
-    assert (
-        format_estimate(estimate({"site": 90}, [np.arange(90) < 60]))
-        == "66.7 (too few test groups for an interval)"
-    )
 
 
 @pytest.mark.parametrize("hits", [0, 12, 20])

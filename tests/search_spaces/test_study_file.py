@@ -143,3 +143,16 @@ def test_limits_are_refused_before_any_work():
     grid = f"{{training.max_epochs: {values}, training.patience: {values}, training.batch_size: {values}}}"
     with pytest.raises(BadInput, match="1,000,000 cells, over the limit of 100,000"):
         parse(TOP + f"experiments: {{a: {{grid: {grid}}}}}")
+
+
+def test_a_grid_at_the_top_is_sent_to_an_experiment():
+    with pytest.raises(BadInput, match=r"line 2: grid is not a known key\. A grid belongs to an experiment"):
+        parse_study("collection: a\ngrid: {training.lr: [1, 2]}\nexperiments: {a: {}}", "s.yaml", "s")
+
+
+def test_an_emoji_that_json_escaped_is_read_whole():
+    text = '{"name": "\\ud83d\\udc26", "collection": "a", "experiments": {"\\ud83d\\udc26": {}}}'
+    study = parse_study(text, "s.yaml", "s")
+    assert [study.name, *study.experiments] == ["\N{BIRD}"] * 2
+    with pytest.raises(BadInput, match="half of a character"):
+        parse_study(text.replace("\\udc26", ""), "s.yaml", "s")

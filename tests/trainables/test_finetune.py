@@ -297,3 +297,8 @@ def test_a_trial_runs_in_plain_python(images, tmp_path):
     )
     subprocess.run([sys.executable, "-c", script, folder.path.url], check=True, capture_output=True)
     assert folder.result().outcome == "complete"
+
+
+def test_a_network_that_starts_with_a_strided_pointwise_convolution_trains(tmp_path, images):
+    model = Model(name="fastvit_t8", weights="random", image_size=64)
+    assert finished(tmp_path, images, model=model, max_epochs=1).result().epochs == 1

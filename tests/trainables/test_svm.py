@@ -10,6 +10,8 @@ from tests.support import CPU, trial
 from trainables.backbones.classifier import LinearClassifier
 from trainables.inference.features import FeatureExtractor
 from trainables.linear import svm_solver
+from trainables.linear.logistic import logistic_path
+from trainables.linear.svm_solver import penalty_path
 from trainables.trial import run_trial
 
 PENALTIES = [1e-4, 1e-2, 1, 10]
@@ -75,3 +77,14 @@ def test_svms_learn_and_share_features_that_come_straight_from_the_originals(tmp
     small = trial(tmp_path, images, method="svm", dataset=Dataset(shape="uniform", classes=2, images=3))
     run_trial(small, CPU)
     assert small.scores()["test"].shape == (6, 2)
+
+
+def test_both_solvers_take_features_that_are_mostly_always_zero():
+    torch.manual_seed(0)
+    targets = torch.arange(8).repeat(30)
+    features = torch.zeros(240, 512)
+    features[:, torch.randperm(512)[:25]] = (5 * torch.randn(8, 25))[targets].relu()
+    *_, svm = penalty_path(features, targets, [1e-4, 1e-2, 1], torch.device("cpu"))
+    (logistic,) = logistic_path(features, targets, 8, [100.0])
+    for classifier in (svm, logistic):
+        assert torch.equal(classifier.scores(features).argmax(dim=1), targets)

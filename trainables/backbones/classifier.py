@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from trainables.backbones.weights import StateDict
 
+FEW_CHANNELS = 4
+
 
 class LinearClassifier(NamedTuple):
     """A row of weights and a bias for each class."""
@@ -52,7 +54,28 @@ def state_with_classifier(network: nn.Module, classifier: LinearClassifier) -> S
 
 def move_to(network: nn.Module, device: torch.device) -> nn.Module:
     """Move a network to its device, in the memory layout that convolutions are fastest in."""
-    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if device.type == "cpu":
+        for layer in filter(_crashes_in_channels_last, network.modules()):
+            _keep_channels_first(layer)
+    return network
+
+
+def _crashes_in_channels_last(layer: nn.Module) -> bool:
+    """On AVX2 processors, torch 2.14 dies in the backward pass of such a layer. FastViT and RepVGG start with one."""
+    if not isinstance(layer, nn.Conv2d):
+        return False
+    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels <= FEW_CHANNELS
+
+
+def _keep_channels_first(layer: Any) -> None:
+    layer.weight.data = layer.weight.data.clone(memory_format=torch.contiguous_format)
+    if _channels_first not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(_channels_first)
+
+
+def _channels_first(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return (inputs[0].contiguous(),) if torch.is_grad_enabled() else inputs
 
 
 def main_scores(output: Any) -> Tensor:

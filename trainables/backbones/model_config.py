@@ -4,7 +4,7 @@ from typing import Any
 
 from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
-from storage.fs.paths import StoragePath
+from storage.fs.paths import MAKE_IT_AGAIN, DamagedFile, StoragePath
 from storage.workspace.layout import check_format
 
 # One timm model, in timm's own layout.
@@ -28,13 +28,31 @@ def preprocessing_config(spec: BackboneSpec) -> dict[str, Any]:
 
 def read_model_config(folder: StoragePath) -> dict[str, Any]:
     """Read a model folder's `config.json`, and refuse a folder that is no model of ours."""
-    config = (folder / "config.json").read_json()
-    if not (isinstance(config, dict) and "longtail" in config and (folder / "model.safetensors").exists()):
+    file = folder / "config.json"
+    config = file.read_json(MAKE_IT_AGAIN)
+    if not (isinstance(config, dict) and "longtail" in config):
         raise BadInput(
-            f"{folder} is not a model folder: give a trial's model/, or what `longtail export` wrote."
+            f"{folder} is not a model folder, since it has no config.json of Longtail's. Give a trial's model/, or "
+            "what `longtail export` wrote."
         )
-    check_format(config["longtail"]["format"], folder, newest=LAYERED_FORMAT)
+    with file.parsing():
+        check_format(config["longtail"]["format"], folder, newest=LAYERED_FORMAT)
+        _check_keys(config)
+    if not (folder / "model.safetensors").exists():
+        raise DamagedFile.missing(folder / "model.safetensors")
     return config
+
+
+def _check_keys(config: dict[str, Any]) -> None:
+    own_keys = ("backbone", "backbone_folder") if is_layered(config) else ("architecture", "model_args")
+    for key in ("label_names", "num_classes", "pretrained_cfg", *own_keys):
+        if key not in config:
+            raise ValueError(f"it has no {key}")
+    names = config["label_names"]
+    if len(names) != config["num_classes"] or not all(isinstance(name, str) for name in names):
+        raise ValueError(
+            f"label_names must have a name for each of the model's {config['num_classes']} classes"
+        )
 
 
 def is_layered(config: dict[str, Any]) -> bool:

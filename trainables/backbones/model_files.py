@@ -15,9 +15,10 @@ from search_spaces.config.keys import from_dict
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.trials import BackboneSpec, TrialSpec
+from storage.fs.checksums import check_files, check_weights_file, write_checksums
 from storage.fs.paths import StoragePath, resolve_path
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.backbone import LoadedModel
+from trainables.backbones.backbone import Backbone, LoadedModel
 from trainables.backbones.classifier import LinearClassifier, linear_classifier_name, state_with_classifier
 from trainables.backbones.libraries import frozen_encoder, open_backbone
 from trainables.backbones.model_config import (
@@ -38,18 +39,35 @@ def save_trial_model(trial: TrialFolder, spec: TrialSpec, state: StateDict, clas
     backbone = open_backbone(spec.model)
     about = {"trial": spec.id, "method": spec.method}
     if spec.method_info.freezes_backbone:
-        shared = trial.frozen_backbone(fingerprint(spec.model.frozen().identity()))
+        shared = frozen_backbone_folder(trial, spec)
         if not (shared / backbone.weights_name).exists():
-            backbone.save_encoder(frozen_encoder(spec.model, trial.cache), shared)
+            save_frozen_backbone(trial, spec)
         _save_layers(trial.model, spec.model, state, classes, about, f"../../../backbones/{shared.name}")
     elif backbone.library != "timm":
         layers = {key: state[key] for key in CLASSIFIER_KEYS}
         network = EncoderNetwork.from_trained_layers(backbone.create_encoder(), layers)
         network.load_state_dict(state)
-        backbone.save_encoder(network.encoder, trial.model / OWN_BACKBONE)
+        _save_backbone(backbone, network.encoder, trial.model / OWN_BACKBONE)
         _save_layers(trial.model, spec.model, layers, classes, about, OWN_BACKBONE)
     else:
         _save_as_timm(trial.model, spec.model, state, classes, about)
+    write_checksums(trial.model, ["model.safetensors"])
+
+
+def frozen_backbone_folder(trial: TrialFolder, spec: TrialSpec) -> StoragePath:
+    """Say where the workspace keeps the backbone of a trial that leaves it frozen."""
+    return trial.frozen_backbone(fingerprint(spec.model.frozen().identity()))
+
+
+def save_frozen_backbone(trial: TrialFolder, spec: TrialSpec) -> None:
+    """Write that backbone from its starting weights."""
+    encoder = frozen_encoder(spec.model, trial.cache)
+    _save_backbone(open_backbone(spec.model), encoder, frozen_backbone_folder(trial, spec))
+
+
+def _save_backbone(backbone: Backbone, encoder: nn.Module, folder: StoragePath) -> None:
+    backbone.save_encoder(encoder, folder)
+    write_checksums(folder, [name for name in folder.names() if not name.startswith(".")])
 
 
 def _save_as_timm(
@@ -92,6 +110,7 @@ class SavedModel:
         self._config = read_model_config(folder)
         self.is_layered = is_layered(self._config)
         self.classes: list[str] = self._config["label_names"]
+        check_weights_file(folder / "model.safetensors")
 
     @cached_property
     def layers(self) -> StateDict:
@@ -103,16 +122,18 @@ class SavedModel:
         spec: BackboneSpec = from_dict(BackboneSpec, self._config["backbone"])
         return spec
 
-    @property
-    def _backbone_weights(self) -> StoragePath:
-        """The weights file in the folder that a layered model names."""
+    @cached_property
+    def backbone_weights(self) -> StoragePath:
+        """The weights file in the folder that a layered model names, once that folder has been checked."""
         folder = StoragePath(resolve_path(self._config["backbone_folder"], self.folder.url))
         file = folder / open_backbone(self._spec).weights_name
-        if not file.exists():
+        if not folder.exists():
             raise BadInput(
                 f"The backbone of {self.folder} is missing: there is no {file}. A trial's model needs its "
                 "workspace around it; `longtail export` writes one that stands alone."
             )
+        if not check_files(folder):
+            check_weights_file(file)
         return file
 
     @cached_property
@@ -122,7 +143,7 @@ class SavedModel:
             from trainables.backbones.timm_files import load_network
 
             return load_network(self.folder, self._config)
-        encoder = open_backbone(self._spec).create_encoder(read_safetensors(self._backbone_weights))
+        encoder = open_backbone(self._spec).create_encoder(read_safetensors(self.backbone_weights))
         with self.folder.trying("load the weights in"):
             network = EncoderNetwork.from_trained_layers(encoder, self.layers)
         return LoadedModel(network, self._spec, self.classes)
@@ -138,10 +159,10 @@ class SavedModel:
         self, folder: StoragePath, classifier: LinearClassifier | None, about: Mapping[str, Any]
     ) -> None:
         """Write a copy that stands alone, with another classifier if one is given."""
-        (folder / OWN_BACKBONE).remove()  # an earlier export's
+
         if self.is_layered and not self._is_plain_timm_model():
             layers = self.layers | (classifier.as_layers() if classifier else {})
-            self._backbone_weights.parent.copy_into(folder / OWN_BACKBONE)
+            self.backbone_weights.parent.copy_into(folder / OWN_BACKBONE)
             _save_layers(folder, self._spec, layers, self.classes, about, OWN_BACKBONE)
             return
         network = self._as_timm_network() if self.is_layered else self.loaded.network
@@ -157,7 +178,7 @@ class SavedModel:
     def _as_timm_network(self) -> nn.Module:
         blank = replace(self._spec, weights="random")
         network = open_backbone(blank).build(len(self.classes), seed=0, cache=self.folder)
-        network.load_state_dict(read_safetensors(self._backbone_weights), strict=False)
+        network.load_state_dict(read_safetensors(self.backbone_weights), strict=False)
         classifier = LinearClassifier(*(self.layers[key] for key in CLASSIFIER_KEYS))
         network.load_state_dict(state_with_classifier(network, classifier))
         return network

@@ -44,7 +44,7 @@ class ModelSource(ABC):
 
     def read_json(self, name: str) -> Any:
         file = self.file(name)
-        return file.read_json() if file else None
+        return file.read_json("download it again") if file else None
 
     def weights_file(self, name: str) -> StoragePath:
         file = self.file(name)

@@ -5,7 +5,7 @@ import pandas as pd
 
 from storage.fs.paths import StoragePath
 from storage.workspace.trial_folder import TrialFolder
-from trainables.metrics import accuracy
+from trainables.metrics import accuracy, class_accuracy
 
 
 class TrialData:
@@ -39,4 +39,6 @@ class TrialData:
         return val_scores[:, is_head], index_in_head[self.targets["val"]]
 
     def val_accuracy(self, val_scores: np.ndarray) -> float:
-        return accuracy(*self.validation_view(val_scores))
+        """Return the measure that everything is chosen by."""
+        measure = class_accuracy if self.spec.select_by == "class_accuracy" else accuracy
+        return measure(*self.validation_view(val_scores))

@@ -160,7 +160,7 @@ class TrainingLoop:
     def _with_validation(self, row: HistoryRow, val_scores: np.ndarray) -> HistoryRow:
         scores, targets = self.data.validation_view(val_scores)
         loss = functional.cross_entropy(torch.from_numpy(scores).double(), torch.from_numpy(targets)).item()
-        val_accuracy = accuracy(scores, targets) if math.isfinite(loss) else math.nan
+        val_accuracy = self.data.val_accuracy(val_scores) if math.isfinite(loss) else math.nan
         return replace(row, val_loss=loss, val_accuracy=val_accuracy)
 
     def train_epoch(self, epoch: int, micro_batches: Iterator[MicroBatch]) -> float:

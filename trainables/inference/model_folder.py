@@ -2,6 +2,8 @@
 
 import pandas as pd
 
+from search_spaces.hashing import fingerprint
+from storage.fs.checksums import check_files, checksum_of
 from storage.fs.paths import StoragePath, resolve_path
 from storage.fs.tables import read_parquet
 from storage.workspace.trial_folder import TrialFolder
@@ -29,6 +31,14 @@ def open_model(name: str) -> LoadedModel:
     return load_pretrained_model(name, nearby_names=StoragePath(resolve_path(".")).names())
 
 
+def model_fingerprint(name: str) -> str:
+    """Return what changes whenever the model that a name stands for does."""
+    folder = find_model_folder(name)
+    if folder is None:
+        return name
+    return fingerprint([checksum_of(folder / file) for file in ("config.json", "model.safetensors")])
+
+
 def digests_seen_by(trial: TrialFolder) -> pd.DataFrame:
     """List the digests of the images that trained or chose a trial's model."""
     images = trial.images()
@@ -37,6 +47,7 @@ def digests_seen_by(trial: TrialFolder) -> pd.DataFrame:
 
 def seen_digests(folder: StoragePath) -> set[str]:
     """Name the images that trained or chose a model. An export lists them; a trial's model lies beside its images."""
+    check_files(folder, [SEEN_FILE])
     if (folder / SEEN_FILE).exists():
         return set(read_parquet(folder / SEEN_FILE)["digest"])
     trial = TrialFolder(folder.parent)

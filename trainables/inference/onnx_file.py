@@ -16,18 +16,13 @@ ONNX_FILE = "model.onnx"
 DESCRIPTION_FILE = "model.onnx.json"
 # Where the weights go if they are over the 2 GB that one file can hold
 DATA_FILE = "model.onnx.data"
+ONNX_FILES = (ONNX_FILE, DESCRIPTION_FILE, DATA_FILE)
 
 
 def check_onnx_is_installed() -> None:
     """Refuse before anything is written."""
     if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript")):
         raise BadInput("--onnx needs onnx and onnxscript. Install Longtail with its [onnx] extra.")
-
-
-def remove_onnx(folder: StoragePath) -> None:
-    """Remove what `write_onnx` wrote."""
-    for name in (ONNX_FILE, DATA_FILE, DESCRIPTION_FILE):
-        (folder / name).remove()
 
 
 def write_onnx(folder: StoragePath) -> None:
@@ -52,7 +47,7 @@ def write_onnx(folder: StoragePath) -> None:
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).partition("\n")[0]
             raise BadInput(
-                f"The model is exported, but torch cannot write {backbone.name} as ONNX: {cause}"
+                f"torch cannot write {backbone.name} as ONNX, so export it without --onnx: {cause}"
             ) from None
         StoragePath(temporary).copy_into(folder)
     description = {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainables.backbones.classifier import LinearClassifier
+from trainables.linear.principal_axes import principal_axes
 
 MOST_ITERATIONS = 300
 # Relative to the loss. Predictions stop changing well before the loss does, so the rough one serves to compare.
@@ -25,9 +26,9 @@ def logistic_path(
 ) -> list[LinearClassifier]:
     """Solve at each C in turn, starting from the solution before."""
     # In the basis of the features' principal axes, a diagonal scaling makes the problem nearly round.
-    energies, axes = torch.linalg.eigh(features.T @ features)
+    energies, axes = principal_axes(features.T @ features)
     inputs = torch.cat([features @ axes, features.new_ones(len(features), 1)], dim=1)
-    energies = torch.cat([energies.clamp(min=0), energies.new_full([1], len(features))])
+    energies = torch.cat([energies, energies.new_full([1], len(features))])
     is_weight = torch.cat([energies.new_ones(features.shape[1]), energies.new_zeros(1)])
     shares = torch.bincount(targets, minlength=classes) / len(targets)
 

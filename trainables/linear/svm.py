@@ -12,9 +12,10 @@ from trainables.data.trial_data import TrialData
 from trainables.early_stopping import last_step_is_selected, select_step, should_stop
 from trainables.inference.features import FeatureExtractor
 from trainables.linear.svm_solver import penalty_path
-from trainables.metrics import accuracy
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.worker import Worker
+
+NOT_FINITE = "The network's features are not finite. Check model.weights."
 
 
 def squared_hinge(scores: np.ndarray, targets: np.ndarray) -> float:
@@ -31,6 +32,8 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
     svm = data.spec.svm
     worker.set_threads()
     features = FeatureExtractor.of_backbone(data.spec.model, folder.cache).load_parts(data, worker)
+    if not features["train"].isfinite().all():
+        raise ValueError(NOT_FINITE)
 
     history: list[HistoryRow] = []
     best = None
@@ -38,12 +41,12 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
         features["train"], torch.from_numpy(data.targets["train"]), svm.penalties, worker.device
     )
     for penalty, classifier in zip(svm.penalties, classifiers, strict=True):
-        scores, targets = data.validation_view(classifier.scores(features["val"]).cpu().numpy())
+        val_scores = classifier.scores(features["val"]).cpu().numpy()
         history.append(
             HistoryRow(
                 penalty=penalty,
-                val_loss=squared_hinge(scores, targets),
-                val_accuracy=accuracy(scores, targets),
+                val_loss=squared_hinge(*data.validation_view(val_scores)),
+                val_accuracy=data.val_accuracy(val_scores),
             )
         )
         folder.write_history(history)
@@ -53,7 +56,7 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
             break
     selected_step = select_step(history)
     if best is None or selected_step is None:
-        raise ValueError("The network's features are not finite. Check model.weights.")
+        raise ValueError(NOT_FINITE)
 
     selected = SelectedModel(
         state=best.as_layers(),

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trainables.backbones.classifier import LinearClassifier
+from trainables.linear.principal_axes import principal_axes
 
 TOLERANCE = 1e-5  # a class is done when a full step would gain less than this share of its objective
 MAX_STEPS = 200
@@ -46,8 +47,7 @@ class DesignMatrix:
         for rows in self.values.split(max(1, self.block // self.width)):
             rows = torch.nn.functional.pad(rows, (0, 1), value=1)
             moments += rows.T @ rows
-        values, vectors = torch.linalg.eigh((moments / self.images).float())
-        return values.clamp(min=0), vectors
+        return principal_axes((moments / self.images).float())
 
     @cached_property
     def _kernel(self) -> Tensor:

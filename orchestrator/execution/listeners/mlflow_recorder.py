@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from orchestrator.execution.events import Event, TrialFinished, TrialStarted, TrialStopped
 from orchestrator.execution.jobs import explain_error
+from storage.fs.paths import DamagedFile
 from storage.tracking.mirror import Mirror
 from storage.tracking.store import Tracking
 from storage.workspace.layout import Workspace
@@ -72,6 +73,11 @@ class MlflowRecorder:
             cause = self._attempt(copy_everything)
         if cause is None:
             return None
+        if self._tracking.folder:
+            return (
+                f"MLflow's database cannot be written ({cause[:200]}). The workspace has every result. If "
+                f"{self._tracking.folder / 'mlflow.db'} is damaged, delete it, and `longtail report` rebuilds it."
+            )
         trials = f"up to {len(self._out_of_date):,} trials, " if self._out_of_date else ""
         return (
             f"MLflow at {self._tracking} did not answer ({cause[:200]}). Unrecorded there: {trials}the cells and the "
@@ -86,6 +92,8 @@ class MlflowRecorder:
             self._out_of_date.discard(trial_id)
             try:
                 mirror.copy_trial(self._workspace.trial(trial_id), is_running=trial_id in self._running)
+            except DamagedFile as damage:
+                log.debug("Not copied to MLflow: %s", damage.finding)
             except Exception:
                 self._out_of_date.add(trial_id)
                 raise

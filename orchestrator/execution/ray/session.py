@@ -13,8 +13,6 @@ from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redire
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from orchestrator.execution.capacity import local_cpus
 from orchestrator.execution.ray.private_api import without_cloud_lookup
 from orchestrator.execution.ray.reaper import reaping
@@ -38,7 +36,7 @@ def ray_log_file(workspace: Workspace) -> Path:
     """Say where Ray's own output goes. It must be on this machine."""
     if workspace.path.local:
         return Path(workspace.logs.url) / "ray.log"
-    return user_cache() / fingerprint(workspace.path.url) / "logs" / "ray.log"
+    return user_cache() / "logs" / fingerprint(workspace.path.url) / "ray.log"
 
 
 def free_port() -> int:
@@ -111,8 +109,9 @@ def _start_local_ray(stack: ExitStack) -> None:
         "RAY_AUTH_TOKEN": secrets.token_hex(),
     }
     stack.enter_context(environment(own_environment))
-    children_before = set(psutil.Process().children(recursive=True))
-    with without_cloud_lookup():
+    marker = stack.enter_context(reaping())
+    stack.callback(ray.shutdown)  # before the reaper has anything to do
+    with environment(marker), without_cloud_lookup():
         ray.init(
             "local",
             num_cpus=local_cpus(),
@@ -122,9 +121,6 @@ def _start_local_ray(stack: ExitStack) -> None:
             log_to_driver=False,
             configure_logging=False,
         )
-    ray_processes = set(psutil.Process().children(recursive=True)) - children_before
-    stack.enter_context(reaping(list(ray_processes)))
-    stack.callback(ray.shutdown)  # before the reaper has anything to do
 
 
 def join_cluster(address: str) -> None:

@@ -24,7 +24,8 @@ from orchestrator.execution.waiting import MachineWait, describe_need
 from search_spaces.errors import BadInput
 
 WORKER_DIED = (
-    "Its process or its node died. If that keeps happening, memory may be short: lower training.piece_size."
+    "Its process or its node died. If that keeps happening, a library may be crashing, or memory may be short. "
+    "`longtail run --in-process` shows which."
 )
 TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",

@@ -72,7 +72,7 @@ def plot_learning_curves(recipes: Sequence[RecipeGroup]) -> Figure:
     first_line = 1 if len(recipes) == 1 and not recipes[0].method.trains_on_images else 0
     for line, recipe in enumerate(by_method, start=first_line):
         for classes, curve in recipe.learning_curves.items():
-            errors = {images: point.error() for images, point in curve.items()}
+            errors = {images: 100 - point.class_accuracy for images, point in curve.items()}
             label = f"{classes:,} classes, {shorten(recipe_name(recipe))}"
             plot_estimates(axes, errors, label=label, **series_style(numbers_of_classes.index(classes), line))
 
@@ -88,7 +88,7 @@ def plot_learning_curves(recipes: Sequence[RecipeGroup]) -> Figure:
                 [size.images for size in shared], published_errors, label=label, **published_style(index, 2)
             )
 
-    axes.set(xlabel="Training images per class", ylabel="Test error (%)")
+    axes.set(xlabel="Training images per class", ylabel="Test error, averaged over classes (%)")
     log_axis(axes, "x", (size.images for size in sizes))
     lowest_error = min(min(line.get_ydata()) for line in axes.lines)
     if lowest_error > 0.5:
@@ -126,10 +126,13 @@ def plot_forecast(forecast: Forecast) -> Figure:
     lows, highs = np.array([estimate.interval for estimate in predicted]).T
     axes.fill_between(sizes, lows, highs, color=COLOURS[1], alpha=0.15, linewidth=0)
     values = [estimate.value for estimate in predicted]
-    axes.plot(sizes, values, color=COLOURS[1], linestyle="--", label="Forecast, with its 95% interval")
-    measured = {images: point.accuracy for images, point in forecast.curve.items()}
-    plot_estimates(axes, measured, label="Measured", **series_style(0, linestyle="none"))
-    axes.set(xlabel="Training images per class", ylabel="Test accuracy (%)")
+    label = f"Forecast for all {forecast.collection_classes:,} classes, with its 95% interval"
+    axes.plot(sizes, values, color=COLOURS[1], linestyle="--", label=label)
+    measured = {images: point.class_accuracy for images, point in forecast.curve.items()}
+    plot_estimates(
+        axes, measured, label=f"Measured on {forecast.classes:,} classes", **series_style(0, linestyle="none")
+    )
+    axes.set(xlabel="Training images per class", ylabel="Class-averaged accuracy (%)")
     log_axis(axes, "x")
     legend_below(figure)
     return figure

@@ -8,15 +8,19 @@ from orchestrator.analysis.intervals import Estimate
 from orchestrator.analysis.recipes import RecipeGroup
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.report.blocks import Block, MissingBlock, TextBlock
-from orchestrator.report.formatting import format_estimate, recipe_name
+from orchestrator.report.formatting import METRIC_NAMES, format_estimate, recipe_name
 from search_spaces.methods import Method
 
-NO_CHANGE = "not distinguishable from no change"
+
+def _why_undecided(estimate: Estimate) -> str:
+    if estimate.can_be_judged:
+        return "not distinguishable from no change"
+    return "no verdict" if estimate.uncertainty.covers_seeds else "no verdict from one seed"
 
 
 def _describe_change(change: Estimate, if_up: str, if_down: str) -> str:
     if not change.differs_from(0):
-        verdict = NO_CHANGE
+        verdict = _why_undecided(change)
     elif change.value > 0:
         verdict = if_up
     else:
@@ -29,7 +33,7 @@ def _best_fed(recipe: RecipeGroup) -> str | None:
     at_least = "" if point.subset.is_uniform else "at least "
     return (
         f"With {at_least}{min(point.subset.counts):,} training images in each of {point.subset.classes:,} classes, "
-        f"accuracy is {format_estimate(point.accuracy, unit='%')}."
+        f"{METRIC_NAMES[point.first.headline_metric]} is {format_estimate(point.class_accuracy, unit='%')}."
     )
 
 
@@ -37,10 +41,12 @@ def _more_classes(recipe: RecipeGroup) -> str | None:
     cost = questions.cost_of_classes(recipe)
     if cost is None:
         return None
+    error = "error" if cost.more.first.has_balanced_test else "class-averaged error"
     return (
         f"At {cost.images:,} images per class, going from {cost.fewer.subset.classes:,} to "
-        f"{cost.more.subset.classes:,} classes takes error from {100 - cost.fewer.mean():.1f}% to "
-        f"{100 - cost.more.mean():.1f}%, {_describe_change(cost.added_error, 'a real cost', 'a real gain')}."
+        f"{cost.more.subset.classes:,} classes takes {error} from {100 - cost.fewer.class_accuracy.value:.1f}% to "
+        f"{100 - cost.more.class_accuracy.value:.1f}%, "
+        f"{_describe_change(cost.added_error, 'a real cost', 'a real gain')}."
     )
 
 
@@ -48,7 +54,7 @@ def _more_images(recipe: RecipeGroup) -> str | None:
     gain = questions.gain_from_images(recipe)
     if gain is None:
         return None
-    verdict = "" if gain.factor.differs_from(1) else f": {NO_CHANGE}"
+    verdict = "" if gain.factor.differs_from(1) else f": {_why_undecided(gain.factor)}"
     answer = (
         f"Ten times the images divide error by {format_estimate(gain.factor, '.2f')}{verdict}. "
         f"Fitted on {gain.classes:,} classes, from {gain.fewest_images:,} to {gain.most_images:,} images each."

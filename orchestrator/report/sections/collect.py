@@ -40,9 +40,12 @@ def forecast_blocks(
     have = results.collection.index.classes["train"]
     basis = (
         f"The curve is a power law through {len(forecast.curve)} sizes of {forecast.classes:,} classes "
-        f"({recipe_name(forecast.recipe)}). It takes all {len(have):,} classes of the collection to follow it, "
-        "and leaves out what imbalance itself costs."
+        f"({recipe_name(forecast.recipe)}). It takes every class of the collection to improve at that rate."
     )
+    if not forecast.anchor:
+        basis += (
+            " It leaves out what imbalance itself costs, which a cell on the whole collection would show."
+        )
     target = _describe_target(forecast, as_percent(results.study.collect.target))
     yield TextBlock("Forecast", [target, checks, basis])
     title = f"What {collecting_budget(results):,} more training images would bring"
@@ -73,6 +76,17 @@ def _describe_checks(forecast: Forecast) -> str:
             f"{format_estimate(check.predicted, unit='%')}, and {format_estimate(check.measured, unit='%')} "
             "was measured."
         )
+    if anchor := forecast.anchor:
+        text += (
+            f" On the whole collection (“{anchor.check.point.name}”), class-averaged accuracy is "
+            f"{format_estimate(anchor.check.measured, unit='%')}. The curve alone would give "
+            f"{anchor.check.predicted.value:.1f}%, so the forecast is moved to pass through what was measured."
+        )
+        if anchor.lead:
+            text += (
+                f" There it has the common classes {anchor.lead.predicted.value:.1f} points ahead of the rare ones, "
+                f"and they lead by {format_estimate(anchor.lead.measured)}."
+            )
     return text
 
 
@@ -81,6 +95,13 @@ def _describe_failed_check(forecast: Forecast) -> str:
         return f"the back-test missed by more than {ALLOWED_MISS:g} points"
     if forecast.withheld_because == "larger_cell" and forecast.larger_cell_check:
         return f"the larger cell “{forecast.larger_cell_check.point.name}” falls well short of the curve"
+    if forecast.withheld_because == "no_anchor":
+        return (
+            f"the curve has {forecast.classes:,} of the collection's {forecast.collection_classes:,} classes, and "
+            "more classes are harder. Add a cell of the same recipe with dataset.shape: all"
+        )
+    if forecast.withheld_because == "no_lead":
+        return "in the whole collection, the common classes lead the rare ones by much less than the curve promises"
     return "the fall in error with more images is not distinguishable from none"
 
 
@@ -112,6 +133,8 @@ def _accuracy_table(forecast: Forecast, median_images: int) -> pd.DataFrame:
     rows = []
     for size in sorted(sizes):
         predicted = forecast.accuracy(size)
-        measured = forecast.curve[size].mean() if size in forecast.curve else math.nan
+        measured = forecast.curve[size].class_accuracy.value if size in forecast.curve else math.nan
         rows.append((size, predicted.value, *predicted.interval, measured))
-    return pd.DataFrame(rows, columns=["Images per class", "Forecast", "Low", "High", "Measured"])
+    is_whole = forecast.classes == forecast.collection_classes
+    measured_on = "Measured" if is_whole else f"Measured on {forecast.classes:,} classes"
+    return pd.DataFrame(rows, columns=["Images per class", "Forecast", "Low", "High", measured_on])

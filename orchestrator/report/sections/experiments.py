@@ -9,6 +9,7 @@ from orchestrator.analysis.aggregates import SeedAggregate
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.report.blocks import Block, TableBlock
 from orchestrator.report.formatting import (
+    DIFFERENCE_MARKS,
     as_heading,
     format_difference,
     format_interval,
@@ -17,16 +18,14 @@ from orchestrator.report.formatting import (
 )
 from search_spaces.config.keys import as_text, last_part
 
-SPREAD_COLUMNS = {
-    "Accuracy": "accuracy",
-    "Class accuracy": "class_accuracy",
-    "Head": "head_accuracy",
-    "Tail": "tail_accuracy",
-}
+SPREAD_COLUMNS = {"Accuracy": "accuracy", "Head": "head_accuracy", "Tail": "tail_accuracy"}
 CAPTION = (
     "Test accuracy in percent: mean ± sample standard deviation over n seeds. Each Δ is the paired difference from "
-    "the cell that has that key's first value and is otherwise the same, with its 95% interval; * "
-    "marks one that excludes 0."
+    f"the cell that has that key's first value and is otherwise the same. {DIFFERENCE_MARKS}"
+)
+UNBALANCED_NOTE = (
+    "Classes have unequal numbers of test images, so the interval and each Δ are of class accuracy, in which every "
+    "class counts alike."
 )
 OTHER_CLASSES_NOTE = (
     "† marks a difference between tests of different classes, where fewer classes are an easier task."
@@ -42,8 +41,8 @@ MAIN_COLUMNS = [
     "epochs",
     "best_epoch",
     "val_accuracy",
-    "accuracy",
     "class_accuracy",
+    "accuracy",
     "head_accuracy",
     "tail_accuracy",
 ]
@@ -59,9 +58,11 @@ def experiment_tables(results: StudyResults) -> Iterator[Block]:
         by_grid = {repr(point.point.grid): point for point in points}
         rows = [_describe_point(point) | _differences(point, first_values, by_grid) for point in points]
         table = pd.DataFrame(rows).fillna("")
-        if table["Class accuracy"].equals(table["Accuracy"]):
-            table = table.drop(columns="Class accuracy")
         captions = [CAPTION] if number == 1 else []
+        if all(point.first.has_balanced_test for point in points):
+            table = table.drop(columns="Accuracy").rename(columns={"Class accuracy": "Accuracy"})
+        else:
+            captions.append(UNBALANCED_NOTE)
         if len({frozenset(point.subset.labels) for point in points}) > 1:
             captions.append(OTHER_CLASSES_NOTE)
         yield TableBlock(f"experiment-{number}", name, " ".join(captions), without_empty_columns(table))
@@ -74,8 +75,9 @@ def _describe_point(point: SeedAggregate) -> dict[str, object]:
         "Classes": point.subset.classes,
         "Images": point.subset.train_images,
         "n": len(point.runs),
+        "Class accuracy": format_spread(point.spread("class_accuracy")),
+        "Interval": format_interval(point.class_accuracy),
         **{column: format_spread(point.spread(metric)) for column, metric in SPREAD_COLUMNS.items()},
-        "Interval": format_interval(point.accuracy),
     }
 
 
@@ -88,7 +90,7 @@ def _differences(
         baseline = by_grid.get(repr(point.point.grid | {key: first_value}))
         text = ""
         if baseline and baseline is not point:
-            text = format_difference(point.accuracy - baseline.accuracy)
+            text = format_difference(point.class_accuracy - baseline.class_accuracy)
             if set(point.subset.labels) != set(baseline.subset.labels):
                 text += " †"
         differences[f"Δ from {last_part(key)} {as_text(first_value)}"] = text

@@ -14,4 +14,4 @@ def model_to_use(results: StudyResults) -> Iterator[Block]:
     if results.collection.split.folds and runs:
         run = runs[0]
         title = f"{run.trial.method.description} {run.trial.spec.model.name} (experiment {run.cell})"
-        yield TextBlock(title, describe_model(summarise_model(run, results.bootstrap)))
+        yield TextBlock(title, describe_model(summarise_model(run, results.groups)))

@@ -25,7 +25,7 @@ def rank_table(results: StudyResults) -> Iterator[Block]:
             format_estimate(rank.accuracy),
             format_estimate(rank.class_accuracy),
         )
-        for rank in accuracy_by_rank(run, results.collection.taxonomy, results.bootstrap)
+        for rank in accuracy_by_rank(run, results.collection.taxonomy, results.groups)
     ]
     if rows:
         caption = (

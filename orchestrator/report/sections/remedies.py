@@ -9,14 +9,13 @@ from orchestrator.analysis.aggregates import SeedAggregate
 from orchestrator.analysis.remedies import points_with_remedies, tau_paths, under_each_remedy
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, MissingBlock, TableBlock
-from orchestrator.report.formatting import format_difference
+from orchestrator.report.formatting import DIFFERENCE_MARKS, format_difference
 from orchestrator.report.plots.remedies import plot_tau_paths
 from search_spaces.methods import Method
 from search_spaces.remedies import REMEDIES, why_not_applicable
 
 MOST_POINTS = 6
 METRIC_COLUMNS = {
-    "Overall": "accuracy",
     "Head": "head_accuracy",
     "Tail": "tail_accuracy",
     "Many-shot": "many_shot_accuracy",
@@ -60,8 +59,8 @@ def _caption(variants: dict[str, SeedAggregate], method: Method) -> str:
     reasons = [why_not_applicable(name, method) for name in REMEDIES]
     left_out = "".join(f" The {reason}." for reason in reasons if reason)
     return (
-        f"{choice}. Test accuracy in percent, then the paired difference from none with its 95% interval; * marks one "
-        f"that excludes 0. Many-shot classes have over 100 training images, few-shot under 20.{left_out}"
+        f"{choice}. Test accuracy in percent, then the paired difference from none. {DIFFERENCE_MARKS} "
+        f"Many-shot classes have over 100 training images, few-shot under 20.{left_out}"
     )
 
 
@@ -69,7 +68,8 @@ def _table(variants: dict[str, SeedAggregate]) -> pd.DataFrame:
     rows = []
     for name, point in variants.items():
         row: dict[str, object] = {"Remedy": name, "Validation": point.val_accuracy}
-        for column, metric in METRIC_COLUMNS.items():
+        headline = "Overall" if point.first.has_balanced_test else "Class accuracy"
+        for column, metric in ({headline: "class_accuracy"} | METRIC_COLUMNS).items():
             estimate = point.estimate(metric)
             baseline = variants["none"].estimate(metric)
             if estimate and baseline:

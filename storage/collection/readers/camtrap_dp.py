@@ -132,7 +132,7 @@ def _boxes(rows: pd.DataFrame, file: StoragePath) -> list[str]:
 
 def _ranks(labels: pd.Series, folder: StoragePath) -> pd.DataFrame:
     """Take the ranks that the package lists. A species' genus is the first word of its name."""
-    taxa = ((folder / "datapackage.json").read_json() or {}).get("taxonomic", [])
+    taxa = ((folder / "datapackage.json").read_json("mend it") or {}).get("taxonomic", [])
     ranks_of = {}
     for taxon in taxa:
         name = taxon.get("scientificName", "")

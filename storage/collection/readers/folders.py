@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
@@ -12,6 +12,7 @@ from search_spaces.errors import BadInput
 from storage.collection.readers.levels import find_levels, folders_at, part_named
 from storage.collection.readers.table import Annotations, check_row_limit
 from storage.fs.paths import StoragePath
+from storage.workspace.layout import OWN_FOLDERS, WORKSPACE_FILE
 
 # Photographs that cannot be decoded, such as HEIC and camera raw, are here so that they get listed.
 IMAGE_NAME = re.compile(
@@ -46,17 +47,22 @@ def _walk(path: str, ancestors: frozenset[str]) -> Iterator[str]:
             yield from _walk(f"{path}/{name}", ancestors | {real_path})
 
 
+def _longtails_own_folders(names: Sequence[str]) -> tuple[str, ...]:
+    """Find the workspaces and exported models among a folder's files. The folder may be a workspace itself."""
+    inner = [posixpath.dirname(name) for name in names if name.endswith((f"/{WORKSPACE_FILE}", "/MLmodel"))]
+    own = [*OWN_FOLDERS, "mlflow-artifacts"] if WORKSPACE_FILE in names else []
+    return tuple(f"{folder}/" for folder in (*inner, *own))
+
+
 def list_images(folder: StoragePath) -> list[str]:
-    """List the images at any depth, by relative path, without clutter or Longtail's own workspaces."""
+    """List the images at any depth, by relative path, without clutter or what Longtail has written there."""
     with folder.trying("list"):
         paths = _walk(folder.path, frozenset()) if folder.local else folder.fs.find(folder.path)
         names = [path[len(folder.path) :].lstrip("/") for path in paths]
     check_row_limit(len(names), folder)
-    workspaces = tuple(
-        name.removesuffix("workspace.json") for name in names if name.endswith("/workspace.json")
-    )
+    ours = _longtails_own_folders(names)
     images = [name for name in names if IMAGE_NAME.fullmatch(posixpath.basename(name))]
-    images = [name for name in images if not CLUTTER.search(name) and not name.startswith(workspaces)]
+    images = [name for name in images if not CLUTTER.search(name) and not name.startswith(ours)]
     return [name.encode(errors="surrogateescape").decode(errors="replace") for name in images]
 
 

@@ -10,5 +10,5 @@ class Prediction:
     image: str
     box: str
     burst: str
-    labels: list[str]
-    probabilities: list[float]
+    labels: tuple[str, ...]
+    probabilities: tuple[float, ...]

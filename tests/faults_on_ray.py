@@ -1,4 +1,4 @@
-"""`make faults`: kill workers, the driver, MLflow and a node at random moments, and lose nothing."""
+"""Half of `make faults`: kill workers, the driver, MLflow and a node at random moments, and lose nothing."""
 
 import argparse
 import json

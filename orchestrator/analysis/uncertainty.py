@@ -1,0 +1,117 @@
+"""How an estimate would vary with other seeds and other test groups, taken as two crossed random effects.
+
+For a table of seeds × groups, the variance of its mean is (MS_seed + max(MS_group − MS_residual, 0)) over
+seeds × groups. Resampling three seeds would understate it.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from search_spaces.splits.parts import FEWEST_TEST_GROUPS
+
+
+class Deviations(NamedTuple):
+    """What moves an estimate: each seed as a whole, and at each seed each group."""
+
+    of_seeds: np.ndarray
+    of_groups: np.ndarray  # seeds × groups
+
+
+class Variance(NamedTuple):
+    """A variance with Satterthwaite's degrees of freedom."""
+
+    value: float
+    degrees_of_freedom: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uncertainty:
+    """Estimates that share groups and seeds add up group by group and seed by seed, so differences are paired."""
+
+    groups: np.ndarray  # their numbers, ascending
+    weights: np.ndarray  # how much each counts for
+    by_seeds: Mapping[tuple[int, ...], Deviations]
+    has_enough_groups: bool
+    # False if it rests on one seed of something that depends on the seed.
+    covers_seeds: bool
+
+    @classmethod
+    def of_accuracy(
+        cls,
+        groups: np.ndarray,
+        correct: np.ndarray,
+        totals: np.ndarray,
+        seeds: Sequence[int],
+        covers_seeds: bool,
+    ) -> "Uncertainty":
+        """`totals` has each group's weight, and `correct` for each seed the part of it that was predicted right."""
+        shares = totals / totals.sum()
+        accuracies = 100 * correct.sum(axis=1) / totals.sum()
+        residuals = 100 * correct / totals.sum() - np.outer(accuracies, shares)
+        # A group pulls the mean toward itself, and so hides a part of its own residual.
+        of_groups = residuals / np.sqrt(np.maximum(1 - shares, 1e-9))
+        return cls(
+            groups=groups,
+            weights=shares,
+            by_seeds={tuple(seeds): Deviations(accuracies - accuracies.mean(), of_groups)},
+            has_enough_groups=len(groups) >= FEWEST_TEST_GROUPS,
+            covers_seeds=covers_seeds,
+        )
+
+    def times(self, factor: float) -> "Uncertainty":
+        by_seeds = {
+            seeds: Deviations(factor * deviations.of_seeds, factor * deviations.of_groups)
+            for seeds, deviations in self.by_seeds.items()
+        }
+        return replace(self, weights=abs(factor) * self.weights, by_seeds=by_seeds)
+
+    def plus(self, other: "Uncertainty") -> "Uncertainty":
+        groups = np.union1d(self.groups, other.groups)
+        weights = np.zeros(len(groups))
+        by_seeds: dict[tuple[int, ...], Deviations] = {}
+        for part in (self, other):
+            columns = np.searchsorted(groups, part.groups)
+            weights[columns] += part.weights
+            for seeds, deviations in part.by_seeds.items():
+                total = by_seeds.setdefault(
+                    seeds, Deviations(np.zeros(len(seeds)), np.zeros((len(seeds), len(groups))))
+                )
+                total.of_seeds[:] += deviations.of_seeds
+                total.of_groups[:, columns] += deviations.of_groups
+        return Uncertainty(
+            groups=groups,
+            weights=weights,
+            by_seeds=by_seeds,
+            has_enough_groups=self.has_enough_groups and other.has_enough_groups,
+            covers_seeds=self.covers_seeds and other.covers_seeds,
+        )
+
+    @property
+    def effective_groups(self) -> float:
+        """Count the groups of equal weight that would say as much (Kish)."""
+        return (
+            float(self.weights.sum() ** 2 / np.square(self.weights).sum()) if self.weights.any() else math.inf
+        )
+
+    def variance(self) -> Variance:
+        group_freedom = max(self.effective_groups - 1, 1)
+        group_means = sum(deviations.of_groups.mean(axis=0) for deviations in self.by_seeds.values())
+        of_seeds = []
+        of_groups = [Variance(float(np.square(group_means).sum()), group_freedom)]
+        for seeds, deviations in self.by_seeds.items():
+            if (freedom := len(seeds) - 1) > 0:
+                residuals = deviations.of_groups - deviations.of_groups.mean(axis=0)
+                of_seeds.append(
+                    Variance(np.square(deviations.of_seeds).sum() / freedom / len(seeds), freedom)
+                )
+                of_groups.append(
+                    Variance(-np.square(residuals).sum() / freedom / len(seeds), freedom * group_freedom)
+                )
+        terms = of_seeds + of_groups if sum(term.value for term in of_groups) > 0 else of_seeds
+        total = float(sum(term.value for term in terms))
+        spread = sum(term.value**2 / term.degrees_of_freedom for term in terms)
+        return Variance(total, max(total**2 / spread, 1) if spread else math.inf)
