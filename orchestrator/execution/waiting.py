@@ -42,10 +42,10 @@ class MachineWait:
         seconds_left = self._since + self.seconds - now
         if seconds_left <= 0:
             log.warning(
-                "Gave up waiting for %s after %s. On the head, `ray status` says why none came: a cloud's quota "
+                "After %s, gave up waiting for %s. On the head, `ray status` says why none came: a cloud's quota "
                 "may be too low. --max-wait sets how long to wait.",
-                wanted,
                 format_duration(self.seconds),
+                wanted,
             )
             self.given_up_from = min(self.given_up_from, workers)
             self.reset()

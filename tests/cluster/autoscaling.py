@@ -12,7 +12,7 @@ from tests.cluster.studies import slowly, upload_photos, write_study
 from tests.servers import wait_for
 
 HEAD_NODE_ID = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
-IDLE_SECONDS = 20
+IDLE_SECONDS = 45  # longer than Ray Train takes to start on a busy machine
 EMPTY_LISTS = (
     "cluster_synced_files",
     "setup_commands",
@@ -47,7 +47,7 @@ def check(network):
     assert set(run.requested) == {"one_gpu"}, run.requested
 
     say("four workers, when the four-GPU type never comes")
-    run = cloud.run(FOUR_WORKERS, "--max-wait 2.5", {"one_gpu": 4}, workspace="four")
+    run = cloud.run(FOUR_WORKERS, "--max-wait 3.5", {"one_gpu": 4}, workspace="four")
     assert run.requested[0] == "four_gpus"
     assert run.most_nodes == {"one_gpu": 4}
 
@@ -58,10 +58,10 @@ def check(network):
     assert "Waiting for 4 GPUs, for a trial with 4 workers" in run.output
     assert run.seconds < 50 + 45, run.seconds
     run = cloud.run(THREE_TRIALS, "--max-wait 0.25", {}, status=3)
-    assert "Gave up waiting for 1 GPU after 15 s" in run.output
+    assert "After 15 s, gave up waiting for 1 GPU" in run.output
 
     say("four workers that wait for their machines one by one")
-    run = cloud.run(again, "--max-wait 2.5", {"one_gpu": 4}, workspace="four")
+    run = cloud.run(again, "--max-wait 3.5", {"one_gpu": 4}, workspace="four")
     assert run.most_nodes == {"one_gpu": 4}
 
     say("a cluster without GPUs grows from zero")

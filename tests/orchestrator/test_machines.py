@@ -44,7 +44,7 @@ def test_preparation_asks_for_the_trials_own_machines_and_gives_up_on_them(study
     status, _, err = command("run", file, "--device", "gpu", "--max-gpus", 8, "--max-wait", 0.04)
     assert status == 3
     assert "Waiting for 1 GPU. The run gives up in" in err
-    assert err.count("Gave up waiting for 1 GPU after 2 s") == 1
+    assert err.count("After 2 s, gave up waiting for 1 GPU") == 1
     cluster = read_cluster_file(StoragePath(str(ROOT / "cluster.yaml")))
     assert ask_autoscaler(cluster, requests[0]) == {"head": 1, "one_gpu": 3}
     assert wait_for(lambda: not groups_not_removed(), 30)
