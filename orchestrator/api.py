@@ -17,7 +17,7 @@ from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
 from orchestrator.workflows.fit import FitOutcome, fit_model
 from orchestrator.workflows.pile import find_pile
-from orchestrator.workflows.predict import predict_options
+from orchestrator.workflows.predict import TriageOptions, predict_options
 from orchestrator.workflows.predictor import Predictor
 from orchestrator.workflows.report import Outcome
 from orchestrator.workflows.run import run_study
@@ -66,12 +66,17 @@ def predict(
     top: int = 3,
     detections: str | PathLike[str] | None = None,
     bursts: bool = False,
+    triage: bool = False,
+    classes: str | PathLike[str] | None = None,
+    frequencies: str | PathLike[str] | None = None,
     overrides: Overrides = None,
 ) -> pd.DataFrame:
     """Return the rows that `longtail predict` writes, for images, folders or annotation files."""
     options = predict_options(overrides, None if detections is None else str(detections))
     pile = find_pile([str(image) for image in images], options, with_bursts=bursts)
-    predictor = Predictor(open_model(str(model)), pile, top, bursts)
+    loaded = open_model(str(model))
+    files = [None if file is None else str(file) for file in (classes, frequencies)]
+    predictor = Predictor(loaded, pile, top, bursts, TriageOptions(triage, *files).open(str(model), loaded))
     return predictor.table(list(predictor.predictions()))
 
 

@@ -6,6 +6,12 @@ from functools import partial
 from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, select_autoescape
+from markupsafe import Markup, escape
+
+
+def _with_code(text: str) -> Markup:
+    """Escape a sentence for HTML, and set the commands in it as code."""
+    return Markup(re.sub(r"`(longtail [^`]*)`", r"<code>\1</code>", str(escape(text))))
 
 
 def render(template: str, **values: Any) -> str:
@@ -23,4 +29,5 @@ def render(template: str, **values: Any) -> str:
     environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
     environment.filters["thousands"] = "{:,}".format
     environment.filters["markdown"] = partial(re.sub, r"([\\`*_\[\]<>|#&$~])", r"\\\1")
+    environment.filters["with_code"] = _with_code
     return environment.get_template(template).render(**values)

@@ -5,12 +5,13 @@ from collections import defaultdict
 from functools import cached_property
 
 from orchestrator.analysis.aggregates import SeedAggregate, choose_point
-from orchestrator.analysis.cell_results import read_cell_results
+from orchestrator.analysis.cell_results import CellResult, read_cell_results
 from orchestrator.analysis.intervals import HeldOutGroups
 from orchestrator.analysis.recipes import RecipeGroup, group_by_recipe
+from orchestrator.analysis.triage import ModelTriage
 from orchestrator.planning.recorded import recorded_plan
 from orchestrator.planning.state import StudyState
-from search_spaces.config.study import Study
+from search_spaces.config.study import Study, as_percent
 
 log = logging.getLogger("longtail.report")
 
@@ -24,6 +25,14 @@ class StudyResults:
         self.study = state.plan.study
         self.collection = state.plan.collection
         self.cells = read_cell_results(state)
+        self._triages: dict[CellResult, ModelTriage] = {}
+
+    def triage(self, run: CellResult) -> ModelTriage | None:
+        """Fit a cell's triage, if it has the held-out images for that."""
+        if run not in self._triages and ModelTriage.is_possible(run):
+            precision = as_percent(self.study.trust.accept)
+            self._triages[run] = ModelTriage(run, self.collection, self.groups, precision)
+        return self._triages.get(run)
 
     @cached_property
     def groups(self) -> HeldOutGroups:

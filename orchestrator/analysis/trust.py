@@ -1,13 +1,11 @@
 """What to trust: each class's recall and precision, with intervals and a verdict."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.special import betaincinv
 
-from orchestrator.analysis.cell_results import CellResult
 from orchestrator.analysis.study_results import StudyResults
 from search_spaces.config.study import Trust, as_percent
 
@@ -25,8 +23,15 @@ JUDGEMENT_COLUMNS = [
     "precision_low",
     "precision_high",
     "verdict",
+    "recall_verdict",
+    "precision_verdict",
+    "images_to_settle",
 ]
+TRIAGE_COLUMNS = ["accept_from", "accept_basis", "accepted_share"]
+MOST_IMAGES_TO_SETTLE = 10_000
 CLASS_COLUMNS = ["label", "train_images", *JUDGEMENT_COLUMNS]
+# These keep their places, for programs that go by position.
+RELEASED_COLUMNS = [*CLASS_COLUMNS[: CLASS_COLUMNS.index("verdict") + 1], "experiment", "trial"]
 
 
 class Share(NamedTuple):
@@ -71,15 +76,55 @@ def _clopper_pearson(hits: int, misses: int) -> Share:
     return Share(100 * (hits / (hits + misses)), 100 * low, 100 * high)
 
 
-def verdict(recall: Share, precision: Share, trust: Trust) -> str:
-    """Call a class reliable if both intervals lie above their bars, and unreliable if one lies below."""
-    least_recall = as_percent(trust.recall)
-    least_precision = as_percent(trust.precision)
-    if recall.low >= least_recall and precision.low >= least_precision:
+def verdict_on(share: Share, bar: float) -> str:
+    """Call a share reliable if its interval lies above the bar, and unreliable if it lies below."""
+    if share.low >= bar:
         return RELIABLE
-    if recall.high < least_recall or precision.high < least_precision:
+    return UNRELIABLE if share.high < bar else UNDECIDED
+
+
+def joint_verdict(recall_verdict: str, precision_verdict: str) -> str:
+    """Call a class reliable if both are, and unreliable if one is."""
+    if UNRELIABLE in (recall_verdict, precision_verdict):
         return UNRELIABLE
-    return UNDECIDED
+    return RELIABLE if recall_verdict == precision_verdict == RELIABLE else UNDECIDED
+
+
+def growth_to_settle(values: np.ndarray, lows: np.ndarray, highs: np.ndarray, bar: float) -> np.ndarray:
+    """Say by what factor the evidence must grow for each interval to clear the bar, if its share stays as it is."""
+    is_above = values >= bar
+    # From here on, each share is mirrored if need be, so that it is its lower end that must rise.
+    shares = np.where(is_above, values, 100 - values) / 100
+
+    def images_for(lower_end: np.ndarray) -> np.ndarray:
+        fewest = np.full(len(shares), 0.01)
+        most = np.full(len(shares), 1e7)
+        for _ in range(30):
+            middle = np.sqrt(fewest * most)
+            is_enough = 100 * betaincinv(shares * middle, (1 - shares) * middle + 1, 0.025) >= lower_end
+            most = np.where(is_enough, middle, most)
+            fewest = np.where(is_enough, fewest, middle)
+        return most
+
+    factors = images_for(np.where(is_above, bar, 100 - bar)) / images_for(
+        np.where(is_above, lows, 100 - highs)
+    )
+    return np.where(np.isnan(values), np.nan, factors)
+
+
+def _images_to_settle(table: pd.DataFrame, trust: Trust) -> pd.Series:
+    """Count the further test images that would settle a class's open verdicts. An untested one counts as perfect."""
+    bars = {"recall": as_percent(trust.recall), "precision": as_percent(trust.precision)}
+    needs = []
+    for name, bar in bars.items():
+        values, lows, highs = table[[name, f"{name}_low", f"{name}_high"]].to_numpy(float).T
+        more = np.ceil((growth_to_settle(values, lows, highs, bar) - 1) * table["test_images"] - 1e-3).clip(
+            lower=1
+        )
+        needs.append(more.where(table[f"{name}_verdict"] == UNDECIDED))
+    if_perfect = np.ceil(np.log(0.025) / np.log(min(max(bars.values()) / 100, 0.9999)))
+    needed = pd.concat(needs, axis=1).max(axis=1).mask(table["test_images"] == 0, if_perfect)
+    return needed.clip(upper=MOST_IMAGES_TO_SETTLE).astype("Int64")
 
 
 def judge_classes(
@@ -113,15 +158,24 @@ def judge_classes(
             unseen_miss=false_alarm_weight,
             unseen_hit=group_weights[index],
         )
-        rows.append(
-            (test_images[index], test_groups[index], *recall, *precision, verdict(recall, precision, trust))
+        verdicts = (
+            verdict_on(recall, as_percent(trust.recall)),
+            verdict_on(precision, as_percent(trust.precision)),
         )
-    return pd.DataFrame(rows, columns=JUDGEMENT_COLUMNS)
+        rows.append(
+            (test_images[index], test_groups[index], *recall, *precision, joint_verdict(*verdicts), *verdicts)
+        )
+    table = pd.DataFrame(rows, columns=JUDGEMENT_COLUMNS[:-1])
+    return table.assign(images_to_settle=_images_to_settle(table, trust))
 
 
 def classes_table(results: StudyResults) -> pd.DataFrame:
     """Make `classes.csv`, for the featured point's best seed on validation: the model that `export` would give."""
-    columns = [*CLASS_COLUMNS, "experiment", "trial"]
+    columns = [
+        *RELEASED_COLUMNS,
+        *(name for name in CLASS_COLUMNS if name not in RELEASED_COLUMNS),
+        *TRIAGE_COLUMNS,
+    ]
     if not results.featured:
         return pd.DataFrame(columns=columns)
     run = results.featured.best_run
@@ -131,24 +185,10 @@ def classes_table(results: StudyResults) -> pd.DataFrame:
     table = table.assign(
         label=run.classes, train_images=run.train_counts, experiment=run.cell.experiment, trial=run.trial.id
     )
-    return table.iloc[np.argsort(run.ranks)][columns]
-
-
-class Confusion(NamedTuple):
-    """How often one class was taken for another."""
-
-    label: str
-    taken_for: str
-    images: int
-    percent_of_class: float
-
-
-def most_confused_pairs(run: CellResult, most: int) -> list[Confusion]:
-    """List the commonest mistakes."""
-    is_wrong = run.predicted != run.targets
-    test_images = np.bincount(run.targets)
-    mistakes = Counter(zip(run.targets[is_wrong], run.predicted[is_wrong], strict=True))
-    return [
-        Confusion(run.classes[target], run.classes[predicted], count, 100 * count / test_images[target])
-        for (target, predicted), count in mistakes.most_common(most)
-    ]
+    if triage := results.triage(run):
+        table = table.assign(
+            accept_from=np.array(triage.fitted.thresholds.accept_from, float),
+            accept_basis=triage.fitted.bases,
+            accepted_share=triage.outcome.accepted_by_class,
+        )
+    return table.iloc[np.argsort(run.ranks)].reindex(columns=columns)

@@ -4,7 +4,8 @@ import json
 import logging
 from dataclasses import asdict
 
-from orchestrator.terminal import show
+from orchestrator.analysis.promise import Decided, PromiseCheck
+from orchestrator.terminal import show, show_table
 from orchestrator.workflows.evaluate import Errors, Evaluation
 from search_spaces.wording import counted
 
@@ -22,9 +23,46 @@ def show_evaluation(evaluation: Evaluation, as_json: bool) -> None:
         log.warning("Warning: %s", warning)
     if as_json:
         excluded = evaluation.excluded.to_dict("records")
-        show(json.dumps({**asdict(evaluation.errors), "seen": evaluation.seen, "excluded": excluded}))
-    else:
+        errors = (
+            asdict(evaluation.errors)
+            if evaluation.errors
+            else {"images": 0, "top1_error": None, "top5_error": None}
+        )
+        triage = {"triage": asdict(evaluation.triage)} if evaluation.triage else {}
+        show(json.dumps({**errors, "seen": evaluation.seen, "excluded": excluded, **triage}))
+        return
+    if evaluation.errors:
         show(_describe(evaluation.errors))
+    if evaluation.triage:
+        _show_promise(evaluation.triage)
+
+
+def _show_promise(check: PromiseCheck) -> None:
+    if check.weighted and check.as_given:
+        show(f"\nTriage of {counted(check.images, 'image')} that the model has not seen, in percent:")
+        rows = [_row("at the collection's frequencies", check.weighted), _row("as given", check.as_given)]
+        show_table(
+            ["classes", "accept", "review", "unknown", "precision", "interval", "among candidates"], rows
+        )
+        promise = f"The promise of {check.promised:g}% precision is {check.verdict}."
+        show(promise if check.verdict else "No image was accepted.")
+    elif not check.other_images:
+        show("The model has seen all these images, so they cannot check its triage.")
+    if check.other_images:
+        show(
+            f"Of {counted(check.other_images, 'image')} of other classes, {check.others_unknown:.1f}% were called "
+            f"unknown, and {check.others_accepted:.1f}% were accepted. The promise does not cover those."
+        )
+
+
+def _row(name: str, decided: Decided) -> list[object]:
+    interval = (
+        None
+        if decided.precision_low is None
+        else f"{decided.precision_low:.1f} to {decided.precision_high:.1f}"
+    )
+    shares = [decided.accepted, decided.review, decided.unknown]
+    return [name, *shares, decided.precision, interval, decided.candidates_hold_truth]
 
 
 def _describe(errors: Errors) -> str:

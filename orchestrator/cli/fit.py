@@ -18,5 +18,6 @@ def show_fit(fitted: FitOutcome, as_json: bool) -> None:
         show(sentence)
     show()
     show(f"Report:  {fitted.report}")
-    show(f"Predict: longtail predict {shlex.quote(fitted.model)} NEW_IMAGES")
+    triage = "" if fitted.accepted_share is None else " --triage"
+    show(f"Predict: longtail predict {shlex.quote(fitted.model)} NEW_IMAGES{triage}")
     show(f"Improve: {fitted.advice}")

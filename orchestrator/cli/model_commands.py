@@ -66,6 +66,9 @@ def evaluate(
     part: Annotated[
         str | None, Option(metavar="train|val|test|all", help="By default test, else val, else all.")
     ] = None,
+    triage: Annotated[
+        bool, Option("--triage", help="Also check that accepted predictions are as precise as promised.")
+    ] = False,
     overrides: CollectionOverrides = None,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -77,7 +80,7 @@ def evaluate(
     from orchestrator.cli.evaluate import show_evaluation
     from orchestrator.workflows.evaluate import evaluate_model
 
-    show_evaluation(evaluate_model(model, source, resize, crop, part), as_json)
+    show_evaluation(evaluate_model(model, source, resize, crop, part, triage), as_json)
 
 
 def export(
@@ -117,13 +120,23 @@ def predict(
         str | None, Option(metavar="FILE", help="MegaDetector's JSON: classify each animal's box.")
     ] = None,
     bursts: Annotated[bool, Option("--bursts", help="Give one answer for all of a burst.")] = False,
+    triage: Annotated[
+        bool, Option("--triage", help="Say accept, review or unknown for each, with a list of candidates.")
+    ] = False,
+    classes: Annotated[
+        str | None, Option(metavar="FILE", help="Triage among only these classes, such as a region's.")
+    ] = None,
+    frequencies: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Triage at these frequencies: a table of label and frequency."),
+    ] = None,
     overrides: CollectionOverrides = None,
     top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 3,
     force: ForceFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
     """Classify images, with probabilities."""
-    from orchestrator.workflows.predict import predict_options, write_predictions
+    from orchestrator.workflows.predict import TriageOptions, predict_options, write_predictions
 
     options = predict_options(overrides, detections)
     with resumable(output is not None):
@@ -135,5 +148,6 @@ def predict(
             options=options,
             output_format=output_format,
             by_burst=bursts,
+            triage_options=TriageOptions(triage, classes, frequencies),
             force=force,
         )

@@ -11,6 +11,7 @@ from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from storage.fs.lock import lock_holder
 from storage.fs.paths import DamagedFile
+from storage.tracking.cells_view import cells_link
 from storage.tracking.store import NO_TELEMETRY, Tracking
 from storage.workspace.layout import Workspace
 
@@ -39,7 +40,7 @@ def serve_ui(study: Study, port: int) -> None:
             raise BadInput(unrecorded)
     _, experiment_id = store.connect(study.name)
     show(f"MLflow for {study.name}, until Ctrl-C:")
-    show(f"http://127.0.0.1:{port}/#/experiments/{experiment_id}/runs?workflowType=machine_learning")
+    show(cells_link(f"http://127.0.0.1:{port}", experiment_id))
     _become_mlflow_server(store, port)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -44,13 +45,39 @@ class TextBlock:
 
 @dataclass(frozen=True)
 class MissingBlock:
-    """Something that cannot be made yet, and the cells that it needs."""
+    """Something that cannot be made yet, and the cells that it needs. The page lists them all at its end."""
 
     title: str
     needs: str
 
 
-Block = FigureBlock | TableBlock | TextBlock | MissingBlock
+class Thumbnail(NamedTuple):
+    """An image of the collection. It has no pixels if neither it nor its copy in the cache can be read."""
+
+    pixels: np.ndarray | None
+    note: str
+    file: str
+
+
+class GalleryRow(NamedTuple):
+    """Some images, beside a heading and a line on them."""
+
+    heading: str
+    text: str
+    images: list[Thumbnail]
+
+
+@dataclass(frozen=True)
+class GalleryBlock:
+    """Rows of images with their file names."""
+
+    name: str
+    title: str
+    caption: str
+    rows: list[GalleryRow]
+
+
+Block = FigureBlock | TableBlock | TextBlock | GalleryBlock | MissingBlock
 BlockMaker = Callable[[StudyResults], Iterator[Block]]
 
 

@@ -10,6 +10,7 @@ from orchestrator.planning.collection import SplitCollection
 from orchestrator.rendering import render
 from orchestrator.report.formatting import format_rows
 from orchestrator.report.model_summary import describe_divergence, describe_model
+from orchestrator.report.triage_summary import NO_TRIAGE, curve_table, describe_triage, triage_curve
 from storage.collection.samples import BOX_MARK
 from storage.fs.paths import StoragePath
 from storage.fs.tables import write_csv
@@ -30,6 +31,8 @@ def write_model_card(
         }
     )
     write_csv(folder / "classes.csv", classes)
+    triage = results.triage(run)
+    curve = curve_table(triage_curve(triage)) if triage else pd.DataFrame()
     card = render(
         "model_card.md.j2",
         name=results.study.name,
@@ -42,6 +45,9 @@ def write_model_card(
         split=_describe_split(results.collection),
         has_boxes=bool(results.collection.table["image"].str.contains(BOX_MARK, regex=False).any()),
         temperature=temperature,
+        triage=describe_triage(triage) if triage else [NO_TRIAGE],
+        curve_columns=list(curve.columns),
+        curve=format_rows(curve),
         warnings=list(filter(None, [describe_divergence(run), *results.plan.warnings])),
         classes=format_rows(classes),
     )

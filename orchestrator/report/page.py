@@ -2,17 +2,28 @@
 
 import base64
 import io
+import itertools
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import matplotlib
+import numpy as np
+from PIL import Image
 
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.rendering import render
-from orchestrator.report.blocks import Block, BlockMaker, FigureBlock, MissingBlock, TableBlock, TextBlock
+from orchestrator.report.blocks import (
+    Block,
+    BlockMaker,
+    FigureBlock,
+    GalleryBlock,
+    MissingBlock,
+    TableBlock,
+    TextBlock,
+)
 from orchestrator.report.formatting import format_rows, numeric_columns, to_latex
 from orchestrator.report.plots.style import RC_PARAMS
 from orchestrator.report.sections import (
@@ -30,13 +41,12 @@ from orchestrator.report.sections import (
     trust,
 )
 from orchestrator.report.tables import ReportTables
-from search_spaces.config.settings import Dataset
 from storage.fs.checksums import read_checksums, write_checksums
 from storage.fs.outputs import remove_stale_files
 from storage.fs.paths import StoragePath
 from storage.fs.tables import csv_text
 
-CSV_FILES = ("classes.csv", "collect.csv")
+CSV_FILES = ("classes.csv", "collect.csv", "mistakes.csv")
 DPI = 150
 PAGE_PIXELS_PER_INCH = 100
 FIGURES: list[BlockMaker] = [
@@ -59,16 +69,23 @@ TABLES: list[BlockMaker] = [
 
 
 def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Iterator[Block]]]:
-    questions = [] if _is_about_one_model(results) else [answers.four_answers(results)]
+    questions = [] if _has_one_dataset(results) else [answers.four_answers(results)]
+    trust_parts = [
+        trust.triage_blocks(results),
+        ranks.rank_table(results),
+        trust.class_blocks(results, tables),
+    ]
     return {
-        "The model": [model.model_to_use(results)],
-        "Four questions": [*questions, curves.undertraining_warning(results)],
+        "The model": [model.the_answer(results, tables), curves.undertraining_warning(results)],
+        # With nothing to compare, the model's own section comes next.
+        **({"What to trust": trust_parts} if _has_one_dataset(results) else {}),
+        "Four questions": questions,
         "Figures": [make(results) for make in FIGURES],
         "Tables": [make(results) for make in TABLES],
         "Experiments": [experiments.experiment_tables(results), experiments.every_cell(tables.results)],
         "Large batches": [large_batches.top1_table(results), large_batches.batch_figures(results)],
         "Repair": [remedies.remedy_comparisons(results)],
-        "What to trust": [ranks.rank_table(results), trust.trust_blocks(results, tables.classes)],
+        **({} if _has_one_dataset(results) else {"What to trust": trust_parts}),
         "What to collect": [collect.forecast_blocks(results, tables.forecast, tables.collect)],
         "Curves": [
             curves.training_curves(results),
@@ -83,28 +100,25 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
     }
 
 
-def _is_about_one_model(results: StudyResults) -> bool:
-    """Say whether a study only cross-validates on the whole collection, as those of `fit` do."""
-    datasets = {point.settings.dataset for point in results.study.points}
-    return bool(results.collection.split.folds) and datasets == {Dataset()}
+def _has_one_dataset(results: StudyResults) -> bool:
+    return len({point.settings.dataset for point in results.study.points}) == 1
 
 
 def write_page(results: StudyResults, tables: ReportTables) -> None:
     """Write the page and its files, and remove the figures and tables that it no longer has."""
     plan = results.plan
     files = _ReportFiles(plan.workspace.report)
-    sections = {}
+    sections: dict[str, list[dict[str, Any]]] = {}
+    titles_by_need: dict[str, list[str]] = defaultdict(list)
     with matplotlib.rc_context(matplotlib.rcParamsDefault | RC_PARAMS), warnings.catch_warnings():
         # A label in a script that the font lacks still shows on the page.
         warnings.filterwarnings("ignore", "Glyph")
         for title, parts in _sections(results, tables).items():
-            blocks = (block for part in parts for block in part)
-            if _is_about_one_model(
-                results
-            ):  # its reader has no use for a list of the paper's missing figures
-                blocks = (block for block in blocks if not isinstance(block, MissingBlock))
-            if shown := [files.save(block) for block in blocks]:
-                sections[title] = shown
+            for block in itertools.chain(*parts):
+                if isinstance(block, MissingBlock):
+                    titles_by_need[block.needs].append(block.title)
+                else:
+                    sections.setdefault(title, []).append(files.save(block))
 
     page = render(
         "report.html.j2",
@@ -113,8 +127,15 @@ def write_page(results: StudyResults, tables: ReportTables) -> None:
         cautions=[plan.change_notice, *plan.warnings] if plan.change_notice else plan.warnings,
         statuses=Counter(results.state.status(cell).name for cell in results.state.cells()),
         sections=sections,
+        titles_by_need=titles_by_need,
     )
     files.finish(page)
+
+
+def _as_jpeg(pixels: np.ndarray) -> str:
+    encoded = io.BytesIO()
+    Image.fromarray(pixels).save(encoded, "JPEG", quality=80)
+    return base64.b64encode(encoded.getvalue()).decode()
 
 
 class _ReportFiles:
@@ -124,10 +145,15 @@ class _ReportFiles:
         self._folder = folder
         self._written: set[str] = set()
 
-    def save(self, block: Block) -> dict[str, Any]:
+    def save(self, block: TextBlock | FigureBlock | TableBlock | GalleryBlock) -> dict[str, Any]:
         """Write a block's files, and return the values that the page's template shows of it."""
-        if isinstance(block, TextBlock | MissingBlock):
+        if isinstance(block, TextBlock):
             return {"kind": type(block).__name__, **vars(block)}
+        if isinstance(block, GalleryBlock):
+            shown: dict[str, Any] = {"rows": block.rows, "as_jpeg": _as_jpeg}
+        else:
+            shown = self._save_figure(block) if isinstance(block, FigureBlock) else self._save_table(block)
+        return {"kind": type(block).__name__, **vars(block)}
         shown = self._save_figure(block) if isinstance(block, FigureBlock) else self._save_table(block)
         return {
             "kind": type(block).__name__,

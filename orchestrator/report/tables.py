@@ -5,6 +5,7 @@ from functools import cached_property
 import pandas as pd
 
 from orchestrator.analysis.forecast import Forecast, collect_table, fit_forecast
+from orchestrator.analysis.mistakes import mistakes_table
 from orchestrator.analysis.result_tables import results_table, searches_table
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.analysis.trust import classes_table
@@ -27,6 +28,10 @@ class ReportTables:
     @cached_property
     def classes(self) -> pd.DataFrame:
         return classes_table(self._study_results)
+
+    @cached_property
+    def mistakes(self) -> pd.DataFrame:
+        return mistakes_table(self._study_results)
 
     @cached_property
     def forecast(self) -> Forecast | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from orchestrator.analysis.mistakes import MISTAKE_COLUMNS
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.report.tables import ReportTables
 from search_spaces.hashing import fingerprint
@@ -33,6 +34,7 @@ def write_report(results: StudyResults, force: bool = False) -> pd.DataFrame:
         log.debug("Writing the report of %d cells", len(results.cells))
         write_csv(workspace.report / "classes.csv", tables.classes)
         write_csv(workspace.report / "collect.csv", tables.collect)
+        write_csv(workspace.report / "mistakes.csv", tables.mistakes[MISTAKE_COLUMNS])
         write_page(results, tables)
         stamp_file.write(stamp)
     return tables.results

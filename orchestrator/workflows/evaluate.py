@@ -1,22 +1,26 @@
 """Top-1 and top-5 error of a model on a collection."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
+from orchestrator.analysis.promise import NOT_A_CLASS, PromiseCheck, check_promise
 from orchestrator.terminal import progress_bar
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
+from search_spaces.wording import name_some
 from storage.collection.annotations import read_annotations
 from storage.collection.loading import check_unusable_share
 from storage.fs.paths import StoragePath
 from trainables.backbones.backbone import LoadedModel
 from trainables.backbones.imagenet import SYNSET, match_labels
 from trainables.backbones.libraries import open_backbone
-from trainables.inference.model_folder import find_model_folder, open_model, seen_digests
+from trainables.inference.model_folder import find_model_folder, open_model, read_thresholds, seen_digests
 from trainables.inference.streaming import score_files
+from trainables.inference.triage import Triage
 
 log = logging.getLogger("longtail.evaluate")
 
@@ -40,16 +44,22 @@ class Errors:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """`seen` counts the images that trained or chose the model, and `unseen_errors` leaves those out."""
+    """`seen` counts the images that trained or chose the model. `unseen_errors` and `triage` leave those out."""
 
-    errors: Errors
+    errors: Errors | None  # None if, under triage, no image is of a class that the model has
+    triage: PromiseCheck | None
     seen: int
     unseen_errors: Errors | None
     excluded: pd.DataFrame
 
 
 def evaluate_model(
-    name: str, source: Source, resize: int | None, crop: int | None, part: str | None
+    name: str,
+    source: Source,
+    resize: int | None,
+    crop: int | None,
+    part: str | None,
+    with_triage: bool = False,
 ) -> Evaluation:
     """Score each image once, against all of the model's classes. Identical files stay, as benchmarks count them."""
     annotations = read_annotations(source)
@@ -58,14 +68,18 @@ def evaluate_model(
     ].drop(columns="reason")
     table = _choose_part(labelled, part).drop_duplicates(["image", "label"])
     model = _with_preprocessing(open_model(name), resize, crop)
-    table = _score(model, table.assign(target=_match_targets(table, model.classes)), annotations.root)
+    triage = Triage(read_thresholds(name, len(model.classes))) if with_triage else None
+    targets = _targets_or_other(table, model.classes) if triage else _match_targets(table, model.classes)
+    table = _score(model, table.assign(target=targets), annotations.root, triage)
     scored = table[table["reason"] == ""]
     check_unusable_share(table, annotations.root, source.max_excluded if len(scored) else 0)
     folder = find_model_folder(name)
     is_seen = scored["digest"].isin(seen_digests(folder) if folder else ())
-    unseen_ranks = scored["rank"][~is_seen]
+    is_of_a_class = scored["target"] != NOT_A_CLASS
+    unseen_ranks = scored["rank"][is_of_a_class & ~is_seen]
     return Evaluation(
-        errors=Errors.of(scored["rank"]),
+        errors=Errors.of(scored["rank"][is_of_a_class]) if is_of_a_class.any() else None,
+        triage=check_promise(scored[~is_seen], triage.thresholds) if triage else None,
         seen=int(is_seen.sum()),
         unseen_errors=Errors.of(unseen_ranks) if len(unseen_ranks) else None,
         excluded=table.loc[table["reason"] != "", ["image", "reason"]],
@@ -80,18 +94,38 @@ def _match_targets(table: pd.DataFrame, classes: list[str]) -> pd.Series:
     return labels.map(match_labels(labels.unique(), classes))
 
 
-def _score(model: LoadedModel, table: pd.DataFrame, root: StoragePath) -> pd.DataFrame:
-    """Add each image's `digest` and the `rank` of its true class, or its `reason` to have none."""
+def _targets_or_other(table: pd.DataFrame, classes: list[str]) -> pd.Series:
+    """Under triage, images of other classes are no mistake of the user's: they test `unknown`."""
+    targets: dict[str, int] = {}
+    for label in table["label"].unique():
+        with suppress(BadInput):
+            targets |= match_labels([label], classes)
+    if others := sorted(set(table["label"]) - set(targets)):
+        log.warning("Note: the model has no class %s. Their images are counted apart.", name_some(others))
+    return table["label"].map(targets).fillna(NOT_A_CLASS).astype(int)
+
+
+def _score(model: LoadedModel, table: pd.DataFrame, root: StoragePath, triage: Triage | None) -> pd.DataFrame:
+    """Add each image's `digest`, the `rank` of its true class and what triage says, or its `reason` to have none."""
     rows = []
     files = (root / image for image in table["image"])
     with progress_bar("Scoring images") as progress:
         for target, scored in zip(table["target"], score_files(model, files), strict=True):
-            rank = -1
-            if scored.scores is not None:
-                rank = np.argsort(-scored.scores, kind="stable").tolist().index(target)
-            rows.append((rank, scored.digest, scored.problem))
+            row = {
+                "rank": -1,
+                "digest": scored.digest,
+                "reason": scored.problem,
+                "decision": "",
+                "is_candidate": False,
+            }
+            if scored.scores is not None and target != NOT_A_CLASS:
+                row["rank"] = np.argsort(-scored.scores, kind="stable").tolist().index(target)
+            if scored.scores is not None and triage:
+                (triaged,) = triage.apply(scored.scores[None])
+                row |= {"decision": triaged.decision, "is_candidate": target in triaged.candidates}
+            rows.append(row)
             progress(len(rows), len(table))
-    return table.join(pd.DataFrame(rows, index=table.index, columns=["rank", "digest", "reason"]))
+    return table.join(pd.DataFrame(rows, index=table.index))
 
 
 def _choose_part(table: pd.DataFrame, part: str | None) -> pd.DataFrame:

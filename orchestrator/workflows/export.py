@@ -23,6 +23,7 @@ from storage.tracking.registry import register_model
 from storage.tracking.store import Tracking
 from storage.workspace.layout import OWN_FOLDERS, Workspace
 from trainables.backbones.libraries import open_backbone
+from trainables.inference.model_folder import write_thresholds
 from trainables.inference.onnx_file import ONNX_FILES, check_onnx_is_installed, write_onnx
 from trainables.posthoc.calibration import write_calibrated_model
 from trainables.posthoc.remedies import fit_remedies
@@ -92,6 +93,8 @@ def write_export(
     earlier_files = [*_loader_files(folder), *ONNX_FILES] if _loader_files(folder) else []
     with replacing_files_in(folder, earlier_files, force) as staging:
         temperature = write_calibrated_model(run.folder, run.remedy, staging, *run.held_out_scores())
+        if triage := results.triage(run):
+            write_thresholds(staging, triage.fitted.thresholds, temperature)
         write_model_card(staging, results, run, temperature)
         write_mlflow_files(staging, open_backbone(run.trial.spec.model), run.result.versions)
         if onnx:

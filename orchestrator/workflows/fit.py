@@ -18,6 +18,7 @@ from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
 from orchestrator.report.model_summary import describe_model
+from orchestrator.report.triage_summary import describe_acceptance
 from orchestrator.workflows.export import Export, check_export_folder, choose_cell, write_export
 from orchestrator.workflows.fit_study import FitStudy, design_fit
 from orchestrator.workflows.report import conclude, open_recorder
@@ -48,6 +49,7 @@ class FitOutcome:
     common_class_accuracy: float | None
     rare_class_accuracy: float | None
     unmeasured_classes: tuple[str, ...]
+    accepted_share: float | None
     model: str
     study: str
     report: str
@@ -180,6 +182,8 @@ def _describe_contest(results: StudyResults) -> str:
 def _describe(export: Export, output: str, design: FitStudy, report: str, note: str | None) -> FitOutcome:
     run = export.run
     summary = summarise_model(run, export.results.groups)
+    triage = export.results.triage(run)
+    notes = [describe_acceptance(triage.outcome) if triage else None, note]
     accuracy = summary.class_accuracy
     low, high = accuracy.interval if accuracy else (math.nan, math.nan)
     opening = (
@@ -196,10 +200,11 @@ def _describe(export: Export, output: str, design: FitStudy, report: str, note: 
         common_class_accuracy=summary.common.class_accuracy.value if summary.common else None,
         rare_class_accuracy=summary.rare.class_accuracy.value if summary.rare else None,
         unmeasured_classes=summary.unmeasured,
+        accepted_share=triage.outcome.accepted if triage else None,
         model=output,
         study=str(design.file),
         report=report,
-        summary=(opening, *describe_model(summary), *([note] if note else [])),
+        summary=(opening, *describe_model(summary), *filter(None, notes)),
         advice=_advise(summary),
     )
 

@@ -1,6 +1,7 @@
 """The files that make an exported folder an MLflow model too."""
 
 import inspect
+import json
 import platform
 from collections.abc import Mapping
 
@@ -8,11 +9,19 @@ import yaml
 
 import storage.images
 import trainables.backbones.network
+import trainables.inference.triage
 from orchestrator.rendering import render
 from search_spaces.hashing import fingerprint
 from storage.fs.paths import StoragePath
 from trainables.backbones.backbone import Backbone
 from trainables.backbones.model_config import is_layered, read_model_config
+
+# MLflow passes on only the `params` that a model declares.
+PARAMS = [
+    {"name": "triage", "type": "boolean", "default": False, "shape": None},
+    {"name": "classes", "type": "string", "default": [], "shape": [-1]},
+    {"name": "frequencies", "type": "double", "default": [], "shape": [-1]},
+]
 
 
 def write_mlflow_files(folder: StoragePath, backbone: Backbone, versions: Mapping[str, str]) -> None:
@@ -22,6 +31,7 @@ def write_mlflow_files(folder: StoragePath, backbone: Backbone, versions: Mappin
         "mlflow_loader.py.j2",
         decoding=inspect.getsource(storage.images),
         layers=inspect.getsource(trainables.backbones.network) if has_layers else None,
+        triage=inspect.getsource(trainables.inference.triage),
         encoder_loader=backbone.encoder_loader_source,
     )
     (folder / "classifier.py").write(loader)
@@ -45,4 +55,7 @@ def write_mlflow_files(folder: StoragePath, backbone: Backbone, versions: Mappin
         "python_version": python,
         "env": {"virtualenv": "python_env.yaml"},
     }
-    (folder / "MLmodel").write(yaml.safe_dump({"flavors": {"python_function": flavor}}))
+    signature = {"inputs": None, "outputs": None, "params": json.dumps(PARAMS)}
+    (folder / "MLmodel").write(
+        yaml.safe_dump({"flavors": {"python_function": flavor}, "signature": signature})
+    )

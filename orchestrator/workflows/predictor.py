@@ -2,12 +2,13 @@
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 from orchestrator.workflows.pile import Pile
 from orchestrator.workflows.predict_progress import ClassifiedChunk, SavedChunks
@@ -17,6 +18,7 @@ from storage.fs.paths import StoragePath
 from storage.progress import ProgressCallback, ignore_progress
 from trainables.backbones.backbone import LoadedModel
 from trainables.inference.streaming import score_files
+from trainables.inference.triage import CANDIDATE_SEPARATOR, Triage
 
 log = logging.getLogger("longtail.predict")
 
@@ -27,15 +29,19 @@ BOX_COLUMNS = ["x", "y", "width", "height"]
 class Predictor:
     """Classifies a pile's samples. Unreadable files are logged, and skipped."""
 
-    def __init__(self, model: LoadedModel, pile: Pile, top: int, by_burst: bool = False) -> None:
+    def __init__(
+        self, model: LoadedModel, pile: Pile, top: int, by_burst: bool = False, triage: Triage | None = None
+    ) -> None:
+        self._triage = triage
         self._model = model
-        self._top = min(top, len(model.classes))
+        self._top = min(top, np.count_nonzero(triage.frequencies) if triage else len(model.classes))
         self._by_burst = by_burst
         self._samples = pile.samples.sort_values("burst", kind="stable") if by_burst else pile.samples
         self._has_boxes = pile.detections is not None or bool((pile.samples["box"] != "").any())
         self.unreadable: dict[str, str] = {}
         self.classified = 0
         self.resumed = 0
+        self.decisions: Counter[str] = Counter()
 
     def predictions(
         self, progress: ProgressCallback = ignore_progress, saved: SavedChunks | None = None
@@ -48,6 +54,9 @@ class Predictor:
                 log.warning("Unreadable: %s: %s", image, problem)
             self.unreadable |= chunk.unreadable
             self.classified += len(chunk.predictions)
+            self.decisions.update(
+                prediction.decision for prediction in chunk.predictions if prediction.decision
+            )
             done += len(samples)
             if len(self._samples) > CHUNK_SAMPLES:
                 progress(done, len(self._samples))
@@ -82,27 +91,44 @@ class Predictor:
             if scored.scores is None:
                 unreadable[sample.image] = scored.problem
             else:
-                readable.append((sample, softmax(scored.scores.astype(float))))
+                readable.append((sample, scored.scores.astype(float)))
         predictions = []
         for _, pairs in itertools.groupby(
             readable, lambda pair: pair[0].burst if self._by_burst else object()
         ):
-            together, probabilities = zip(*pairs, strict=True)
-            predictions += [self._predict(sample, np.mean(probabilities, axis=0)) for sample in together]
+            together, scores = zip(*pairs, strict=True)
+            answer = self._answer(_pooled_scores(np.array(scores)))
+            predictions += [
+                replace(answer, image=sample.image, box=sample.box, burst=sample.burst) for sample in together
+            ]
         return ClassifiedChunk(predictions=tuple(predictions), unreadable=unreadable)
 
-    def _predict(self, sample: Any, probabilities: np.ndarray) -> Prediction:
-        best = np.argsort(-probabilities, kind="stable")[: self._top]
-        return Prediction(
-            image=sample.image,
-            box=sample.box,
-            burst=sample.burst,
-            labels=tuple(self._model.classes[index] for index in best),
+    def _answer(self, scores: np.ndarray) -> Prediction:
+        """Make a prediction that does not name its sample yet."""
+        classes = self._model.classes
+        triaged = self._triage.apply(scores[None])[0] if self._triage else None
+        probabilities = triaged.probabilities if triaged else softmax(scores)
+        best = (triaged.order if triaged else np.argsort(-probabilities, kind="stable"))[: self._top]
+        prediction = Prediction(
+            image="",
+            box="",
+            burst="",
+            labels=tuple(classes[index] for index in best),
             probabilities=tuple(round(float(probabilities[index]), 6) for index in best),
+        )
+        if triaged is None:
+            return prediction
+        candidates = tuple(classes[index] for index in triaged.candidates)
+        return replace(
+            prediction,
+            decision=triaged.decision,
+            candidates=candidates,
+            rank=triaged.rank,
+            taxon=triaged.taxon,
         )
 
     def table(self, predictions: Sequence[Prediction]) -> pd.DataFrame:
-        """Make rows of `image,predicted,probability`, the runners-up, and any box and burst."""
+        """Make rows of `image,predicted,probability`, the runners-up, and any box, burst and triage."""
         columns = ["image", "predicted", "probability"]
         for place in range(2, self._top + 1):
             columns += [f"predicted_{place}", f"probability_{place}"]
@@ -119,4 +145,20 @@ class Predictor:
             table = table.join(pd.DataFrame(boxes, columns=BOX_COLUMNS))
         if self._by_burst:
             table["burst"] = [prediction.burst for prediction in predictions]
+        if self._triage:
+            table["decision"] = [prediction.decision for prediction in predictions]
+            table["candidates"] = [
+                CANDIDATE_SEPARATOR.join(prediction.candidates) for prediction in predictions
+            ]
+        if self._triage and self._triage.thresholds.ranks:
+            table["rank"] = [prediction.rank for prediction in predictions]
+            table["taxon"] = [prediction.taxon for prediction in predictions]
         return table
+
+
+def _pooled_scores(scores: np.ndarray) -> np.ndarray:
+    """Return scores whose softmax is the mean of these rows', at their mean level."""
+    if len(scores) == 1:
+        return scores[0]
+    levels = logsumexp(scores, axis=1, keepdims=True)
+    return logsumexp(scores - levels, axis=0) - np.log(len(scores)) + levels.mean()

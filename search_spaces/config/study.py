@@ -99,10 +99,13 @@ class Search(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Trust(Section):
-    """What a class must reach to be called reliable."""
+    """What a class must reach to be called reliable, and a prediction to be accepted."""
 
     recall: float = setting(80.0, "Least recall, in percent. A value up to 1 is a share.", gt=0, le=100)
     precision: float = setting(80.0, "Least precision, likewise.", gt=0, le=100)
+    accept: float = setting(
+        95.0, "The precision that accepted predictions must reach, likewise.", gt=0, le=100
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +138,9 @@ class StudySettings(Section):
         "but `accuracy` in a workspace that release 0.1 began.",
     )
     run_first: tuple[str, ...] = setting((), "Experiments to finish before any work on the others begins.")
-    trust: Trust = setting(Trust, "What a class must reach to be called reliable.")
+    trust: Trust = setting(
+        Trust, "What a class must reach to be called reliable, and a prediction to be accepted."
+    )
     collect: Collect = setting(Collect, "The questions that the forecast answers.")
 
 

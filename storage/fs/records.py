@@ -1,5 +1,6 @@
 """Dataclasses as JSON files: the one reader and the one writer of every record."""
 
+import types
 import typing
 from dataclasses import asdict, is_dataclass
 from typing import Any, TypeVar
@@ -37,6 +38,8 @@ def _fits(value: Any, hint: Any) -> bool:
         )
     if origin is tuple:
         return isinstance(value, tuple) and all(_fits(item, typing.get_args(hint)[0]) for item in value)
+    if origin is types.UnionType:
+        return any(_fits(value, member) for member in typing.get_args(hint))
     if origin is typing.Literal:
         return value in typing.get_args(hint)
     return hint is Any or isinstance(value, int | float if hint is float else origin or hint)

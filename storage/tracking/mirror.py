@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
@@ -9,15 +10,14 @@ from urllib.request import url2pathname
 from search_spaces.config.keys import without_sections
 from search_spaces.hashing import digest, fingerprint
 from search_spaces.trials import TrialSpec
-from storage.fs.paths import StoragePath
-from storage.tracking.runs import MetricPoint, MirroredRun, MirroredRuns
+from storage.fs.paths import DamagedFile, StoragePath
+from storage.tracking.cells_view import VIEW_TAG, cell_name, cells_view, varied_settings
+from storage.tracking.runs import LoggedDataset, MetricPoint, MirroredRun, MirroredRuns
 from storage.tracking.store import Tracking
 from storage.workspace.layout import Workspace
-from storage.workspace.records import HistoryRow, TrialResult
+from storage.workspace.records import HistoryRow, RunRecord, TrialResult
 from storage.workspace.result_rows import read_result_rows
 from storage.workspace.trial_folder import TrialFolder
-
-SIZES_IN_RUN_NAMES = ("classes", "images", "head_images", "tail_images", "top_images")
 
 
 class Mirror:
@@ -29,6 +29,8 @@ class Mirror:
         # Two machines can have one path, and two copies of a workspace one id.
         owner = fingerprint([record.id if record else "", workspace.path.url])
         self._runs = MirroredRuns(*tracking.connect(study_name), None if tracking.folder else owner)
+        self._cells = (workspace.latest_run() or RunRecord()).cells
+        self._datasets: dict[str, LoggedDataset] = {}
         self._is_in_workspace = tracking.folder == Path(workspace.path.url)
 
     def copy_trial(self, folder: TrialFolder, is_running: bool) -> None:
@@ -43,7 +45,9 @@ class Mirror:
             return
         spec = folder.spec()
         tags = {"trial": spec.id, "collection": spec.collection}
-        run = self._runs.open("trial", spec.id, contents, _trial_run_name(spec), tags)
+        run = self._runs.open("trial", spec.id, contents, self._name_of_trial(spec), tags)
+        if not run.steps_logged:
+            run.log_dataset(self._dataset_of(folder))
         self._copy_history(run, spec, history)
         if result:
             self._copy_result(run, folder, result)
@@ -55,6 +59,23 @@ class Mirror:
             run.set_status("RUNNING")
         else:
             run.set_status("FAILED" if failure else "KILLED")
+
+    def _name_of_trial(self, spec: TrialSpec) -> str:
+        """Name a trial after its first cell, with what differs on the grid first. A candidate has no cell."""
+        for cell in self._cells:
+            if spec.id in (cell.trial, *cell.folds):
+                fold = [f"fold={cell.folds.index(spec.id) + 1}"] if spec.id in cell.folds else []
+                return " ".join([cell.at, *fold, f"seed={spec.seed}", cell.experiment, spec.id[:8]]).strip()
+        return f"{spec.id[:8]} {spec.method} {spec.dataset.shape} seed={spec.seed}"
+
+    def _dataset_of(self, folder: TrialFolder) -> LoggedDataset:
+        if folder.id not in self._datasets:
+            images = folder.images()
+            training = images[images["split"] == "train"]
+            name = f"{training['label'].nunique():,} classes, {len(training):,} images"
+            contents = digest("\n".join(training["digest"] + training["label"].astype(str)).encode())[:8]
+            self._datasets[folder.id] = LoggedDataset(name, contents, folder.spec().images_root)
+        return self._datasets[folder.id]
 
     def _copy_history(self, run: MirroredRun, spec: TrialSpec, history: list[HistoryRow]) -> None:
         if 0 < len(history) <= run.steps_logged:
@@ -100,17 +121,25 @@ class Mirror:
     def copy_cells(self, collection_id: str) -> None:
         """Give each row of `results.csv` a light run, nested under one for its experiment."""
         tags = {"collection": collection_id}
-        for row in read_result_rows(self._workspace.results_csv):
+        rows = read_result_rows(self._workspace.results_csv)
+        self._runs.tag_experiment(VIEW_TAG, cells_view(rows))
+        varied_in = {
+            experiment: varied_settings([row for row in rows if row.experiment == experiment])
+            for experiment in {row.experiment for row in rows}
+        }
+        for row in rows:
             key = fingerprint(without_sections(row.description, ["trial", "outcome"]))
             contents = fingerprint(row.texts)
             if self._runs.is_current("cell", key, contents):
                 continue
             parent = self._runs.open("experiment", row.experiment, None, row.experiment, tags)
             parent.set_status("FINISHED")
-            name = "{experiment} {method} {classes} classes {train_images} images".format_map(row.texts)
+            name = cell_name(row, varied_in[row.experiment])
             run = self._runs.open("cell", key, contents, name, tags | {"mlflow.parentRunId": parent.id})
             metrics = [MetricPoint(column, value) for column, value in row.measurements.items()]
             run.log(params=row.description, metrics=metrics)
+            with suppress(DamagedFile):
+                run.log_dataset(self._dataset_of(self._workspace.trial(row.texts["trial"])))
             run.set_status("FINISHED", contents)
 
     def copy_report(self, collection_id: str) -> None:
@@ -123,9 +152,3 @@ class Mirror:
             run = self._runs.open("report", "report", contents, "report", {"collection": collection_id})
             run.log_folder(self._workspace.report, None)
             run.set_status("FINISHED", contents)
-
-
-def _trial_run_name(spec: TrialSpec) -> str:
-    sizes = {key: getattr(spec.dataset, key) for key in SIZES_IN_RUN_NAMES}
-    named_sizes = [f"{key}={size}" for key, size in sizes.items() if size]
-    return " ".join([spec.method, spec.dataset.shape, *named_sizes, f"seed={spec.seed}", spec.id[:8]])

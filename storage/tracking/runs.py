@@ -1,5 +1,6 @@
 """Longtail's runs in an MLflow experiment, found by their tags so that none is ever made twice."""
 
+import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,14 @@ class MetricPoint(NamedTuple):
     name: str
     value: float
     step: int = 0
+
+
+class LoggedDataset(NamedTuple):
+    """What a run trained on, for MLflow's Dataset column."""
+
+    name: str
+    digest: str
+    source: str
 
 
 def log_folder(client: Any, run_id: str, folder: StoragePath, name: str | None) -> None:
@@ -72,6 +81,15 @@ class MirroredRun:
             tags=[RunTag(key, value[:LONGEST_TAG]) for key, value in (tags or {}).items()],
         )
 
+    def log_dataset(self, dataset: LoggedDataset) -> None:
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
+        source = json.dumps({"uri": dataset.source})
+        entity = Dataset(dataset.name[:LONGEST_NAME], dataset.digest, "local", source)
+        self._client.log_inputs(
+            self.id, [DatasetInput(entity, [InputTag("mlflow.data.context", "training")])]
+        )
+
     def log_folder(self, folder: StoragePath, name: str | None) -> None:
         log_folder(self._client, self.id, folder, name)
 
@@ -118,6 +136,9 @@ class MirroredRuns:
             page = self._client.search_runs([self._experiment_id], max_results=1000, page_token=page.token)
             runs += page
         return runs
+
+    def tag_experiment(self, key: str, value: str) -> None:
+        self._client.set_experiment_tag(self._experiment_id, key, value)
 
     def is_current(self, kind: str, key: str, contents: str) -> bool:
         """Say whether a run has these contents: ours, or one from before the workspace was moved or upgraded."""

@@ -12,6 +12,9 @@ from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from storage.fs.paths import StoragePath, redact, user_cache
 
+# Without this, MLflow's UI takes an experiment to be about language models.
+KIND_TAG = "mlflow.experimentKind"
+MODEL_TRAINING = "custom_model_development"
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow's own retries stall each call to a dead server for minutes. The mirror simply tries again later.
 FAIL_FAST = {
@@ -62,10 +65,11 @@ class Tracking:
         client = import_mlflow().MlflowClient(self.uri, self.uri)
         experiment = client.get_experiment_by_name(study_name)
         if experiment is None:
-            tags = {"mlflow.experimentKind": "custom_model_development"}
-            return client, client.create_experiment(study_name, artifacts, tags)
+            return client, client.create_experiment(study_name, artifacts, {KIND_TAG: MODEL_TRAINING})
         if experiment.lifecycle_stage == "deleted":
             client.restore_experiment(experiment.experiment_id)
+        if KIND_TAG not in experiment.tags:
+            client.set_experiment_tag(experiment.experiment_id, KIND_TAG, MODEL_TRAINING)
         if self.folder and artifacts and experiment.artifact_location != artifacts:
             _follow_move(self.folder / "mlflow.db", experiment.artifact_location, artifacts)
         return client, experiment.experiment_id

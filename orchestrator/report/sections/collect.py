@@ -15,7 +15,7 @@ from orchestrator.analysis.forecast import (
     compare_collecting_options,
 )
 from orchestrator.analysis.study_results import StudyResults
-from orchestrator.report.blocks import Block, FigureBlock, TableBlock, TextBlock
+from orchestrator.report.blocks import Block, FigureBlock, MissingBlock, TableBlock, TextBlock
 from orchestrator.report.formatting import format_estimate, recipe_name
 from orchestrator.report.plots.scaling import plot_forecast
 from search_spaces.config.study import as_percent
@@ -29,7 +29,7 @@ def forecast_blocks(
     """Give the forecast with its checks, or say why it is withheld."""
     if not forecast:
         needs = f"uniform cells with the same classes and at least {FEWEST_SIZES} values of dataset.images"
-        yield TextBlock(WITHHELD_TITLE, [f"There are too few cells: it needs {needs}."])
+        yield MissingBlock("The forecast", needs)
         return
     checks = _describe_checks(forecast)
     if forecast.withheld_because:

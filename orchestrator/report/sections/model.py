@@ -1,17 +1,85 @@
-"""The model to use, in a study with folds."""
+"""The answer that the report opens with: how good the model is, what to trust, and what to do next."""
 
+from collections import Counter
 from collections.abc import Iterator
 
+import pandas as pd
+
+from orchestrator.analysis.cell_results import CellResult
+from orchestrator.analysis.mistakes import confused_pairs
 from orchestrator.analysis.model_summary import summarise_model
 from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.trust import RELIABLE, UNDECIDED, UNRELIABLE
 from orchestrator.report.blocks import Block, TextBlock
-from orchestrator.report.model_summary import describe_model
+from orchestrator.report.model_summary import describe_divergence, describe_model
+from orchestrator.report.tables import ReportTables
+from orchestrator.report.triage_summary import NO_TRIAGE, describe_acceptance
+from search_spaces.config.study import Trust, as_percent
+from search_spaces.wording import counted, name_some
+
+MOST_NAMED = 5
 
 
-def model_to_use(results: StudyResults) -> Iterator[Block]:
+def the_answer(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
     """Sum up the featured model. Where nothing could be measured, say so of the first."""
-    runs = [results.featured.best_run] if results.featured else results.cells
-    if results.collection.split.folds and runs:
-        run = runs[0]
-        title = f"{run.trial.method.description} {run.trial.spec.model.name} (experiment {run.cell})"
-        yield TextBlock(title, describe_model(summarise_model(run, results.groups)))
+    run = results.featured.best_run if results.featured else next(iter(results.cells), None)
+    if run is None:
+        return
+    sentences = describe_model(summarise_model(run, results.groups))
+    yield TextBlock(
+        "How good it is",
+        [_describe_choice(results, run), *sentences, *filter(None, [describe_divergence(run)])],
+    )
+    if results.featured:
+        triage = results.triage(run)
+        acceptance = describe_acceptance(triage.outcome) if triage else NO_TRIAGE
+        yield TextBlock(
+            "What to trust", [acceptance, *_describe_verdicts(tables.classes, results.study.trust)]
+        )
+        yield TextBlock("What to do next", list(_next_steps(results, run, tables)))
+
+
+def _describe_choice(results: StudyResults, run: CellResult) -> str:
+    text = (
+        f"{run.trial.method.description} {run.trial.spec.model.name}, trained on "
+        f"{counted(run.subset.train_images, 'image')} of {counted(run.subset.classes, 'class')} "
+        f"(cell “{run.cell}”, trial {run.trial.id})."
+    )
+    if len(results.cells) > 1:
+        text += " Of the cells with the most classes and images, it did best on held-out images."
+    return text
+
+
+def _describe_verdicts(classes: pd.DataFrame, trust: Trust) -> Iterator[str]:
+    meanings = {
+        "recall": f"Recall, or finding at least {as_percent(trust.recall):g}% of a class's images",
+        "precision": f"Precision, or being right {as_percent(trust.precision):g}% of the times that a class is named",
+    }
+    for name, meaning in meanings.items():
+        counts = Counter(classes[f"{name}_verdict"])
+        yield (
+            f"{meaning}: reliable for {counted(counts[RELIABLE], 'class')}, unreliable for {counts[UNRELIABLE]:,}, "
+            f"and too little evidence for {counts[UNDECIDED]:,}."
+        )
+
+
+def _next_steps(results: StudyResults, run: CellResult, tables: ReportTables) -> Iterator[str]:
+    classes = tables.classes
+    weak = classes[classes["recall"] < as_percent(results.study.trust.recall)].sort_values("recall_high")
+    if len(weak):
+        yield f"Add training images of the classes that it misses most clearly: {name_some(weak['label'], MOST_NAMED)}."
+    pairs = confused_pairs(tables.mistakes, classes)
+    if len(pairs) and pairs["images"].iloc[0] > 1:
+        label, taken_for, images, _ = pairs.iloc[0]
+        yield f"Check the labels of its commonest mistake: {images:,} images of {label!r} were taken for {taken_for!r}."
+    open_classes = classes["images_to_settle"][classes["recall_verdict"] == UNDECIDED].dropna()
+    if len(open_classes):
+        yield (
+            f"To settle an open verdict, a class typically needs {open_classes.median():,.0f} more test images. The "
+            "table of classes has the number for each."
+        )
+    if len(open_classes) and not run.folds:
+        yield "This study tests only some of the images. `longtail fit`, or split.folds, tests them all."
+    if results.triage(run):
+        export = f"`longtail export STUDY {run.cell.experiment} -o model`"
+        yield f"To use it, run {export} unless you have the model, and `longtail predict model IMAGES --triage`."

@@ -39,8 +39,7 @@ def figure_1(results: StudyResults) -> Iterator[Block]:
             f"exponents {format_number(law.head_exponent, 'z.2f')} and {format_number(law.tail_exponent, 'z.2f')} "
             "(published on eBird: −0.35 and −1.71). "
         )
-    if absent := [shape for shape, subsets in datasets.items() if not subsets]:
-        caption += f"Panels of datasets need cells of shape {' and '.join(absent)}."
+
     present = {shape: subsets for shape, subsets in datasets.items() if subsets}
     yield FigureBlock(
         "figure-1", "Figure 1. The long tail", caption, scaling.plot_class_sizes(counts, law, present)
@@ -75,6 +74,8 @@ def figure_2a(results: StudyResults) -> Iterator[Block]:
 def figure_2b(results: StudyResults) -> Iterator[Block]:
     """Show the most confident mistakes of the best-fed model that made any."""
     title = "Figure 2b. Misclassified images"
+    if all(point.settings.dataset.shape == "all" for point in results.study.points):
+        return  # the model's own section shows its mistakes
     runs = [point.first for point in results.points if (point.first.predicted != point.first.targets).any()]
     if not runs:
         yield MissingBlock(title, "a finished cell that got a test image wrong")

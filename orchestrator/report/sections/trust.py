@@ -1,39 +1,128 @@
-"""The verdict on each class, and the most confused pairs."""
+"""What to trust: what triage buys, each class's verdicts, and its mistakes."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import pandas as pd
 
+from orchestrator.analysis.mistakes import confused_pairs
 from orchestrator.analysis.study_results import StudyResults
-from orchestrator.analysis.trust import CLASS_COLUMNS, RELIABLE, UNDECIDED, UNRELIABLE, most_confused_pairs
-from orchestrator.report.blocks import Block, MissingBlock, TableBlock, TextBlock
-from orchestrator.report.formatting import as_heading
+from orchestrator.analysis.trust import MOST_IMAGES_TO_SETTLE
+from orchestrator.report.blocks import (
+    Block,
+    FigureBlock,
+    GalleryBlock,
+    GalleryRow,
+    MissingBlock,
+    TableBlock,
+    TextBlock,
+    Thumbnail,
+)
+from orchestrator.report.formatting import without_empty_columns
+from orchestrator.report.plots.trust import plot_acceptance, plot_accuracy_by_images
+from orchestrator.report.tables import ReportTables
+from orchestrator.report.triage_summary import curve_table, describe_triage, triage_curve
 from search_spaces.config.study import as_percent
+from storage.cache.images import originals_of
+from storage.cache.thumbnails import load_thumbnail
 
 MOST_PAIRS = 15
+MOST_CLASSES_PICTURED = 20
+MOST_MISTAKES_OF_A_CLASS = 4
 CLASSES_CAPTION = (
-    "Reliable: both 95% intervals lie above their bars. Unreliable: one lies below. Precision is at the "
-    "collection's own class frequencies. Click a heading to sort."
+    "Reliable: the 95% interval lies above the bar. Unreliable: it lies below. Precision is at the collection's own "
+    "class frequencies. “To settle” counts the further test images, each of a new group, that would decide the open "
+    "verdicts if the class goes on as it has. A prediction is accepted from the probability shown. Click a heading to "
+    "sort."
 )
 
 
-def trust_blocks(results: StudyResults, classes: pd.DataFrame) -> Iterator[Block]:
-    """Sum up the verdicts, and list the classes and the most confused pairs."""
+def triage_blocks(results: StudyResults) -> Iterator[Block]:
+    """Say what triage buys, and draw its trade between accepted images and precision."""
+    triage = results.triage(results.featured.best_run) if results.featured else None
+    if triage is None:
+        return
+    yield TextBlock("Accept, review or unknown", describe_triage(triage))
+    curve = triage_curve(triage)
+    if any(outcome.precision for outcome in curve):
+        caption = (
+            "Numbers are values of trust.accept, and the ring marks this study's. Bars are 95% intervals."
+        )
+        figure = plot_acceptance(curve, triage.outcome.promised)
+        yield FigureBlock("triage-curve", "Images that need no look, against precision", caption, figure)
+        yield TableBlock("triage", "Other promises", "", curve_table(curve))
+
+
+def class_blocks(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
+    """Show each class's accuracy, verdicts and mistakes."""
     if not results.featured:
         yield MissingBlock("Classes", "any finished cell")
         return
-    run = results.featured.best_run
-    trust = results.study.trust
-    verdicts = Counter(classes["verdict"])
-    summary = (
-        f"Of {len(classes):,} classes, {verdicts[RELIABLE]:,} are reliable, {verdicts[UNRELIABLE]:,} are unreliable, "
-        f"and {verdicts[UNDECIDED]:,} have too little evidence, against {as_percent(trust.recall):g}% recall and "
-        f"{as_percent(trust.precision):g}% precision. The model is {run.cell} (trial {run.trial.id}): "
-        "of those with the most classes and images, the best on held-out images."
-    )
-    yield TextBlock("Verdicts", [summary])
-    yield TableBlock("classes", "Classes", CLASSES_CAPTION, classes[CLASS_COLUMNS].rename(columns=as_heading))
-    if pairs := most_confused_pairs(run, MOST_PAIRS):
-        table = pd.DataFrame(pairs, columns=["Class", "Taken for", "Test images", "Share of the class (%)"])
+    classes = tables.classes
+    pairs = confused_pairs(tables.mistakes, classes)
+    if classes["train_images"].nunique() > 1:
+        caption = "Each mark is a class. Hollow marks have fewer than five test images, and say little by themselves."
+        figure = plot_accuracy_by_images(classes, as_percent(results.study.trust.recall))
+        yield FigureBlock("class-accuracy", "Each class's accuracy against its images", caption, figure)
+    yield TableBlock("classes", "Classes", CLASSES_CAPTION, _classes_table(classes))
+    if len(pairs):
+        table = pairs[:MOST_PAIRS].set_axis(
+            ["Class", "Taken for", "Test images", "Share of the class (%)"], axis=1
+        )
         yield TableBlock("confused-pairs", "Most confused pairs", "", table)
+        yield _gallery(results, tables)
+
+
+def _classes_table(classes: pd.DataFrame) -> pd.DataFrame:
+    def with_interval(name: str) -> list[str]:
+        shares = classes[[name, f"{name}_low", f"{name}_high"]].to_numpy(float)
+        return [
+            "" if pd.isna(value) else f"{value:.0f} ({low:.0f} to {high:.0f})" for value, low, high in shares
+        ]
+
+    def to_settle(images: int) -> str:
+        return "" if pd.isna(images) else f"{images:,}{' or more' if images == MOST_IMAGES_TO_SETTLE else ''}"
+
+    table = {
+        "Class": classes["label"],
+        "Training images": classes["train_images"],
+        "Test images": classes["test_images"],
+        "Recall (%)": with_interval("recall"),
+        "Recall's verdict": classes["recall_verdict"],
+        "Precision (%)": with_interval("precision"),
+        "Precision's verdict": classes["precision_verdict"],
+        "To settle": [to_settle(images) for images in classes["images_to_settle"]],
+        "Accept from": ["" if pd.isna(value) else f"{value:.2f}" for value in classes["accept_from"]],
+        "Accepted (%)": ["" if pd.isna(value) else f"{value:.0f}" for value in classes["accepted_share"]],
+    }
+    return without_empty_columns(pd.DataFrame(table))
+
+
+def _gallery(results: StudyResults, tables: ReportTables) -> GalleryBlock:
+    mistakes = tables.mistakes
+    with_mistakes = tables.classes[tables.classes["label"].isin(mistakes["label"])]
+    weakest = with_mistakes.sort_values(["recall_high", "recall"], kind="stable")[:MOST_CLASSES_PICTURED]
+    table = results.collection.table
+    rows = []
+    for weak in weakest.itertuples():
+        own = mistakes[mistakes["label"] == weak.label]
+        shown = own[:MOST_MISTAKES_OF_A_CLASS]
+        rival = own["predicted"].value_counts().index[0]
+        images = pd.concat([shown, table[table["label"] == rival][:1]])
+        notes = [f"Taken for {label}" for label in shown["predicted"]] + [f"To compare: {rival}"]
+        thumbnails = [
+            Thumbnail(
+                load_thumbnail(results.plan.workspace.cache, results.collection.root, original),
+                note,
+                original.image,
+            )
+            for original, note in zip(originals_of(images), notes, strict=True)
+        ]
+        rows.append(
+            GalleryRow(weak.label, f"{len(own):,} of {weak.test_images:,} test images wrong", thumbnails)
+        )
+    caption = "Each class's most confident mistakes, and last an image of the class that it is most often taken for."
+    if len(with_mistakes) > len(weakest):
+        caption += (
+            f" These are the {len(weakest)} weakest of the {len(with_mistakes):,} classes with a mistake."
+        )
+    return GalleryBlock("mistakes", "What it gets wrong", f"{caption} mistakes.csv lists every one.", rows)

@@ -84,6 +84,9 @@ def _observe(prediction: Prediction) -> dict[str, Any]:
         "scientificName": label if observation_type == "animal" else None,
         "classificationProbability": prediction.probabilities[0],
     }
+    if prediction.decision:
+        tags = {"decision": prediction.decision, prediction.rank: prediction.taxon}
+        row["observationTags"] = " | ".join(f"{key}:{value}" for key, value in tags.items() if value)
     if prediction.box:
         row |= dict(zip(BOX_COLUMNS, box_shares(prediction.box), strict=True), count=1)
     return row

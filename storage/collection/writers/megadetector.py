@@ -22,12 +22,14 @@ def results_json(
 ) -> str:
     """Add classifications to the detector's own file. Without one, each sample becomes an animal's detection."""
     category_of = {label: str(number) for number, label in enumerate(classes)}
-    classifications: dict[str, dict[str, list[Any]]] = defaultdict(dict)
+    # What each box's detection gains, by image and box
+    classifications: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
     for prediction in predictions:
         ranked = zip(prediction.labels, prediction.probabilities, strict=True)
-        classifications[prediction.image][prediction.box] = [
-            [category_of[label], share] for label, share in ranked
-        ]
+        keys: dict[str, Any] = {"classifications": [[category_of[label], share] for label, share in ranked]}
+        if prediction.decision:
+            keys |= {"decision": prediction.decision, "candidates": list(prediction.candidates)}
+        classifications[prediction.image][prediction.box] = keys
     document = (
         _classify_detections(detections, classifications) if detections else _own(classifications, unreadable)
     )
@@ -49,12 +51,13 @@ def _classify_detections(
         if entry.setdefault("detections", None) is None:
             entry["failure"] = entry.get("failure") or "The detector gave no result"
         for detection in entry["detections"] or []:
-            detection.pop("classifications", None)
+            for key in ("classifications", "decision", "candidates"):
+                detection.pop(key, None)
             detection.update(category=str(detection["category"]), conf=float(detection["conf"]))
     for image, by_box in classifications.items():
         for box, detection in detections.animals(image):
             if box in by_box:
-                detection["classifications"] = by_box[box]
+                detection.update(by_box[box])
     return document
 
 
@@ -62,8 +65,8 @@ def _own(classifications: Mapping[str, Mapping[str, Any]], unreadable: Mapping[s
     images: list[dict[str, Any]] = []
     for image, by_box in classifications.items():
         found = [
-            {"category": "1", "conf": 1.0, "bbox": box_shares(box or WHOLE_FRAME), "classifications": ranked}
-            for box, ranked in by_box.items()
+            {"category": "1", "conf": 1.0, "bbox": box_shares(box or WHOLE_FRAME), **keys}
+            for box, keys in by_box.items()
         ]
         images.append({"file": image, "detections": found})
     images += [

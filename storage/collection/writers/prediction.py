@@ -12,3 +12,8 @@ class Prediction:
     burst: str
     labels: tuple[str, ...]
     probabilities: tuple[float, ...]
+    # Only under triage
+    decision: str | None = None
+    candidates: tuple[str, ...] = ()
+    rank: str = ""
+    taxon: str = ""
