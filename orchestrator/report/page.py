@@ -153,8 +153,6 @@ class _ReportFiles:
             shown: dict[str, Any] = {"rows": block.rows, "as_jpeg": _as_jpeg}
         else:
             shown = self._save_figure(block) if isinstance(block, FigureBlock) else self._save_table(block)
-        return {"kind": type(block).__name__, **vars(block)}
-        shown = self._save_figure(block) if isinstance(block, FigureBlock) else self._save_table(block)
         return {
             "kind": type(block).__name__,
             "name": block.name,
