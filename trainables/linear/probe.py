@@ -8,7 +8,6 @@ import torch
 from search_spaces.trials import StopConditions
 from storage.workspace.records import Timings, TrainingSummary
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.classifier import LinearClassifier
 from trainables.backbones.network import to_unit_length
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
@@ -33,8 +32,8 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
     if choice.history:
         folder.write_history(choice.history)
     centre = features["train"].mean(dim=0)
-    [(weight, bias)] = fit_candidates(to_unit_length(features["train"], centre), targets, [choice.candidate])
-    classifier = LinearClassifier(weight / choice.temperature, bias / choice.temperature)
+    [fitted] = fit_candidates(to_unit_length(features["train"], centre), targets, [choice.candidate])
+    classifier = choice.standardise(fitted)
 
     def score(part: str) -> np.ndarray:
         return classifier.scores(to_unit_length(features[part], centre)).cpu().numpy()

@@ -28,6 +28,8 @@ CLEAR_GAIN = 2
 # The choice is made on a sample of a large collection. The chosen classifier is then fitted to all of it.
 MOST_CLASSES = 400
 MOST_IMAGES = 8000
+# Triage calls an image unknown by its largest score, at about this quantile.
+LOW_QUANTILE = 0.075
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,18 @@ class Choice:
 
     candidate: Candidate
     temperature: float = 1.0
+    low_score: float = 0.0  # the `LOW_QUANTILE` of held-out images' largest scores
     class_accuracy: float | None = None
     history: tuple[HistoryRow, ...] = ()
+
+    def standardise(self, classifier: LinearClassifier) -> LinearClassifier:
+        """Scale and shift the scores, which changes no prediction.
+
+        Folds may choose other candidates than the final model does, and their thresholds must still fit its scores.
+        """
+        return LinearClassifier(
+            classifier.weight / self.temperature, (classifier.bias - self.low_score) / self.temperature
+        )
 
 
 def fit_candidates(
@@ -99,6 +111,7 @@ def choose_classifier(
     return Choice(
         chosen,
         temperature=fit_temperature(scores[chosen], tested_targets),
+        low_score=float(np.quantile(scores[chosen].max(axis=1), LOW_QUANTILE)),
         class_accuracy=accuracies[chosen],
         history=tuple(
             HistoryRow(**vars(candidate), val_accuracy=accuracies[candidate]) for candidate in candidates
