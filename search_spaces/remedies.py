@@ -3,6 +3,14 @@
 from search_spaces.methods import Method
 
 REMEDIES = ("logit_adjust", "tau_norm", "ncm", "crt", "lws")
+# Logit adjustment at τ = 1. It has nothing to choose, so it needs no validation images, and is no rival in `best`.
+FIXED_ADJUSTMENT = "logit_adjust_fixed"
+REMEDY_NAMES = ("none", *REMEDIES, "best", FIXED_ADJUSTMENT)
+
+
+def is_chosen_on_validation(remedy: str) -> bool:
+    """Say whether a remedy needs validation images."""
+    return remedy not in ("none", FIXED_ADJUSTMENT)
 
 
 def why_not_applicable(remedy: str, method: Method) -> str | None:
@@ -12,6 +20,8 @@ def why_not_applicable(remedy: str, method: Method) -> str | None:
             f"remedy lws does not apply to method {method.name}: it learns scales by cross-entropy, "
             "and that method's scores are not logits"
         )
+    if remedy == FIXED_ADJUSTMENT and not method.scores_are_logits:
+        return f"remedy {remedy} does not apply to method {method.name}, whose scores are not logits"
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from search_spaces.config.keys import flatten, without_sections
 from search_spaces.config.settings import (
     Adapter,
+    Augment,
     Dataset,
     Model,
     OwnLoss,
@@ -40,6 +41,7 @@ class BackboneSpec:
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    decode: Literal["reduced", "full"] = "reduced"
     weights_file: str | None = None
     library: str = "timm"
     revision: str | None = None  # the commit, if `name` is a Hugging Face repository
@@ -48,6 +50,8 @@ class BackboneSpec:
     def identity(self) -> dict[str, Any]:
         """Return what decides this backbone's outputs."""
         left_out = ["weights_file"] if self.config else ["weights_file", "library", "revision", "config"]
+        if self.decode == "reduced":  # the default, which ids leave out
+            left_out.append("decode")
         return without_sections(vars(self), left_out)
 
     def frozen(self) -> "BackboneSpec":
@@ -163,7 +167,13 @@ def _simplify_training(training: Training, classes_are_equal: bool) -> Training:
     training = replace(training, schedule=Schedule(kind=kind, **used))
     if classes_are_equal:
         training = replace(training, sampling="natural")
-    if training.warmup == "none" or training.batch_size <= (training.reference_batch or 0):
+    if training.augment.padding is not None:
+        augment = replace(training.augment, area=Augment().area, aspect=Augment().aspect)
+        training = replace(training, augment=augment)
+    has_nothing_to_climb = training.warmup != "from_zero" and training.batch_size <= (
+        training.reference_batch or 0
+    )
+    if training.warmup == "none" or has_nothing_to_climb:
         training = replace(training, warmup="none", warmup_epochs=Training().warmup_epochs)
     if training.select != "best":
         training = replace(training, patience=None)

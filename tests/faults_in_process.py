@@ -15,6 +15,7 @@ from pathlib import Path
 
 import tests.conftest  # noqa: F401  (keeps everything on this machine)
 from orchestrator import cli
+from storage.fs.paths import user_cache
 from tests.faults_on_ray import write_study
 from tests.support import write_images
 
@@ -67,6 +68,8 @@ def lay_out(folder, template):
     """Start a round from the inputs, an earlier export and earlier predictions, and some files of the user's."""
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(template, folder)
+    # The last round's note of what it wrote there would make the copied predictions look edited.
+    shutil.rmtree(user_cache() / "outputs", ignore_errors=True)
 
 
 def make_template(folder):

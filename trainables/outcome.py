@@ -8,13 +8,12 @@ from importlib import metadata
 
 import numpy as np
 
-from storage.workspace.records import TrainingSummary, TrialResult
+from storage.workspace.records import Hardware, TrainingSummary, TrialResult
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.model_files import save_trial_model
 from trainables.backbones.weights import StateDict
 from trainables.data.trial_data import TrialData
 from trainables.metrics import accuracy, class_accuracy, predict_among
-from trainables.worker import Worker
 
 PACKAGES = ("longtail-sweep", "torch", "torchvision", "timm", "numpy", "pillow")
 
@@ -38,7 +37,7 @@ def library_versions(backbone_package: str = "timm") -> dict[str, str]:
 
 
 def write_outcome(
-    data: TrialData, selected: SelectedModel | None, summary: TrainingSummary, worker: Worker
+    data: TrialData, selected: SelectedModel | None, summary: TrainingSummary, hardware: Hardware
 ) -> None:
     """Write the model, the scores and the predictions, and `result.json` last."""
     result = TrialResult(
@@ -47,7 +46,8 @@ def write_outcome(
         train_images=len(data.targets["train"]),
         finished=time.time(),
         versions=library_versions(open_backbone(data.spec.model).package),
-        hardware=worker.hardware(data.spec.training.precision),
+        hardware=hardware,
+        decode=data.spec.model.decode,
     )
     if selected:
         _write_model_and_scores(data, selected)

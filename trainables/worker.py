@@ -7,7 +7,14 @@ import torch
 import torch.distributed as dist
 
 from storage.workspace.records import Hardware
-from trainables.precision import PRECISION_NAMES
+
+# On a CPU, a network with fewer parameters may lose as much to casting as it gains from bf16.
+LARGE_NETWORK = 5_000_000
+
+
+def cpu_has_bf16() -> bool:
+    """Say whether the processor has bf16 instructions. Without them, bf16 is slower than fp32."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def best_device() -> torch.device:
@@ -36,10 +43,13 @@ class Worker:
         """Set torch's number of threads, which an earlier trial in this process may have left otherwise."""
         torch.set_num_threads(self.threads if self.device.type == "cpu" else 1)
 
-    def mixed_dtype(self, precision: str = "auto") -> torch.dtype | None:
+    def mixed_dtype(self, network: torch.nn.Module, precision: str = "auto") -> torch.dtype | None:
         """Choose the type that a network computes in where it can, or None for fp32 throughout."""
-        if precision == "fp32" or self.device.type != "cuda":
-            return None
+        if precision != "auto":
+            return torch.bfloat16 if precision == "bf16" else None
+        if self.device.type != "cuda":
+            is_large = sum(parameter.numel() for parameter in network.parameters()) >= LARGE_NETWORK
+            return torch.bfloat16 if is_large and cpu_has_bf16() else None
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -54,7 +64,7 @@ class Worker:
         vote = torch.tensor(int(answer and self.rank == 0))
         return bool(self.all_reduce(vote))
 
-    def hardware(self, precision: str = "auto") -> Hardware:
+    def hardware(self, precision: str | None = None, compiled: bool = False) -> Hardware:
         """Describe the hardware, for the result."""
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else platform.machine()
         return Hardware(
@@ -62,5 +72,6 @@ class Worker:
             name=name,
             workers=self.world_size,
             threads=self.threads,
-            precision=PRECISION_NAMES[self.mixed_dtype(precision)],
+            precision=precision,
+            compiled=compiled or None,
         )

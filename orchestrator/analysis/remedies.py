@@ -8,7 +8,7 @@ import numpy as np
 from orchestrator.analysis.aggregates import SeedAggregate
 from orchestrator.analysis.cell_results import CellResult
 from orchestrator.analysis.study_results import StudyResults
-from search_spaces.remedies import REMEDIES
+from search_spaces.remedies import REMEDIES, REMEDY_NAMES
 
 
 def points_with_remedies(results: StudyResults) -> list[SeedAggregate]:
@@ -23,9 +23,10 @@ def points_with_remedies(results: StudyResults) -> list[SeedAggregate]:
 
 def under_each_remedy(point: SeedAggregate) -> dict[str, SeedAggregate]:
     """Return the point under `none`, and under every remedy that all its trials have been fitted with."""
-    names = ("none", *REMEDIES, "best")
     return {
-        name: point.with_remedy(name) for name in names if all(run.has_remedy(name) for run in point.runs)
+        name: point.with_remedy(name)
+        for name in REMEDY_NAMES
+        if all(run.has_remedy(name) for run in point.runs)
     }
 
 

@@ -33,7 +33,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
-Template = StrEnum("Template", {"tails": "tails", "large_batch": "large-batch"})
+Template = StrEnum("Template", {"tails": "tails", "large_batch": "large-batch", "cifar100_lt": "cifar100-lt"})
 Preset = StrEnum("Preset", ["cpu"])
 Device = StrEnum("Device", ["auto", "gpu", "cpu"])
 

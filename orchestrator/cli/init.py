@@ -20,7 +20,11 @@ from storage.fs.paths import StoragePath, resolve_path
 
 log = logging.getLogger("longtail.init")
 
-TEMPLATE_SPLITS: dict[str | None, dict[str, Any]] = {"tails": {"max_share": 1.0}, "large-batch": {"val": 0}}
+TEMPLATE_SPLITS: dict[str | None, dict[str, Any]] = {
+    "tails": {"max_share": 1.0},
+    "large-batch": {"val": 0},
+    "cifar100-lt": {"val": 0},
+}
 
 
 def write_study(
@@ -73,7 +77,7 @@ def _suggested_split_keys(collection: Collection, template: str | None) -> dict[
     keys = dict(TEMPLATE_SPLITS.get(template, {}))
     if collection.groups_are_sites:
         keys["scope"] = "collection"
-    if template == "large-batch" and "split" in collection.table:
+    if template in ("large-batch", "cifar100-lt") and "split" in collection.table:
         keys["source"] = "given"
     return keys
 

@@ -46,6 +46,7 @@ def write_split(
     manifest = split_manifest(collection.table).astype(str)
     target = OutputFile(output)
     named = [getattr(source, key) for key in SOURCE_PATH_KEYS if key != "images_root"]
+    named += source.correction_files
     images = (
         (collection.root / image).url for image in [*collection.table["image"], *collection.excluded["image"]]
     )

@@ -40,10 +40,10 @@ def _chunks(length: int, largest: int, at_once: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
-def _feature_chunks(length: int, at_once: int) -> list[slice]:
+def feature_chunks(length: int, at_once: int = 1, largest: int = SHARD_FEATURES) -> list[slice]:
     """Cut into whole batches."""
     batches = math.ceil(length / max(FEATURE_STEPS, at_once) / FEATURE_BATCH)
-    size = min(SHARD_FEATURES, FEATURE_BATCH * max(2, batches))
+    size = min(largest, FEATURE_BATCH * max(2, batches))
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
@@ -77,6 +77,6 @@ def feature_tasks(
     tasks = []
     for store, sharing in trials_by_store.items():
         images = store.lacking(pd.concat([trial.images()[["image", "digest"]] for trial in sharing]))
-        for chunk in _feature_chunks(len(images), at_once):
+        for chunk in feature_chunks(len(images), at_once):
             tasks.append(ExtractFeaturesTask(cache, root, sharing[0].spec.model, images.iloc[chunk]))
     return tasks

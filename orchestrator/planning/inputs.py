@@ -46,7 +46,10 @@ class InputResolver:
         """Describe a cell's backbone, and check that it can serve the cell's method and remedy."""
         method = settings.method_info
         needs_linear_classifier = not method.trains_on_images or settings.remedy != "none"
-        key = fingerprint([asdict(settings.model), method.trains_on_images])
+        model = asdict(settings.model)
+        if settings.model.decode == "reduced":  # a later setting, which earlier records' keys do not have
+            del model["decode"]
+        key = fingerprint([model, method.trains_on_images])
         if key not in self._backbones:
             self._backbones[key] = self._describe(settings)
         backbone = self._backbones[key]

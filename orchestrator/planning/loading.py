@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from search_spaces.config.study import SOURCE_PATH_KEYS, Study, StudySettings
+from search_spaces.config.study import Study, StudySettings
 from search_spaces.config.study_file import parse_options, parse_overrides, parse_study
 from search_spaces.config.yaml_text import MAX_BYTES, TOO_LARGE
 from search_spaces.errors import BadInput
@@ -65,8 +65,7 @@ def load_options(
 
 def with_resolved_paths(settings: AnyStudySettings, folder: str) -> AnyStudySettings:
     """Make the paths of the collection and the split absolute."""
-    written = {key: getattr(settings.collection, key) for key in SOURCE_PATH_KEYS}
-    resolved: dict[str, Any] = {key: resolve_path(path, folder) for key, path in written.items() if path}
+    resolved = settings.collection.changed_paths(lambda path: resolve_path(path, folder))
     extend = resolve_path(settings.split.extend, folder) if settings.split.extend else None
     return replace(
         settings,

@@ -21,6 +21,7 @@ from trainables.backbones.libraries import open_backbone
 from trainables.inference.model_folder import find_model_folder, open_model, read_thresholds, seen_digests
 from trainables.inference.streaming import score_files
 from trainables.inference.triage import Triage
+from trainables.worker import Worker
 
 log = logging.getLogger("longtail.evaluate")
 
@@ -110,7 +111,7 @@ def _score(model: LoadedModel, table: pd.DataFrame, root: StoragePath, triage: T
     rows = []
     files = (root / image for image in table["image"])
     with progress_bar("Scoring images") as progress:
-        for target, scored in zip(table["target"], score_files(model, files), strict=True):
+        for target, scored in zip(table["target"], score_files(model, files, Worker()), strict=True):
             row = {
                 "rank": -1,
                 "digest": scored.digest,
@@ -143,7 +144,7 @@ def _choose_part(table: pd.DataFrame, part: str | None) -> pd.DataFrame:
 
 
 def _with_preprocessing(model: LoadedModel, resize: int | None, crop: int | None) -> LoadedModel:
-    backbone = replace(model.backbone, image_size=crop or model.backbone.image_size)
+    backbone = replace(model.backbone, image_size=crop or model.backbone.image_size, decode="full")
     if resize:
         if resize < backbone.image_size:
             raise BadInput(

@@ -13,7 +13,7 @@ from orchestrator.report.model_summary import describe_divergence
 from orchestrator.workflows.mlflow_model import write_mlflow_files
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
-from search_spaces.remedies import REMEDIES, remedies_to_fit, why_not_applicable
+from search_spaces.remedies import REMEDY_NAMES, is_chosen_on_validation, remedies_to_fit, why_not_applicable
 from search_spaces.splits.parts import VAL
 from search_spaces.wording import did_you_mean
 from storage.fs.checksums import checksum_of, read_checksums
@@ -165,14 +165,13 @@ def _cells_with_trial(runs: list[CellResult], id_prefix: str) -> list[CellResult
 
 def _ensure_remedy(run: CellResult, remedy: str) -> None:
     """Fit a remedy on this machine, unless the trial has it."""
-    known = ("none", *REMEDIES, "best")
-    if remedy not in known:
-        raise BadInput(f"--remedy {remedy}: choose from {', '.join(known)}.")
+    if remedy not in REMEDY_NAMES:
+        raise BadInput(f"--remedy {remedy}: choose from {', '.join(REMEDY_NAMES)}.")
     if reason := why_not_applicable(remedy, run.trial.method):
         raise BadInput(f"The {reason}.")
     if run.has_remedy(remedy):
         return
-    if not run.trial.index.count(run.subset.validated_labels, VAL):
+    if is_chosen_on_validation(remedy) and not run.trial.index.count(run.subset.validated_labels, VAL):
         raise BadInput(
             "A remedy is chosen on validation data, and this trial had none. Under split.folds, only a cell "
             "that names its remedy in the study sets such data aside."

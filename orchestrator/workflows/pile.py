@@ -76,7 +76,7 @@ def _read_argument(argument: str, options: Source, is_alone: bool) -> pd.DataFra
 
 def _read_annotated(path: StoragePath, options: Source) -> pd.DataFrame:
     columns = replace(options.columns, label="none")
-    source = replace(options, path=path.url, columns=columns, detections=None, taxonomy=None)
+    source = replace(options, path=path.url, columns=columns, detections=None, taxonomy=None, corrections=())
     try:
         annotations = read_annotations(source, needs_labels=False)
     except BadInput:

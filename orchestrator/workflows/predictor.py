@@ -3,13 +3,17 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, softmax
 
+from orchestrator.execution.streaming import map_chunks
+from orchestrator.workflows.features import score_from_store
 from orchestrator.workflows.pile import Pile
 from orchestrator.workflows.predict_progress import ClassifiedChunk, SavedChunks
 from storage.collection.samples import box_shares, sample_names
@@ -17,8 +21,10 @@ from storage.collection.writers.prediction import Prediction
 from storage.fs.paths import StoragePath
 from storage.progress import ProgressCallback, ignore_progress
 from trainables.backbones.backbone import LoadedModel
-from trainables.inference.streaming import score_files
+from trainables.inference.model_features import ModelFeatures
+from trainables.inference.streaming import ScoredFile, score_files
 from trainables.inference.triage import CANDIDATE_SEPARATOR, Triage
+from trainables.worker import Worker
 
 log = logging.getLogger("longtail.predict")
 
@@ -26,12 +32,35 @@ CHUNK_SAMPLES = 256
 BOX_COLUMNS = ["x", "y", "width", "height"]
 
 
+@dataclass(frozen=True)
+class Computing:
+    """Where a pile is scored: on the Ray at `address` or else here, and by way of `stored` features if given."""
+
+    address: str | None = None
+    stored: ModelFeatures | None = None
+
+
+HERE = Computing()
+
+
+def score_chunk(model: LoadedModel, samples: pd.DataFrame, worker: Worker) -> list[ScoredFile]:
+    """Pass some samples through the network."""
+    return list(score_files(model, map(StoragePath, sample_names(samples["url"], samples["box"])), worker))
+
+
 class Predictor:
     """Classifies a pile's samples. Unreadable files are logged, and skipped."""
 
     def __init__(
-        self, model: LoadedModel, pile: Pile, top: int, by_burst: bool = False, triage: Triage | None = None
+        self,
+        model: LoadedModel,
+        pile: Pile,
+        top: int,
+        by_burst: bool = False,
+        triage: Triage | None = None,
+        computing: Computing = HERE,
     ) -> None:
+        self._computing = computing
         self._triage = triage
         self._model = model
         self._top = min(top, np.count_nonzero(triage.frequencies) if triage else len(model.classes))
@@ -48,8 +77,7 @@ class Predictor:
     ) -> Iterator[Prediction]:
         """Yield each sample's likeliest classes, in order."""
         done = 0
-        for samples in self._chunks():
-            chunk = self._read_or_classify(samples, saved) if saved else self._classify(samples)
+        for chunk, size in self._classified_chunks(saved):
             for image, problem in chunk.unreadable.items():
                 log.warning("Unreadable: %s: %s", image, problem)
             self.unreadable |= chunk.unreadable
@@ -57,7 +85,7 @@ class Predictor:
             self.decisions.update(
                 prediction.decision for prediction in chunk.predictions if prediction.decision
             )
-            done += len(samples)
+            done += size
             if len(self._samples) > CHUNK_SAMPLES:
                 progress(done, len(self._samples))
             yield from chunk.predictions
@@ -73,21 +101,38 @@ class Predictor:
             yield self._samples.iloc[start:end]
             start = end
 
-    def _read_or_classify(self, samples: pd.DataFrame, saved: SavedChunks) -> ClassifiedChunk:
-        file = saved.file_for(samples)
-        if chunk := saved.read(file):
-            self.resumed += len(chunk.predictions)
-            return chunk
-        chunk = self._classify(samples)
-        saved.write(file, chunk)
-        return chunk
+    def _classified_chunks(self, saved: SavedChunks | None) -> Iterator[tuple[ClassifiedChunk, int]]:
+        """Yield each chunk with its number of samples: from what was saved, or else from the network."""
+        chunks = list(self._chunks())
+        files = [saved.file_for(samples) if saved else None for samples in chunks]
+        is_saved = [bool(file and SavedChunks.read(file)) for file in files]
+        missing = [samples for samples, is_done in zip(chunks, is_saved, strict=True) if not is_done]
+        with closing(self._score(missing)) as scored_chunks:
+            for samples, file, is_done in zip(chunks, files, is_saved, strict=True):
+                if file and is_done:
+                    chunk = SavedChunks.read(file)
+                    assert chunk, "it was read a moment ago"
+                    self.resumed += len(chunk.predictions)
+                else:
+                    chunk = self._classify(samples, next(scored_chunks))
+                    if file:
+                        SavedChunks.write(file, chunk)
+                yield chunk, len(samples)
 
-    def _classify(self, samples: pd.DataFrame) -> ClassifiedChunk:
+    def _score(self, chunks: Sequence[pd.DataFrame]) -> Generator[list[ScoredFile]]:
+        address = self._computing.address
+        if self._computing.stored:
+            scored = score_from_store(self._computing.stored, pd.concat(chunks), address)
+            yield from (list(itertools.islice(scored, len(samples))) for samples in chunks)
+        else:
+            example = StoragePath(chunks[0]["url"].iloc[0])
+            yield from map_chunks(partial(score_chunk, self._model), chunks, address, example)
+
+    def _classify(self, samples: pd.DataFrame, scored_files: Sequence[ScoredFile]) -> ClassifiedChunk:
         """By burst, a sample's classes go by the mean probabilities of its burst."""
-        files = map(StoragePath, sample_names(samples["url"], samples["box"]))
         readable = []
         unreadable = {}
-        for sample, scored in zip(samples.itertuples(), score_files(self._model, files), strict=True):
+        for sample, scored in zip(samples.itertuples(), scored_files, strict=True):
             if scored.scores is None:
                 unreadable[sample.image] = scored.problem
             else:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from search_spaces.config.keys import flatten
-from search_spaces.config.study import SOURCE_PATH_KEYS, Source
+from search_spaces.config.study import Source
 from storage.fs.paths import StoragePath
 
 MOST_STEPS_UP = 2
@@ -23,5 +23,5 @@ def collection_keys(source: Source, study_file: StoragePath) -> str | dict[str, 
     """List the `collection` keys that differ from their defaults. A path that is alone needs no key."""
     defaults = flatten(asdict(Source()))
     keys = {key: value for key, value in flatten(asdict(source)).items() if value != defaults[key]}
-    keys |= {key: path_as_written(keys[key], study_file) for key in SOURCE_PATH_KEYS if key in keys}
+    keys |= source.changed_paths(lambda path: path_as_written(path, study_file))
     return keys["path"] if list(keys) == ["path"] else keys

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from search_spaces.methods import METHODS, Method
+from search_spaces.remedies import is_chosen_on_validation
 
 if TYPE_CHECKING:
     MethodName = str
@@ -33,13 +34,20 @@ class Section:
 class Dataset(Section):
     """The classes and training images that a cell draws."""
 
-    shape: Literal["all", "uniform", "head_tail", "power_law"] = setting("all", "How images are spread.")
-    classes: int | None = setting(None, "Number of classes (`uniform`, `head_tail`).", ge=2)
+    shape: Literal["all", "uniform", "head_tail", "power_law", "exponential"] = setting(
+        "all", "How images are spread."
+    )
+    classes: int | None = setting(
+        None, "Number of classes (`uniform`, `head_tail`). `exponential` takes all by default.", ge=2
+    )
     images: int | None = setting(None, "Training images in each class (`uniform`).", ge=1)
     head_classes: int | None = setting(None, "How many of the first classes are the head.", ge=1)
     head_images: int | None = setting(None, "Training images in each head class (`head_tail`).", ge=1)
     tail_images: int | None = setting(None, "Training images in each tail class (`head_tail`).", ge=1)
-    top_images: int | None = setting(None, "Training images in the first class (`power_law`).", ge=1)
+    top_images: int | None = setting(
+        None, "Training images in the first class (`power_law`, `exponential`).", ge=1
+    )
+    ratio: float | None = setting(None, "The first class's images over the last one's (`exponential`).", ge=1)
     min_images: int = setting(10, "A `power_law` ends before the first class with fewer.", ge=1)
     head_exponent: float = setting(-0.3472, "Slope of a `power_law` over the head.", le=0)
     tail_exponent: float = setting(-1.7135, "Slope of a `power_law` over the tail.", lt=0)
@@ -54,7 +62,7 @@ class Model(Section):
 
     name: str = setting(
         "inception_v3",
-        "A timm name; or a Hugging Face repository or a folder, made for timm, transformers or open_clip.",
+        "A timm name or `resnet32`; or a Hugging Face repository or a folder, made for timm, transformers or open_clip.",
     )
     args: dict[str, Any] = setting(
         dict, "Passed to `timm.create_model`, or set in the other libraries' configuration of the network."
@@ -68,6 +76,10 @@ class Model(Section):
     )
     eval_crop: float | Literal["full"] = setting(
         0.875, "Share of the shorter side in the centre crop, or `full`: the whole frame, squeezed."
+    )
+    decode: Literal["reduced", "full"] = setting(
+        "reduced",
+        "`reduced` decodes a large JPEG at a half, a quarter or an eighth of its size for that crop.",
     )
 
 
@@ -89,6 +101,11 @@ class Augment(Section):
 
     area: tuple[float, float] = setting((0.1, 1.0), "Range of the crop's share of the image.")
     aspect: tuple[float, float] = setting((0.7, 1.33), "Range of the crop's width over its height.")
+    padding: int | None = setting(
+        None,
+        "In place of `area` and `aspect`: pad the image by this many black pixels, and crop it back.",
+        ge=0,
+    )
     flip: bool = setting(True, "Mirror half of the crops.")
     brightness: float = setting(0.125, "Add up to ± this, on a scale of 0 to 1.", ge=0, le=1)
     saturation: float = setting(0.5, "Multiply saturation by up to 1 ± this.", ge=0, le=1)
@@ -122,13 +139,16 @@ class Training(Section):
     optimizer: Literal["sgd", "rmsprop", "adamw"] = setting("sgd", "`rmsprop` is TensorFlow's, with ε = 1.")
     lr: float = setting(0.0045, "Learning rate.", gt=0)
     reference_batch: int | None = setting(None, "If set, the rate is `lr` × `batch_size` / this.", ge=1)
-    warmup: Literal["none", "gradual", "constant"] = setting(
-        "none", "For batches over `reference_batch`: climb from `lr` to the scaled rate, or hold `lr`."
+    warmup: Literal["none", "gradual", "constant", "from_zero"] = setting(
+        "none",
+        "For batches over `reference_batch`, `gradual` climbs from `lr` to the scaled rate, and `constant` holds `lr`. "
+        "`from_zero` climbs from 0 at any batch size.",
     )
     warmup_epochs: int = setting(5, "Length of the warm-up.", ge=1)
     momentum: float = setting(0.9, "Momentum, or AdamW's β₁.", ge=0, lt=1)
     nesterov: bool = setting(False, "Nesterov momentum (`sgd`).")
-    weight_decay: float = setting(0.00004, "On weights; not on norms or biases.", ge=0)
+    weight_decay: float = setting(0.00004, "Applies to weights, and by default not to norms or biases.", ge=0)
+    decay_all: bool = setting(False, "Apply `weight_decay` to norms and biases too.")
     init: Literal["default", "goyal"] = setting(
         "default", "`goyal`: the last layer starts from N(0, 0.01²), new residual blocks from a zero scale."
     )
@@ -136,8 +156,9 @@ class Training(Section):
         "cross_entropy", "A name, or your own as `{use: file.py:ClassName, args: {...}}`."
     )
     label_smoothing: float = setting(0.0, "Applies to the built-in losses.", ge=0, lt=1)
-    precision: Literal["auto", "fp32"] = setting(
-        "auto", "`auto` is bf16 on GPUs that have it, fp16 on other GPUs, and fp32 on a CPU."
+    precision: Literal["auto", "fp32", "bf16"] = setting(
+        "auto",
+        "`auto` is bf16 or else fp16 on a GPU. On a CPU that has bf16, networks of 5 million parameters use it.",
     )
     schedule: Schedule = setting(Schedule, "How the learning rate falls.")
     sampling: Literal["natural", "uniform", "sqrt"] = setting(
@@ -199,8 +220,8 @@ class Settings(Section):
     svm: Svm = setting(Svm, "The penalty sweep of an SVM.")
     probe: Probe = setting(Probe, "The classifier of a probe.")
     adapter: Adapter = setting(Adapter, "The modules that an adapter trains.")
-    remedy: Literal["none", "logit_adjust", "tau_norm", "ncm", "crt", "lws", "best"] = setting(
-        "none", "A repair for the tail, applied after training."
+    remedy: Literal["none", "logit_adjust", "tau_norm", "ncm", "crt", "lws", "best", "logit_adjust_fixed"] = (
+        setting("none", "A repair for the tail, applied after training.")
     )
 
     @property
@@ -210,7 +231,7 @@ class Settings(Section):
     @property
     def needs_validation(self) -> bool:
         """Whether the method or the remedy chooses anything on validation images."""
-        if self.remedy != "none":
+        if is_chosen_on_validation(self.remedy):
             return True
         if self.method_info.trains_on_images:
             return self.training.select == "best"

@@ -1,5 +1,6 @@
 """A study: its collection, its split and its experiments."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -39,6 +40,12 @@ class Source(Section):
     missing: tuple[str, ...] = setting((), "Labels and groups to take as empty, such as `[NA]`.")
     taxonomy: str | None = setting(None, "A table of `label` and its higher ranks.")
     detections: str | None = setting(None, "MegaDetector's JSON. Each animal's box is then a sample.")
+    corrections: str | tuple[str, ...] = setting(
+        (), "One or more `corrections.csv`, applied in order. The originals are never changed."
+    )
+    duplicates: str | None = setting(
+        None, "An audit's `duplicates.csv`. Copies then stay on one side of every split and fold."
+    )
     min_confidence: float = setting(0.2, "The least confidence of a detection that is used.", ge=0, le=1)
     boxes: bool = setting(True, "Use the boxes that the annotations have. `false` takes whole frames.")
     max_excluded: float = setting(0.05, "Largest share of images that may be unusable.", ge=0, le=1)
@@ -48,9 +55,20 @@ class Source(Section):
         """The path that stands for the whole collection in messages."""
         return self.path or self.train or ""
 
+    @property
+    def correction_files(self) -> tuple[str, ...]:
+        files = (self.corrections,) if isinstance(self.corrections, str) else self.corrections
+        return tuple(filter(None, files))
 
-# The keys of `collection` whose values are paths.
-SOURCE_PATH_KEYS = ("path", "train", "val", "test", "images_root", "taxonomy", "detections")
+    def changed_paths(self, change: Callable[[str], str]) -> dict[str, Any]:
+        """Apply a function to every path that is set, and return the keys' new values."""
+        paths = {key: change(path) for key in SOURCE_PATH_KEYS if (path := getattr(self, key))}
+        corrections = tuple(map(change, self.correction_files))
+        return paths | {"corrections": corrections} if corrections else paths
+
+
+# The keys of `collection` whose value is one path.
+SOURCE_PATH_KEYS = ("path", "train", "val", "test", "images_root", "taxonomy", "detections", "duplicates")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ STUDY_KEYS = [key.name for section in (StudySettings, Settings) for key in decla
 STUDY_KEYS += ["experiments", "grid", "search"]
 SEARCH_KEYS = [key.name for section in (Search, Range) for key in declared_keys(section)]
 # pydantic puts the member of a union that it tried into the location of an error.
-UNION_MEMBERS = ("literal[", "float", "OwnLoss")
+UNION_MEMBERS = ("literal[", "float", "str", "tuple[", "OwnLoss")
 
 
 @cache
@@ -135,7 +135,7 @@ def _check_training(training: Training) -> None:
     if training.batch_size < 2 * training.workers:
         problem = f"is {training.batch_size}: each of {training.workers} workers needs two images."
         raise ConfigError("training.batch_size", problem)
-    if training.warmup != "none" and training.reference_batch is None:
+    if training.warmup in ("gradual", "constant") and training.reference_batch is None:
         problem = "starts from the rate of a smaller batch: set training.reference_batch."
         raise ConfigError("training.warmup", problem)
     if training.nesterov and (training.optimizer != "sgd" or not training.momentum):

@@ -47,6 +47,19 @@ def power_law(
     return counts
 
 
+def exponential(available: Sequence[int], top_images: int, ratio: float, classes: int | None) -> list[int]:
+    """Fall by the same factor from each class to the next, as CIFAR-LT does (Cao et al. 2019)."""
+    classes = classes or len(available)
+    if classes > MAX_CLASSES:
+        raise InsufficientData(f"needs {classes:,} classes")
+    if top_images < ratio:
+        raise InsufficientData(
+            "leaves its last class no image: lower dataset.ratio, or raise dataset.top_images"
+        )
+    last_rank = max(classes - 1, 1)
+    return [math.floor(top_images * ratio ** (-rank / last_rank) + 1e-9) for rank in range(classes)]
+
+
 def everything(available: Sequence[int], max_images: int | None) -> list[int]:
     """Take what each class has."""
     return [min(count, max_images or count) for count in available]
@@ -74,6 +87,7 @@ SHAPES = {
         required_keys=("head_classes", "top_images"),
         optional_keys=("min_images", "head_exponent", "tail_exponent"),
     ),
+    "exponential": Shape(exponential, required_keys=("top_images", "ratio"), optional_keys=("classes",)),
     "all": Shape(everything, optional_keys=("max_images",), keeps_thin_classes=True),
 }
 

@@ -19,13 +19,10 @@ def deal_folds(table: pd.DataFrame, split: Split) -> np.ndarray:
     salt = f"folds {split.seed}"
     groups, group_names = pd.factorize(group_keys(table), sort=True)
     tie_breaks = reseed(hash_texts(group_names.tolist()), salt)
+    labels, _ = pd.factorize(table["label"], sort=True)
     if split.scope == "collection":
-        labels, _ = pd.factorize(table["label"], sort=True)
         folds = _deal_across_classes(groups, labels, tie_breaks, split.folds)[groups]
-        # A class that lies in one fold cannot be tested. If it left that fold's model, the fold's test images
-        # would have fewer wrong answers to choose from, and would be flattered.
-        folds_of_class = pd.Series(folds).groupby(labels).transform("nunique").to_numpy()
-        return np.where(folds_of_class > 1, folds, NO_FOLD)
+        return _settle(table, folds, labels, groups)
 
     folds = np.full(len(table), NO_FOLD)
     for label, rows in rows_by_class(table):
@@ -35,7 +32,25 @@ def deal_folds(table: pd.DataFrame, split: Split) -> np.ndarray:
             first_fold = int(hash_texts([f"{salt} {label}"])[0] % split.folds)
             turns = _deal_evenly(sizes, tie_breaks[own_groups], split.folds)
             folds[rows] = 1 + (first_fold + turns[group_of_row]) % split.folds
-    return folds
+    return _settle(table, folds, labels, groups)
+
+
+def _settle(table: pd.DataFrame, folds: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Take the classes that cannot be tested out of all folds, and bring copies under two labels into one."""
+    while True:
+        # A class that lies in one fold cannot be tested. If it left that fold's model, the fold's test images
+        # would have fewer wrong answers to choose from, and would be flattered.
+        folds_of_class = pd.Series(folds).groupby(labels).transform("nunique").to_numpy()
+        settled = np.where(folds_of_class > 1, folds, NO_FOLD)
+        if "copies" not in table:
+            return settled
+        is_copy = (table["copies"] != "").to_numpy()
+        copies = table["copies"].to_numpy()[is_copy]
+        settled[is_copy] = pd.Series(settled[is_copy]).groupby(copies).transform("min").to_numpy()
+        settled = pd.Series(settled).groupby([labels, groups]).transform("min").to_numpy()
+        if np.array_equal(settled, folds):
+            return settled
+        folds = settled
 
 
 def _deal_evenly(sizes: np.ndarray, tie_breaks: np.ndarray, folds: int) -> np.ndarray:

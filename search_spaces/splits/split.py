@@ -33,7 +33,7 @@ def split_collection(table: pd.DataFrame, split: Split, earlier: pd.DataFrame | 
         table = table.assign(fold=deal_folds(table, split))
         parts = np.full(len(table), TRAIN, dtype=np.int8)
     elif split.source == "given":
-        parts = _use_given_split(table, split)
+        parts = _keep_together(table, "copies", _use_given_split(table, split))
     elif earlier is not None:
         parts = keep_bursts_together(table, _extend_split(table, split, earlier))
     else:
@@ -96,12 +96,17 @@ def parts_in_fold(table: pd.DataFrame, split: Split, fold: int | None, with_vali
 
 
 def keep_bursts_together(table: pd.DataFrame, parts: np.ndarray) -> np.ndarray:
-    """Leave a burst in one part: test, else validation. Only one that shows two classes could be in several."""
-    if "burst" not in table:
+    """Leave a burst, or a set of copies, in one part. Only one with two labels could be in several."""
+    return _keep_together(table, "copies", _keep_together(table, "burst", parts))
+
+
+def _keep_together(table: pd.DataFrame, column: str, parts: np.ndarray) -> np.ndarray:
+    """Of the rows with one value in a column, keep those in test, else those in validation. The others are unused."""
+    if column not in table:
         return parts
-    in_play = (table["burst"] != "").to_numpy() & (parts != UNUSED)
+    in_play = (table[column] != "").to_numpy() & (parts != UNUSED)
     furthest = (
-        pd.Series(parts[in_play]).groupby(table["burst"].to_numpy()[in_play]).transform("max").to_numpy()
+        pd.Series(parts[in_play]).groupby(table[column].to_numpy()[in_play]).transform("max").to_numpy()
     )
     parts = parts.copy()
     parts[in_play] = np.where(parts[in_play] == furthest, furthest, UNUSED)

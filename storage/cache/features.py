@@ -12,6 +12,8 @@ from storage.cache.shards import ShardLookup, images_not_in, write_shard
 from storage.fs.paths import StoragePath
 
 SHARD_FEATURES = 8192
+# An empty file in the store for each precision that any of its features were computed in.
+PRECISION_MARK = "computed-in-"
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,15 @@ class FeatureStore:
         """Keep the images that have no features yet."""
         return images_not_in(self.folder, images)
 
-    def add(self, digests: Sequence[str], features: np.ndarray) -> None:
+    def add(self, digests: Sequence[str], features: np.ndarray, precision: str = "fp32") -> None:
         """Store a row of features for each digest."""
+        (self.folder / f"{PRECISION_MARK}{precision}").write(b"")
         write_shard(self.folder, {key: row.tobytes() for key, row in zip(digests, features, strict=True)})
+
+    def precision(self) -> str | None:
+        """Name the precision that the features were computed in: several, if they came from unlike machines."""
+        marks = [name for name in self.folder.names() if name.startswith(PRECISION_MARK)]
+        return " and ".join(mark.removeprefix(PRECISION_MARK) for mark in marks) or None
 
     def read(self, digests: Sequence[str]) -> Iterator[np.ndarray | None]:
         """Yield each image's features, or nothing for those that are absent or damaged."""

@@ -18,6 +18,8 @@ from storage.images import centre_crop, decode, shrink
 
 SHARD_IMAGES = 512
 REMOTE_THREADS = 16
+# A JPEG that is decoded smaller stays this many times the size that it is resized to. It then differs little.
+DECODING_MARGIN = 2
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,22 @@ class Cropped:
     size: int
     share: float | Literal["full"]
     interpolation: str
+    is_reduced: bool = False
 
     @classmethod
     def of(cls, backbone: BackboneSpec) -> "Cropped":
-        return cls(backbone.image_size, backbone.eval_crop, backbone.interpolation)
+        return cls(
+            backbone.image_size, backbone.eval_crop, backbone.interpolation, backbone.decode == "reduced"
+        )
 
     @property
     def folder_name(self) -> str:
-        return f"cropped-{self.size}-{self.share}-{self.interpolation}"
+        return f"cropped-{self.size}-{self.share}-{self.interpolation}{'-reduced' if self.is_reduced else ''}"
 
     def pixels(self, original: bytes) -> np.ndarray:
-        return centre_crop(decode(original), self.size, self.share, self.interpolation)
+        resized_side = self.size if self.share == "full" else int(self.size / self.share)
+        picture = decode(original, at_least=DECODING_MARGIN * resized_side if self.is_reduced else None)
+        return centre_crop(picture, self.size, self.share, self.interpolation)
 
     def make(self, original: bytes) -> bytes:
         return self.pixels(original).tobytes()

@@ -11,6 +11,7 @@ import pandas as pd
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from storage.collection.bursts import name_bursts, notes_on_times
+from storage.collection.corrections import apply_corrections
 from storage.collection.detections import leave_out_non_animals, with_detected_boxes
 from storage.collection.readers.forms import read_form
 from storage.collection.readers.table import RANKS, Annotations, check_row_limit, join_parts, shared_folder
@@ -38,17 +39,22 @@ def read_annotations(source: Source, needs_labels: bool = True) -> Annotations:
     check_row_limit(len(annotations.table), origin)
     root = StoragePath(source.images_root) if source.images_root else annotations.root
     table = _tidy(annotations, source, root)
-    if needs_labels and (table["label"] == "").all():
-        raise BadInput(
-            f"{origin} has no labels. A study needs a class for each image; `predict` takes it as it is."
-        )
     table["image"], root = _make_relative(table["image"], root, root_is_given=source.images_root is not None)
     has_sites = groups_are_sites(annotations.columns)
     table = _with_boxes(table, source, root, has_sites)
     table["burst"] = name_bursts(table, has_sites)
     table["image"] = sample_names(table["image"], table.pop("box"))
+    correction_notes: tuple[str, ...] = ()
+    if source.correction_files:
+        table, correction_notes = apply_corrections(table, root, source.correction_files)
+        table["group"] = unify_groups(table["group"])
+    if needs_labels and (table["label"] == "").all():
+        raise BadInput(
+            f"{origin} has no labels. A study needs a class for each image; `predict` takes it as it is."
+        )
 
     notes = (*annotations.notes, *spelling_notes(table), *_notes_on_groups(table, annotations.columns))
+    notes += correction_notes
     if has_sites or "camera" in table:
         notes += notes_on_times(table)
     taxonomy = own_taxonomy(table)

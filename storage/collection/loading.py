@@ -11,6 +11,7 @@ from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.hashing import hash_texts
 from storage.collection.annotations import groups_are_sites, read_annotations
+from storage.collection.duplicates import join_copies
 from storage.collection.inspection import inspect_images
 from storage.collection.samples import (
     EMPTY_FRAME,
@@ -22,15 +23,19 @@ from storage.collection.samples import (
 from storage.fs.paths import StoragePath
 from storage.progress import ProgressCallback, ignore_progress
 
-COLUMNS = ("image", "label", "group", "split", "burst", "reason")
+COLUMNS = ("image", "label", "group", "split", "burst", "correction", "reason")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collection:
-    """`table` has `image`, `label`, `group`, `digest`, and perhaps `split` and `burst`. `excluded` gives a `reason`."""
+    """`table` has `image`, `label`, `group`, `digest`, and perhaps `split`, `burst`, `copies` and `correction`.
+
+    `excluded` gives a `reason`. `identical` has the rows, usable or not, of files that have the bytes of another.
+    """
 
     table: pd.DataFrame
     excluded: pd.DataFrame
+    identical: pd.DataFrame
     root: StoragePath
     read_as: str
     columns: dict[str, str]
@@ -60,32 +65,42 @@ def load_collection(
     _exclude_repeats(table, "image", is_preferred)
 
     usable = table["reason"] == ""
+    identical = table[:0].assign(digest="")
     if annotations_only:
         table["digest"] = [f"{value:016x}" for value in hash_texts(table["image"].tolist()).tolist()]
     elif usable.any():
         table["digest"] = ""
-        table.loc[usable, ["digest", "reason"]] = _inspect_samples(
+        table.loc[usable, ["digest", "reason"]] = inspect_samples(
             annotations.root, table["image"][usable], caches, progress
         )
         check_unusable_share(table[usable], annotations.root, source.max_excluded)
+        _relabel_identical_files(table)
+        readable = table[table["reason"] == ""]
+        identical = readable[readable["digest"].duplicated(keep=False)]
         _exclude_repeats(table, "digest", is_preferred)
 
     usable = table["reason"] == ""
     if not usable.any():
         raise BadInput(f"No image is usable. For example, {table['image'][0]}: {table['reason'][0]}.")
     kept, burst_notes = _settle_bursts(table[usable].drop(columns="reason").reset_index(drop=True))
+    copy_notes: tuple[str, ...] = ()
+    if source.duplicates:
+        kept, copy_notes = join_copies(
+            kept, table["image"][~usable], annotations.root, StoragePath(source.duplicates)
+        )
     return Collection(
         table=kept,
         excluded=table.loc[~usable, ["image", "reason"]].drop_duplicates(ignore_index=True),
+        identical=identical,
         root=annotations.root,
         read_as=annotations.read_as,
         columns=annotations.columns,
-        notes=annotations.notes + burst_notes + _count_left_out(table["reason"]),
+        notes=annotations.notes + burst_notes + copy_notes + _count_left_out(table["reason"]),
         taxonomy=annotations.taxonomy,
     )
 
 
-def _inspect_samples(
+def inspect_samples(
     root: StoragePath, samples: pd.Series, caches: Sequence[StoragePath], progress: ProgressCallback
 ) -> list[tuple[str, str]]:
     """Return each sample's digest and problem. A file is opened once, however many boxes it has."""
@@ -93,6 +108,14 @@ def _inspect_samples(
     files = list(dict.fromkeys(file for file, _ in files_and_boxes))
     found = dict(zip(files, inspect_images(root, files, caches, progress).to_numpy().tolist(), strict=True))
     return [(sample_digest(found[file][0], box), found[file][1]) for file, box in files_and_boxes]
+
+
+def _relabel_identical_files(table: pd.DataFrame) -> None:
+    """Let a correction reach a file's identical copies. Else it would be under two labels, and be left out."""
+    if "correction" in table:
+        corrected = table[(table["correction"] != "") & (table["reason"] == "")]
+        labels = table["digest"].map(dict(zip(corrected["digest"], corrected["label"], strict=True)))
+        table["label"] = table["label"].mask(labels.notna() & (table["correction"] == ""), labels)
 
 
 def _settle_bursts(table: pd.DataFrame) -> tuple[pd.DataFrame, tuple[str, ...]]:

@@ -55,6 +55,7 @@ class Hardware:
     workers: int
     threads: int
     precision: str | None = None  # `fp32`, `bf16` or `fp16`; the first release did not record it
+    compiled: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +86,7 @@ class TrialResult(TrainingSummary):
     finished: float
     versions: dict[str, str]
     hardware: Hardware
+    decode: str | None = None  # as `model.decode`; the first release always decoded in full
 
     @property
     def has_model(self) -> bool:
@@ -106,7 +108,7 @@ class RemedyTry:
 
     tau: float | None = None
     decay: float | None = None
-    val_accuracy: float
+    val_accuracy: float | None = None  # None if the trial has no validation images
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ HALF_TYPES = [torch.bfloat16, torch.float16]
 
 def computing_in(dtype, monkeypatch):
     monkeypatch.setattr(
-        Worker, "mixed_dtype", lambda _, precision="auto": dtype if precision == "auto" else None
+        Worker, "mixed_dtype", lambda _, network, precision="auto": dtype if precision == "auto" else None
     )
 
 

@@ -19,7 +19,12 @@ from storage.fs.checksums import check_files, check_weights_file, write_checksum
 from storage.fs.paths import StoragePath, resolve_path
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.backbone import Backbone, LoadedModel
-from trainables.backbones.classifier import LinearClassifier, linear_classifier_name, state_with_classifier
+from trainables.backbones.classifier import (
+    BeforeClassifier,
+    LinearClassifier,
+    linear_classifier_name,
+    state_with_classifier,
+)
 from trainables.backbones.libraries import frozen_encoder, open_backbone
 from trainables.backbones.model_config import (
     LAYERED_FORMAT,
@@ -79,7 +84,7 @@ def _save_as_timm(
 ) -> None:
     from trainables.backbones.timm_files import save_network
 
-    save_network(folder, spec, state, classes, about)
+    save_network(folder, spec, state, classes, {**about, "decode": spec.decode})
 
 
 def _save_layers(
@@ -110,6 +115,8 @@ class SavedModel:
         self._config = read_model_config(folder)
         self.is_layered = is_layered(self._config)
         self.classes: list[str] = self._config["label_names"]
+        self.trial_id: str = self._config["longtail"]["trial"]
+        self.method: str = self._config["longtail"]["method"]
         check_weights_file(folder / "model.safetensors")
 
     @cached_property
@@ -118,7 +125,8 @@ class SavedModel:
         return read_safetensors(self.folder / "model.safetensors") if self.is_layered else {}
 
     @property
-    def _spec(self) -> BackboneSpec:
+    def spec(self) -> BackboneSpec:
+        """The backbone of a layered model."""
         spec: BackboneSpec = from_dict(BackboneSpec, self._config["backbone"])
         return spec
 
@@ -126,7 +134,7 @@ class SavedModel:
     def backbone_weights(self) -> StoragePath:
         """The weights file in the folder that a layered model names, once that folder has been checked."""
         folder = StoragePath(resolve_path(self._config["backbone_folder"], self.folder.url))
-        file = folder / open_backbone(self._spec).weights_name
+        file = folder / open_backbone(self.spec).weights_name
         if not folder.exists():
             raise BadInput(
                 f"The backbone of {self.folder} is missing: there is no {file}. A trial's model needs its "
@@ -142,11 +150,19 @@ class SavedModel:
         if not self.is_layered:
             from trainables.backbones.timm_files import load_network
 
-            return load_network(self.folder, self._config)
-        encoder = open_backbone(self._spec).create_encoder(read_safetensors(self.backbone_weights))
+            loaded = load_network(self.folder, self._config)
+            decode = self._config["longtail"].get("decode", loaded.backbone.decode)
+            return replace(loaded, backbone=replace(loaded.backbone, decode=decode))
+        encoder = open_backbone(self.spec).create_encoder(read_safetensors(self.backbone_weights))
         with self.folder.trying("load the weights in"):
             network = EncoderNetwork.from_trained_layers(encoder, self.layers)
-        return LoadedModel(network, self._spec, self.classes)
+        return LoadedModel(network, self.spec, self.classes)
+
+    @property
+    def encoder(self) -> nn.Module:
+        """The network up to its features, before any centring."""
+        network = self.loaded.network
+        return network.encoder if isinstance(network, EncoderNetwork) else BeforeClassifier(network)
 
     def classifier(self) -> LinearClassifier | None:
         """Return the last layer, if it is a single linear one."""
@@ -163,20 +179,20 @@ class SavedModel:
         if self.is_layered and not self._is_plain_timm_model():
             layers = self.layers | (classifier.as_layers() if classifier else {})
             self.backbone_weights.parent.copy_into(folder / OWN_BACKBONE)
-            _save_layers(folder, self._spec, layers, self.classes, about, OWN_BACKBONE)
+            _save_layers(folder, self.spec, layers, self.classes, about, OWN_BACKBONE)
             return
         network = self._as_timm_network() if self.is_layered else self.loaded.network
         state = state_with_classifier(network, classifier) if classifier else dict(network.state_dict())
         _save_as_timm(
-            folder, self._spec if self.is_layered else self.loaded.backbone, state, self.classes, about
+            folder, self.spec if self.is_layered else self.loaded.backbone, state, self.classes, about
         )
 
     def _is_plain_timm_model(self) -> bool:
         """Say whether this is a timm encoder and a linear layer, which timm can hold as one model."""
-        return self._spec.library == "timm" and self.layers.keys() == set(CLASSIFIER_KEYS)
+        return self.spec.library == "timm" and self.layers.keys() == set(CLASSIFIER_KEYS)
 
     def _as_timm_network(self) -> nn.Module:
-        blank = replace(self._spec, weights="random")
+        blank = replace(self.spec, weights="random")
         network = open_backbone(blank).build(len(self.classes), seed=0, cache=self.folder)
         network.load_state_dict(read_safetensors(self.backbone_weights), strict=False)
         classifier = LinearClassifier(*(self.layers[key] for key in CLASSIFIER_KEYS))

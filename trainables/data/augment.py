@@ -4,7 +4,7 @@ import math
 import random
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from search_spaces.config.settings import Augment
@@ -36,10 +36,21 @@ def crop_box(
     return left, top, min(left + crop_width, width), min(top + crop_height, height)
 
 
+def padded_crop(image: Image.Image, size: int, padding: int, rng: random.Random) -> Image.Image:
+    """Shift the image's central square by up to `padding` pixels each way. What comes into view is black."""
+    square = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
+    left = rng.randint(-padding, padding)
+    top = rng.randint(-padding, padding)
+    return square.crop((left, top, left + size, top + size))
+
+
 def random_crop(image: Image.Image, size: int, augment: Augment, rng: random.Random) -> Image.Image:
     """Crop, resize and perhaps mirror."""
-    box = crop_box(image.width, image.height, augment, rng)
-    crop = image.resize((size, size), Image.Resampling.BILINEAR, box=box)
+    if augment.padding is None:
+        box = crop_box(image.width, image.height, augment, rng)
+        crop = image.resize((size, size), Image.Resampling.BILINEAR, box=box)
+    else:
+        crop = padded_crop(image, size, augment.padding, rng)
     if augment.flip and rng.random() < 0.5:
         return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     return crop

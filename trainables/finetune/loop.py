@@ -24,6 +24,7 @@ from trainables.data.micro_batches import MicroBatch, MicroBatchDataset, load_mi
 from trainables.data.order import cut_into_runs, worker_orders
 from trainables.data.trial_data import TrialData
 from trainables.early_stopping import has_diverged, last_step_is_selected, select_step, should_stop
+from trainables.finetune.compiling import is_worth_compiling
 from trainables.finetune.losses import build_loss
 from trainables.finetune.resume import ProgressSaver, restore_training
 from trainables.finetune.schedule import learning_rate
@@ -31,7 +32,7 @@ from trainables.finetune.step import Stepper
 from trainables.inference.scoring import score_crops
 from trainables.metrics import accuracy
 from trainables.outcome import SelectedModel, write_outcome
-from trainables.precision import fast_kernels
+from trainables.precision import PRECISION_NAMES, fast_kernels
 from trainables.worker import Worker
 
 log = logging.getLogger("longtail.training")
@@ -60,7 +61,8 @@ class TrainingLoop:
         self.images = {part: self._open_images(part) for part in ("train", "val", "test")}
         self.network = self.build_network()
         loss = build_loss(self.training, data.class_counts, self.spec.loss_source)
-        self.stepper = Stepper(self.spec, self.network, loss, worker)
+        compiled = is_worth_compiling(self.training, len(self.images["train"]), worker)
+        self.stepper = Stepper(self.spec, self.network, loss, worker, compiled)
         self.batches_per_epoch = len(
             cut_into_runs(range(len(self.images["train"])), self.training.batch_size)
         )
@@ -109,7 +111,10 @@ class TrainingLoop:
             del micro_batches  # ends the loader processes
             selected = self._score_selected_weights()
         if self.worker.rank == 0:
-            write_outcome(self.data, selected, self._summarise(outcome, stop), self.worker)
+            hardware = self.worker.hardware(
+                PRECISION_NAMES[self.stepper.objective.dtype], self.stepper.compiled
+            )
+            write_outcome(self.data, selected, self._summarise(outcome, stop), hardware)
 
     def micro_batches(self, first_epoch: int) -> Iterator[MicroBatch]:
         """Yield this worker's micro-batches, from one epoch to the last."""

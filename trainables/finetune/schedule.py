@@ -8,11 +8,12 @@ from search_spaces.config.settings import Training
 def learning_rate(training: Training, iteration: int, per_epoch: int) -> float:
     """Return the rate of an update, counted from 0 over the whole trial."""
     scaled = training.lr * training.batch_size / (training.reference_batch or training.batch_size)
-    warms_up = training.warmup != "none" and scaled > training.lr
+    first_rate = 0.0 if training.warmup == "from_zero" else training.lr
+    warms_up = training.warmup != "none" and scaled > first_rate
     warmup = training.warmup_epochs * per_epoch if warms_up else 0
     if iteration < warmup:
-        climbed = iteration / warmup if training.warmup == "gradual" else 0
-        return training.lr + climbed * (scaled - training.lr)
+        climbed = 0 if training.warmup == "constant" else iteration / warmup
+        return first_rate + climbed * (scaled - first_rate)
     schedule = training.schedule
     epochs_done = iteration // per_epoch
     if schedule.kind == "cosine":

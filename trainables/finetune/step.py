@@ -14,6 +14,7 @@ from trainables.backbones.classifier import move_to
 from trainables.backbones.weights import StateDict
 from trainables.data.augment import ColourTransform
 from trainables.data.micro_batches import MicroBatch
+from trainables.finetune.compiling import CompiledNetwork
 from trainables.finetune.cuda_graph import CudaGraphStep
 from trainables.precision import autocast
 from trainables.worker import Worker
@@ -45,12 +46,12 @@ class Objective(nn.Module):
 
 
 def build_optimizer(parameters: list[nn.Parameter], training: Training) -> torch.optim.Optimizer:
-    """Decay the weights, but not norms or biases."""
+    """Decay the weights, and norms and biases only if asked to."""
     weights = [parameter for parameter in parameters if parameter.ndim > 1]
     norms_and_biases = [parameter for parameter in parameters if parameter.ndim <= 1]
     groups = [
         {"params": weights, "weight_decay": training.weight_decay},
-        {"params": norms_and_biases, "weight_decay": 0.0},
+        {"params": norms_and_biases, "weight_decay": training.weight_decay if training.decay_all else 0.0},
     ]
     if training.optimizer == "adamw":
         return torch.optim.AdamW(groups, training.lr, betas=(training.momentum, 0.999), fused=True)
@@ -66,14 +67,18 @@ def build_optimizer(parameters: list[nn.Parameter], training: Training) -> torch
 class Stepper:
     """Holds a network in training, and updates it batch by batch."""
 
-    def __init__(self, spec: TrialSpec, network: nn.Module, loss: nn.Module, worker: Worker) -> None:
+    def __init__(
+        self, spec: TrialSpec, network: nn.Module, loss: nn.Module, worker: Worker, compiled: bool = False
+    ) -> None:
         self.spec = spec
         self.worker = worker
         self.network = network
         training = spec.training
         on_gpu = worker.device.type == "cuda"
-        dtype = worker.mixed_dtype(training.precision)
-        self.objective = Objective(network, loss, ColourTransform(spec.model.mean, spec.model.std), dtype)
+        dtype = worker.mixed_dtype(network, training.precision)
+        self.compiled = compiled
+        trained = CompiledNetwork(network, training.piece_size) if compiled else network
+        self.objective = Objective(trained, loss, ColourTransform(spec.model.mean, spec.model.std), dtype)
         # Small gradients vanish in fp16 unless the loss is scaled up. bf16 has the range of fp32.
         self.scaler = torch.amp.GradScaler(worker.device.type, enabled=dtype == torch.float16)
         move_to(self.objective, worker.device)

@@ -19,7 +19,7 @@ from trainables.backbones.libraries import frozen_encoder
 from trainables.data.augment import ColourTransform
 from trainables.data.crops import SCORING_BATCH, load_crops
 from trainables.data.trial_data import TrialData
-from trainables.precision import infer
+from trainables.precision import PRECISION_NAMES, infer
 from trainables.worker import Worker
 
 
@@ -28,9 +28,9 @@ def inference_seconds_per_image(backbone: BackboneSpec, cache: StoragePath, work
     encoder = move_to(frozen_encoder(backbone, cache), worker.device)
     batch = SCORING_BATCH[worker.device.type] // 2
     pixels = torch.zeros(batch, 3, backbone.image_size, backbone.image_size, device=worker.device)
-    infer(encoder, pixels, worker.mixed_dtype()).cpu()
+    infer(encoder, pixels, worker.mixed_dtype(encoder)).cpu()
     began = time.monotonic()
-    infer(encoder, pixels, worker.mixed_dtype()).cpu()
+    infer(encoder, pixels, worker.mixed_dtype(encoder)).cpu()
     return (time.monotonic() - began) / batch
 
 
@@ -56,18 +56,27 @@ class FeatureExtractor:
 
     def extract(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> np.ndarray:
         """Compute these images' features, and add them to the store."""
+        features, precision = self.compute(images, root, worker)
+        self.store.add(images["digest"].tolist(), features, precision)
+        return features
+
+    def compute(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> tuple[np.ndarray, str]:
+        """Return these images' features, and the precision that they were computed in."""
         worker.set_threads()
         encoder = move_to(self.load_encoder(), worker.device).eval()
         normalise = ColourTransform(self.backbone.mean, self.backbone.std).to(worker.device)
         crops = CachedImages(self.cache, root, Cropped.of(self.backbone), images)
-        dtype = worker.mixed_dtype(self.precision)
+        dtype = worker.mixed_dtype(encoder, self.precision)
         batches = []
         for pixels in load_crops(crops, np.arange(len(crops)), self.backbone.image_size, worker):
             # A copy, since a class token is a view that would keep all the batch's tokens in memory.
             batches.append(infer(encoder, normalise(pixels), dtype).flatten(1).cpu().numpy().copy())
-        features = np.concatenate(batches)
-        self.store.add(images["digest"].tolist(), features)
-        return features
+        return np.concatenate(batches), PRECISION_NAMES[dtype]
+
+    def stream(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> Iterator[np.ndarray]:
+        """Yield each image's row in turn, from a store that has been filled. A damaged one is extracted again."""
+        for position, row in enumerate(self.store.read(images["digest"].tolist())):
+            yield self.extract(images.iloc[[position]], root, worker)[0] if row is None else row
 
     def load(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> Tensor:
         """Return a row for each image, extracting those that the store lacks or has damaged."""

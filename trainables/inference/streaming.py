@@ -1,6 +1,6 @@
 """Streaming image files through a finished model, for `evaluate` and `predict`."""
 
-import os
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from storage.cache.images import Cropped
+from storage.cache.images import REMOTE_THREADS, Cropped
 from storage.collection.samples import read_sample
 from storage.fs.paths import StorageError, StoragePath
 from storage.images import UnusableImage
@@ -47,19 +47,25 @@ def _load(file: StoragePath, form: Cropped) -> _LoadedFile:
         return _LoadedFile(None, problem=str(problem))
 
 
-def score_files(model: LoadedModel, files: Iterable[StoragePath]) -> Iterator[ScoredFile]:
+def score_files(model: LoadedModel, files: Iterable[StoragePath], worker: Worker) -> Iterator[ScoredFile]:
     """Score files in order. Memory holds two batches."""
-    worker = Worker()
+    remaining = iter(files)
+    first = list(itertools.islice(remaining, 1))
+    threads = worker.threads if all(file.local for file in first) else max(worker.threads, REMOTE_THREADS)
     device = worker.device
     network = move_to(model.network, device).eval()
     normalise = ColourTransform(model.backbone.mean, model.backbone.std).to(device)
+    # On a CPU, a model gives the very probabilities that it gives in its own library.
+    dtype = worker.mixed_dtype(network) if device.type == "cuda" else None
     load = partial(_load, form=Cropped.of(model.backbone))
-    for batch in load_in_batches(load, files, SCORING_BATCH[device.type], threads=os.cpu_count() or 1):
+    for batch in load_in_batches(
+        load, itertools.chain(first, remaining), SCORING_BATCH[device.type], threads
+    ):
         usable = [loaded.pixels for loaded in batch if loaded.pixels is not None]
         scores: deque[np.ndarray] = deque()
         if usable:
             pixels = torch.from_numpy(np.stack(usable)).to(device)
-            scores.extend(infer(network, normalise(pixels), worker.mixed_dtype()).cpu().numpy())
+            scores.extend(infer(network, normalise(pixels), dtype).cpu().numpy())
         for loaded in batch:
             if loaded.pixels is None:
                 yield ScoredFile(problem=loaded.problem)

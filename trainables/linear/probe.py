@@ -21,7 +21,8 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
     began = time.monotonic()
     data = TrialData(folder)
     worker.set_threads()
-    features = FeatureExtractor.of_backbone(data.spec.model, folder.cache).load_parts(data, worker)
+    extractor = FeatureExtractor.of_backbone(data.spec.model, folder.cache)
+    features = extractor.load_parts(data, worker)
     if not features["train"].isfinite().all():
         raise ValueError("The network's features are not finite. Check model.weights.")
     targets = torch.from_numpy(data.targets["train"]).to(worker.device)
@@ -47,4 +48,4 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
         val_accuracy=data.val_accuracy(selected.val_scores) if has_validation_part else choice.class_accuracy,
         timings=Timings(seconds=time.monotonic() - began),
     )
-    write_outcome(data, selected, summary, worker)
+    write_outcome(data, selected, summary, worker.hardware(extractor.store.precision()))

@@ -31,7 +31,8 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
     data = TrialData(folder)
     svm = data.spec.svm
     worker.set_threads()
-    features = FeatureExtractor.of_backbone(data.spec.model, folder.cache).load_parts(data, worker)
+    extractor = FeatureExtractor.of_backbone(data.spec.model, folder.cache)
+    features = extractor.load_parts(data, worker)
     if not features["train"].isfinite().all():
         raise ValueError(NOT_FINITE)
 
@@ -69,4 +70,4 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
         val_accuracy=history[selected_step].val_accuracy,
         timings=Timings(seconds=time.monotonic() - began),
     )
-    write_outcome(data, selected, summary, worker)
+    write_outcome(data, selected, summary, worker.hardware(extractor.store.precision()))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from search_spaces.hashing import digest
-from search_spaces.remedies import applicable_remedies, taus_to_try
+from search_spaces.remedies import FIXED_ADJUSTMENT, applicable_remedies, taus_to_try
 from storage.cache.features import FeatureStore
 from storage.workspace.records import BestRemedy, FittedRemedy, RemedyTry
 from storage.workspace.trial_folder import TrialFolder
@@ -83,14 +83,16 @@ class FinishedTrial:
             return self._stored_scores[part] + (classifier.bias - self.classifier.bias).cpu().numpy()
         return classifier.scores(self.features(part)).cpu().numpy()
 
-    def val_accuracy(self, classifier: LinearClassifier) -> float:
+    def val_accuracy(self, classifier: LinearClassifier) -> float | None:
+        if not len(self.data.targets["val"]):
+            return None
         return self.data.val_accuracy(self.scores(classifier, "val"))
 
 
-def _logit_adjust(trial: FinishedTrial) -> Iterator[Candidate]:
+def _logit_adjust(trial: FinishedTrial, taus: Sequence[float] = ()) -> Iterator[Candidate]:
     shares = class_frequencies(trial.data.class_counts, trial.data.spec.training.sampling)
     frequencies = torch.from_numpy(shares).to(trial.classifier.bias)
-    for tau in taus_to_try("logit_adjust", trial.method):
+    for tau in taus or taus_to_try("logit_adjust", trial.method):
         yield Candidate(rules.logit_adjust(trial.classifier, frequencies, tau), tau=tau)
 
 
@@ -124,6 +126,7 @@ CANDIDATES: dict[str, Callable[[FinishedTrial], Iterator[Candidate]]] = {
     "ncm": _ncm,
     "crt": _crt,
     "lws": _lws,
+    FIXED_ADJUSTMENT: lambda trial: _logit_adjust(trial, taus=[1.0]),
 }
 
 
@@ -148,7 +151,7 @@ def _fit_remedy(trial: FinishedTrial, name: str) -> None:
         )
         for candidate in candidates
     ]
-    best = max(range(len(tries)), key=lambda index: tries[index].val_accuracy)
+    best = max(range(len(tries)), key=lambda index: tries[index].val_accuracy or 0.0)
     classifier = candidates[best].classifier
     predictions_by_tau = None
     if candidates[best].tau is not None:  # only for the report's picture of the trade between head and tail
@@ -164,8 +167,8 @@ def _fit_remedy(trial: FinishedTrial, name: str) -> None:
 
 
 def _pick_best(trial: FinishedTrial) -> BestRemedy:
-    accuracies = {"none": trial.val_accuracy(trial.classifier)}
+    accuracies = {"none": trial.val_accuracy(trial.classifier) or 0.0}
     for name in applicable_remedies(trial.method):
-        accuracies[name] = trial.data.folder.remedy(name).fitted().val_accuracy
+        accuracies[name] = trial.data.folder.remedy(name).fitted().val_accuracy or 0.0
     picked = max(accuracies, key=lambda name: accuracies[name])
     return BestRemedy(picked=picked, val_accuracy=accuracies[picked], tried=accuracies)

@@ -60,7 +60,7 @@ class StudyTrainable(tune.Trainable):
             search=self._trial["search"],
             timings=Timings(seconds=time.monotonic() - self._began),
         )
-        write_outcome(TrialData(self._folder), None, summary, self._worker)
+        write_outcome(TrialData(self._folder), None, summary, self._worker.hardware())
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()

@@ -9,7 +9,7 @@ from orchestrator.analysis.aggregates import SeedAggregate
 from orchestrator.analysis.remedies import points_with_remedies, tau_paths, under_each_remedy
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, MissingBlock, TableBlock
-from orchestrator.report.formatting import DIFFERENCE_MARKS, format_difference
+from orchestrator.report.formatting import DIFFERENCE_MARKS, format_difference, without_empty_columns
 from orchestrator.report.plots.remedies import plot_tau_paths
 from search_spaces.methods import Method
 from search_spaces.remedies import REMEDIES, why_not_applicable
@@ -47,7 +47,9 @@ def remedy_comparisons(results: StudyResults) -> Iterator[Block]:
 
 
 def _caption(variants: dict[str, SeedAggregate], method: Method) -> str:
-    if "best" in variants:
+    if variants["none"].first.val_accuracy is None:
+        choice = "There are no validation images, so nothing was chosen"
+    elif "best" in variants:
         runs = variants["best"].runs
         picks = Counter(run.remedy for run in runs).most_common()
         choice = "Validation picked " + ", ".join(
@@ -67,7 +69,10 @@ def _caption(variants: dict[str, SeedAggregate], method: Method) -> str:
 def _table(variants: dict[str, SeedAggregate]) -> pd.DataFrame:
     rows = []
     for name, point in variants.items():
-        row: dict[str, object] = {"Remedy": name, "Validation": point.val_accuracy}
+        row: dict[str, object] = {
+            "Remedy": name,
+            "Validation": "" if point.first.val_accuracy is None else point.val_accuracy,
+        }
         headline = "Overall" if point.first.has_balanced_test else "Class accuracy"
         for column, metric in ({headline: "class_accuracy"} | METRIC_COLUMNS).items():
             estimate = point.estimate(metric)
@@ -76,4 +81,4 @@ def _table(variants: dict[str, SeedAggregate]) -> pd.DataFrame:
                 row[column] = estimate.value
                 row[f"Δ {column.lower()}"] = "" if name == "none" else format_difference(estimate - baseline)
         rows.append(row)
-    return pd.DataFrame(rows)
+    return without_empty_columns(pd.DataFrame(rows))

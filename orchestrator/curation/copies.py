@@ -1,0 +1,107 @@
+"""Near-copies in a collection. Features find the candidates, and pixels confirm them."""
+
+from contextlib import suppress
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from orchestrator.curation.neighbours import nearest_neighbours
+from orchestrator.curation.pixel_match import KEPT_SIDE, Match, match_pixels, small_grey
+from storage.cache.images import Original, originals_of
+from storage.collection.duplicates import DUPLICATE_COLUMNS
+from storage.collection.loading import Collection
+from storage.fs.paths import StoragePath
+from storage.images import UnusableImage, decode
+from storage.progress import ProgressCallback, ignore_progress
+
+NEIGHBOURS = 5
+# Pairs are checked from the most alike down, until this many in a row are no copies.
+MOST_MISSES = 150
+NO_MATCH = Match(0.0, np.inf)
+
+
+class PixelComparer:
+    """Compares images of a collection or a pile. One that cannot be read any more matches nothing."""
+
+    def __init__(self, root: StoragePath) -> None:
+        self._root = root
+        self._load = lru_cache(maxsize=4096)(self._read)
+
+    def _read(self, original: Original) -> Image.Image:
+        return small_grey(decode(original.read(self._root), at_least=KEPT_SIDE))
+
+    def compare(self, first: Original, second: Original) -> Match:
+        with suppress(OSError, UnusableImage):
+            return match_pixels(self._load(first), self._load(second))
+        return NO_MATCH
+
+
+def candidate_pairs(unit: np.ndarray) -> np.ndarray:
+    """List pairs of rows that are neighbours, each once, from the most alike down."""
+    neighbours = nearest_neighbours(unit, NEIGHBOURS)
+    own_rows = np.arange(len(unit)).repeat(neighbours.rows.shape[1])
+    similarities = neighbours.similarities.ravel()
+    order = np.argsort(-similarities, kind="stable")[: np.isfinite(similarities).sum()]
+    pairs = np.sort(np.column_stack([own_rows, neighbours.rows.ravel()])[order], axis=1)
+    return pd.DataFrame(pairs).drop_duplicates().to_numpy()
+
+
+def find_copies(
+    collection: Collection,
+    unit: np.ndarray,
+    within_groups: bool = True,
+    progress: ProgressCallback = ignore_progress,
+    most_misses: int = MOST_MISSES,
+) -> pd.DataFrame:
+    """Make `duplicates.csv`. Copies that share a group and a label never cross a drawn split, and may be skipped."""
+    table = collection.table
+    pairs = candidate_pairs(unit)
+    if not within_groups:
+        first, second = (table.iloc[rows].reset_index(drop=True) for rows in pairs.T)
+        pairs = pairs[~_share_group(first, second) | (first["label"] != second["label"])]
+    originals = originals_of(table)
+    comparer = PixelComparer(collection.root)
+    similarities: dict[int, float] = {}
+    last_hit = -1
+    for number, (row, other_row) in enumerate(pairs):
+        if number - last_hit > most_misses:
+            break
+        match = comparer.compare(originals[row], originals[other_row])
+        if match.is_copy:
+            similarities[number] = round(min(match.similarity, 1.0), 4)
+            last_hit = number
+        progress(number + 1, min(len(pairs), last_hit + 1 + most_misses))
+    confirmed = pairs[list(similarities)]
+    near = _describe(table.iloc[confirmed[:, 0]], table.iloc[confirmed[:, 1]], list(similarities.values()))
+    copies = pd.concat([_identical_pairs(collection.identical), near], ignore_index=True)
+    return copies.sort_values("similarity", ascending=False, kind="stable", ignore_index=True)
+
+
+def _identical_pairs(identical: pd.DataFrame) -> pd.DataFrame:
+    """Pair each file with the first that has its bytes."""
+    is_repeat = identical["digest"].duplicated()
+    repeats = identical[is_repeat]
+    firsts = identical[~is_repeat].set_index("digest").loc[repeats["digest"]]
+    return _describe(firsts, repeats, [1.0] * len(repeats))
+
+
+def _share_group(first: pd.DataFrame, second: pd.DataFrame) -> pd.Series:
+    return (first["group"] == second["group"]) & (first["group"] != "")
+
+
+def _describe(first: pd.DataFrame, second: pd.DataFrame, similarities: list[float]) -> pd.DataFrame:
+    first = first.reset_index(drop=True)
+    second = second.reset_index(drop=True)
+    columns = [
+        first["image"],
+        second["image"],
+        pd.Series(similarities, dtype=float),
+        first["label"] == second["label"],
+        _share_group(first, second),
+    ]
+    table = pd.DataFrame(dict(zip(DUPLICATE_COLUMNS, columns, strict=True)))
+    if "split" in first:
+        table["same_split"] = first["split"].str.lower() == second["split"].str.lower()
+    return table

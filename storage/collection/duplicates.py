@@ -1,0 +1,46 @@
+"""`collection.duplicates`: pairs of copies, which must stay on one side of every split."""
+
+import pandas as pd
+
+from search_spaces.wording import name_some
+from storage.collection.named_images import ImageFinder, read_columns
+from storage.fs.paths import StoragePath
+
+DUPLICATE_COLUMNS = ["image", "other", "similarity", "same_label", "same_group"]
+
+
+def connected_sets(pairs: list[tuple[str, str]]) -> dict[str, str]:
+    """Map each name to the first, in sorted order, of all that it is linked to."""
+    parent: dict[str, str] = {}
+
+    def first_of(name: str) -> str:
+        while parent.setdefault(name, name) != name:
+            parent[name] = parent[parent[name]]
+            name = parent[name]
+        return name
+
+    for pair in pairs:
+        first, second = sorted(map(first_of, pair))
+        parent[second] = first
+    return {name: first_of(name) for name in parent}
+
+
+def join_copies(
+    table: pd.DataFrame, excluded: pd.Series, root: StoragePath, file: StoragePath
+) -> tuple[pd.DataFrame, tuple[str, ...]]:
+    """Name each set of copies in the column `copies`, and make one group of all the groups that it touches."""
+    known = {*table["image"].tolist(), *excluded.tolist()}
+    listed = read_columns(file, ["image", "other"]).map(ImageFinder(known, root).name_of)
+    unknown = sorted(set(listed.to_numpy().ravel().tolist()) - known)
+    notes = (
+        (f"{file} names images that the collection does not have: {name_some(unknown)}.",) if unknown else ()
+    )
+    copies = table["image"].map(connected_sets(listed.to_numpy().tolist())).fillna("").astype(str)
+    is_copy = (copies != "") & copies.duplicated(keep=False)
+    if not is_copy.any():
+        return table, notes
+    set_names = "copies of " + copies[is_copy]
+    groups = table["group"].mask(is_copy & (table["group"] == ""), set_names)
+    first_groups = groups[is_copy].groupby(set_names).transform("min")
+    joined = connected_sets(list(zip(groups[is_copy], first_groups, strict=True)))
+    return table.assign(copies=copies.where(is_copy, ""), group=groups.map(joined).fillna(groups)), notes

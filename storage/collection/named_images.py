@@ -1,0 +1,67 @@
+"""Tables that name a collection's images from outside it, such as corrections and copies."""
+
+import os
+import posixpath
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import pandas as pd
+
+from search_spaces.errors import BadInput
+from search_spaces.wording import name_some
+from storage.collection.readers.sheets import header_key, read_sheet
+from storage.fs.paths import StoragePath, is_url
+from storage.fs.tables import unescape_formulas
+
+
+def read_columns(file: StoragePath, needed: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
+    """Read some columns of a table as text, without its blank rows. An optional one that it lacks is empty."""
+    if not file.is_file():
+        raise BadInput(f"There is no file {file}.")
+    sheet = read_sheet(file, lambda cells: sum(header_key(cell) in needed for cell in cells))
+    keys = [header_key(header) for header in sheet.columns]
+    for name in (*needed, *optional):
+        if keys.count(name) > 1 or (name in needed and name not in keys):
+            raise BadInput(
+                f"{file} needs one column named {name}. It has {name_some(sheet.columns, 10) or 'none'}."
+            )
+    table = pd.DataFrame(
+        {
+            name: unescape_formulas(sheet.iloc[:, keys.index(name)].astype(str).str.strip())
+            if name in keys
+            else ""
+            for name in (*needed, *optional)
+        }
+    )
+    return table[(table != "").any(axis=1)].reset_index(drop=True)
+
+
+class ImageFinder:
+    """Finds images by paths that are absolute, or that start where the collection's own do."""
+
+    def __init__(self, images: Iterable[str], root: StoragePath) -> None:
+        self._images = set(images)
+        self._root = root
+        self._image_by_spelling = {_plain(image): image for image in self._images if image != _plain(image)}
+
+    def name_of(self, path: str) -> str:
+        """Spell a path as the collection does, whether or not it has that image."""
+        if path in self._images:
+            return path
+        path = path.replace("\\", "/").removeprefix("file://")
+        if not is_url(path):
+            path = posixpath.normpath(path)
+        if self._root.local and os.path.isabs(path) and not path.startswith(f"{self._root.url}/"):
+            # The same folder may be reached by way of a link.
+            real = f"{os.path.realpath(posixpath.dirname(path))}/{posixpath.basename(path)}"
+            real_root = f"{os.path.realpath(self._root.url)}/"
+            path = real.removeprefix(real_root) if real.startswith(real_root) else path
+        path = path.removeprefix(f"{self._root.url.rstrip('/')}/")
+        if path in self._images:
+            return path
+        plain = _plain(path)
+        return plain if plain in self._images else self._image_by_spelling.get(plain, path)
+
+
+def _plain(path: str) -> str:
+    return unicodedata.normalize("NFC", path).strip()
