@@ -21,7 +21,7 @@ def _table(section: type, prefix: str = "") -> str:
     for key, field, types in declared_keys(section, prefix):
         if all(map(dataclasses.is_dataclass, types)) and key != "collection":
             continue
-        has_default = field.default not in (dataclasses.MISSING, None, "")
+        has_default = field.default not in (dataclasses.MISSING, None, "", ())
         default = f"`{as_text(field.default)}`" if has_default else ""
         literals = [kind for kind in types if typing.get_origin(kind) is typing.Literal]
         words = [f"`{word}`" for literal in literals for word in typing.get_args(literal)]

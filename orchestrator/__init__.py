@@ -7,9 +7,33 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orchestrator.api import BadInput, fit, load_study, plan, predict, results, run, sweep
+    from orchestrator.api import (
+        BadInput,
+        audit,
+        fit,
+        load_study,
+        plan,
+        predict,
+        results,
+        review,
+        run,
+        select,
+        sweep,
+    )
 
-__all__ = ["BadInput", "fit", "load_study", "plan", "predict", "results", "run", "sweep"]
+__all__ = [
+    "BadInput",
+    "audit",
+    "fit",
+    "load_study",
+    "plan",
+    "predict",
+    "results",
+    "review",
+    "run",
+    "select",
+    "sweep",
+]
 
 
 # An empty file in each of our packages, which tells it from a user's package of the same name.

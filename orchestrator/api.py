@@ -15,19 +15,34 @@ from orchestrator.logs import log_to_terminal
 from orchestrator.planning.loading import Overrides, load_study
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
+from orchestrator.workflows.audit import AuditOutcome, audit_collection
 from orchestrator.workflows.fit import FitOutcome, fit_model
-from orchestrator.workflows.pile import find_pile
-from orchestrator.workflows.predict import TriageOptions, predict_options
+from orchestrator.workflows.pile import find_pile, pile_options
+from orchestrator.workflows.predict import ComputingOptions, TriageOptions
 from orchestrator.workflows.predictor import Predictor
 from orchestrator.workflows.report import Outcome
+from orchestrator.workflows.review import ReviewOutcome, review_predictions
 from orchestrator.workflows.run import run_study
+from orchestrator.workflows.select import SelectOutcome, select_images
 from orchestrator.workflows.tuning import Sweep, open_sweep
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
-from trainables.inference.model_folder import open_model
 
-__all__ = ["BadInput", "fit", "load_study", "plan", "predict", "results", "run", "sweep"]
-StudyLike = Study | str | PathLike[str]
+__all__ = [
+    "BadInput",
+    "audit",
+    "fit",
+    "load_study",
+    "plan",
+    "predict",
+    "results",
+    "review",
+    "run",
+    "select",
+    "sweep",
+]
+Path = str | PathLike[str]
+StudyLike = Study | Path
 
 log_to_terminal()
 
@@ -36,13 +51,22 @@ def _loaded(study: StudyLike) -> Study:
     return study if isinstance(study, Study) else load_study(study)
 
 
+def _text(path: Path | None) -> str | None:
+    return None if path is None else str(path)
+
+
+def _texts(paths: Path | Sequence[Path]) -> list[str]:
+    return [str(paths)] if isinstance(paths, str | PathLike) else [str(path) for path in paths]
+
+
 def fit(
-    collection: str | PathLike[str],
-    output: str | PathLike[str],
+    collection: Path,
+    output: Path,
     *,
-    model: str | PathLike[str] | None = None,
+    model: Path | None = None,
     minutes: float | None = None,
-    workspace: str | PathLike[str] | None = None,
+    corrections: Path | Sequence[Path] = (),
+    workspace: Path | None = None,
     overrides: Overrides = None,
     address: str | None = None,
     force: bool = False,
@@ -51,32 +75,107 @@ def fit(
     return fit_model(
         str(collection),
         str(output),
-        model=None if model is None else str(model),
+        model=_text(model),
         minutes=minutes,
-        workspace=None if workspace is None else str(workspace),
+        corrections=_texts(corrections),
+        workspace=_text(workspace),
         overrides=overrides,
         address=address,
         force=force,
     )
 
 
+def audit(
+    collection: Path,
+    output: Path,
+    *,
+    model: Path | None = None,
+    corrections: Path | Sequence[Path] = (),
+    workspace: Path | None = None,
+    overrides: Overrides = None,
+    address: str | None = None,
+    force: bool = False,
+) -> AuditOutcome:
+    """Find doubtful labels and copies, as `longtail audit` does."""
+    return audit_collection(
+        str(collection),
+        str(output),
+        model=_text(model),
+        corrections=_texts(corrections),
+        workspace=_text(workspace),
+        overrides=overrides,
+        address=address,
+        force=force,
+    )
+
+
+def select(
+    model: Path,
+    *pile: Path,
+    n: int,
+    output: Path,
+    corrections: Path | Sequence[Path] = (),
+    detections: Path | None = None,
+    workspace: Path | None = None,
+    overrides: Overrides = None,
+    address: str | None = None,
+    force: bool = False,
+) -> SelectOutcome:
+    """Choose the `n` images that are most worth labelling, as `longtail select` does."""
+    return select_images(
+        str(model),
+        _texts(pile),
+        n,
+        str(output),
+        corrections=_texts(corrections),
+        detections=_text(detections),
+        workspace=_text(workspace),
+        overrides=overrides,
+        address=address,
+        force=force,
+    )
+
+
+def review(
+    predictions: Path,
+    output: Path,
+    *,
+    images: Path | None = None,
+    model: Path | None = None,
+    workspace: Path | None = None,
+    force: bool = False,
+) -> ReviewOutcome:
+    """Make the review page for what triage did not accept, as `longtail review` does."""
+    return review_predictions(
+        str(predictions),
+        str(output),
+        images=_text(images),
+        model=_text(model),
+        workspace=_text(workspace),
+        force=force,
+    )
+
+
 def predict(
-    model: str | PathLike[str],
-    *images: str | PathLike[str],
+    model: Path,
+    *images: Path,
     top: int = 3,
-    detections: str | PathLike[str] | None = None,
+    detections: Path | None = None,
     bursts: bool = False,
     triage: bool = False,
-    classes: str | PathLike[str] | None = None,
-    frequencies: str | PathLike[str] | None = None,
+    classes: Path | None = None,
+    frequencies: Path | None = None,
+    full_decode: bool = False,
+    workspace: Path | None = None,
     overrides: Overrides = None,
+    address: str | None = None,
 ) -> pd.DataFrame:
     """Return the rows that `longtail predict` writes, for images, folders or annotation files."""
-    options = predict_options(overrides, None if detections is None else str(detections))
-    pile = find_pile([str(image) for image in images], options, with_bursts=bursts)
-    loaded = open_model(str(model))
-    files = [None if file is None else str(file) for file in (classes, frequencies)]
-    predictor = Predictor(loaded, pile, top, bursts, TriageOptions(triage, *files).open(str(model), loaded))
+    pile = find_pile(_texts(images), pile_options(overrides, _text(detections)), with_bursts=bursts)
+    computing = ComputingOptions(address, _text(workspace), full_decode)
+    loaded = computing.open_model(str(model))
+    rules = TriageOptions(triage, _text(classes), _text(frequencies)).open(str(model), loaded)
+    predictor = Predictor(loaded, pile, top, bursts, rules, address, computing.stored_features(str(model)))
     return predictor.table(list(predictor.predictions()))
 
 

@@ -3,11 +3,9 @@
 import bisect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 
 from orchestrator.analysis.aggregates import SeedAggregate
 from orchestrator.analysis.intervals import Estimate
@@ -19,7 +17,6 @@ from orchestrator.analysis.study_results import StudyResults
 FEWEST_SIZES = 3
 ALLOWED_MISS = 3.0  # in points of accuracy
 FURTHEST_FACTOR = 10  # nothing is forecast beyond this many times the largest cell
-COLLECT_COLUMNS = ["label", "have", "add", "expected_gain", "expected_gain_low", "expected_gain_high"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,21 +228,4 @@ def compare_collecting_options(results: StudyResults, forecast: Forecast) -> Col
         tail_evenly=forecast.gain(have, give_evenly(~is_head, budget)),
         all_evenly=forecast.gain(have, give_evenly(every_class, budget)),
         head_evenly=forecast.gain(have, give_evenly(is_head, budget)),
-    )
-
-
-def collect_table(results: StudyResults, forecast: Forecast | None) -> pd.DataFrame:
-    """Make `collect.csv`. A gain is in points of that class's accuracy. It is empty if the forecast is withheld."""
-    if not forecast or forecast.withheld_because:
-        return pd.DataFrame(columns=COLLECT_COLUMNS)
-    have = results.collection.index.classes["train"]
-    additions = give_to_rarest(have.to_numpy(), collecting_budget(results))
-    gain_of = cache(forecast.gain)  # many classes have the same counts
-    rows = []
-    for label, count, add in zip(have.index, have.tolist(), additions.tolist(), strict=True):
-        if add:
-            gain = gain_of(count, add)
-            rows.append((label, count, add, gain.value, *gain.interval))
-    return pd.DataFrame(rows, columns=COLLECT_COLUMNS).sort_values(
-        ["expected_gain", "label"], ascending=[False, True]
     )

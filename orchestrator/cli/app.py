@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from orchestrator.cli import model_commands
+from orchestrator.cli import curation_commands, model_commands
+from orchestrator.cli.help_text import CommandsByTask
 from orchestrator.cli.options import (
     AnnotationsOnlyFlag,
     CollectionArgument,
@@ -25,6 +26,8 @@ from orchestrator.cli.options import (
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ResourceLimits
 
 app = typer.Typer(
+    cls=CommandsByTask,
+    epilog="`longtail COMMAND --help` gives a command's options and an example.",
     help="Measure what the long tail of an image collection costs, and what to do about it.",
     no_args_is_help=True,
     add_completion=False,
@@ -287,3 +290,6 @@ def clean(
 app.command()(model_commands.evaluate)
 app.command()(model_commands.export)
 app.command()(model_commands.predict)
+app.command()(curation_commands.audit)
+app.command()(curation_commands.select)
+app.command()(curation_commands.review)

@@ -1,13 +1,20 @@
 """The commands that make or use one model. Like all, they import what they need only when they run."""
 
+import json
+from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated
 
 from typer import Argument, Option
 
 from orchestrator.cli.options import (
+    AddressOption,
+    BackboneOption,
     CollectionArgument,
     CollectionOverrides,
+    CorrectionsOption,
+    DetectionsOption,
+    FitWorkspaceOption,
     ForceFlag,
     JsonFlag,
     ModelArgument,
@@ -18,6 +25,7 @@ from orchestrator.cli.options import (
     load_named_study,
     resumable,
 )
+from search_spaces.errors import BadInput
 
 Format = StrEnum("Format", {"csv": "csv", "megadetector": "megadetector", "camtrap_dp": "camtrap-dp"})
 
@@ -25,17 +33,14 @@ Format = StrEnum("Format", {"csv": "csv", "megadetector": "megadetector", "camtr
 def fit(
     collection: CollectionArgument,
     output: Annotated[str, Option("--output", "-o", metavar="MODEL", help="The model folder to write.")],
-    model: Annotated[
-        str | None, Option(metavar="NAME", help="The backbone; by default a DINOv2 that suits this machine.")
-    ] = None,
+    model: BackboneOption = None,
     minutes: Annotated[
         float | None, Option(min=0, help="Also try an adapter, if it can finish in this time.")
     ] = None,
-    workspace: Annotated[
-        str | None, Option(metavar="URL", help="Where the study goes.  [default: runs/fit-COLLECTION]")
-    ] = None,
+    corrections: CorrectionsOption = None,
+    workspace: FitWorkspaceOption = None,
     overrides: StudyOverrides = None,
-    address: Annotated[str | None, Option(metavar="RAY", help="Compute on this Ray cluster.")] = None,
+    address: AddressOption = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -50,6 +55,7 @@ def fit(
             output,
             model=model,
             minutes=minutes,
+            corrections=corrections or (),
             workspace=workspace,
             overrides=overrides,
             address=address,
@@ -116,9 +122,7 @@ def predict(
     ],
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="The file to write.")] = None,
     output_format: Annotated[Format, Option("--format", help="What to write.")] = Format.csv,
-    detections: Annotated[
-        str | None, Option(metavar="FILE", help="MegaDetector's JSON: classify each animal's box.")
-    ] = None,
+    detections: DetectionsOption = None,
     bursts: Annotated[bool, Option("--bursts", help="Give one answer for all of a burst.")] = False,
     triage: Annotated[
         bool, Option("--triage", help="Say accept, review or unknown for each, with a list of candidates.")
@@ -132,15 +136,27 @@ def predict(
     ] = None,
     overrides: CollectionOverrides = None,
     top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 3,
+    full_decode: Annotated[
+        bool, Option("--full-decode", help="Decode large JPEGs at their full size, which is slower.")
+    ] = False,
+    workspace: Annotated[
+        str | None,
+        Option(metavar="URL", help="Store the features here, for `select` and for the next model."),
+    ] = None,
+    address: AddressOption = None,
     force: ForceFlag = False,
+    as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
     """Classify images, with probabilities."""
-    from orchestrator.workflows.predict import TriageOptions, predict_options, write_predictions
+    if as_json and not output:
+        raise BadInput("--json prints a summary, so the predictions need a file. Name one with -o.")
+    from orchestrator.workflows.pile import pile_options
+    from orchestrator.workflows.predict import ComputingOptions, TriageOptions, write_predictions
 
-    options = predict_options(overrides, detections)
+    options = pile_options(overrides, detections)
     with resumable(output is not None):
-        write_predictions(
+        outcome = write_predictions(
             model,
             images,
             output,
@@ -149,5 +165,8 @@ def predict(
             output_format=output_format,
             by_burst=bursts,
             triage_options=TriageOptions(triage, classes, frequencies),
+            computing=ComputingOptions(address, workspace, full_decode),
             force=force,
         )
+    if as_json:
+        print(json.dumps(asdict(outcome)))

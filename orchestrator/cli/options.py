@@ -59,6 +59,23 @@ CollectionOverrides = Annotated[
         help="Set a collection or split key, such as collection.columns.group=site.",
     ),
 ]
+BackboneOption = Annotated[
+    str | None,
+    Option("--model", metavar="NAME", help="The backbone; by default a DINOv2 that suits this machine."),
+]
+FitWorkspaceOption = Annotated[
+    str | None, Option(metavar="URL", help="Where features and results go.  [default: runs/fit-COLLECTION]")
+]
+CorrectionsOption = Annotated[
+    list[str] | None,
+    Option(metavar="FILE", help="A corrections.csv from the review page. It can be repeated."),
+]
+DetectionsOption = Annotated[
+    str | None, Option(metavar="FILE", help="MegaDetector's JSON: use each animal's box.")
+]
+AddressOption = Annotated[
+    str | None, Option(metavar="RAY", help="Compute on this Ray cluster: host:port, or auto.")
+]
 MaxGpusOption = Annotated[int | None, Option(min=0, help="Use at most this many GPUs at once.")]
 TrialsPerGpuOption = Annotated[int, Option(min=1, max=16, help="Let small trials share a GPU.")]
 AnnotationsOnlyFlag = Annotated[bool, Option("--annotations-only", help="Open no image.")]

@@ -17,8 +17,9 @@ from storage.images import UnusableImage, decode
 from storage.progress import ProgressCallback, ignore_progress
 
 NEIGHBOURS = 5
-# Pairs are checked from the most alike down, until this many in a row are no copies.
-MOST_MISSES = 150
+# Pairs are checked from the most alike down, until so many in a row are no copies.
+MISSES_PER_IMAGE = 0.05
+MISSES_RANGE = (30, 1000)
 NO_MATCH = Match(0.0, np.inf)
 
 
@@ -53,7 +54,6 @@ def find_copies(
     unit: np.ndarray,
     within_groups: bool = True,
     progress: ProgressCallback = ignore_progress,
-    most_misses: int = MOST_MISSES,
 ) -> pd.DataFrame:
     """Make `duplicates.csv`. Copies that share a group and a label never cross a drawn split, and may be skipped."""
     table = collection.table
@@ -61,6 +61,7 @@ def find_copies(
     if not within_groups:
         first, second = (table.iloc[rows].reset_index(drop=True) for rows in pairs.T)
         pairs = pairs[~_share_group(first, second) | (first["label"] != second["label"])]
+    most_misses = int(np.clip(MISSES_PER_IMAGE * len(table), *MISSES_RANGE))
     originals = originals_of(table)
     comparer = PixelComparer(collection.root)
     similarities: dict[int, float] = {}

@@ -4,7 +4,8 @@ from functools import cached_property
 
 import pandas as pd
 
-from orchestrator.analysis.forecast import Forecast, collect_table, fit_forecast
+from orchestrator.analysis.collecting import collect_table
+from orchestrator.analysis.forecast import Forecast, fit_forecast
 from orchestrator.analysis.mistakes import mistakes_table
 from orchestrator.analysis.result_tables import results_table, searches_table
 from orchestrator.analysis.study_results import StudyResults

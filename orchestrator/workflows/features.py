@@ -12,14 +12,12 @@ from orchestrator.execution.streaming import map_chunks
 from orchestrator.terminal import progress_bar
 from storage.collection.loading import inspect_samples
 from storage.collection.samples import sample_names, split_sample_name
-from storage.fs.paths import StoragePath
+from storage.fs.paths import ANYWHERE, StoragePath
 from trainables.inference.features import FeatureExtractor
 from trainables.inference.model_features import ModelFeatures
 from trainables.inference.streaming import ScoredFile
 from trainables.worker import Worker
 
-# The root of images that are named by their whole paths or URLs
-ANYWHERE = StoragePath("/")
 MOST_IMAGES_PER_CHUNK = 1024
 
 

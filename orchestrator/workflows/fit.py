@@ -12,6 +12,7 @@ import torch
 
 from orchestrator.analysis.model_summary import ModelSummary, summarise_model
 from orchestrator.analysis.study_results import StudyResults
+from orchestrator.curation.audit import Audit
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.runner import Runner, RunOptions
 from orchestrator.planning.loading import Overrides
@@ -19,12 +20,15 @@ from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
 from orchestrator.report.model_summary import describe_model
 from orchestrator.report.triage_summary import describe_acceptance
+from orchestrator.workflows.audit import audit_study
 from orchestrator.workflows.export import Export, check_export_folder, choose_cell, write_export
 from orchestrator.workflows.fit_study import FitStudy, design_fit
 from orchestrator.workflows.report import conclude, open_recorder
+from orchestrator.workflows.review_folder import with_lower_case_booleans
 from orchestrator.workflows.run import check_some_cell_can_run, compute_missing, holding_workspace
 from search_spaces.errors import BadInput, TrialsFailed
 from search_spaces.wording import counted, name_some
+from storage.fs.tables import write_csv
 from storage.tracking.store import Tracking
 from storage.workspace.layout import Workspace
 from trainables.inference.features import inference_seconds_per_image
@@ -34,6 +38,7 @@ log = logging.getLogger("longtail.fit")
 
 # A training step of an adapter, forward and back, takes about as long as this many forward passes.
 TRAINING_OVER_INFERENCE = 2.5
+COPIES_FILE = "copies-found-by-fit.csv"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +55,8 @@ class FitOutcome:
     rare_class_accuracy: float | None
     unmeasured_classes: tuple[str, ...]
     accepted_share: float | None
+    flagged: int  # labels that look wrong
+    duplicates: int  # pairs of copies that were kept in one fold
     model: str
     study: str
     report: str
@@ -63,6 +70,7 @@ def fit_model(
     *,
     model: str | None = None,
     minutes: float | None = None,
+    corrections: Sequence[str] = (),
     workspace: str | None = None,
     overrides: Overrides = None,
     address: str | None = None,
@@ -72,7 +80,7 @@ def fit_model(
     if minutes is not None and minutes < 0:
         raise BadInput(f"minutes is at least 0, not {minutes}.")
     deadline = math.inf if minutes is None else time.time() + 60 * minutes
-    design = design_fit(collection, model, workspace, overrides)
+    design = design_fit(collection, model, workspace, overrides, corrections)
     study = design.parse(["probe", "adapter"])  # so that a mistake in either shows before any work
     folder = check_export_folder(output, Workspace.open(design.workspace), force)
     if not force:
@@ -82,6 +90,9 @@ def fit_model(
         # The store in the workspace takes seconds to start, and `longtail ui` fills it in when it is wanted.
         tracking = Tracking.of(study.tracking_uri, opened.path)
         recorder = open_recorder(study, opened) if tracking and not tracking.folder else None
+        _, audit = audit_study(study, opened, address, within_groups=False)
+        if study.collection.duplicates is None:
+            design = _keeping_copies_together(design, audit, opened)
         fitting = _Fitting(
             design, RunOptions(in_process=not address, address=address, all_cores=True), recorder, lock_lost
         )
@@ -97,7 +108,15 @@ def fit_model(
         outcome = conclude(results, recorder)
         if outcome.unrecorded:
             log.warning("%s", outcome.unrecorded)
-    return _describe(export, output, design, outcome.report, note)
+    return _describe(export, output, design, audit, outcome.report, note)
+
+
+def _keeping_copies_together(design: FitStudy, audit: Audit, workspace: Workspace) -> FitStudy:
+    """Write the copies beside the study, and name them in it, so that `longtail run` deals the same folds."""
+    if audit.duplicates.empty:
+        return design
+    write_csv(workspace.path / COPIES_FILE, with_lower_case_booleans(audit.duplicates))
+    return design.with_duplicates(COPIES_FILE)
 
 
 @dataclass(frozen=True)
@@ -179,11 +198,13 @@ def _describe_contest(results: StudyResults) -> str:
     return f"{scores}. That is no clear gain, so the probe is kept."
 
 
-def _describe(export: Export, output: str, design: FitStudy, report: str, note: str | None) -> FitOutcome:
+def _describe(
+    export: Export, output: str, design: FitStudy, audit: Audit, report: str, note: str | None
+) -> FitOutcome:
     run = export.run
     summary = summarise_model(run, export.results.groups)
     triage = export.results.triage(run)
-    notes = [describe_acceptance(triage.outcome) if triage else None, note]
+    notes = [describe_acceptance(triage.outcome) if triage else None, _describe_audit(audit, design), note]
     accuracy = summary.class_accuracy
     low, high = accuracy.interval if accuracy else (math.nan, math.nan)
     opening = (
@@ -201,12 +222,26 @@ def _describe(export: Export, output: str, design: FitStudy, report: str, note: 
         rare_class_accuracy=summary.rare.class_accuracy.value if summary.rare else None,
         unmeasured_classes=summary.unmeasured,
         accepted_share=triage.outcome.accepted if triage else None,
+        flagged=int(audit.labels["flagged"].sum()),
+        duplicates=len(audit.duplicates),
         model=output,
         study=str(design.file),
         report=report,
         summary=(opening, *describe_model(summary), *filter(None, notes)),
         advice=_advise(summary),
     )
+
+
+def _describe_audit(audit: Audit, design: FitStudy) -> str:
+    flagged = int(audit.labels["flagged"].sum())
+    text = (
+        f"Labels that look wrong: {flagged:,}. `longtail audit` shows them."
+        if flagged
+        else "No label looks wrong."
+    )
+    if design.keys["collection"].get("duplicates") == COPIES_FILE:
+        text += f" Copies were kept in one fold: {counted(len(audit.duplicates), 'pair')}."
+    return text
 
 
 def _advise(summary: ModelSummary) -> str:

@@ -9,6 +9,7 @@ import torch
 
 from orchestrator.planning.collection import read_collection
 from orchestrator.planning.loading import (
+    AnyStudySettings,
     Overrides,
     default_workspace,
     load_options,
@@ -60,6 +61,10 @@ class FitStudy:
     def write(self, methods: Sequence[str]) -> None:
         self.file.write(self.text(methods))
 
+    def with_duplicates(self, name: str) -> "FitStudy":
+        """Return the study with a file of copies that lies beside it."""
+        return replace(self, keys=merge(self.keys, {"collection": {"duplicates": name}}))
+
     def has_experiment(self, method: str) -> bool:
         """Say whether an earlier `fit` wrote this method's experiment."""
         return self.file.exists() and f"\n  {method}:\n".encode() in self.file.read()
@@ -76,9 +81,17 @@ class FitStudy:
             )
 
 
-def design_fit(collection: str, model: str | None, workspace: str | None, overrides: Overrides) -> FitStudy:
+def design_fit(
+    collection: str,
+    model: str | None,
+    workspace: str | None,
+    overrides: Overrides,
+    corrections: Sequence[str] = (),
+) -> FitStudy:
     """Choose the backbone and the folds for a collection, on this machine."""
     values = flatten(override_values(overrides)) | ({"model.name": model} if model else {})
+    if corrections:
+        values["collection.corrections"] = list(corrections)
     _check_keys(values)
     collection_values = {key: value for key, value in values.items() if within(key, "collection")}
     options = load_options(collection, collection_values)
@@ -88,7 +101,7 @@ def design_fit(collection: str, model: str | None, workspace: str | None, overri
     )
     file = StoragePath(workspace_url) / "study.yaml"
 
-    annotations = read_collection(options, annotations_only=True)
+    annotations = read_collection(without_duplicates(options), annotations_only=True)
     has_groups = (annotations.table["group"] != "").any()
     keys: dict[str, Any] = {
         "name": f"fit-{name}"[:200],
@@ -108,6 +121,11 @@ def design_fit(collection: str, model: str | None, workspace: str | None, overri
         keys["model"]["eval_crop"] = "full"  # an animal can be anywhere in a camera's frame
     own_values = without_sections(values, ["collection", "workspace"])
     return FitStudy(file=file, workspace=workspace_url, keys=keys, overrides=_with_absolute_paths(own_values))
+
+
+def without_duplicates(settings: AnyStudySettings) -> AnyStudySettings:
+    """Leave out `collection.duplicates`, so that groups stay as the collection gives them."""
+    return replace(settings, collection=replace(settings.collection, duplicates=None))
 
 
 def _adapter_batch_size(images: int) -> int:

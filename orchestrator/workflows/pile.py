@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
+from orchestrator.planning.loading import Overrides, load_options
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from storage.collection.annotations import groups_are_sites, read_annotations
@@ -29,6 +30,12 @@ class Pile:
     frames: pd.DataFrame
     samples: pd.DataFrame
     detections: Detections | None
+
+
+def pile_options(overrides: Overrides, detections: str | None, corrections: Sequence[str] = ()) -> Source:
+    """Check the `collection` keys of a command that takes a pile."""
+    flags = {"collection.detections": detections, "collection.corrections": list(corrections) or None}
+    return load_options(".", overrides, flags).collection
 
 
 def find_pile(

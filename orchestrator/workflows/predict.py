@@ -6,10 +6,11 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 
-from orchestrator.planning.loading import Overrides, load_options
 from orchestrator.terminal import progress_bar
+from orchestrator.workflows.model_origin import open_saved_model
 from orchestrator.workflows.pile import Pile, find_pile
 from orchestrator.workflows.predict_progress import SavedChunks
 from orchestrator.workflows.predictor import CHUNK_SAMPLES, Predictor
@@ -20,11 +21,14 @@ from search_spaces.wording import counted
 from storage.collection.class_lists import read_class_list, read_frequencies
 from storage.collection.writers import camtrap_dp, megadetector
 from storage.collection.writers.prediction import Prediction
-from storage.fs.outputs import OutputFile
-from storage.fs.paths import StoragePath, resolve_path
+from storage.fs.outputs import OutputFile, real_path
+from storage.fs.paths import StoragePath, resolve_path, user_cache
+from storage.fs.records import read_record, write_record
 from storage.fs.tables import csv_text
 from storage.progress import ignore_progress
+from storage.workspace.layout import Workspace
 from trainables.backbones.backbone import LoadedModel
+from trainables.inference.model_features import ModelFeatures
 from trainables.inference.model_folder import (
     find_model_folder,
     model_fingerprint,
@@ -42,9 +46,51 @@ OWN_HEADER = re.compile(
 )
 
 
-def predict_options(overrides: Overrides, detections: str | None) -> Source:
-    """Check the `collection` keys that `predict` was given."""
-    return load_options(".", overrides, {"collection.detections": detections}).collection
+@dataclass(frozen=True, kw_only=True)
+class PredictOutcome:
+    """What `predict` did, and how it read the images."""
+
+    classified: int
+    resumed: int
+    unreadable: dict[str, str]
+    decisions: dict[str, int]
+    decode: str
+    output: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictInputs:
+    """What a file of predictions was made from. It is kept in the user's cache, for `review`."""
+
+    model: str | None = None
+    roots: tuple[str, ...] = ()
+
+
+def _inputs_file(predictions: StoragePath) -> StoragePath:
+    return (
+        StoragePath(str(user_cache())) / "outputs" / f"{fingerprint(real_path(predictions).url)}-inputs.json"
+    )
+
+
+def recall_inputs(predictions: StoragePath) -> PredictInputs:
+    """Return what `predict` noted of a file, without a model that has gone since."""
+    with suppress(OSError):
+        if inputs := read_record(_inputs_file(predictions), PredictInputs):
+            return (
+                inputs if inputs.model and StoragePath(inputs.model).exists() else replace(inputs, model=None)
+            )
+    return PredictInputs()
+
+
+def _note_inputs(predictions: StoragePath, model: str, pile: Pile) -> None:
+    folder = find_model_folder(model)
+    ends = pile.frames.iloc[[0, -1]]
+    roots = [url.removesuffix(image) for image, url in zip(ends["image"], ends["url"], strict=True)]
+    inputs = PredictInputs(
+        model=folder.url if folder else None, roots=(*filter(None, roots), resolve_path("."))
+    )
+    with suppress(OSError):
+        write_record(_inputs_file(predictions), inputs)
 
 
 @dataclass(frozen=True)
@@ -76,7 +122,31 @@ class TriageOptions:
             raise BadInput(f"{', '.join(self.files)}: {problem}") from None
 
 
+@dataclass(frozen=True)
+class ComputingOptions:
+    """Where the network runs, whether its features are stored in a workspace, and how JPEGs are decoded."""
+
+    address: str | None = None
+    workspace: str | None = None
+    full_decode: bool = False
+
+    def open_model(self, name: str) -> LoadedModel:
+        if self.full_decode and self.workspace:
+            raise BadInput(
+                "Stored features are decoded as the model's study says. Give --workspace or --full-decode."
+            )
+        model = open_model(name)
+        return replace(model, backbone=replace(model.backbone, decode="full")) if self.full_decode else model
+
+    def stored_features(self, name: str) -> ModelFeatures | None:
+        if not self.workspace:
+            return None
+        saved = open_saved_model(name)
+        return ModelFeatures.of(saved, Workspace.open(resolve_path(self.workspace), create=True).cache)
+
+
 NO_TRIAGE = TriageOptions()
+HERE = ComputingOptions()
 
 
 def write_predictions(
@@ -89,10 +159,11 @@ def write_predictions(
     output_format: str = "csv",
     by_burst: bool = False,
     triage_options: TriageOptions = NO_TRIAGE,
+    computing: ComputingOptions = HERE,
     force: bool = False,
-) -> None:
+) -> PredictOutcome:
     """Write predictions to a file, which appears only when it is whole, or to standard output as they come."""
-    loaded = open_model(model)
+    loaded = computing.open_model(model)
     triage = triage_options.open(model, loaded)
     pile = find_pile(arguments, options, with_times=output_format == "camtrap-dp", with_bursts=by_burst)
     file = OutputFile(output) if output else None
@@ -111,11 +182,25 @@ def write_predictions(
             if triage
             else None
         )
-        saved = SavedChunks(file.path, fingerprint([model_fingerprint(model), top, by_burst, rules]))
+        saved = SavedChunks(
+            file.path,
+            fingerprint(
+                [
+                    model_fingerprint(model),
+                    top,
+                    by_burst,
+                    rules,
+                    loaded.backbone.decode,
+                    bool(computing.workspace),
+                ]
+            ),
+        )
     if output_format == "camtrap-dp":
         for note in camtrap_dp.check_times(pile.frames):
             log.warning("Note: %s", note)
-    predictor = Predictor(loaded, pile, top, by_burst, triage)
+    predictor = Predictor(
+        loaded, pile, top, by_burst, triage, computing.address, computing.stored_features(model)
+    )
 
     with progress_bar("Classifying") as progress:
         # Without a file, the bar would mix with the rows.
@@ -130,9 +215,18 @@ def write_predictions(
             file.write((text.encode() for text in texts), saved.folder if saved else None)
         else:
             sys.stdout.writelines(texts)
-    if saved:
+    if file and saved:
         saved.remove()
+        _note_inputs(file.path, model, pile)
     log.info("%s", _describe_counts(predictor, pile))
+    return PredictOutcome(
+        classified=predictor.classified,
+        resumed=predictor.resumed,
+        unreadable=predictor.unreadable,
+        decisions=dict(predictor.decisions),
+        decode=loaded.backbone.decode,
+        output=output,
+    )
 
 
 def _looks_like_predictions(file: StoragePath) -> bool:

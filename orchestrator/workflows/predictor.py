@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -32,17 +32,6 @@ CHUNK_SAMPLES = 256
 BOX_COLUMNS = ["x", "y", "width", "height"]
 
 
-@dataclass(frozen=True)
-class Computing:
-    """Where a pile is scored: on the Ray at `address` or else here, and by way of `stored` features if given."""
-
-    address: str | None = None
-    stored: ModelFeatures | None = None
-
-
-HERE = Computing()
-
-
 def score_chunk(model: LoadedModel, samples: pd.DataFrame, worker: Worker) -> list[ScoredFile]:
     """Pass some samples through the network."""
     return list(score_files(model, map(StoragePath, sample_names(samples["url"], samples["box"])), worker))
@@ -58,9 +47,11 @@ class Predictor:
         top: int,
         by_burst: bool = False,
         triage: Triage | None = None,
-        computing: Computing = HERE,
+        address: str | None = None,
+        stored: ModelFeatures | None = None,
     ) -> None:
-        self._computing = computing
+        self._address = address
+        self._stored = stored
         self._triage = triage
         self._model = model
         self._top = min(top, np.count_nonzero(triage.frequencies) if triage else len(model.classes))
@@ -120,13 +111,12 @@ class Predictor:
                 yield chunk, len(samples)
 
     def _score(self, chunks: Sequence[pd.DataFrame]) -> Generator[list[ScoredFile]]:
-        address = self._computing.address
-        if self._computing.stored:
-            scored = score_from_store(self._computing.stored, pd.concat(chunks), address)
+        if self._stored:
+            scored = score_from_store(self._stored, pd.concat(chunks), self._address)
             yield from (list(itertools.islice(scored, len(samples))) for samples in chunks)
         else:
             example = StoragePath(chunks[0]["url"].iloc[0])
-            yield from map_chunks(partial(score_chunk, self._model), chunks, address, example)
+            yield from map_chunks(partial(score_chunk, self._model), chunks, self._address, example)
 
     def _classify(self, samples: pd.DataFrame, scored_files: Sequence[ScoredFile]) -> ClassifiedChunk:
         """By burst, a sample's classes go by the mean probabilities of its burst."""

@@ -62,7 +62,7 @@ class Model(Section):
 
     name: str = setting(
         "inception_v3",
-        "A timm name or `resnet32`; or a Hugging Face repository or a folder, made for timm, transformers or open_clip.",
+        "A timm name, `resnet32`, or a Hugging Face repository or folder for timm, transformers or open_clip.",
     )
     args: dict[str, Any] = setting(
         dict, "Passed to `timm.create_model`, or set in the other libraries' configuration of the network."
@@ -79,7 +79,7 @@ class Model(Section):
     )
     decode: Literal["reduced", "full"] = setting(
         "reduced",
-        "`reduced` decodes a large JPEG at a half, a quarter or an eighth of its size for that crop.",
+        "`reduced` decodes a large JPEG at down to an eighth of its size for that crop.",
     )
 
 

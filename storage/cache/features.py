@@ -1,6 +1,6 @@
 """The feature store: each image's features under one backbone and its preprocessing, computed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,8 +48,15 @@ class FeatureStore:
 
     def read(self, digests: Sequence[str]) -> Iterator[np.ndarray | None]:
         """Yield each image's features, or nothing for those that are absent or damaged."""
+        return map(self.open(digests), range(len(digests)))
+
+    def open(self, digests: Sequence[str]) -> Callable[[int], np.ndarray | None]:
+        """Look these images up once, and return a function that reads the one at any position."""
         lookup = ShardLookup.find(self.folder, digests)
         lookup.fetch()
-        for position in range(len(digests)):
+
+        def read_one(position: int) -> np.ndarray | None:
             blob = lookup.read(position)
-            yield np.frombuffer(blob, np.float32) if blob else None
+            return np.frombuffer(blob, np.float32) if blob else None
+
+        return read_one

@@ -308,6 +308,10 @@ class StoragePath:
                 (folder / name).write((self / name).read())
 
 
+# The root of files that are named by their whole paths or URLs
+ANYWHERE = StoragePath("/")
+
+
 def decode_text(data: bytes, path: StoragePath) -> str:
     """Decode a file that a user saved."""
     try:

@@ -11,6 +11,7 @@ from scipy.stats import binomtest
 
 import orchestrator
 from orchestrator.analysis import forecast, paper_tables
+from orchestrator.analysis.collecting import collect_table
 from orchestrator.analysis.laws import fit_broken_law
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.analysis.trust import judge_classes, share_with_interval
@@ -162,7 +163,7 @@ def test_a_forecast_finds_the_curve_and_spends_the_budget_on_the_rarest(listed):
     low, high = fitted.accuracy(40).interval
     assert fitted.withheld_because is None
     assert low < 100 - 80 / 40**0.5 < high < low + 4
-    table = forecast.collect_table(results, fitted)
+    table = collect_table(results, fitted)
     assert dict(zip(table["label"], table["add"], strict=True)) == {"k38": 4, "k37": 3, "k36": 2, "k35": 1}
     assert forecast.give_to_rarest(np.array([9, 1, 3]), 5).tolist() == [0, 4, 1]
 

@@ -30,6 +30,8 @@ def forecast_blocks(
     if not forecast:
         needs = f"uniform cells with the same classes and at least {FEWEST_SIZES} values of dataset.images"
         yield MissingBlock("The forecast", needs)
+        if len(collect):
+            yield _where_to_collect(collect)
         return
     checks = _describe_checks(forecast)
     if forecast.withheld_because:
@@ -57,10 +59,18 @@ def forecast_blocks(
     yield TableBlock(
         "forecast", "Accuracy by images per class", "", _accuracy_table(forecast, int(have.median()))
     )
-    table = collect.set_axis(["Class", "Have", "Add", "Expected gain", "Low", "High"], axis=1)
-    yield TableBlock(
-        "collect", "Where the next images should go", "Gains are in points of that class's accuracy.", table
+    yield _where_to_collect(collect)
+
+
+def _where_to_collect(collect: pd.DataFrame) -> TableBlock:
+    table = collect.set_axis(["Class", "Have", "Add", "Expected gain", "Low", "High", "Recall (%)"], axis=1)
+    caption = (
+        "They go to classes that are rare, or weak for their size. `longtail select` finds them in a pile."
     )
+    if collect["expected_gain"].notna().any():
+        caption += " Gains are in points of that class's accuracy."
+    title = f"Where the next {collect['add'].sum():,} images should go"
+    return TableBlock("collect", title, caption, table.dropna(axis=1, how="all"))
 
 
 def _describe_checks(forecast: Forecast) -> str:
@@ -117,7 +127,7 @@ def _describe_target(forecast: Forecast, target: float) -> str:
 
 def _options_table(options: CollectingOptions) -> pd.DataFrame:
     gains = {
-        "To the rarest first, as listed below": options.rarest_first,
+        "To the rarest first": options.rarest_first,
         f"Evenly to the {options.tail_classes:,} tail classes": options.tail_evenly,
         "Evenly to all classes": options.all_evenly,
         f"Evenly to the {options.head_classes:,} head classes": options.head_evenly,

@@ -1,0 +1,137 @@
+"""The commands that improve a collection. Like all, they import what they need only when they run."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from orchestrator.cli.options import (
+    AddressOption,
+    BackboneOption,
+    CollectionArgument,
+    CollectionOverrides,
+    CorrectionsOption,
+    DetectionsOption,
+    FitWorkspaceOption,
+    ForceFlag,
+    JsonFlag,
+    StudyOverrides,
+    VerboseFlag,
+    resumable,
+)
+
+FolderOption = Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
+ModelWorkspaceOption = Annotated[
+    str | None, Option(metavar="URL", help="The workspace that made the model.  [default: found under runs/]")
+]
+
+
+def _show_page(lines: list[str], page: str) -> None:
+    from orchestrator.terminal import show
+
+    show("\n".join(["", *lines, "", f"Review: {page}"]))
+    show("Then:   save corrections.csv on that page, and give it to `longtail fit` with --corrections.")
+
+
+def audit(
+    collection: CollectionArgument,
+    output: FolderOption,
+    model: BackboneOption = None,
+    corrections: CorrectionsOption = None,
+    workspace: FitWorkspaceOption = None,
+    overrides: StudyOverrides = None,
+    address: AddressOption = None,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Find wrong labels and copies, and make a page to correct them on."""
+    from orchestrator.workflows.audit import audit_collection
+
+    with resumable():
+        found = audit_collection(
+            collection,
+            output,
+            model=model,
+            corrections=corrections or (),
+            workspace=workspace,
+            overrides=overrides,
+            address=address,
+            force=force,
+        )
+    if as_json:
+        print(json.dumps(asdict(found)))
+    else:
+        _show_page(list(found.summary), found.page)
+
+
+def select(
+    model: Annotated[str, Argument(metavar="MODEL", help="A model that `fit` or `export` wrote.")],
+    pile: Annotated[list[str], Argument(metavar="PILE...", help="Images, folders or annotation files.")],
+    count: Annotated[int, Option("--number", "-n", min=1, metavar="N", help="How many images to choose.")],
+    output: FolderOption,
+    corrections: CorrectionsOption = None,
+    detections: DetectionsOption = None,
+    workspace: ModelWorkspaceOption = None,
+    overrides: CollectionOverrides = None,
+    address: AddressOption = None,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Choose the images that are most worth labelling, and make a page to label them on."""
+    from orchestrator.workflows.select import select_images
+
+    with resumable():
+        chosen = select_images(
+            model,
+            pile,
+            count,
+            output,
+            corrections=corrections or (),
+            detections=detections,
+            workspace=workspace,
+            overrides=overrides,
+            address=address,
+            force=force,
+        )
+    if as_json:
+        print(json.dumps(asdict(chosen)))
+        return
+    lines = [
+        f"Chose {chosen.selected:,} of {chosen.images:,} images. Like no known class: {chosen.unknown:,}.",
+        f"Passed over: {chosen.already_labelled:,} already labelled, and {chosen.repeats:,} as copies or bursts.",
+    ]
+    if chosen.selected < count:
+        lines.append("The other images would only repeat what is labelled or chosen.")
+    _show_page(lines, chosen.page)
+
+
+def review(
+    predictions: Annotated[str, Argument(metavar="PREDICTIONS", help="The CSV file of `predict --triage`.")],
+    output: FolderOption,
+    images: Annotated[
+        str | None, Option(metavar="FOLDER", help="Where its paths start.  [default: as for predict]")
+    ] = None,
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="Gives the classes.  [default: as for predict]")
+    ] = None,
+    workspace: ModelWorkspaceOption = None,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Make a page to decide on the predictions that triage did not accept."""
+    from orchestrator.workflows.review import review_predictions
+
+    made = review_predictions(
+        predictions, output, images=images, model=model, workspace=workspace, force=force
+    )
+    if as_json:
+        print(json.dumps(asdict(made)))
+        return
+    lines = [f"Not accepted: {made.to_review:,} of {made.images:,} predictions."]
+    if made.shown < made.to_review:
+        lines.append(f"The page shows the first {made.shown:,}. For the others, split the file.")
+    _show_page(lines, made.page)

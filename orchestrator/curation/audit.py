@@ -1,0 +1,47 @@
+"""A collection's audit as tables: its doubtful labels, its copies, and its classes that look like one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.curation.label_doubt import doubt_labels, twin_classes
+from storage.collection.corrections import CONFIRMED
+from storage.collection.duplicates import connected_sets
+
+LABEL_COLUMNS = ["image", "label", "suggested", "score", "flagged"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit:
+    """`labels` has each image's `digest` too, and the most doubtful first."""
+
+    labels: pd.DataFrame
+    duplicates: pd.DataFrame
+    twins: pd.DataFrame
+
+
+def audit_labels(table: pd.DataFrame, unit: np.ndarray, duplicates: pd.DataFrame) -> Audit:
+    """Judge the labels of a collection of two classes or more."""
+    targets, classes = pd.factorize(table["label"], sort=True)
+    doubts = doubt_labels(unit, targets, _scenes(table, duplicates))
+    labels = table[["image", "label", "digest"]].assign(
+        suggested=classes[doubts.rivals], score=doubts.scores.round(4), flagged=doubts.flagged
+    )
+    if "correction" in table:  # someone has looked at these, and has kept their labels
+        labels["flagged"] &= table["correction"] != CONFIRMED
+    return Audit(
+        labels=labels.sort_values("score", ascending=False, kind="stable"),
+        duplicates=duplicates,
+        twins=twin_classes(doubts, targets, classes.to_numpy()),
+    )
+
+
+def _scenes(table: pd.DataFrame, duplicates: pd.DataFrame) -> np.ndarray:
+    """Give one number to the images that are copies of one another, or are in one burst."""
+    links = duplicates[["image", "other"]].to_numpy().tolist()
+    if "burst" in table:
+        in_burst = table[table["burst"] != ""]
+        links += zip(in_burst["image"], in_burst.groupby("burst")["image"].transform("first"), strict=True)
+    scenes, _ = pd.factorize(table["image"].map(connected_sets(links)).fillna(table["image"]))
+    return scenes

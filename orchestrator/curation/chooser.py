@@ -1,0 +1,106 @@
+"""From a pile's stored features to the images that are chosen of it."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.curation.neighbours import unit_rows
+from orchestrator.curation.repeats import RepeatFilter
+from orchestrator.curation.selection import (
+    Pick,
+    choose_images,
+    cluster_radius,
+    strange_clusters,
+    summarise_scores,
+)
+from storage.cache.images import Original
+from storage.fs.paths import ANYWHERE
+from trainables.backbones.model_files import SavedModel
+from trainables.inference.model_features import ModelFeatures
+from trainables.inference.model_folder import read_thresholds
+from trainables.inference.triage import TRIAGE_FILE
+from trainables.worker import Worker
+
+log = logging.getLogger("longtail.select")
+
+ROWS_PER_BLOCK = 4096
+# For a model without thresholds, this share of the pile counts as unlike every class.
+STRANGE_SHARE = 0.05
+MOST_STRANGE_IMAGES = 4000
+
+
+class PileChooser:
+    """Holds a few numbers for each image of the pile, and reads the features only of those that it considers."""
+
+    def __init__(
+        self,
+        model: SavedModel,
+        features: ModelFeatures,
+        pile: pd.DataFrame,
+        labelled: pd.DataFrame,
+        count: int,
+    ) -> None:
+        self._model = model
+        self._features = features
+        self._pile = pile
+        self._count = count
+        self._stored = features.extractor.store.open(pile["digest"].tolist())
+        self.summary, self._centre = self._score_pile()
+        self._labelled, self._labelled_unit = self._read_labelled(labelled)
+        originals = list(map(Original, self._labelled["url"], self._labelled["digest"]))
+        self.repeats = RepeatFilter(
+            pile, lambda row: self._unit([row])[0], originals, self._labelled_unit, count
+        )
+
+    def _score_pile(self) -> tuple[pd.DataFrame, np.ndarray]:
+        """Return what choosing needs of each image's scores, and the centre of the features."""
+        rows = self._features.extractor.stream(self._pile, ANYWHERE, Worker())
+        summaries = []
+        total = np.zeros(1)
+        while block := list(itertools.islice(rows, ROWS_PER_BLOCK)):
+            summaries.append(summarise_scores(self._features.scores(np.stack(block))))
+            total = total + np.sum(block, axis=0)
+        centre = self._features.centre
+        return pd.concat(summaries, ignore_index=True), total / len(
+            self._pile
+        ) if centre is None else centre.numpy()
+
+    def _read_labelled(self, labelled: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
+        """Keep the labelled images whose features can be had."""
+        extractor = self._features.extractor
+        images = labelled.assign(image=labelled["url"])
+        try:
+            features = (
+                extractor.load(images, ANYWHERE, Worker()).numpy().reshape(len(images), len(self._centre))
+            )
+        except OSError as problem:
+            log.warning(
+                "Note: near-copies of labelled images may be chosen, since those cannot be read (%s).",
+                problem,
+            )
+            return labelled[:0], np.zeros((0, len(self._centre)), np.float32)
+        return labelled, unit_rows(features, self._centre)
+
+    def _unit(self, rows: Sequence[int]) -> np.ndarray:
+        extractor = self._features.extractor
+        features = np.empty((len(rows), len(self._centre)), np.float32)
+        for position, row in enumerate(rows):
+            stored = self._stored(row)
+            features[position] = (
+                extractor.load(self._pile.loc[[row]], ANYWHERE, Worker()) if stored is None else stored
+            )
+        return unit_rows(features, self._centre)
+
+    def choose(self, classes: pd.DataFrame) -> list[Pick]:
+        largest = self.summary["largest_score"]
+        if (self._model.folder / TRIAGE_FILE).exists():
+            bar = read_thresholds(self._model.folder.url, len(classes)).review_below
+        else:
+            bar = largest.quantile(STRANGE_SHARE)
+        strange = largest[largest < bar].nsmallest(MOST_STRANGE_IMAGES).index.to_numpy()
+        radius = cluster_radius(self._labelled_unit, self._labelled["label"])
+        clusters = [strange[members] for members in strange_clusters(self._unit(strange), radius)]
+        return choose_images(self.summary, classes, clusters, self._count, self.repeats.admit)

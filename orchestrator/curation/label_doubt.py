@@ -1,0 +1,131 @@
+"""How doubtful each label is, and which pairs of classes look like one.
+
+An image is scored against whitened class means that leave it out, together with its copies and its burst.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
+from scipy.stats import median_abs_deviation
+
+from orchestrator.curation.neighbours import unit_rows
+
+SHRINKAGE = 0.7
+# How much of a typical image is its class, for each part that is its own. A mean of few images is noisy by this.
+SIGNAL_OVER_NOISE = 3.0
+# Each round leaves the labels that the last one doubted out of the means, where they would mislead a rare class.
+ROUNDS = 3
+# Looking unlike its own class counts for more against an image than looking like another.
+RIVAL_WEIGHT = 0.7
+# An image that is alone in its class has nothing to be compared with, and gets this share of the usual likeness.
+LIKENESS_WHEN_ALONE = 0.8
+# With a weak backbone all scores are higher, and a label must stand out by this many standard deviations.
+OUTLIER_DEVIATIONS = 2.5
+SCORES_PER_BLOCK = 1 << 24
+
+# Two classes look like one if this share of each has the other as its rival, and this share is nearer to the other.
+TWIN_RIVAL_SHARE = 0.6
+TWIN_CROSSED_SHARE = 0.3
+TWIN_FEWEST_IMAGES = 3
+
+
+class Doubts(NamedTuple):
+    """For each image: the likeliest other class, its likeness to that and to its own, and the resulting doubt."""
+
+    rivals: np.ndarray
+    rival_likeness: np.ndarray
+    own_likeness: np.ndarray
+    scores: np.ndarray
+    flagged: np.ndarray
+
+
+def doubt_labels(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray) -> Doubts:
+    """Take centred features of unit length. Images with one number in `scenes` cannot vouch for each other."""
+    doubts = _doubt_once(unit, targets, scenes, trusted=np.ones(len(unit), bool))
+    for _ in range(ROUNDS - 1):
+        doubts = _doubt_once(unit, targets, scenes, trusted=~doubts.flagged)
+    return doubts
+
+
+def _doubt_once(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray, trusted: np.ndarray) -> Doubts:
+    whitened = _whiten(unit, targets, trusted)
+    class_sums, class_counts = _sums(whitened, targets, trusted)
+    _, own_scenes = np.unique(scenes * len(class_counts) + targets, return_inverse=True)
+    scene_sums, scene_counts = _sums(whitened, own_scenes, trusted)
+    directions = unit_rows(class_sums) / _reliability(class_counts)[:, None]
+    witnesses = class_counts[targets] - scene_counts[own_scenes]
+
+    rivals = np.empty(len(unit), int)
+    rival_likeness = np.empty(len(unit))
+    own_likeness = np.empty(len(unit))
+    step = max(1, SCORES_PER_BLOCK // max(class_sums.shape))
+    for start in range(0, len(unit), step):
+        rows = slice(start, start + step)
+        likeness = whitened[rows] @ directions.T
+        likeness[np.arange(len(likeness)), targets[rows]] = -np.inf
+        rivals[rows] = likeness.argmax(axis=1)
+        rival_likeness[rows] = likeness.max(axis=1)
+        others = unit_rows(class_sums[targets[rows]] - scene_sums[own_scenes[rows]])
+        own_likeness[rows] = np.einsum("ij,ij->i", whitened[rows], others) / _reliability(witnesses[rows])
+
+    usual = max(float(np.median(own_likeness[witnesses > 0])), 0.01) if witnesses.any() else 1.0
+    own_likeness = np.where(witnesses > 0, own_likeness / usual, LIKENESS_WHEN_ALONE)
+    rival_likeness /= usual
+    scores = RIVAL_WEIGHT * rival_likeness - own_likeness
+    bar = max(0.0, np.median(scores) + OUTLIER_DEVIATIONS * median_abs_deviation(scores, scale="normal"))
+    return Doubts(rivals, rival_likeness, own_likeness, scores, flagged=scores > bar)
+
+
+def _sums(rows: np.ndarray, sets: np.ndarray, trusted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Add up and count the trusted rows of each set."""
+    members = csr_array((trusted.astype(np.float32), (sets, np.arange(len(sets)))))
+    return members @ rows, members.sum(axis=1)
+
+
+def _whiten(unit: np.ndarray, targets: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+    """Play down the directions in which images of one class differ."""
+    sums, counts = _sums(unit, targets, trusted)
+    residuals = (sums / counts.clip(min=1)[:, None])[targets]
+    residuals -= unit
+    residuals[~trusted] = 0
+    scatter = (residuals.T @ residuals).astype(float)
+    del residuals
+    shrunk = (1 - SHRINKAGE) * scatter / max(scatter.diagonal().mean(), 1e-8) + SHRINKAGE * np.eye(
+        len(scatter)
+    )
+    return unit_rows(unit @ np.linalg.cholesky(np.linalg.inv(shrunk)).astype(np.float32))
+
+
+def _reliability(images: np.ndarray) -> np.ndarray:
+    """Return the cosine between a class's true mean and that of so many images. Dividing by it is fair to the rare."""
+    signal = SIGNAL_OVER_NOISE * images.clip(min=1)
+    return np.sqrt(signal / (signal + 1))
+
+
+def twin_classes(doubts: Doubts, targets: np.ndarray, classes: np.ndarray) -> pd.DataFrame:
+    """List the pairs of classes that the features cannot tell apart. For one class under two names, `crossed` is 50."""
+    images = pd.DataFrame(
+        {"label": targets, "other": doubts.rivals, "crossed": doubts.rival_likeness > doubts.own_likeness}
+    )
+    sides = images.groupby(["label", "other"])["crossed"].agg(rivalled="size", crossed="sum").reset_index()
+    sides["images"] = np.bincount(targets)[sides["label"]]
+    sides = sides[
+        (sides["rivalled"] >= TWIN_RIVAL_SHARE * sides["images"]) & (sides["images"] >= TWIN_FEWEST_IMAGES)
+    ]
+    pairs = sides.merge(
+        sides, left_on=["label", "other"], right_on=["other", "label"], suffixes=("", "_back")
+    )
+    crossed = (pairs["crossed"] / pairs["images"] + pairs["crossed_back"] / pairs["images_back"]) / 2
+    table = pd.DataFrame(
+        {
+            "label": classes[pairs["label"]],
+            "other": classes[pairs["other"]],
+            "images": pairs["images"],
+            "other_images": pairs["images_back"],
+            "crossed": (100 * crossed).round(1),
+        }
+    )
+    is_twin = (pairs["label"] < pairs["other"]) & (crossed >= TWIN_CROSSED_SHARE)
+    return table[is_twin].sort_values("crossed", ascending=False, kind="stable", ignore_index=True)

@@ -1,0 +1,176 @@
+"""Auditing a collection: its doubtful labels, its copies, and a page to correct them on."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.curation.audit import LABEL_COLUMNS, Audit, audit_labels
+from orchestrator.curation.copies import find_copies
+from orchestrator.curation.neighbours import unit_rows
+from orchestrator.curation.review_page import Review, ReviewItem
+from orchestrator.logs import logging_to_workspace
+from orchestrator.planning.collection import read_collection
+from orchestrator.planning.inputs import InputResolver
+from orchestrator.planning.loading import Overrides
+from orchestrator.terminal import progress_bar
+from orchestrator.workflows.features import read_features
+from orchestrator.workflows.fit_study import design_fit, without_duplicates
+from orchestrator.workflows.review_folder import ReviewFolder
+from search_spaces.config.study import Study
+from search_spaces.errors import BadInput
+from search_spaces.wording import counted
+from storage.collection.loading import Collection
+from storage.workspace.layout import Workspace
+from trainables.inference.features import FeatureExtractor
+
+log = logging.getLogger("longtail.audit")
+
+TABLE_NAMES = ("labels.csv", "duplicates.csv", "similar_classes.csv")
+# The page goes on past the flagged images, so that a reviewer sees where the wrong labels run out.
+UNFLAGGED_SHOWN = 20
+MOST_TWINS_NAMED = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditOutcome:
+    """What `audit` found. `duplicates` counts pairs, and so do the two fields after it."""
+
+    images: int
+    classes: int
+    flagged: int
+    duplicates: int
+    duplicates_with_two_labels: int
+    duplicates_across_split: int | None  # None if the collection has no split of its own
+    similar_classes: tuple[tuple[str, str], ...]
+    output: str
+    page: str
+    summary: tuple[str, ...]
+
+
+def audit_collection(
+    collection: str,
+    output: str,
+    *,
+    model: str | None = None,
+    corrections: Sequence[str] = (),
+    workspace: str | None = None,
+    overrides: Overrides = None,
+    address: str | None = None,
+    force: bool = False,
+) -> AuditOutcome:
+    """Audit a collection with the backbone and in the workspace that `fit` would use, so that they share features."""
+    study = design_fit(collection, model, workspace, overrides, corrections).parse(["probe"])
+    source = study.collection
+    inputs = [source.path, source.train, source.val, source.test, source.taxonomy, *source.correction_files]
+    folder = ReviewFolder(output, TABLE_NAMES, inputs, force)
+    opened = Workspace.open(study.workspace, create=True)
+    with logging_to_workspace(opened):
+        labelled, audit = audit_study(study, opened, address)
+        for note in labelled.notes:
+            log.warning("Note: %s", note)
+        tables = [audit.labels[LABEL_COLUMNS], audit.duplicates, audit.twins]
+        folder.write(dict(zip(TABLE_NAMES, tables, strict=True)), _review(labelled, audit))
+    return _describe(audit, folder)
+
+
+def audit_study(
+    study: Study, workspace: Workspace, address: str | None, within_groups: bool = True
+) -> tuple[Collection, Audit]:
+    """Read a study's collection, and audit it by the features of its first cell's backbone."""
+    collection = read_collection(without_duplicates(study), workspace=workspace)
+    if collection.table["label"].nunique() < 2:
+        raise BadInput(f"{study.collection.location} has one class, and a model needs two.")
+    backbone = InputResolver(study.folder, workspace.resolved_inputs()).backbone(study.points[0].settings)
+    extractor = FeatureExtractor.of_backbone(backbone, workspace.cache)
+    features = read_features(extractor, collection.table, collection.root, address)
+    if not np.isfinite(features).all():
+        raise BadInput("The network's features are not finite. Check model.weights.")
+    unit = unit_rows(features, centre=features.mean(axis=0))
+    del features
+    with progress_bar("Comparing similar images") as progress:
+        duplicates = find_copies(collection, unit, within_groups, progress)
+    return collection, audit_labels(collection.table, unit, duplicates)
+
+
+def _review(collection: Collection, audit: Audit) -> Review:
+    """Show the flagged images, then the other copies under two labels, then the next most doubtful."""
+    labels = audit.labels.assign(url=[(collection.root / image).url for image in audit.labels["image"]])
+    label_of = dict(zip(collection.identical["image"], collection.identical["label"], strict=True))
+    label_of |= dict(zip(labels["image"], labels["label"], strict=True))
+    conflicts = audit.duplicates[~audit.duplicates["same_label"]]
+    copies = [
+        ReviewItem(
+            image=image,
+            url=(collection.root / image).url,
+            label=label_of[image],
+            suggested=label_of[other],
+            reason=f"It is a copy of {other}, which has another label.",
+            group=f"copy {pair[0]}",
+        )
+        for pair in zip(conflicts["image"], conflicts["other"], strict=True)
+        for image, other in (pair, pair[::-1])
+    ]
+    unflagged = labels[~labels["flagged"]]
+    if "correction" in collection.table:
+        unflagged = unflagged[collection.table["correction"][unflagged.index] == ""]
+    items: dict[str, ReviewItem] = {}
+    for item in (
+        *_label_items(labels[labels["flagged"]]),
+        *copies,
+        *_label_items(unflagged[:UNFLAGGED_SHOWN]),
+    ):
+        items.setdefault(item.image, item)
+    return Review(
+        kind="audit",
+        items=list(items.values()),
+        classes=sorted(set(label_of.values())),
+        labelled=labels[::-1],
+    )
+
+
+def _label_items(labels: pd.DataFrame) -> Iterator[ReviewItem]:
+    for row in labels.itertuples():
+        flagged = f"It looks more like {row.suggested} than like the other images of {row.label}."
+        yield ReviewItem(
+            image=row.image,
+            url=row.url,
+            label=row.label,
+            suggested=row.suggested,
+            reason=flagged
+            if row.flagged
+            else "Not flagged, and probably right. It is among the next most doubtful.",
+            group=f"{row.flagged}\n{row.label}\n{row.suggested}",
+        )
+
+
+def _describe(audit: Audit, folder: ReviewFolder) -> AuditOutcome:
+    duplicates = audit.duplicates
+    flagged = int(audit.labels["flagged"].sum())
+    two_labels = int((~duplicates["same_label"]).sum())
+    across_split = int((~duplicates["same_split"]).sum()) if "same_split" in duplicates else None
+    twins = tuple(zip(audit.twins["label"], audit.twins["other"], strict=True))
+    copies = f"Pairs of copies: {len(duplicates):,}"
+    if len(duplicates):
+        copies += f", of which {two_labels:,} under two labels"
+        copies += "" if across_split is None else f" and {across_split:,} across the collection's own split"
+    summary = [f"Labels that look wrong: {flagged:,} of {len(audit.labels):,}.", f"{copies}."]
+    if twins:
+        named = "; ".join(f"{label!r} and {other!r}" for label, other in twins[:MOST_TWINS_NAMED])
+        summary.append(
+            f"Classes that look like one under two names: {counted(len(twins), 'pair')}, such as {named}."
+        )
+    return AuditOutcome(
+        images=len(audit.labels),
+        classes=int(audit.labels["label"].nunique()),
+        flagged=flagged,
+        duplicates=len(duplicates),
+        duplicates_with_two_labels=two_labels,
+        duplicates_across_split=across_split,
+        similar_classes=twins,
+        output=str(folder.path),
+        page=str(folder.page),
+        summary=tuple(summary),
+    )

@@ -1,0 +1,156 @@
+"""Choosing the images of a pile that are most worth labelling, and making the page to label them on."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.curation.chooser import PileChooser
+from orchestrator.curation.review_page import Review, ReviewItem
+from orchestrator.curation.selection import (
+    Pick,
+)
+from orchestrator.logs import logging_to_workspace
+from orchestrator.planning.loading import Overrides, default_workspace
+from orchestrator.workflows.features import inspect_pile, store_features
+from orchestrator.workflows.model_origin import ModelOrigin, find_origin, open_saved_model
+from orchestrator.workflows.pile import find_pile, pile_options
+from orchestrator.workflows.review_folder import ReviewFolder
+from search_spaces.errors import BadInput
+from storage.collection.corrections import read_corrections
+from storage.fs.checksums import check_files
+from storage.fs.paths import ANYWHERE, StoragePath, resolve_path
+from storage.fs.tables import read_csv_as_text
+from storage.workspace.layout import Workspace
+from trainables.backbones.model_files import SavedModel
+from trainables.inference.model_features import ModelFeatures
+from trainables.inference.model_folder import seen_digests
+
+log = logging.getLogger("longtail.select")
+
+SELECTED_FILE = "selected.csv"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectOutcome:
+    """What `select` chose. `images` counts the pile, and `repeats` the copies and frames that were passed over."""
+
+    images: int
+    selected: int
+    unknown: int
+    already_labelled: int
+    repeats: int
+    unreadable: int
+    output: str
+    page: str
+
+
+def select_images(
+    model: str,
+    arguments: Sequence[str],
+    count: int,
+    output: str,
+    *,
+    corrections: Sequence[str] = (),
+    detections: str | None = None,
+    workspace: str | None = None,
+    overrides: Overrides = None,
+    address: str | None = None,
+    force: bool = False,
+) -> SelectOutcome:
+    """Write `selected.csv` and the page. The pile's features stay in the workspace, for the next round."""
+    if count < 1:
+        raise BadInput(f"The number of images to select is at least 1, not {count}.")
+    options = pile_options(overrides, detections, corrections)
+    saved = open_saved_model(model)
+    classes = _read_classes(saved)
+    inputs = [*map(resolve_path, arguments), saved.folder.url, *options.correction_files]
+    folder = ReviewFolder(output, [SELECTED_FILE], inputs, force)
+    samples = find_pile(arguments, options).samples.reset_index(drop=True)
+    if samples.empty:
+        raise BadInput(f"There is no image in {', '.join(arguments)}.")
+    origin = find_origin(saved, workspace)
+    opened = Workspace.open(origin.workspace or resolve_path(default_workspace("select")), create=True)
+
+    with logging_to_workspace(opened):
+        features = ModelFeatures.of(saved, opened.cache)
+        readable = _readable(samples.assign(**inspect_pile(samples, opened.cache)), arguments)
+        is_decided = _is_decided(readable, saved, origin, options.correction_files)
+        pile = readable[~is_decided].drop_duplicates("digest", ignore_index=True)
+        store_features(features.extractor, pile, ANYWHERE, address)
+        picks: list[Pick] = []
+        repeats = int((~is_decided).sum()) - len(pile)
+        if len(pile):
+            chooser = PileChooser(saved, features, pile, origin.labelled, min(count, len(pile)))
+            pile = pile.join(chooser.summary)
+            picks = chooser.choose(classes)
+            repeats += chooser.repeats.turned_down
+        items = [_item(pick, pile.loc[pick.row], saved.classes) for pick in picks]
+        rows = [(item.image, item.candidates[0], item.reason) for item in items]
+        folder.write(
+            {SELECTED_FILE: pd.DataFrame(rows, columns=["image", "predicted", "reason"])},
+            Review(kind="select", items=items, classes=saved.classes, labelled=origin.labelled),
+        )
+    return SelectOutcome(
+        images=len(samples),
+        selected=len(picks),
+        unknown=sum(pick.cluster is not None for pick in picks),
+        already_labelled=int(is_decided.sum()),
+        repeats=repeats,
+        unreadable=len(samples) - len(readable),
+        output=str(folder.path / SELECTED_FILE),
+        page=str(folder.page),
+    )
+
+
+def _read_classes(model: SavedModel) -> pd.DataFrame:
+    file = model.folder / "classes.csv"
+    if not (file.exists() or (model.folder / "MLmodel").exists()):
+        raise BadInput(
+            f"{model.folder} is no exported model. `longtail fit` and `longtail export` write one."
+        )
+    check_files(model.folder, [file.name])
+    table = read_csv_as_text(file)
+    with file.parsing():
+        numbers = table[["train_images", "test_images", "accuracy"]].replace("", np.nan).astype(float)
+        return numbers.assign(label=model.classes)
+
+
+def _readable(samples: pd.DataFrame, arguments: Sequence[str]) -> pd.DataFrame:
+    unreadable = samples[samples["problem"] != ""]
+    if len(unreadable) == len(samples):
+        raise BadInput(
+            f"There is no readable image in {', '.join(arguments)}: {unreadable['problem'].iloc[0]}."
+        )
+    for name, problem in zip(unreadable["image"], unreadable["problem"], strict=True):
+        log.warning("Unreadable: %s: %s", name, problem)
+    return samples.drop(index=unreadable.index)
+
+
+def _is_decided(
+    pile: pd.DataFrame, model: SavedModel, origin: ModelOrigin, corrections: Sequence[str]
+) -> pd.Series:
+    """Mark the images that the collection has or has dropped, or that a correction names."""
+    urls = set(origin.dropped)
+    for file in map(StoragePath, corrections):
+        urls.update(resolve_path(image, origin.images_root) for image in read_corrections(file)["image"])
+    digests = {
+        *seen_digests(model.folder),
+        *origin.labelled["digest"],
+        *pile["digest"][pile["image"].isin(urls)],
+    }
+    return pile["digest"].isin(digests)
+
+
+def _item(pick: Pick, sample: pd.Series, classes: Sequence[str]) -> ReviewItem:
+    likeliest = (classes[sample["predicted"]], classes[sample["runner_up"]])
+    return ReviewItem(
+        image=sample["image"],
+        url=sample["image"],
+        suggested="" if pick.cluster else likeliest[0],
+        candidates=likeliest,
+        reason=pick.reason,
+        group=f"cluster {pick.cluster}" if pick.cluster else f"class {likeliest[0]}",
+    )
