@@ -43,5 +43,6 @@ def _scenes(table: pd.DataFrame, duplicates: pd.DataFrame) -> np.ndarray:
     if "burst" in table:
         in_burst = table[table["burst"] != ""]
         links += zip(in_burst["image"], in_burst.groupby("burst")["image"].transform("first"), strict=True)
-    scenes, _ = pd.factorize(table["image"].map(connected_sets(links)).fillna(table["image"]))
+    first_of = connected_sets(links)
+    scenes, _ = pd.factorize(table["image"].map(lambda image: first_of.get(image, image)))
     return scenes

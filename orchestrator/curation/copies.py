@@ -18,8 +18,8 @@ from storage.progress import ProgressCallback, ignore_progress
 
 NEIGHBOURS = 5
 # Pairs are checked from the most alike down, until so many in a row are no copies.
-MISSES_PER_IMAGE = 0.05
-MISSES_RANGE = (30, 1000)
+MISSES_PER_IMAGE = 0.15
+MISSES_RANGE = (30, 2000)
 NO_MATCH = Match(0.0, np.inf)
 
 
@@ -40,11 +40,14 @@ class PixelComparer:
 
 
 def candidate_pairs(unit: np.ndarray) -> np.ndarray:
-    """List pairs of rows that are neighbours, each once, from the most alike down."""
+    """List pairs of rows that are neighbours, each once, from the likeliest copies down."""
     neighbours = nearest_neighbours(unit, NEIGHBOURS)
     own_rows = np.arange(len(unit)).repeat(neighbours.rows.shape[1])
-    similarities = neighbours.similarities.ravel()
-    order = np.argsort(-similarities, kind="stable")[: np.isfinite(similarities).sum()]
+    # A crop may be less like its original than two images of a plain class are. But it stands out from the others.
+    is_found = np.isfinite(neighbours.similarities)
+    usual = np.where(is_found, neighbours.similarities, 1).min(axis=1)
+    merits = (neighbours.similarities - (usual[:, None] + usual[neighbours.rows]) / 2).ravel()
+    order = np.argsort(-merits, kind="stable")[: is_found.sum()]
     pairs = np.sort(np.column_stack([own_rows, neighbours.rows.ravel()])[order], axis=1)
     return pd.DataFrame(pairs).drop_duplicates().to_numpy()
 

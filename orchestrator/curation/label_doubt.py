@@ -25,10 +25,10 @@ LIKENESS_WHEN_ALONE = 0.8
 OUTLIER_DEVIATIONS = 2.5
 SCORES_PER_BLOCK = 1 << 24
 
-# Two classes look like one if this share of each has the other as its rival, and this share is nearer to the other.
+# Two classes look like one if this share of each has the other as its rival, and is nearly as like it as its own.
 TWIN_RIVAL_SHARE = 0.6
-TWIN_CROSSED_SHARE = 0.3
-TWIN_FEWEST_IMAGES = 3
+TWIN_LIKENESS = 0.9
+TWIN_FEWEST_IMAGES = 4
 
 
 class Doubts(NamedTuple):
@@ -45,7 +45,10 @@ def doubt_labels(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray) -> D
     """Take centred features of unit length. Images with one number in `scenes` cannot vouch for each other."""
     doubts = _doubt_once(unit, targets, scenes, trusted=np.ones(len(unit), bool))
     for _ in range(ROUNDS - 1):
-        doubts = _doubt_once(unit, targets, scenes, trusted=~doubts.flagged)
+        trusted = ~doubts.flagged
+        # Wrong labels can make a rare class's right ones look wrong too. The least doubtful of each class stays.
+        trusted[pd.Series(doubts.scores).groupby(targets).idxmin()] = True
+        doubts = _doubt_once(unit, targets, scenes, trusted)
     return doubts
 
 
@@ -105,11 +108,12 @@ def _reliability(images: np.ndarray) -> np.ndarray:
 
 
 def twin_classes(doubts: Doubts, targets: np.ndarray, classes: np.ndarray) -> pd.DataFrame:
-    """List the pairs of classes that the features cannot tell apart. For one class under two names, `crossed` is 50."""
+    """List the pairs of classes that the features cannot tell apart."""
     images = pd.DataFrame(
-        {"label": targets, "other": doubts.rivals, "crossed": doubts.rival_likeness > doubts.own_likeness}
+        {"label": targets, "other": doubts.rivals, "rival": doubts.rival_likeness, "own": doubts.own_likeness}
     )
-    sides = images.groupby(["label", "other"])["crossed"].agg(rivalled="size", crossed="sum").reset_index()
+    by_pair = images.groupby(["label", "other"])
+    sides = by_pair.mean().assign(rivalled=by_pair.size()).reset_index()
     sides["images"] = np.bincount(targets)[sides["label"]]
     sides = sides[
         (sides["rivalled"] >= TWIN_RIVAL_SHARE * sides["images"]) & (sides["images"] >= TWIN_FEWEST_IMAGES)
@@ -117,15 +121,15 @@ def twin_classes(doubts: Doubts, targets: np.ndarray, classes: np.ndarray) -> pd
     pairs = sides.merge(
         sides, left_on=["label", "other"], right_on=["other", "label"], suffixes=("", "_back")
     )
-    crossed = (pairs["crossed"] / pairs["images"] + pairs["crossed_back"] / pairs["images_back"]) / 2
+    likeness = (pairs["rival"] + pairs["rival_back"]) / (pairs["own"] + pairs["own_back"]).clip(lower=0.01)
     table = pd.DataFrame(
         {
             "label": classes[pairs["label"]],
             "other": classes[pairs["other"]],
             "images": pairs["images"],
             "other_images": pairs["images_back"],
-            "crossed": (100 * crossed).round(1),
+            "likeness": likeness.round(2),
         }
     )
-    is_twin = (pairs["label"] < pairs["other"]) & (crossed >= TWIN_CROSSED_SHARE)
-    return table[is_twin].sort_values("crossed", ascending=False, kind="stable", ignore_index=True)
+    is_twin = (pairs["label"] < pairs["other"]) & (likeness >= TWIN_LIKENESS)
+    return table[is_twin].sort_values("likeness", ascending=False, kind="stable", ignore_index=True)

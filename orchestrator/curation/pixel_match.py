@@ -16,7 +16,9 @@ SEARCH_SIDE = 20
 DETAIL_SIDE = 48
 # A crop's side, as a share of the largest that would fit.
 CROP_SHARES = np.geomspace(1, 0.45, 15)
-WORTH_A_CLOSER_LOOK = 0.75
+WORTH_A_CLOSER_LOOK = 0.8
+# Of a box's left, top, right and bottom: two shifts, a change of scale, and each edge alone.
+BOX_MOVES = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-1, -1, 1, 1], *np.eye(4)])
 LEAST_SIMILARITY = 0.8
 # Two frames of a fixed camera agree everywhere but at the animal. So no patch may differ by more than this, as a
 # mean square in units of the detail's variance.
@@ -87,14 +89,14 @@ def _search(outer: Image.Image, inner: Image.Image) -> _Placement:
 
 
 def _refine(placement: _Placement) -> Match:
-    """Move each edge of the box in ever smaller steps, for as long as the detail agrees better."""
+    """Move and stretch the box in ever smaller steps, for as long as the detail agrees better."""
     outer = placement.outer
     wanted = _detail(placement.inner)
     limits = np.tile(outer.size, 2)
     box = placement.box.clip(0, limits)
     best = _compare(_detail(outer, box), wanted)
-    for share in (0.02, 0.01, 0.005):
-        steps = np.diag(share * np.tile(box[2:] - box[:2], 2))
+    for share in (0.02, 0.02, 0.01, 0.005):
+        steps = BOX_MOVES * share * np.tile(box[2:] - box[:2], 2)
         for step in (*steps, *-steps):
             while True:
                 moved = (box + step).clip(0, limits)

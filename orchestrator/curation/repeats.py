@@ -43,7 +43,9 @@ class RepeatFilter:
         original = Original(sample["image"], sample["digest"])
         scene = f"{sample['camera']}\n{sample['burst']}" if sample["burst"] else sample["url"]
         time = parse_times(pd.Series([sample["time"] or exif_time(StoragePath(sample["url"]))])).iloc[0]
-        is_in_burst = any(abs(time - other) <= LONGEST_GAP for other in self._times.get(sample["camera"], ()))
+        is_in_burst = pd.notna(time) and any(
+            abs(time - other) <= LONGEST_GAP for other in self._times.get(sample["camera"], ())
+        )
         unit = self._features_of(row)
         if scene in self._scenes or is_in_burst or self._repeats_pixels(original, unit):
             self.turned_down += 1

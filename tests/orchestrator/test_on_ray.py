@@ -15,6 +15,7 @@ import torch
 import orchestrator
 from orchestrator.execution.ray.session import free_port
 from orchestrator.execution.scheduler import Scheduler
+from orchestrator.workflows.predictor import Predictor
 from storage.fs.paths import StoragePath
 from storage.fs.tables import read_csv_as_text
 from storage.workspace.layout import Workspace
@@ -208,3 +209,20 @@ class TestTheDocumentedJob:
             "experiment": 2,
             "report": 1,
         }
+
+
+def test_a_pile_on_ray_data_gives_what_this_process_does_though_a_node_dies(nodes, tmp_path, monkeypatch):
+    model = Path(__file__).parents[1] / "fixtures/format-1/model"
+    pile = write_images(tmp_path / "pile", [40] * 4)
+    monkeypatch.setattr("orchestrator.workflows.predictor.CHUNK_SAMPLES", 8)
+    here = orchestrator.predict(model, pile)
+    classify = Predictor._classify
+    killed = []
+
+    def kill_a_node_at_the_first_chunk(*arguments):
+        if not killed:
+            killed.append(nodes.replace_worker())
+        return classify(*arguments)
+
+    monkeypatch.setattr(Predictor, "_classify", kill_a_node_at_the_first_chunk)
+    assert orchestrator.predict(model, pile, address=nodes.address).equals(here)

@@ -157,7 +157,8 @@ def test_a_workspace_and_a_model_in_the_collections_folder_are_no_classes(study,
 
 
 @pytest.mark.usefixtures("without_page")
-def test_two_studies_of_one_name_keep_their_own_runs(study, tmp_path):
+def test_two_studies_of_one_name_keep_their_own_runs(study, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MLflow keeps this store's artifacts in the current folder
     uri = f"sqlite:///{tmp_path}/shared.db"
     file = study({"a": {"method": "svm"}}, tracking_uri=uri)
 

@@ -184,6 +184,14 @@ def test_a_forecast_is_withheld_when_the_curve_does_not_hold(listed, error, reas
     assert tables.collect.empty
 
 
+def test_a_common_class_that_is_weak_gets_images_too(listed):
+    results = made_up(listed({"whole": {}}), lambda counts: np.where(np.arange(40) == 3, 0.5, 0.02))
+    table = collect_table(results, None)
+    assert table["label"][0] == "k02"
+    assert table["add"].sum() == forecast.collecting_budget(results)
+    assert table["expected_gain"].isna().all()
+
+
 FEW_CLASSES = {"dataset": {"shape": "uniform", "classes": 12}, "grid": {"dataset.images": [2, 4, 8, 16]}}
 WHOLE = {"dataset": SIZES | {"head_classes": 20, "head_images": 16}}
 

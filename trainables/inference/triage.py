@@ -32,9 +32,10 @@ class Calibration:
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         return odds / odds.sum(axis=1, keepdims=True)
 
-    def lifts(self, scores: np.ndarray) -> np.ndarray:
+    def lifts(self, scores: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
         """Say how many times likelier each image makes each class than it is to begin with (Ding et al. 2025)."""
-        return self.probabilities(scores) / np.array(self.frequencies)
+        frequencies = np.array(self.frequencies)
+        return np.where(is_allowed, self.probabilities(scores, frequencies * is_allowed) / frequencies, -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +119,7 @@ class Triage:
         decisions = thresholds.decide(
             predicted, probabilities[np.arange(len(scores)), predicted], allowed_scores.max(axis=1)
         )
-        lifts = np.where(is_allowed, thresholds.calibration.lifts(scores), -1)
+        lifts = thresholds.calibration.lifts(scores, is_allowed)
         taxa = self._lowest_sure_taxa(probabilities, decisions)
         return [
             Triaged(

@@ -1,0 +1,188 @@
+"""Verdicts and triage: on simulated scores, and through the commands."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import orchestrator
+from orchestrator.analysis.calibration import fit_calibration
+from orchestrator.analysis.thresholds import fit_thresholds, gather_evidence, weigh_to_frequencies
+from orchestrator.analysis.trust import RELIABLE, UNDECIDED, UNRELIABLE, judge_classes
+from search_spaces.config.study import Trust
+from storage.tracking.store import import_mlflow
+from tests.orchestrator.owner import TINY_FIT, write_scenes
+from trainables.inference.triage import HigherRank, Triage
+
+COUNTS = np.geomspace(300, 10, 20).round().astype(int)
+FREQUENCIES = COUNTS / COUNTS.sum()
+
+
+def simulate(rng, counts, strength=3.0):
+    """Scores of a model that confuses the two classes of each genus most."""
+    targets = np.repeat(np.arange(len(counts)), counts)
+    scores = rng.normal(size=(len(targets), len(counts)))
+    scores[np.arange(len(targets)), targets] += strength + 1
+    scores[np.arange(len(targets)), targets ^ 1] += strength - 1
+    return scores, targets
+
+
+def fitted_triage(rng, **options):
+    scores, targets = simulate(rng, COUNTS)
+    calibration = fit_calibration(
+        scores, targets, weigh_to_frequencies(targets, FREQUENCIES), COUNTS, FREQUENCIES
+    )
+    ranks = [HigherRank(name="genus", taxa=tuple(f"g{index // 2}" for index in range(len(COUNTS))))]
+    evidence = gather_evidence(scores, targets, calibration, ranks)
+    return Triage(fit_thresholds(evidence, calibration, ranks, COUNTS, 95).thresholds, **options)
+
+
+def test_the_promises_hold_on_new_images():
+    rng = np.random.default_rng(0)
+    measured = []
+    for _ in range(5):
+        scores, targets = simulate(rng, 2 * COUNTS)
+        images = pd.DataFrame(fitted_triage(rng).apply(scores)).assign(target=targets)
+        accepted = images[images["decision"] == "accept"]
+        ranked = images[images["rank"] == "genus"]
+        assert set(ranked["decision"]) == {"review"}
+        measured.append(
+            {
+                "precision": (accepted["order"].str[0] == accepted["target"]).mean(),
+                "accepted": len(accepted) / len(images),
+                "unknown": (images["decision"] == "unknown").mean(),
+                "covered": np.mean([row.target in row.candidates for row in images.itertuples()]),
+                "genus": (ranked["taxon"] == "g" + (ranked["target"] // 2).astype(str)).mean(),
+            }
+        )
+    means = pd.DataFrame(measured).mean()
+    assert means["precision"] >= 0.945
+    assert means["accepted"] > 0.6
+    assert means["unknown"] == pytest.approx(0.05, abs=0.01)
+    assert means["covered"] == pytest.approx(0.9, abs=0.02)
+    assert means["genus"] >= 0.93
+
+
+def test_an_image_of_no_class_is_seldom_accepted():
+    rng = np.random.default_rng(0)
+    decisions = [image.decision for image in fitted_triage(rng).apply(rng.normal(size=(500, len(COUNTS))))]
+    assert decisions.count("unknown") > 400
+    assert decisions.count("accept") < 25
+
+
+def test_other_frequencies_follow_bayes_and_a_list_rules_classes_out():
+    scores = np.zeros((1, len(COUNTS)))
+    scores[0, :2] = 4
+    (usual,) = fitted_triage(np.random.default_rng(0)).apply(scores)
+    (shifted,) = fitted_triage(
+        np.random.default_rng(0), frequencies=FREQUENCIES * ([1, 10] + [1] * 18)
+    ).apply(scores)
+    (listed,) = fitted_triage(np.random.default_rng(0), allowed=np.arange(20) > 0).apply(scores)
+    odds = [image.probabilities[1] / image.probabilities[0] for image in (usual, shifted)]
+    assert odds[1] == pytest.approx(10 * odds[0])
+    assert (usual.decision, listed.decision) == ("review", "accept")
+    assert listed.order[0] == listed.candidates[0] == 1
+
+
+@pytest.mark.parametrize("group_size", [1, 4])
+def test_at_most_one_verdict_in_twenty_is_wrong(group_size):
+    rng = np.random.default_rng(0)
+    given = wrong = 0
+    for _ in range(12):
+        groups = np.geomspace(150, 3, 40).astype(int)
+        recalls = rng.uniform(0.55, 1, 40)
+        targets = np.repeat(np.arange(40), groups * group_size)
+        group_of_image = np.arange(len(targets)) // group_size
+        # Half of the images share their group's luck. A mistake goes to the next class.
+        luck = np.where(
+            rng.random(len(targets)) < 0.5, rng.random(groups.sum())[group_of_image], rng.random(len(targets))
+        )
+        predicted = (targets + (luck > recalls[targets])) % 40
+        table = judge_classes(targets, predicted, group_of_image, groups, Trust())
+        hits = groups * recalls
+        for name, truth in (("recall", recalls), ("precision", hits / (hits + np.roll(groups - hits, 1)))):
+            verdicts = table[f"{name}_verdict"]
+            given += (verdicts != UNDECIDED).sum()
+            wrong += (verdicts == np.where(truth >= 0.8, UNRELIABLE, RELIABLE)).sum()
+    assert given > 200
+    assert wrong <= 0.05 * given
+
+
+def test_a_perfect_models_recall_is_reliable_and_short_evidence_is_counted():
+    targets = np.repeat(np.arange(100), [30] * 99 + [5])
+    table = judge_classes(targets, targets, np.arange(len(targets)), np.geomspace(1000, 30, 100), Trust())
+    assert table["recall_verdict"].tolist() == [RELIABLE] * 99 + [UNDECIDED]
+    few = np.repeat([0, 1], 5)
+    # 0.8 to the power of 17 is the first under 2.5%.
+    assert judge_classes(few, few, np.arange(10), np.ones(2), Trust())["images_to_settle"].tolist() == [
+        12,
+        12,
+    ]
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch, without_page):
+    monkeypatch.chdir(tmp_path)
+    write_scenes(tmp_path / "photos", [40, 30, 20, 10])
+    write_scenes(tmp_path / "new", [6] * 5, first=100)
+    (tmp_path / "ranks.csv").write_text("label,genus\nc0,a\nc1,a\nc2,b\nc3,b\n")
+    overrides = TINY_FIT["overrides"] | {"collection.taxonomy": "ranks.csv"}
+    orchestrator.fit("photos", "model", model="test_resnet", overrides=overrides)
+    return tmp_path / "model"
+
+
+def test_predict_evaluate_and_mlflow_agree(model, command):
+    table = orchestrator.predict(model, "new", triage=True, top=1)
+    assert list(table.columns[3:]) == ["decision", "candidates", "rank", "taxon"]
+    known = table[~table["image"].str.startswith("c4")]
+    assert (known["decision"] == "accept").mean() > 0.5
+    checked = json.loads(command("evaluate", model, "new", "--triage", "--json")[1])["triage"]
+    assert (checked["verdict"], checked["images"], checked["other_images"]) == ("kept", 24, 6)
+    assert checked["as_given"]["accepted"] == pytest.approx(100 * (known["decision"] == "accept").mean())
+    assert "is kept" in command("evaluate", model, "new", "--triage")[1]
+
+    loaded = import_mlflow().pyfunc.load_model(str(model))
+    served = loaded.predict([f"new/{image}" for image in table["image"]], params={"triage": True})
+    assert (
+        served[["decision", "candidates"]].to_numpy().tolist()
+        == table[["decision", "candidates"]].to_numpy().tolist()
+    )
+    assert "need no look" in (model / "README.md").read_text()
+    assert {"recall_verdict", "precision_verdict", "accept_from", "accepted_share"} <= set(
+        pd.read_csv("runs/fit-photos/report/classes.csv")
+    )
+
+
+def test_lists_of_classes_and_frequencies_as_users_save_them(model, command):
+    Path("region.txt").write_bytes("\ufeffc1\r\n\r\n c2 \r\nunicorn\r\n".encode())
+    Path("counts.csv").write_text("Species;Count\nc1;3\nc2;0.5\n")
+    for option in ({"classes": "region.txt"}, {"frequencies": "counts.csv"}):
+        assert set(orchestrator.predict(model, "new", **option)["predicted"]) == {"c1", "c2"}
+    Path("counts.csv").write_text("label,frequency\nc1,many\n")
+    assert "'many'" in command("predict", model, "new", "--frequencies", "counts.csv")[2]
+
+
+@pytest.mark.parametrize("method", ["finetune", "svm"])
+def test_a_study_with_validation_images_exports_thresholds(
+    study, run_here, command, images, tmp_path, method
+):
+    file = study({"a": {"method": method}})
+    run_here(file)
+    command("export", file, "a", "-o", tmp_path / "model")
+    assert set(orchestrator.predict(tmp_path / "model", images, triage=True)["decision"]) <= {
+        "accept",
+        "review",
+        "unknown",
+    }
+
+
+def test_an_older_export_says_how_to_get_thresholds_and_that_works(command, tmp_path):
+    old = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1", tmp_path / "old")
+    status, _, err = command("predict", old / "model", old / "photos", "--triage")
+    assert status == 2
+    assert "Export an older model again" in err
+    assert command("export", old / "study.yaml", "tuned", "-o", old / "model")[0] == 0
+    assert command("predict", old / "model", old / "photos", "--triage")[0] == 0
