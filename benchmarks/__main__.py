@@ -16,6 +16,7 @@ ROWS = {
     "planning": "scale.planning",
     "memory": "scale.memory",
     "checking": "scale.checking",
+    "curation": "curation.growth",
     "gpu": "throughput.on_gpu",
     "gpu-frozen": "frozen.on_gpu",
     "gpu-svm": "svm.on_gpu",

@@ -43,35 +43,35 @@ class Doubts(NamedTuple):
 
 def doubt_labels(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray) -> Doubts:
     """Take centred features of unit length. Images with one number in `scenes` cannot vouch for each other."""
+    # The first round does not whiten. Wrong labels would teach it to play down the very difference that shows them.
     doubts = _doubt_once(unit, targets, scenes, trusted=np.ones(len(unit), bool))
     for _ in range(ROUNDS - 1):
-        trusted = ~doubts.flagged
+        trusted = doubts.scores <= 0
         # Wrong labels can make a rare class's right ones look wrong too. The least doubtful of each class stays.
         trusted[pd.Series(doubts.scores).groupby(targets).idxmin()] = True
-        doubts = _doubt_once(unit, targets, scenes, trusted)
+        doubts = _doubt_once(_whiten(unit, targets, trusted), targets, scenes, trusted)
     return doubts
 
 
 def _doubt_once(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray, trusted: np.ndarray) -> Doubts:
-    whitened = _whiten(unit, targets, trusted)
-    class_sums, class_counts = _sums(whitened, targets, trusted)
+    class_sums, class_counts = _sums(unit, targets, trusted)
     _, own_scenes = np.unique(scenes * len(class_counts) + targets, return_inverse=True)
-    scene_sums, scene_counts = _sums(whitened, own_scenes, trusted)
+    scene_sums, scene_counts = _sums(unit, own_scenes, trusted)
     directions = unit_rows(class_sums) / _reliability(class_counts)[:, None]
     witnesses = class_counts[targets] - scene_counts[own_scenes]
 
-    rivals = np.empty(len(unit), int)
-    rival_likeness = np.empty(len(unit))
-    own_likeness = np.empty(len(unit))
+    rivals = np.empty(len(targets), int)
+    rival_likeness = np.empty(len(targets))
+    own_likeness = np.empty(len(targets))
     step = max(1, SCORES_PER_BLOCK // max(class_sums.shape))
-    for start in range(0, len(unit), step):
+    for start in range(0, len(targets), step):
         rows = slice(start, start + step)
-        likeness = whitened[rows] @ directions.T
+        likeness = unit[rows] @ directions.T
         likeness[np.arange(len(likeness)), targets[rows]] = -np.inf
         rivals[rows] = likeness.argmax(axis=1)
         rival_likeness[rows] = likeness.max(axis=1)
         others = unit_rows(class_sums[targets[rows]] - scene_sums[own_scenes[rows]])
-        own_likeness[rows] = np.einsum("ij,ij->i", whitened[rows], others) / _reliability(witnesses[rows])
+        own_likeness[rows] = np.einsum("ij,ij->i", unit[rows], others) / _reliability(witnesses[rows])
 
     usual = max(float(np.median(own_likeness[witnesses > 0])), 0.01) if witnesses.any() else 1.0
     own_likeness = np.where(witnesses > 0, own_likeness / usual, LIKENESS_WHEN_ALONE)
