@@ -9,11 +9,14 @@ from pathlib import Path
 ROWS = {
     "startup": "scale.startup",
     "fit": "fit.cold_and_again",
-    "grid": "grid.grid",
+    "grid": "grid.on_camera_jpegs",
+    "thumbnails": "grid.on_thumbnails",
     "shrinking": "grid.shrinking",
     "throughput": "throughput.on_cpu",
     "svm": "svm.on_cpu",
-    "planning": "scale.planning",
+    "predict": "predict.large_jpegs",
+    "planning": "against_release.planning",
+    "classes": "against_release.many_classes",
     "memory": "scale.memory",
     "checking": "scale.checking",
     "curation": "curation.growth",
@@ -26,7 +29,9 @@ parser = argparse.ArgumentParser(
     prog="python -m benchmarks", description="Compare Longtail with plain scripts."
 )
 parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(ROWS)}; by default all")
-parser.add_argument("--collection", type=Path, help="a folder per class, for fit, grid, shrinking and svm")
+parser.add_argument(
+    "--collection", type=Path, help="a folder per class, for fit, thumbnails, shrinking and svm"
+)
 parser.add_argument("--scratch", type=Path, help="keep the generated images here, to use them again")
 options = parser.parse_args()
 if unknown := set(options.rows) - set(ROWS):

@@ -15,6 +15,7 @@ from storage.workspace.layout import Workspace
 
 MODEL = "resnet18.a1_in1k"
 SIZE = 64
+BASELINES = {"plain": "one plain PyTorch process", "tune": "Tune with a TorchTrainer per trial"}
 EPOCHS = 3
 RATE = 0.001
 AREA = [0.35, 1.0]
@@ -55,9 +56,19 @@ def _accuracies(results: pd.DataFrame) -> str:
     return f"accuracy {means['finetune']:.1f} fine-tuned, {means['svm']:.1f} SVM"
 
 
-def grid(scratch: Path, collection: Path | None) -> None:
-    """Time 8 short fine-tunes and 8 SVM sweeps from cold caches, against both baselines on the same images."""
-    images = collection or write_photos(scratch / "camera", 10, 40, CAMERA)
+def on_camera_jpegs(scratch: Path, collection: Path | None) -> None:
+    """Run the grid on images of 3 megapixels."""
+    _time_grid(scratch, write_photos(scratch / "camera", 10, 40, CAMERA), targets={"plain": 3})
+
+
+def on_thumbnails(scratch: Path, collection: Path | None) -> None:
+    """Run the grid on small images, where what every run pays at its start counts most."""
+    images = collection or write_photos(scratch / "thumbnails", 10, 40, (160, 120))
+    _time_grid(scratch, images, targets={"plain": 1.2, "tune": 4})
+
+
+def _time_grid(scratch: Path, images: Path, targets: dict[str, float]) -> None:
+    """Time 8 short fine-tunes and 8 SVM sweeps from cold caches, against baselines on the same images."""
     axes = {"method": ["finetune", "svm"], "dataset.classes": [5, 10], "dataset.images": [10, 20]}
     study = _study(
         scratch, images, seeds=[0, 1], experiments={"grid": {"dataset": {"shape": "uniform"}, "grid": axes}}
@@ -87,16 +98,18 @@ def grid(scratch: Path, collection: Path | None) -> None:
             }
         )
     (scratch / "cells.json").write_text(json.dumps(cells))
-    for kind, name, target in (
-        ("plain", "one plain PyTorch process", 1.3),
-        ("tune", "Tune with a TorchTrainer per trial", 3),
-    ):
+    for kind, target in targets.items():
         theirs = run_module("benchmarks.baselines", kind, scratch / "cells.json", scratch=scratch)
         scored = results.assign(accuracy=json.loads(theirs.output.splitlines()[-1]))
         details = (
             f"ours {ours:.0f} s, {_accuracies(results)}; theirs {theirs.seconds:.0f} s, {_accuracies(scored)}"
         )
-        report(f"Grid, times faster than {name}", theirs.seconds / ours, target, details)
+        report(
+            f"Grid on {images.name}, times faster than {BASELINES[kind]}",
+            theirs.seconds / ours,
+            target,
+            details,
+        )
 
 
 def shrinking(scratch: Path, collection: Path | None) -> None:

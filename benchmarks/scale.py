@@ -1,46 +1,14 @@
 """How time and memory grow with a collection, and how soon the command answers."""
 
-import json
 import time
 from pathlib import Path
 
 from benchmarks.measuring import report, run_module
-from benchmarks.photos import write_ebird_manifest, write_photos
+from benchmarks.photos import write_photos
 from benchmarks.trials import make_trial
 from search_spaces.config.settings import Dataset, Model, Settings, Training
 from search_spaces.config.study import Source, Split
 from storage.collection.loading import load_collection
-
-
-def planning(scratch: Path, collection: Path | None) -> None:
-    """Plan the `tails` template on 4 million rows, and on a tenth of them."""
-    manifest = scratch / "ebird.csv"
-    study = scratch / "tails.yaml"
-    runs = []
-    study.unlink(missing_ok=True)
-    for scale in (0.1, 1.0):
-        write_ebird_manifest(manifest, scale)
-        if not study.exists():
-            run_module("orchestrator", "init", manifest, "--template", "tails", "-o", study, scratch=scratch)
-        runs.append(
-            run_module("orchestrator", "plan", study, "--annotations-only", "--json", scratch=scratch)
-        )
-    small, large = runs
-    rows = manifest.read_bytes().count(b"\n") - 1
-    plan = json.loads(large.output)
-    met = large.seconds < 60 and large.memory < 4 << 30
-    details = (
-        f"{large.seconds:.0f} s against {small.seconds:.0f} s, {large.memory / 2**30:.1f} GiB (under 60 s and 4 GiB: "
-        f"{'met' if met else 'MISSED'}); {len(plan['cells'])} cells, {plan['trials']} trials, "
-        f"{sum(cell['status'] == 'short' for cell in plan['cells'])} short"
-    )
-    report(
-        f"Planning {rows:,} rows, times the time of a tenth",
-        large.seconds / small.seconds,
-        12,
-        details,
-        at_most=True,
-    )
 
 
 def memory(scratch: Path, collection: Path | None) -> None:

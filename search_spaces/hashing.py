@@ -20,13 +20,18 @@ def digest(data: bytes) -> str:
 
 def hash_texts(texts: Iterable[str]) -> np.ndarray:
     """Hash each text to 64 bits."""
-    hashes = b"".join(hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts)
+    new_hasher = hashlib.blake2b(digest_size=8).copy  # twice as fast as making one, which counts for millions
+    hashes = bytearray()
+    for text in texts:
+        hasher = new_hasher()
+        hasher.update(text.encode())
+        hashes += hasher.digest()
     return np.frombuffer(hashes, dtype="<u8")
 
 
-def reseed(hashes: np.ndarray, salt: str) -> np.ndarray:
-    """Mix a salt into hashes (SplitMix64's finaliser), which gives another order without hashing again."""
-    mixed = hashes ^ hash_texts([salt])
+def reseed(hashes: np.ndarray, salt: str | np.ndarray) -> np.ndarray:
+    """Mix in a salt, or for each hash a hashed salt (SplitMix64's finaliser). That gives another order cheaply."""
+    mixed = hashes ^ (hash_texts([salt]) if isinstance(salt, str) else salt)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return mixed ^ (mixed >> np.uint64(31))

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from orchestrator.cli.status import show_reasons
 from orchestrator.execution.capacity import ResourceLimits
@@ -13,6 +13,7 @@ from orchestrator.planning.cells import backbones_of
 from orchestrator.planning.costs import Costs, estimate_costs
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
+from orchestrator.planning.timing import time_on_this_machine
 from orchestrator.terminal import format_duration, show, show_table
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -24,6 +25,9 @@ from trainables.backbones.libraries import open_backbone
 from trainables.backbones.sources import Unreachable
 
 log = logging.getLogger("longtail.planning")
+
+# What every run spends on imports, on Ray and on the report.
+STARTING_SECONDS = 30
 
 
 def show_plan(
@@ -38,6 +42,8 @@ def show_plan(
     if not annotations_only:
         _check_what_run_checks(state)
     costs = estimate_costs(state)
+    if costs.trials and not annotations_only:
+        costs = replace(costs, seconds_here=time_on_this_machine(state, state.remaining_trials()))
     trial_workers = [trial.workers for trial in state.remaining_trials()]
     launches = None
     if cluster and trial_workers:
@@ -101,8 +107,11 @@ def _show_costs(costs: Costs) -> None:
         show(f"{about}.")
     elif costs.timed:
         show(f"{about} for {costs.timed:,} of them; the others have no timings to go by.")
-    else:
-        show("Time: unknown until this workspace has timings.")
+    if costs.seconds_here is not None:
+        show(
+            f"On this machine: about {format_duration(costs.seconds_here + STARTING_SECONDS)}, by a few timed steps. "
+            "It is less if trials stop early."
+        )
 
 
 def _show_launches(plan: LaunchPlan) -> None:

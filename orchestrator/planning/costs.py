@@ -33,6 +33,7 @@ class Costs:
     disk_bytes: int
     timed: int
     seconds: float
+    seconds_here: float | None = None  # for all the trials on this machine, if any steps were timed
 
 
 def estimate_costs(state: StudyState) -> Costs:
@@ -89,8 +90,12 @@ def relative_length(trial: Trial) -> float:
     """Guess a trial's length in arbitrary units, to put the longest first."""
     if not trial.method.trains_on_images:
         return trial.subset.train_images * trial.subset.classes
-    epochs = min(trial.spec.training.max_epochs, USUAL_EPOCHS)
-    return trial.subset.train_images * epochs * trial.spec.model.image_size**2
+    return min(trial.spec.training.max_epochs, USUAL_EPOCHS) * epoch_cost(trial)
+
+
+def epoch_cost(trial: Trial) -> float:
+    """Count an epoch's pixels."""
+    return trial.subset.train_images * trial.spec.model.image_size**2
 
 
 class TimeEstimator:

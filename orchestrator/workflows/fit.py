@@ -18,6 +18,7 @@ from orchestrator.execution.runner import Runner, RunOptions
 from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
+from orchestrator.planning.timing import time_on_this_machine
 from orchestrator.report.model_summary import describe_model
 from orchestrator.report.triage_summary import describe_acceptance
 from orchestrator.workflows.audit import audit_study
@@ -31,13 +32,9 @@ from search_spaces.wording import counted, name_some
 from storage.fs.tables import write_csv
 from storage.tracking.store import Tracking
 from storage.workspace.layout import Workspace
-from trainables.inference.features import inference_seconds_per_image
-from trainables.worker import Worker
 
 log = logging.getLogger("longtail.fit")
 
-# A training step of an adapter, forward and back, takes about as long as this many forward passes.
-TRAINING_OVER_INFERENCE = 2.5
 COPIES_FILE = "copies-found-by-fit.csv"
 
 
@@ -162,25 +159,13 @@ class _Fitting:
                 "No adapter is finished for these images and settings. --minutes lets fit train one.",
             )
         # A cluster's speed is unknown here, so there the deadline alone decides.
-        seconds = _estimate_seconds(state) if self.options.in_process and deadline < math.inf else 0
+        is_timed = self.options.in_process and deadline < math.inf
+        seconds = time_on_this_machine(state, state.remaining_trials()) if is_timed else 0
         if seconds and time.time() + seconds > deadline:
             return probed, f"No adapter was tried: it needs about {math.ceil(seconds / 60):,} minutes here."
         log.info("The probe is exported. Trying an adapter.")
         results = self._run(state, deadline)
         return results, _describe_contest(results)
-
-
-def _estimate_seconds(state: StudyState) -> float:
-    """Time a few images on this machine, and scale to the epochs that the remaining trials lack."""
-    trials = state.remaining_trials()
-    if not trials:
-        return 0
-    images_to_train = 0
-    for trial in trials:
-        epochs_left = trial.spec.training.max_epochs - len(state.workspace.trial(trial.id).history())
-        images_to_train += epochs_left * trial.subset.train_images
-    per_image = inference_seconds_per_image(trials[0].spec.model, state.workspace.cache, Worker())
-    return TRAINING_OVER_INFERENCE * per_image * images_to_train
 
 
 def _describe_contest(results: StudyResults) -> str:

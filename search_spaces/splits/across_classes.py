@@ -2,6 +2,7 @@
 
 import heapq
 import random
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ def hold_out_across_classes(
 ) -> np.ndarray:
     """Give each group one side, filling the held-out parts of as many classes as it can."""
     images_wanted = {part: count for part, count in images_wanted.items() if count}
-    most_held_out = most_held_out_groups(len(tie_breaks), split.max_share)
+    most_held_out = int(most_held_out_groups(len(tie_breaks), split.max_share))
     assignment = _Assignment(groups, labels, images_wanted, most_held_out)
     _fill_greedily(assignment, tie_breaks)
     _add_smallest_groups(assignment, tie_breaks)
@@ -64,7 +65,7 @@ class _Assignment:
 
         self.sides = np.full(len(self.classes_of), TRAIN, dtype=np.int8)
         self.groups_on = {TRAIN: len(self.sides), VAL: 0, TEST: 0}
-        self.images_on = np.zeros((3, classes), dtype=np.int64)
+        self.images_on = np.zeros((3, classes), dtype=np.int32)
         self.images_on[TRAIN] = np.bincount(labels)
 
     @property
@@ -77,8 +78,10 @@ class _Assignment:
 
     def move(self, group: int, side: int) -> None:
         old_side = int(self.sides[group])
-        self.images_on[old_side, self.classes_of[group]] -= self.sizes_of[group]
-        self.images_on[side, self.classes_of[group]] += self.sizes_of[group]
+        if side == old_side:
+            return
+        self.images_on[old_side][self.classes_of[group]] -= self.sizes_of[group]
+        self.images_on[side][self.classes_of[group]] += self.sizes_of[group]
         self.groups_on[old_side] -= 1
         self.groups_on[side] += 1
         self.sides[group] = side
@@ -92,17 +95,18 @@ class _Assignment:
         return float(np.minimum(still_needed, self.sizes_of[group]).sum() / wanted)
 
     def quality(self) -> _Quality:
-        shares_filled = np.array(
-            [np.minimum(self.images_on[part] / count, 1) for part, count in self.images_wanted.items()]
-        )
+        filled = {part: np.minimum(self.images_on[part], count) for part, count in self.images_wanted.items()}
+        shares = [int(filled[part].sum(dtype=np.int32)) / count for part, count in self.images_wanted.items()]
         groups = sum(min(self.groups_on[part], wanted) for part, wanted in self.groups_wanted.items())
         return _Quality(
-            parts_with_images=shares_filled.any(axis=1).sum(),
+            parts_with_images=sum(share > 0 for share in shares),
             classes_that_train=int(np.count_nonzero(self.images_on[TRAIN])),
-            classes_filled=(shares_filled == 1).all(axis=0).sum(),
-            total_share_filled=round(shares_filled.sum(), 9),
+            classes_filled=int(
+                np.count_nonzero(reduce(np.add, filled.values()) == sum(self.images_wanted.values()))
+            ),
+            total_share_filled=round(sum(shares), 9),
             wanted_groups_held_out=groups,
-            training_images=self.images_on[TRAIN].sum(),
+            training_images=int(self.images_on[TRAIN].sum(dtype=np.int32)),
         )
 
 
@@ -154,9 +158,13 @@ def _try_exchanges(assignment: _Assignment, rng: random.Random) -> None:
     for _ in range(min(MOST_EXCHANGES, 20 * groups**2)):
         pair = [random_below(groups), random_below(groups)]
         old_sides = {group: int(assignment.sides[group]) for group in pair}
-        for group in old_sides:
-            assignment.move(group, sides[random_below(len(sides))])
-        if assignment.held_out <= assignment.most_held_out and (quality := assignment.quality()) >= best:
+        new_sides = {group: sides[random_below(len(sides))] for group in old_sides}
+        more_held_out = list(old_sides.values()).count(TRAIN) - list(new_sides.values()).count(TRAIN)
+        if new_sides == old_sides or assignment.held_out + more_held_out > assignment.most_held_out:
+            continue
+        for group, side in new_sides.items():
+            assignment.move(group, side)
+        if (quality := assignment.quality()) >= best:
             best = quality
         else:
             for group, side in old_sides.items():

@@ -9,9 +9,17 @@ import numpy as np
 import pandas as pd
 
 from search_spaces.config.study import Split
-from search_spaces.hashing import hash_texts, reseed
+from search_spaces.hashing import reseed
 from search_spaces.splits.folds import NO_FOLD
-from search_spaces.splits.parts import PARTS, TEST, TRAIN, VAL, rows_by_class
+from search_spaces.splits.parts import (
+    PARTS,
+    TEST,
+    TRAIN,
+    VAL,
+    hash_repeated_texts,
+    image_hashes,
+    rows_by_class,
+)
 from search_spaces.splits.split import parts_in_fold
 
 
@@ -35,7 +43,7 @@ class SplitIndex:
             label: {part: rows[parts[rows] == part] for part in (TRAIN, VAL, TEST)}
             for label, rows in rows_by_class(table)
         }
-        self._image_hashes = hash_texts(table["image"].tolist())
+        self._image_hashes = image_hashes(table)
         self._digests = np.array(table["digest"].tolist(), dtype="S32")
         self._shuffled_training_rows: dict[tuple[str, int], np.ndarray] = {}
         self._selection_hashes: dict[Selection, bytes] = {}
@@ -65,8 +73,8 @@ class SplitIndex:
         return classes.rename_axis("label").sort_values(["train", "label"], ascending=[False, True])
 
     def _hash_table(self, parts: np.ndarray) -> str:
-        label_hashes = hash_texts(self.table["label"].tolist())
-        group_hashes = hash_texts(self.table["group"].tolist())
+        label_hashes = hash_repeated_texts(self.table["label"])
+        group_hashes = hash_repeated_texts(self.table["group"])
         total = hashlib.sha256()
         for column in (self._image_hashes, self._digests, parts, label_hashes, group_hashes):
             total.update(column.tobytes())

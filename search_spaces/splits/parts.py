@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from search_spaces.errors import BadInput
+from search_spaces.hashing import hash_texts
 
 # A part's code is its position in `PARTS`.
 PARTS = ("train", "val", "test", "unused")
@@ -25,10 +26,31 @@ def part_codes(table: pd.DataFrame, origin: str) -> np.ndarray:
     return codes.to_numpy(dtype=np.int8, copy=True)
 
 
+def image_hashes(table: pd.DataFrame) -> np.ndarray:
+    """Hash each image's name. A collection that has just been read has them at hand."""
+    return table["image_hash"].to_numpy() if "image_hash" in table else hash_texts(table["image"].tolist())
+
+
+def hash_repeated_texts(texts: pd.Series) -> np.ndarray:
+    """Hash a column that has few distinct values."""
+    codes, distinct = pd.factorize(texts)
+    return hash_texts(distinct.tolist())[codes]
+
+
+def places_in_runs(*keys: np.ndarray) -> np.ndarray:
+    """Number the rows from 0, starting again wherever any of the keys changes."""
+    positions = np.arange(len(keys[0]))
+    starts_run = np.any([key[1:] != key[:-1] for key in keys], axis=0)
+    starts = np.concatenate([positions[:1], np.where(starts_run, positions[1:], 0)])
+    return positions - np.maximum.accumulate(starts)
+
+
 def group_keys(table: pd.DataFrame) -> pd.Series:
     """Name each image's group, ignoring case. An image without one is a group of its own."""
     # No group's name has a line break, so an image's own key can never equal one.
-    return table["group"].str.lower().where(table["group"] != "", "\n" + table["image"])
+    has_group = table["group"] != ""
+    lower_case = table["group"].str.lower()
+    return lower_case if has_group.all() else lower_case.where(has_group, "\n" + table["image"])
 
 
 def class_and_group_keys(table: pd.DataFrame) -> pd.Series:

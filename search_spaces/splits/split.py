@@ -18,10 +18,10 @@ from search_spaces.splits.parts import (
     VAL,
     class_and_group_keys,
     group_keys,
+    image_hashes,
     part_codes,
-    rows_by_class,
 )
-from search_spaces.splits.photographer_rule import hold_out_groups, round_robin_order
+from search_spaces.splits.photographer_rule import hold_out_groups, round_robin_places
 
 
 def split_collection(table: pd.DataFrame, split: Split, earlier: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -56,31 +56,28 @@ def draw_split(
     salt = f"split {split.seed}"
     groups, group_names = pd.factorize(group_keys(table), sort=True)
     group_hashes = hash_texts(group_names.tolist())
-    image_hashes = reseed(hash_texts(table["image"].tolist()), salt)
+    labels, label_names = pd.factorize(table["label"], sort=True)
+    class_salts = hash_texts(f"{salt} {label}" for label in label_names.tolist())
+    tie_breaks = reseed(group_hashes[groups], class_salts[labels])
     if sides is None and split.scope == "collection":
-        labels, _ = pd.factorize(table["label"], sort=True)
-        group_sides = hold_out_across_classes(
-            groups, labels, reseed(group_hashes, salt), images_wanted, split
-        )
-        sides = group_sides[groups]
+        sides = hold_out_across_classes(groups, labels, reseed(group_hashes, salt), images_wanted, split)[
+            groups
+        ]
+    elif sides is None:
+        # Each group of each class, by one of its rows.
+        own_groups, _ = pd.factorize(groups * len(label_names) + labels)
+        sizes = np.bincount(own_groups)
+        rows = np.empty(len(sizes), int)
+        rows[own_groups] = np.arange(len(table))
+        sides = hold_out_groups(labels[rows], sizes, tie_breaks[rows], images_wanted, split)[own_groups]
 
-    parts = np.full(len(table), TRAIN, dtype=np.int8)
-    for label, rows in rows_by_class(table):
-        own_groups, group_of_row, group_sizes = np.unique(
-            groups[rows], return_inverse=True, return_counts=True
+    parts = np.where(sides == TRAIN, TRAIN, UNUSED).astype(np.int8)
+    for part, count in images_wanted.items():
+        rows = np.flatnonzero(sides == part)
+        places = round_robin_places(
+            labels[rows], tie_breaks[rows], reseed(image_hashes(table.iloc[rows]), salt)
         )
-        tie_breaks = reseed(group_hashes[own_groups], f"{salt} {label}")
-        if sides is None:
-            side_of_row = hold_out_groups(group_sizes, tie_breaks, images_wanted, split)[group_of_row]
-        else:
-            side_of_row = sides[rows]
-        parts[rows[side_of_row != TRAIN]] = UNUSED
-        for part, count in images_wanted.items():
-            on_this_side = side_of_row == part
-            candidates = rows[on_this_side]
-            order = round_robin_order(tie_breaks[group_of_row[on_this_side]], image_hashes[candidates])
-            chosen = order if split.keep_unused else order[:count]
-            parts[candidates[chosen]] = part
+        parts[rows if split.keep_unused else rows[places < count]] = part
     return parts
 
 

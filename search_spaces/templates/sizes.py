@@ -1,9 +1,12 @@
 """The paper's design, scaled to what a collection can fill."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from search_spaces.config.settings import Dataset
@@ -79,15 +82,24 @@ def largest_splits(table: pd.DataFrame, split: Split) -> dict[SplitSize, int]:
 
     Return each with the number of classes that fill it.
     """
-    classes = table["label"].nunique()
-    filled = {}
-    for size in USUAL_SPLITS:
-        filled[size] = _filled_classes(_index_at(table, split, size))
-        if filled[size] == classes:
-            break
-    filled_by_half = [size for size in filled if 2 * filled[size] >= classes]
-    filled_by_most = max(filled, key=lambda size: filled[size])
-    return {size: filled[size] for size in [*filled_by_half[:1], filled_by_most] if filled[size]}
+    labels, _ = pd.factorize(table["label"])
+    images = np.bincount(labels)
+
+    @cache
+    def filled(size: SplitSize) -> int:
+        parts = split_collection(table, replace(split, test=size.test, val=size.val))["split"]
+        train, val, test = (np.bincount(labels, parts == name) for name in ("train", "val", "test"))
+        return int(((train > 0) & (val >= size.val) & (test >= size.test)).sum())
+
+    def largest_filled_by(classes: float) -> Iterator[SplitSize]:
+        # Drawing a split takes a while, so a size that too few classes have the images for is passed over.
+        possible = (size for size in USUAL_SPLITS if (images > sum(size)).sum() >= classes)
+        return (size for size in possible if filled(size) >= classes)
+
+    by_half = next(largest_filled_by(len(images) / 2), None)
+    everywhere = next(largest_filled_by(len(images)), None)
+    by_most = everywhere or max(largest_filled_by(filled(USUAL_SPLITS[-1])), key=filled)
+    return {size: filled(size) for size in (by_half, by_most) if size and filled(size)}
 
 
 def choose_split(table: pd.DataFrame, split: Split, size_is_fixed: bool) -> SplitIndex:

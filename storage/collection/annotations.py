@@ -19,6 +19,7 @@ from storage.collection.samples import BOX, sample_names
 from storage.collection.spelling import spelling_notes, unify_groups, unify_labels
 from storage.collection.taxonomy import own_taxonomy, read_taxonomy
 from storage.fs.paths import StoragePath
+from storage.fs.tables import may_contain
 
 SITE_HEADER = re.compile(r"(?i)site|location|camera|station|deployment")
 
@@ -93,6 +94,8 @@ def _tidy(annotations: Annotations, source: Source, root: StoragePath) -> pd.Dat
 
 def _refuse_line_breaks(table: pd.DataFrame, origin: StoragePath, root: StoragePath) -> None:
     for name in ("image", "label", "group"):
+        if not may_contain(table[name], "\n", "\0"):
+            continue
         for value in table[name][table[name].str.contains(r"[\n\0]")]:
             if name != "image" or not (root.local and os.path.isfile((root / value).url)):
                 raise BadInput(
@@ -102,6 +105,8 @@ def _refuse_line_breaks(table: pd.DataFrame, origin: StoragePath, root: StorageP
 
 def _with_boxes(table: pd.DataFrame, source: Source, root: StoragePath, has_sites: bool) -> pd.DataFrame:
     """Settle each row's box. Where a camera trap has boxes, only those of animals are samples."""
+    if not (source.detections or may_contain(table["box"], ",")):
+        return table.assign(box="")
     table["box"] = table["box"].where(table["box"].str.fullmatch(BOX) & source.boxes, "")
     if source.detections:
         table = with_detected_boxes(table, source, root)
@@ -116,7 +121,7 @@ def _with_boxes(table: pd.DataFrame, source: Source, root: StoragePath, has_site
 
 def _notes_on_groups(table: pd.DataFrame, columns: Mapping[str, str]) -> Iterator[str]:
     groups = table["group"][table["group"] != ""]
-    if len(groups) > 2 and groups.is_unique:
+    if len(groups) > 2 and groups[:10_000].is_unique and groups.is_unique:
         yield (
             f"Each group ({columns.get('group', 'group')}) has one image, so the groups protect nothing. If another "
             "column names the photographer or the site, set collection.columns.group to it."
@@ -124,6 +129,8 @@ def _notes_on_groups(table: pd.DataFrame, columns: Mapping[str, str]) -> Iterato
 
 
 def _tidy_paths(typed: pd.Series, root: StoragePath) -> pd.Series:
+    if not may_contain(typed, "\\", "./", "//"):
+        return typed
     images = typed.str.replace("\\", "/", regex=False).str.replace(r"^file://", "", regex=True)
     if root.local and os.sep == "/":  # where a path has both marks, the backslash may be part of a real name
         mixed = typed[typed.str.contains(r"/.*\\|\\.*/")]
@@ -139,6 +146,8 @@ def _make_relative(
     images: pd.Series, root: StoragePath, root_is_given: bool
 ) -> tuple[pd.Series, StoragePath]:
     """Make absolute paths relative, so that moving the collection changes no split. Return them with their root."""
+    if not may_contain(images, "/"):
+        return images, root
     images = images.str.removeprefix(f"{root.url}/")
     named = images[images != ""]
     if named.empty or not named.str.match(r"/|[A-Za-z]:/").all():

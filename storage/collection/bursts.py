@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-import numpy as np
 import pandas as pd
 from PIL import ExifTags
 
@@ -73,6 +72,4 @@ def name_bursts(table: pd.DataFrame, groups_are_sites: bool) -> pd.Series:
             bursts = named
     if "time" in table and (bursts == "").any():
         bursts = bursts.where(bursts != "", bursts_from_times(cameras, table["time"]))
-    return pd.Series(
-        np.where((bursts == "") & (table["box"] != ""), table["image"], bursts), table.index, dtype=str
-    )
+    return bursts.mask((bursts == "") & (table["box"] != ""), table["image"]).astype(str)

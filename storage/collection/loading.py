@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from search_spaces.hashing import hash_texts
+from search_spaces.splits.parts import image_hashes
 from storage.collection.annotations import groups_are_sites, read_annotations
 from storage.collection.duplicates import join_copies
 from storage.collection.inspection import inspect_images
@@ -28,7 +31,7 @@ COLUMNS = ("image", "label", "group", "split", "burst", "correction", "reason")
 
 @dataclass(frozen=True, kw_only=True)
 class Collection:
-    """`table` has `image`, `label`, `group`, `digest`, and perhaps `split`, `burst`, `copies` and `correction`.
+    """`table` has `image`, `label`, `group`, `image_hash`, `digest`, and perhaps `split`, `burst` and others.
 
     `excluded` gives a `reason`. `identical` has the rows, usable or not, of files that have the bytes of another.
     """
@@ -58,16 +61,19 @@ def load_collection(
     """Read and check a collection. Of identical images, one in `preferred_copies` is the one that stays."""
     annotations = read_annotations(source)
     # A row is usable for as long as its `reason` is empty.
-    table = annotations.table.filter(COLUMNS).sort_values(["image", "label", "group"], ignore_index=True)
+    table = _sorted(annotations.table.filter(COLUMNS))
+    table["image_hash"] = image_hashes(table)
     table.loc[(table["label"] == "") & (table["reason"] == ""), "reason"] = "no label"
-    table.loc[table["image"] == "", "reason"] = "a row labelled " + table["label"] + " names no image"
+    has_no_image = table["image"] == ""
+    table.loc[has_no_image, "reason"] = "a row labelled " + table["label"][has_no_image] + " names no image"
     is_preferred = _mark_preferred(table, preferred_copies)
-    _exclude_repeats(table, "image", is_preferred)
+    if (np.diff(table["image_hash"]) == 0).any():  # the table is sorted, so a repeat follows its first
+        _exclude_repeats(table, "image", is_preferred)
 
     usable = table["reason"] == ""
     identical = table[:0].assign(digest="")
     if annotations_only:
-        table["digest"] = [f"{value:016x}" for value in hash_texts(table["image"].tolist()).tolist()]
+        table["digest"] = _as_hex(table["image_hash"].to_numpy())
     elif usable.any():
         table["digest"] = ""
         table.loc[usable, ["digest", "reason"]] = inspect_samples(
@@ -98,6 +104,18 @@ def load_collection(
         notes=annotations.notes + burst_notes + copy_notes + _count_left_out(table["reason"]),
         taxonomy=annotations.taxonomy,
     )
+
+
+def _sorted(table: pd.DataFrame) -> pd.DataFrame:
+    """Sort through Arrow, which takes half of pandas' time."""
+    keys = pa.Table.from_pandas(table[["image", "label", "group"]], preserve_index=False)
+    order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])
+    return table.iloc[order.to_numpy()].reset_index(drop=True)
+
+
+def _as_hex(hashes: np.ndarray) -> pd.Series:
+    digits = np.frombuffer(hashes.astype(">u8").tobytes().hex().encode(), "S16")
+    return pd.Series(pa.array(digits).cast(pa.string()), dtype=str)
 
 
 def inspect_samples(

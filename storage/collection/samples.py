@@ -39,6 +39,8 @@ def box_shares(box: str) -> list[float]:
 
 def sample_names(images: pd.Series, boxes: pd.Series) -> pd.Series:
     """Name each image's box, or the whole image where it has none."""
+    if not (boxes != "").any():
+        return images
     return images.where((boxes == "") | (images == ""), images + BOX_MARK + boxes)
 
 

@@ -1,6 +1,7 @@
 """Tables as CSV and Parquet. Text that a spreadsheet would run as a formula is kept as text."""
 
 import pandas as pd
+import pyarrow as pa
 
 from storage.fs.paths import StoragePath
 
@@ -9,6 +10,13 @@ FORMULA_START = r"('*[=+\-@\t\r])"
 FIRST_CHARACTERS = tuple("'=+-@\t\r")
 FEW_TEXTS = 1000
 NUMBER = r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?"
+
+
+def may_contain(texts: pd.Series, *marks: str) -> bool:
+    """Search all of a column's bytes at once, to spare millions of rows a step that none of them needs."""
+    column = pa.chunked_array(pa.array(texts, pa.large_string()))
+    blocks = (bytes(chunk.buffers()[2] or b"") for chunk in column.chunks)
+    return any(mark.encode() in block for block in blocks for mark in marks)
 
 
 def escape_formulas(texts: pd.Series) -> pd.Series:
@@ -23,6 +31,8 @@ def escape_formulas(texts: pd.Series) -> pd.Series:
 
 def unescape_formulas(texts: pd.Series) -> pd.Series:
     """Undo `escape_formulas`."""
+    if not may_contain(texts, "'"):
+        return texts
     return texts.str.replace(f"^'{FORMULA_START}", r"\1", regex=True)
 
 

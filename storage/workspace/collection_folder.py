@@ -25,7 +25,7 @@ class CollectionFolder:
     def write(self, table: pd.DataFrame, excluded: pd.DataFrame, record: CollectionRecord) -> None:
         # The id is a hash of the table, so only damage makes it need writing twice.
         if not self._is_sound():
-            write_parquet(self.path / "index.parquet", table)
+            write_parquet(self.path / "index.parquet", table.drop(columns="image_hash", errors="ignore"))
             write_csv(self.path / "split.csv", split_manifest(table))
             write_checksums(self.path, ["index.parquet", "split.csv"])
         write_csv(self.path / "excluded.csv", excluded)

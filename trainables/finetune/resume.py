@@ -16,6 +16,8 @@ from trainables.finetune.step import Stepper
 
 # Inception-v3's checkpoint is 250 MB, and an epoch on a GPU can take a second.
 CHECKPOINT_SECONDS = 60.0
+# From this size on, a checkpoint costs a short trial more than it could save, so even the first waits that long.
+MANY_PARAMETERS = 5_000_000
 
 
 @dataclass
@@ -39,7 +41,8 @@ class ProgressSaver:
         self._folder = folder
         self._stepper = stepper
         self._writer = writer
-        self._saved_at = -math.inf
+        is_large = sum(parameter.numel() for parameter in stepper.parameters) >= MANY_PARAMETERS
+        self._saved_at = time.monotonic() if is_large else -math.inf
         self._is_current = True
 
     def after_epoch(self, progress: TrainingProgress, is_last: bool) -> None:

@@ -1,6 +1,5 @@
 """Filling the feature store, straight from the originals."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,21 +16,10 @@ from storage.fs.paths import StoragePath
 from trainables.backbones.classifier import move_to
 from trainables.backbones.libraries import frozen_encoder
 from trainables.data.augment import ColourTransform
-from trainables.data.crops import SCORING_BATCH, load_crops
+from trainables.data.crops import load_crops
 from trainables.data.trial_data import TrialData
 from trainables.precision import PRECISION_NAMES, infer
 from trainables.worker import Worker
-
-
-def inference_seconds_per_image(backbone: BackboneSpec, cache: StoragePath, worker: Worker) -> float:
-    """Time a frozen backbone on blank images. The first batch only warms it up."""
-    encoder = move_to(frozen_encoder(backbone, cache), worker.device)
-    batch = SCORING_BATCH[worker.device.type] // 2
-    pixels = torch.zeros(batch, 3, backbone.image_size, backbone.image_size, device=worker.device)
-    infer(encoder, pixels, worker.mixed_dtype(encoder)).cpu()
-    began = time.monotonic()
-    infer(encoder, pixels, worker.mixed_dtype(encoder)).cpu()
-    return (time.monotonic() - began) / batch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Live progress of a run: trials done, current epochs and time left."""
 
 import logging
+import statistics
 import sys
 import threading
 import time
@@ -23,7 +24,7 @@ from orchestrator.execution.events import (
 )
 from orchestrator.logs import logging_through
 from orchestrator.planning.cells import Trial
-from orchestrator.planning.costs import TimeEstimator
+from orchestrator.planning.costs import TimeEstimator, epoch_cost
 from orchestrator.terminal import format_duration, open_console, printable
 from search_spaces.wording import counted
 from storage.workspace.layout import Workspace
@@ -33,13 +34,31 @@ log = logging.getLogger("longtail.progress")
 
 REDRAW_SECONDS = 1.0
 PIPED_SECONDS = 30.0
+PIPED_LOOK_SECONDS = 3.0  # more often than it prints, to time the epochs
 MOST_TRIALS_SHOWN = 12
 BAR_WIDTH = 24
+
+
+class EpochPace:
+    """Times a trial's epochs from the end of the first that it sees, since that one also waited for the network."""
+
+    def __init__(self) -> None:
+        self._sightings: dict[int, float] = {}  # when each count of epochs was first seen
+
+    def seconds_per_epoch(self, epochs: int, now: float) -> float | None:
+        if epochs:
+            self._sightings.setdefault(epochs, now)
+        if len(self._sightings) < 2:
+            return None
+        first = min(self._sightings)
+        last = max(self._sightings)
+        return (self._sightings[last] - self._sightings[first]) / (last - first)
 
 
 class _Running(NamedTuple):
     trial: Trial
     started: float
+    pace: EpochPace
 
 
 class ProgressDisplay:
@@ -92,7 +111,7 @@ class ProgressDisplay:
             case TrialStarted(trial):
                 log.debug("Trial %s (%s) started", trial.id, trial.name)
                 self._waiting.discard(trial.id)
-                self._running[trial.id] = _Running(trial, time.monotonic())
+                self._running[trial.id] = _Running(trial, time.monotonic(), EpochPace())
             case TrialFinished(trial, result):
                 self._forget(trial)
                 self._show_result(trial, result)
@@ -148,12 +167,14 @@ class ProgressDisplay:
         return f"{self._done}/{self._done + len(self._remaining)}"
 
     def _keep_drawing(self, closed: threading.Event) -> None:
-        while not closed.wait(REDRAW_SECONDS if self._console.is_terminal else PIPED_SECONDS):
+        printed = time.monotonic()
+        while not closed.wait(REDRAW_SECONDS if self._console.is_terminal else PIPED_LOOK_SECONDS):
             with suppress(OSError):  # if the store is away, the trials will say so
                 state = self._describe_state()
                 if self._console.is_terminal:
                     self._live.update(Text(printable(state), no_wrap=True), refresh=True)
-                else:
+                elif time.monotonic() - printed >= PIPED_SECONDS:
+                    printed = time.monotonic()
                     log.info("%s", state)
 
     def _describe_state(self) -> str:
@@ -173,25 +194,33 @@ class ProgressDisplay:
     def _describe_time_left(
         self, running: dict[str, _Running], histories: dict[str, list[HistoryRow]]
     ) -> str:
-        """Go by finished trials of the same kind, or else by the epochs of those that are running."""
-        elapsed = {trial_id: time.monotonic() - entry.started for trial_id, entry in running.items()}
-        seconds_per_image = [
-            elapsed[trial_id] / len(history) / running[trial_id].trial.subset.train_images
-            for trial_id, history in histories.items()
-            if history and running[trial_id].trial.method.trains_on_images
-        ]
+        """Go by the pace of a running trial. For the others, go by finished ones of their kind, or by that pace."""
+        now = time.monotonic()
+        paces = {}
+        for trial_id, history in histories.items():
+            if pace := running[trial_id].pace.seconds_per_epoch(len(history), now):
+                paces[trial_id] = pace
+        seconds_per_unit = [pace / epoch_cost(running[trial_id].trial) for trial_id, pace in paces.items()]
         seconds_left = []
+        may_stop_early = False
         for trial in self._remaining:
             seconds = self._estimator.seconds(trial)
-            if seconds is None and trial.method.trains_on_images:
-                if not seconds_per_image:
+            training = trial.spec.training
+            if trial.method.trains_on_images and (
+                seconds is None or (trial.id in paces and not training.patience)
+            ):
+                if not paces:
                     return "Time left: not known yet."
-                seconds = min(seconds_per_image) * trial.subset.train_images * trial.spec.training.max_epochs
-            seconds_left.append(max(1.0, (seconds or 0) - elapsed.get(trial.id, 0)))
+                pace = paces.get(trial.id) or statistics.median(seconds_per_unit) * epoch_cost(trial)
+                seconds = pace * (training.max_epochs - len(histories.get(trial.id, ())))
+                may_stop_early |= training.patience is not None
+            elif seconds and trial.id in running:
+                seconds -= now - running[trial.id].started
+            seconds_left.append(max(0.2, seconds or 0))
         if not seconds_left:
             return ""
         total = max(sum(seconds_left) / self._trials_at_once, max(seconds_left))
-        return f"Time left: about {format_duration(total)}."
+        return f"Time left: {'at most ' if may_stop_early else ''}about {format_duration(total)}."
 
 
 def _describe_trial(trial: Trial, history: list[HistoryRow]) -> str:

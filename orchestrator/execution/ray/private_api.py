@@ -1,6 +1,7 @@
 """All that Longtail does to Ray's private parts. Check it whenever Ray's pinned version changes."""
 
 import copy
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -34,6 +35,38 @@ def without_cloud_lookup(dashboard_modules: str = "StateHead") -> Iterator[None]
     finally:
         services.start_ray_process = start_process
         ray_constants.ENABLE_RAY_CLUSTER = binds_outer_address
+
+
+@contextmanager
+def without_unused_services() -> Iterator[None]:
+    """Spare a Ray of our own its autoscaler, its log forwarder and its metrics. They take seconds to start."""
+    from ray._private import services
+    from ray._private.node import Node
+
+    start_process = services.start_ray_process
+    starters = (Node.start_monitor, Node.start_log_monitor)
+
+    def start_with_minimal_agent(command: list[str], *args: Any, **options: Any) -> Any:
+        command = [
+            f"{word} --minimal" if word.startswith("--dashboard_agent_command=") else word for word in command
+        ]
+        return start_process(command, *args, **options)
+
+    services.start_ray_process = start_with_minimal_agent
+    Node.start_monitor = Node.start_log_monitor = lambda node: None
+    try:
+        yield
+    finally:
+        services.start_ray_process = start_process
+        Node.start_monitor, Node.start_log_monitor = starters
+
+
+def runtime_env_of_tunes_actors() -> dict[str, Any]:
+    """Ray reuses a process only for the same runtime environment. A task with this one saves a trial its imports."""
+    from ray.tune.execution.class_cache import DEFAULT_ENV_VARS, ENV_VARS_TO_PROPAGATE
+
+    passed_on = {name: os.environ[name] for name in ENV_VARS_TO_PROPAGATE if name in os.environ}
+    return {"env_vars": DEFAULT_ENV_VARS | passed_on}
 
 
 def check_cluster_file(config: dict[str, Any]) -> None:

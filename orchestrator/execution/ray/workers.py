@@ -1,5 +1,6 @@
 """What runs in Ray's worker processes. torch is imported only by those that need it."""
 
+import gc
 from dataclasses import replace
 
 import ray
@@ -7,6 +8,8 @@ import ray
 from orchestrator.execution.capacity import Allocation, Resources
 from orchestrator.execution.jobs import Job, JobFailure, recording_failure
 from orchestrator.execution.tasks import Task
+
+ALLOCATIONS_PER_COLLECTION = 50_000
 
 
 def allocation_of(resources: Resources) -> Allocation:
@@ -21,6 +24,8 @@ def allocation_of(resources: Resources) -> Allocation:
 
 def run_task(task: Task, resources: Resources) -> None:
     """Run a task with what Ray granted it."""
+    # Importing torch makes a million objects that live to the end. Python would search them for garbage many times.
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     task.run(allocation_of(resources))
 
 

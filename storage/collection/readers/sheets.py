@@ -6,10 +6,14 @@ import json
 import re
 import zipfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 from search_spaces.errors import BadInput
@@ -122,6 +126,11 @@ def _delimited(path: StoragePath, header_score: HeaderScore) -> pd.DataFrame:
         return pd.DataFrame()
     several = any(mark in header for mark in DELIMITERS)
     delimiter = csv.Sniffer().sniff(header.replace('"', ""), DELIMITERS).delimiter if several else ","
+    if '"' not in text:
+        with suppress(pa.ArrowInvalid):  # rows of unequal lengths are for pandas to fill, or to complain of
+            return _under_header(
+                _read_unquoted("\n".join(lines[start:]), delimiter, header.count(delimiter) + 1)
+            )
     # Blank lines stand in for the title, so that the parser's messages count lines as an editor does.
     body = io.StringIO("\n" * start + "\n".join(lines[start:]), newline=None)
     cells = pd.read_csv(
@@ -130,7 +139,22 @@ def _delimited(path: StoragePath, header_score: HeaderScore) -> pd.DataFrame:
     return _under_header(cells)
 
 
+def _read_unquoted(text: str, delimiter: str, columns: int) -> pd.DataFrame:
+    """Arrow reads millions of rows ten times as fast as pandas does. On quotation marks the two differ."""
+    names = [str(number) for number in range(columns)]
+    cells = pyarrow.csv.read_csv(
+        pa.BufferReader(text.encode()),
+        pyarrow.csv.ReadOptions(column_names=names),
+        pyarrow.csv.ParseOptions(delimiter=delimiter),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+    if delimiter != "\t" and any(f"{mark} " in text for mark in (delimiter, "\n")):
+        cells = pa.table([pc.ascii_ltrim(column, " ") for column in cells.columns], names)
+    return cells.to_pandas()
+
+
 def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
     header = [name.strip() for name in cells.iloc[0]]
-    repeats = (cells == cells.iloc[0]).all(axis=1)  # files that were joined keep each one's header
+    # Files that were joined keep each one's header.
+    repeats = np.all([column == column.iloc[0] for _, column in cells.items()], axis=0)
     return cells[~repeats].set_axis(header, axis=1).reset_index(drop=True)
