@@ -14,8 +14,9 @@ install: .venv/.installed
 demo: install
 	$(BIN)/longtail demo
 
+# Two processes share the cores, so torch's idle threads must sleep and not spin.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

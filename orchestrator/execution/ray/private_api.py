@@ -1,7 +1,6 @@
 """All that Longtail does to Ray's private parts. Check it whenever Ray's pinned version changes."""
 
 import copy
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -59,14 +58,6 @@ def without_unused_services() -> Iterator[None]:
     finally:
         services.start_ray_process = start_process
         Node.start_monitor, Node.start_log_monitor = starters
-
-
-def runtime_env_of_tunes_actors() -> dict[str, Any]:
-    """Ray reuses a process only for the same runtime environment. A task with this one saves a trial its imports."""
-    from ray.tune.execution.class_cache import DEFAULT_ENV_VARS, ENV_VARS_TO_PROPAGATE
-
-    passed_on = {name: os.environ[name] for name in ENV_VARS_TO_PROPAGATE if name in os.environ}
-    return {"env_vars": DEFAULT_ENV_VARS | passed_on}
 
 
 def check_cluster_file(config: dict[str, Any]) -> None:

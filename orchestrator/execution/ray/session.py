@@ -107,9 +107,6 @@ def _start_local_ray(stack: ExitStack) -> None:
         "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{port}",
         # Else Ray makes a token of its own, leaves it in the home folder, and says so past our log.
         "RAY_AUTH_TOKEN": secrets.token_hex(),
-        # Our tasks and trials have a runtime environment, so they could not use workers that Ray starts beforehand.
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
         # glibc then keeps freed tensors' memory for the next step, which makes training on a CPU up to a fifth faster.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(512 << 20),

@@ -14,7 +14,6 @@ from orchestrator.execution.capacity import Capacity
 from orchestrator.execution.executor import AnyTask
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.node_checks import NodeChecker
-from orchestrator.execution.ray.private_api import runtime_env_of_tunes_actors
 from orchestrator.execution.ray.workers import TaskActor, failure_of, run_task
 from orchestrator.execution.tasks import Task
 from orchestrator.execution.waiting import MachineWait, describe_need
@@ -45,9 +44,10 @@ class _Slot:
             if self.actor is None:
                 self.actor = ray.remote(TaskActor).options(num_gpus=self.resources["GPU"], **options).remote()
             self.reference = self.actor.run.remote(task, self.resources)
-        else:  # its process stays, so that a trial finds the libraries imported
-            options |= {"max_retries": 0, "runtime_env": runtime_env_of_tunes_actors()}
-            self.reference = ray.remote(run_task).options(**options).remote(task, self.resources)
+        else:
+            self.reference = (
+                ray.remote(run_task).options(max_retries=0, **options).remote(task, self.resources)
+            )
 
     def finish(self) -> JobFailure | None:
         """Take the ended task's outcome, and come free."""
