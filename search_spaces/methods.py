@@ -1,6 +1,7 @@
 """The methods: the ways in which a trial can learn.
 
-A method is one module in `trainables` with a function `run(folder, worker, stop)`, and one entry in `METHODS`.
+A method is one module in `trainables` and one entry in `METHODS`. The module has `run(folder, worker, stop)`, or
+`epochs` with the same arguments if it trains on images.
 Other code asks the entry what it needs to know, and never compares the method's name.
 """
 

@@ -81,7 +81,7 @@ def test_each_study_file_runs(home, run_here, text):
 
 @pytest.mark.usefixtures("without_mlflow", "hub_cache")
 def test_each_local_command_runs(home, command):
-    pages = [ROOT / name for name in ("README.md", "docs/collections.md", "docs/commands.md")]
+    pages = [ROOT / name for name in ("README.md", "docs/collections.md", "docs/commands.md", "docs/triage.md", "docs/curation.md")]
     lines = [
         line
         for page in pages
@@ -89,7 +89,7 @@ def test_each_local_command_runs(home, command):
         for line in text.splitlines()
         if line.startswith("longtail ")
     ]
-    assert len(lines) == 12
+    assert len(lines) == 17
     for line in lines:
         arguments = shlex.split(line, comments=True)[1:]
         if arguments[0] == "run":
