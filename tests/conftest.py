@@ -24,6 +24,7 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_worker_niceness="0",  # else the other test process would starve Ray's workers
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
     AWS_EC2_METADATA_DISABLED="true",

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from orchestrator.curation.copies import PixelComparer
 from orchestrator.curation.neighbours import unit_rows
 from orchestrator.curation.repeats import RepeatFilter
 from orchestrator.curation.selection import (
@@ -51,8 +52,9 @@ class PileChooser:
         self.summary, self._centre = self._score_pile()
         self._labelled, self._labelled_unit = self._read_labelled(labelled)
         originals = list(map(Original, self._labelled["url"], self._labelled["digest"]))
+        comparer = PixelComparer(ANYWHERE, features.extractor.cache)
         self.repeats = RepeatFilter(
-            pile, lambda row: self._unit([row])[0], originals, self._labelled_unit, count
+            pile, lambda row: self._unit([row])[0], originals, self._labelled_unit, comparer, count
         )
 
     def _score_pile(self) -> tuple[pd.DataFrame, np.ndarray]:

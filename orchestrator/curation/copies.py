@@ -13,6 +13,7 @@ from storage.cache.images import Original, originals_of
 from storage.collection.duplicates import DUPLICATE_COLUMNS
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath
+from storage.fs.tables import read_parquet, write_parquet
 from storage.images import UnusableImage, decode
 from storage.progress import ProgressCallback, ignore_progress
 
@@ -24,9 +25,18 @@ NO_MATCH = Match(0.0, np.inf)
 
 
 class PixelComparer:
-    """Compares images of a collection or a pile. One that cannot be read any more matches nothing."""
+    """Compares images of a collection or a pile. One that cannot be read any more matches nothing.
 
-    def __init__(self, root: StoragePath) -> None:
+    What it has found is kept in a workspace's cache, by the pairs' digests.
+    """
+
+    def __init__(self, root: StoragePath, cache: StoragePath) -> None:
+        self._file = cache / "pixel-matches.parquet"
+        self._matches: dict[str, Match] = {}
+        with suppress(OSError):
+            self._matches = {
+                pair: Match(*match) for pair, *match in read_parquet(self._file).to_numpy().tolist()
+            }
         self._root = root
         self._load = lru_cache(maxsize=4096)(self._read)
 
@@ -34,9 +44,15 @@ class PixelComparer:
         return small_grey(decode(original.read(self._root), at_least=KEPT_SIDE))
 
     def compare(self, first: Original, second: Original) -> Match:
-        with suppress(OSError, UnusableImage):
-            return match_pixels(self._load(first), self._load(second))
-        return NO_MATCH
+        pair = first.digest + second.digest
+        if pair not in self._matches:
+            with suppress(OSError, UnusableImage):
+                self._matches[pair] = match_pixels(self._load(first), self._load(second))
+        return self._matches.get(pair, NO_MATCH)
+
+    def save(self) -> None:
+        rows = [(pair, *match) for pair, match in self._matches.items()]
+        write_parquet(self._file, pd.DataFrame(rows, columns=["pair", *Match._fields]))
 
 
 def candidate_pairs(unit: np.ndarray) -> np.ndarray:
@@ -55,6 +71,7 @@ def candidate_pairs(unit: np.ndarray) -> np.ndarray:
 def find_copies(
     collection: Collection,
     unit: np.ndarray,
+    cache: StoragePath,
     within_groups: bool = True,
     progress: ProgressCallback = ignore_progress,
 ) -> pd.DataFrame:
@@ -66,7 +83,7 @@ def find_copies(
         pairs = pairs[~_share_group(first, second) | (first["label"] != second["label"])]
     most_misses = int(np.clip(MISSES_PER_IMAGE * len(table), *MISSES_RANGE))
     originals = originals_of(table)
-    comparer = PixelComparer(collection.root)
+    comparer = PixelComparer(collection.root, cache)
     similarities: dict[int, float] = {}
     last_hit = -1
     for number, (row, other_row) in enumerate(pairs):
@@ -77,6 +94,7 @@ def find_copies(
             similarities[number] = round(min(match.similarity, 1.0), 4)
             last_hit = number
         progress(number + 1, min(len(pairs), last_hit + 1 + most_misses))
+    comparer.save()
     confirmed = pairs[list(similarities)]
     near = _describe(table.iloc[confirmed[:, 0]], table.iloc[confirmed[:, 1]], list(similarities.values()))
     copies = pd.concat([_identical_pairs(collection.identical), near], ignore_index=True)

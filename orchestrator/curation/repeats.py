@@ -8,7 +8,7 @@ import pandas as pd
 from orchestrator.curation.copies import PixelComparer
 from storage.cache.images import Original
 from storage.collection.bursts import LONGEST_GAP, exif_time, parse_times
-from storage.fs.paths import ANYWHERE, StoragePath
+from storage.fs.paths import StoragePath
 
 NEAREST_CHECKED = 2
 # Cosines of centred features. Under the first, two images are no copies.
@@ -27,11 +27,12 @@ class RepeatFilter:
         features_of: Callable[[int], np.ndarray],
         labelled: list[Original],
         labelled_unit: np.ndarray,
+        comparer: PixelComparer,
         most: int,
     ) -> None:
         self._pile = pile
         self._features_of = features_of
-        self._comparer = PixelComparer(ANYWHERE)
+        self._comparer = comparer
         self._originals = list(labelled)
         self._unit = np.concatenate([labelled_unit, np.zeros((most, labelled_unit.shape[1]), np.float32)])
         self._scenes: set[str] = set()

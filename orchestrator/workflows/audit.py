@@ -91,7 +91,7 @@ def audit_study(
     unit = unit_rows(features, centre=features.mean(axis=0))
     del features
     with progress_bar("Comparing similar images") as progress:
-        duplicates = find_copies(collection, unit, within_groups, progress)
+        duplicates = find_copies(collection, unit, workspace.cache, within_groups, progress)
     return collection, audit_labels(collection.table, unit, duplicates)
 
 

@@ -53,7 +53,7 @@ class FitOutcome:
     unmeasured_classes: tuple[str, ...]
     accepted_share: float | None
     flagged: int  # labels that look wrong
-    duplicates: int  # pairs of copies that were kept in one fold
+    duplicates: int  # pairs of copies that folds by group would not have kept together by themselves
     model: str
     study: str
     report: str
@@ -225,7 +225,7 @@ def _describe_audit(audit: Audit, design: FitStudy) -> str:
         else "No label looks wrong."
     )
     if design.keys["collection"].get("duplicates") == COPIES_FILE:
-        text += f" Copies were kept in one fold: {counted(len(audit.duplicates), 'pair')}."
+        text += f" Pairs of copies: {len(audit.duplicates):,}, and none lies in two folds."
     return text
 
 
@@ -241,4 +241,4 @@ def _advise(summary: ModelSummary) -> str:
     ]
     wanted = weakest or summary.unmeasured[:3]
     which = f" of {name_some(wanted)}" if wanted else ""
-    return f"add images{which}, and fit again. Only new images are read."
+    return f"add images{which}, and fit again. Only new images go through the network."

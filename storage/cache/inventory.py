@@ -11,6 +11,7 @@ from storage.workspace.layout import Workspace
 WORKSPACE_CACHES = {
     "features-": "features",
     "digests": "digests of the images",
+    "pixel-matches": "comparisons of similar images",
     "weights": "copies of weights files",
 }
 KEPT_IN_WORKSPACE = ("thumbnails", "report.stamp")

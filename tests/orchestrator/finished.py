@@ -50,7 +50,8 @@ def made_up(file, error):
         ease = np.array([int(digest, 16) % 10_000 / 10_000 for digest in data.images("test")["digest"]])
         is_wrong = ease < error(data.class_counts)[targets]
         scores = np.eye(classes, dtype=np.float32)[(targets + is_wrong) % classes]
-        folder.write_scores({"val": scores[:0], "test": scores}, data.images("test")[:0])
+        val_scores = np.eye(classes, dtype=np.float32)[data.targets["val"]]
+        folder.write_scores({"val": val_scores, "test": scores}, data.images("test")[:0])
         folder.write_history([HistoryRow(epoch=1, train_loss=1, val_loss=1, val_accuracy=50)])
         correct = 100 * (1 - is_wrong.mean())
         finish_trial(

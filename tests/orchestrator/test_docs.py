@@ -81,7 +81,16 @@ def test_each_study_file_runs(home, run_here, text):
 
 @pytest.mark.usefixtures("without_mlflow", "hub_cache")
 def test_each_local_command_runs(home, command):
-    pages = [ROOT / name for name in ("README.md", "docs/collections.md", "docs/commands.md", "docs/triage.md", "docs/curation.md")]
+    pages = [
+        ROOT / name
+        for name in (
+            "README.md",
+            "docs/collections.md",
+            "docs/commands.md",
+            "docs/triage.md",
+            "docs/curation.md",
+        )
+    ]
     lines = [
         line
         for page in pages

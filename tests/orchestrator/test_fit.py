@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import orchestrator
+from orchestrator.curation.copies import NEIGHBOURS
 from storage.fs.paths import StoragePath
 from tests.support import picture, write_images
 
@@ -44,15 +45,17 @@ def test_fit_exports_a_model_and_leaves_a_study_that_run_agrees_with(command, im
 
 
 @pytest.mark.usefixtures("without_page")
-def test_a_second_fit_reads_only_the_new_images(images, tmp_path, monkeypatch):
+def test_a_second_fit_reads_only_the_new_images_and_their_likeliest_copies(images, tmp_path, monkeypatch):
     photos = shutil.copytree(images, tmp_path / "photos")
     orchestrator.fit(photos, "model")
     picture(5, 99).save(photos / "c5/new.png")
     read = []
     original_read = StoragePath.read
-    monkeypatch.setattr(StoragePath, "read", lambda path: read.append(path.name) or original_read(path))
+    monkeypatch.setattr(StoragePath, "read", lambda path: read.append(path.url) or original_read(path))
     assert orchestrator.fit(photos, "model").images == 128
-    assert {name for name in read if name.endswith(".png")} == {"new.png"}
+    images_read = {url for url in read if url.endswith(".png")}
+    assert f"{photos}/c5/new.png" in images_read
+    assert len(images_read) <= 1 + NEIGHBOURS
 
 
 def test_fit_inside_the_collection_does_not_take_its_own_figures_for_a_class(images, tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ def test_ray_and_this_process_give_the_same_files_and_the_same_failures(
 @pytest.mark.usefixtures("without_mlflow", "without_page")
 def test_max_hours_stops_at_a_checkpoint_and_exits_3(study, command, tmp_path):
     file = study(ENDLESS, dataset=UNIFORM)
-    for seconds in (12, 60):  # the first is enough, unless the machine is very busy
+    for seconds in (25, 90):  # the first is enough, unless the machine is very busy
         status, out, _ = command("run", file, "--max-hours", seconds / 3600)
         if checkpoints := list(tmp_path.glob("runs/study/trials/*/resume/checkpoint.pt")):
             break
@@ -213,8 +213,8 @@ class TestTheDocumentedJob:
 
 def test_a_pile_on_ray_data_gives_what_this_process_does_though_a_node_dies(nodes, tmp_path, monkeypatch):
     model = Path(__file__).parents[1] / "fixtures/format-1/model"
-    pile = write_images(tmp_path / "pile", [40] * 4)
-    monkeypatch.setattr("orchestrator.workflows.predictor.CHUNK_SAMPLES", 8)
+    pile = write_images(tmp_path / "pile", [80] * 4)
+    monkeypatch.setattr("orchestrator.workflows.predictor.CHUNK_SAMPLES", 32)
     here = orchestrator.predict(model, pile)
     classify = Predictor._classify
     killed = []

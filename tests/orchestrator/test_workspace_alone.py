@@ -32,7 +32,10 @@ def test_the_photographs_the_weights_file_and_the_loss_may_all_be_gone(study, co
     before = orchestrator.run(file, in_process=True).results
     assert command("export", file, "own", "-o", tmp_path / "before")[0] == 0
     report = tmp_path / "runs/study/report"
-    files_before = {path: path.read_bytes() for path in report.rglob("*.*") if path.name != "index.html"}
+    page_and_its_checksum = ("index.html", "checksums.json")
+    files_before = {
+        path: path.read_bytes() for path in report.rglob("*.*") if path.name not in page_and_its_checksum
+    }
     assert report / "figures/figure-2b.png" in files_before
     shutil.rmtree(photos)
     (tmp_path / "loss.py").unlink()

@@ -3,7 +3,6 @@
 from typing import Any
 
 from search_spaces.errors import BadInput
-from search_spaces.methods import METHODS
 from search_spaces.trials import BackboneSpec
 from storage.fs.paths import MAKE_IT_AGAIN, DamagedFile, StoragePath
 from storage.workspace.layout import check_format
@@ -49,11 +48,6 @@ def _check_keys(config: dict[str, Any]) -> None:
     for key in ("label_names", "num_classes", "pretrained_cfg", *own_keys):
         if key not in config:
             raise ValueError(f"it has no {key}")
-    if (
-        not isinstance(config["longtail"].get("trial"), str)
-        or config["longtail"].get("method") not in METHODS
-    ):
-        raise ValueError("it does not name its trial and its method")
     names = config["label_names"]
     if len(names) != config["num_classes"] or not all(isinstance(name, str) for name in names):
         raise ValueError(

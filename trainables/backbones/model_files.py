@@ -115,8 +115,8 @@ class SavedModel:
         self._config = read_model_config(folder)
         self.is_layered = is_layered(self._config)
         self.classes: list[str] = self._config["label_names"]
-        self.trial_id: str = self._config["longtail"]["trial"]
-        self.method: str = self._config["longtail"]["method"]
+        self.trial_id: str = self._config["longtail"].get("trial", "")
+        self.method: str = self._config["longtail"].get("method", "")
         check_weights_file(folder / "model.safetensors")
 
     @cached_property

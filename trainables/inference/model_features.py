@@ -39,7 +39,8 @@ class ModelFeatures:
             backbone is None and trial.has_inputs()
         ):  # timm's layout does not say what the backbone started from
             backbone = trial.spec().model
-        if backbone and not METHODS[model.method].trains_on_images:
+        method = METHODS.get(model.method)
+        if backbone and method and not method.trains_on_images:
             extractor = FeatureExtractor.of_backbone(backbone, cache)
             own_encoder = replace(extractor, load_encoder=lambda: model.encoder)
             return cls(own_encoder, classifier, model.layers.get("centre"))
