@@ -1,5 +1,6 @@
 """Near-copies in a collection. Features find the candidates, and pixels confirm them."""
 
+import logging
 from contextlib import suppress
 from functools import lru_cache
 
@@ -16,6 +17,8 @@ from storage.fs.paths import StoragePath
 from storage.fs.tables import read_parquet, write_parquet
 from storage.images import UnusableImage, decode
 from storage.progress import ProgressCallback, ignore_progress
+
+log = logging.getLogger("longtail.audit")
 
 NEIGHBOURS = 5
 # Pairs are checked from the most alike down, until so many in a row are no copies.
@@ -72,13 +75,13 @@ def find_copies(
     collection: Collection,
     unit: np.ndarray,
     cache: StoragePath,
-    within_groups: bool = True,
+    thorough: bool = True,
     progress: ProgressCallback = ignore_progress,
 ) -> pd.DataFrame:
-    """Make `duplicates.csv`. Copies that share a group and a label never cross a drawn split, and may be skipped."""
+    """Make `duplicates.csv`. A search that is not thorough skips the pairs that could not cross a drawn split."""
     table = collection.table
     pairs = candidate_pairs(unit)
-    if not within_groups:
+    if not thorough:
         first, second = (table.iloc[rows].reset_index(drop=True) for rows in pairs.T)
         pairs = pairs[~_share_group(first, second) | (first["label"] != second["label"])]
     most_misses = int(np.clip(MISSES_PER_IMAGE * len(table), *MISSES_RANGE))
@@ -86,14 +89,23 @@ def find_copies(
     comparer = PixelComparer(collection.root, cache)
     similarities: dict[int, float] = {}
     last_hit = -1
+    most_pairs = most_misses + (len(table) if thorough else len(table) // 10)
     for number, (row, other_row) in enumerate(pairs):
         if number - last_hit > most_misses:
+            break
+        if number == most_pairs:
+            advice = "" if thorough else " `longtail audit` looks further."
+            log.warning(
+                "Note: only the %s likeliest pairs were compared, and there may be more copies.%s",
+                f"{number:,}",
+                advice,
+            )
             break
         match = comparer.compare(originals[row], originals[other_row])
         if match.is_copy:
             similarities[number] = round(min(match.similarity, 1.0), 4)
             last_hit = number
-        progress(number + 1, min(len(pairs), last_hit + 1 + most_misses))
+        progress(number + 1, min(len(pairs), most_pairs, last_hit + 1 + most_misses))
     comparer.save()
     confirmed = pairs[list(similarities)]
     near = _describe(table.iloc[confirmed[:, 0]], table.iloc[confirmed[:, 1]], list(similarities.values()))

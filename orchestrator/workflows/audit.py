@@ -77,7 +77,7 @@ def audit_collection(
 
 
 def audit_study(
-    study: Study, workspace: Workspace, address: str | None, within_groups: bool = True
+    study: Study, workspace: Workspace, address: str | None, thorough: bool = True
 ) -> tuple[Collection, Audit]:
     """Read a study's collection, and audit it by the features of its first cell's backbone."""
     collection = read_collection(without_duplicates(study), workspace=workspace)
@@ -91,7 +91,7 @@ def audit_study(
     unit = unit_rows(features, centre=features.mean(axis=0))
     del features
     with progress_bar("Comparing similar images") as progress:
-        duplicates = find_copies(collection, unit, workspace.cache, within_groups, progress)
+        duplicates = find_copies(collection, unit, workspace.cache, thorough, progress)
     return collection, audit_labels(collection.table, unit, duplicates)
 
 

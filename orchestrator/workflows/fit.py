@@ -87,7 +87,7 @@ def fit_model(
         # The store in the workspace takes seconds to start, and `longtail ui` fills it in when it is wanted.
         tracking = Tracking.of(study.tracking_uri, opened.path)
         recorder = open_recorder(study, opened) if tracking and not tracking.folder else None
-        _, audit = audit_study(study, opened, address, within_groups=False)
+        _, audit = audit_study(study, opened, address, thorough=False)
         if study.collection.duplicates is None:
             design = _keeping_copies_together(design, audit, opened)
         fitting = _Fitting(
