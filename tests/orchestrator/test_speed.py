@@ -1,0 +1,71 @@
+"""What makes a run faster must say so, and change little. Speed itself is measured by `make bench`."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+import orchestrator
+from benchmarks.photos import photo
+from orchestrator.execution.listeners.progress import EpochPace
+from search_spaces.config.settings import Training
+from storage.cache.images import Cropped
+from storage.workspace.layout import Workspace
+from tests.support import CPU
+from trainables.finetune.compiling import is_worth_compiling
+
+
+def test_only_a_large_jpeg_is_decoded_smaller_and_its_crop_differs_little(tmp_path):
+    full = Cropped(64, 0.875, "bicubic")
+    differences = []
+    for size in ((280, 280), (1600, 1200)):
+        photo(0, 0, size).save(tmp_path / "a.jpg")
+        data = (tmp_path / "a.jpg").read_bytes()
+        reduced = replace(full, is_reduced=True).pixels(data)
+        differences.append(np.abs(reduced.astype(int) - full.pixels(data)).mean())
+    assert differences[0] == 0
+    assert 0 < differences[1] < 2
+
+
+def test_a_trial_records_how_it_decoded(study, run_here, tmp_path):
+    results = run_here(study({"a": {"method": "svm", "grid": {"model.decode": ["reduced", "full"]}}})).results
+    workspace = Workspace.open(str(tmp_path / "runs/study"))
+    assert [workspace.trial(trial).result().decode for trial in results["trial"]] == ["reduced", "full"]
+
+
+@pytest.mark.parametrize(
+    ("name", "has_bf16", "precision", "dtype"),
+    [
+        ("resnet18", True, "auto", torch.bfloat16),
+        ("resnet18", True, "fp32", None),
+        ("resnet18", False, "auto", None),
+        ("test_resnet", True, "auto", None),
+        ("test_resnet", True, "bf16", torch.bfloat16),
+    ],
+)
+def test_a_cpu_uses_bf16_where_it_pays(monkeypatch, name, has_bf16, precision, dtype):
+    monkeypatch.setattr("trainables.worker.cpu_has_bf16", lambda: has_bf16)
+    with torch.device("meta"):
+        assert CPU.mixed_dtype(timm.create_model(name), precision) == dtype
+
+
+def test_only_a_trial_that_is_sure_to_be_long_is_compiled(monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    assert is_worth_compiling(Training(max_epochs=200, patience=None), 10_000, CPU)
+    assert not is_worth_compiling(Training(max_epochs=200, patience=8), 10_000, CPU)
+
+
+def test_the_pace_leaves_out_a_trials_start_and_the_epochs_before_a_resume():
+    pace = EpochPace()
+    sightings = [(0, 5), (40, 60), (40, 62), (42, 70), (42, 74)]
+    assert [pace.seconds_per_epoch(epochs, now) for epochs, now in sightings] == [None, None, None, 5, 5]
+
+
+def test_plan_times_each_method_before_anything_has_run(study, command, backbones):
+    grid = {"method": ["finetune", "adapter", "svm", "probe"]}
+    file = study({"a": {"grid": grid}}, model={"name": str(backbones / "dinov2")})
+    assert json.loads(command("plan", file, "--json")[1])["remaining"]["seconds_here"] > 0
+    assert set(orchestrator.plan(file)["status"]) == {"todo"}
