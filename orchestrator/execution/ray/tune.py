@@ -1,7 +1,8 @@
 """Ray Tune runs the scheduler's jobs: one reused actor for each slot, and a Ray Train driver for each larger trial."""
 
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -66,7 +67,7 @@ class TuneDriver:
         with (
             environment(TUNE_ENVIRONMENT),
             tempfile.TemporaryDirectory(prefix="longtail-tune-", ignore_cleanup_errors=True) as scratch,
-            _freeing_resources_on_error(),
+            _freeing_resources_if_cut_short(lambda: self._is_stopping),
         ):
             tune.Tuner(
                 tune.with_resources(TrialActor, _resources_of),
@@ -191,17 +192,25 @@ class _Stopper(_TalksToDriver, tune.Stopper):
 
 
 @contextmanager
-def _freeing_resources_on_error() -> Iterator[None]:
-    """An interrupted Tuner leaves its trials running, which matters if this Ray outlives the run."""
+def _freeing_resources_if_cut_short(was_stopped: Callable[[], bool]) -> Iterator[None]:
+    """An interrupted Tuner leaves its trials running, and a stopped Ray Train can leave its request for machines."""
     groups_before = set(placement_group_table())
-    made_by_this_driver = ("creator_job_id", "=", ray.get_runtime_context().get_job_id())
     try:
         yield
     except BaseException:
-        with suppress(RayStateApiException, ConnectionError):  # a Ray without its dashboard cannot tell
-            groups = list_placement_groups(
-                filters=[made_by_this_driver], timeout=5, raise_on_missing_output=False
-            )
-            for group_id in {group.placement_group_id for group in groups} - groups_before:
-                remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id))))
+        _remove_new_groups(groups_before)
         raise
+    if was_stopped():
+        for _ in range(2):  # Ray Train's controller outlives its trial for a moment, and may still ask
+            time.sleep(1)
+            _remove_new_groups(groups_before)
+
+
+def _remove_new_groups(groups_before: set[str]) -> None:
+    made_by_this_driver = ("creator_job_id", "=", ray.get_runtime_context().get_job_id())
+    with suppress(RayStateApiException, ConnectionError):  # a Ray without its dashboard cannot tell
+        groups = list_placement_groups(
+            filters=[made_by_this_driver], timeout=5, raise_on_missing_output=False
+        )
+        for group_id in {group.placement_group_id for group in groups} - groups_before:
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id))))
