@@ -11,10 +11,9 @@ import torch
 
 from orchestrator.execution.capacity import Allocation, Capacity, ResourceLimits, decide_capacity, local_cpus
 from orchestrator.execution.executor import AnyTask
-from orchestrator.execution.jobs import Job, JobFailure, explain_error, recording_failure
+from orchestrator.execution.jobs import Job, JobFailure, explain_error
 from orchestrator.execution.scheduler import Scheduler
 from search_spaces.errors import BadInput
-from trainables.trial import run_trial
 
 log = logging.getLogger("longtail.execution")
 
@@ -71,8 +70,7 @@ class InProcessExecutor:
 
     def _run_job(self, job: Job) -> JobFailure | None:
         try:
-            with recording_failure(job.folder):
-                run_trial(job.folder, self._allocation().worker(), job.stop)
+            job.run_here(self._allocation())
         except Exception as error:
             return JobFailure.of(error)
         return None

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from orchestrator.execution.capacity import Allocation
+from orchestrator.execution.tasks import Task
 from search_spaces.errors import BadInput
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StorageError, redact
@@ -36,6 +38,20 @@ class Job:
     workers: int
     resources: dict[str, float]
     cuda_graphs: bool
+    # Work that several trials need, and that this one does for them first.
+    shared_tasks: tuple[Task, ...] = ()
+
+    def run_here(self, allocation: Allocation) -> None:
+        """Run the trial on one worker, in this process."""
+        from trainables.trial import run_trial
+
+        for task in self.shared_tasks:
+            try:
+                task.run(allocation)
+            except Exception:  # a trial that needs what is missing tries for itself, and then fails
+                log.debug("A task raised an error", exc_info=True)
+        with recording_failure(self.folder):
+            run_trial(self.folder, allocation.worker(), self.stop)
 
 
 @dataclass(frozen=True)

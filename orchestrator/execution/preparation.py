@@ -19,6 +19,7 @@ SMALLEST_TASK = 32
 # Features are extracted in about this many steps, so that the progress bar moves and a stop loses little.
 FEATURE_STEPS = 30
 FEATURE_BATCH = 32
+FEW_IMAGES = 1000
 
 
 def stage_weights(trials: Iterable[Trial], cache: StoragePath) -> None:
@@ -80,3 +81,13 @@ def feature_tasks(
         for chunk in feature_chunks(len(images), at_once):
             tasks.append(ExtractFeaturesTask(cache, root, sharing[0].spec.model, images.iloc[chunk]))
     return tasks
+
+
+def suits_a_trials_worker(tasks: Sequence[ExtractFeaturesTask], trials: Sequence[Trial]) -> bool:
+    """Say whether one trial should extract all these features, while fine-tunes keep the other workers busy.
+
+    Ray never gives a task's process to a trial, and for a few images a new process costs more than the work.
+    """
+    has_fine_tunes = any(not trial.method.freezes_backbone for trial in trials)
+    have_one_worker = all(trial.workers == 1 for trial in trials if trial.method.freezes_backbone)
+    return has_fine_tunes and have_one_worker and sum(task.size for task in tasks) <= FEW_IMAGES

@@ -14,10 +14,15 @@ from orchestrator.execution.capacity import Capacity, ResourceLimits
 from orchestrator.execution.events import Event, Listener, StageEnded, StageProgressed
 from orchestrator.execution.executor import AnyTask, Executor
 from orchestrator.execution.in_process import in_process_executor
-from orchestrator.execution.preparation import feature_tasks, image_tasks, stage_weights
+from orchestrator.execution.preparation import (
+    feature_tasks,
+    image_tasks,
+    stage_weights,
+    suits_a_trials_worker,
+)
 from orchestrator.execution.ray.session import ray_log_file, ray_session
 from orchestrator.execution.scheduler import Scheduler
-from orchestrator.execution.tasks import FitRemediesTask
+from orchestrator.execution.tasks import ExtractFeaturesTask, FitRemediesTask
 from orchestrator.planning.cells import Cell, Trial, trials_of
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.state import StudyState
@@ -94,7 +99,8 @@ class Runner:
     def handing_over(self, trials: Sequence[Trial]) -> Iterator[Capacity]:
         """Do what comes before and after some trials. The caller runs those, on the Ray that is open meanwhile."""
         with self._open_ray(log_file=None) as executor:
-            self._prepare_inputs(executor, trials)
+            self._resize_images(executor, trials)
+            self._run_stage("Extracting features", executor, self._feature_tasks(executor, trials))
             yield executor.capacity
             self._state.read_trials()
             self._fit_remedies(executor, self._options.only)
@@ -108,6 +114,9 @@ class Runner:
         return [stage for stage in (first, others) if stage]
 
     def _run_experiments(self, executor: Executor, experiments: Sequence[str]) -> None:
+        remaining = self._state.remaining_trials(experiments)
+        extraction = self._feature_tasks(executor, remaining)
+        is_left_to_a_trial = suits_a_trials_worker(extraction, remaining)
         scheduler = Scheduler(
             self._state,
             executor.capacity,
@@ -115,9 +124,12 @@ class Runner:
             only=experiments,
             deadline=self._deadline,
             lock_lost=self._lock_lost,
+            feature_tasks=extraction if is_left_to_a_trial else (),
         )
-        if remaining := self._state.remaining_trials(experiments):
-            self._prepare_inputs(executor, remaining)
+        if remaining:
+            self._resize_images(executor, remaining)
+            if not is_left_to_a_trial:
+                self._run_stage("Extracting features", executor, extraction)
             executor.run_trials(scheduler)
         self._fit_remedies(executor, experiments)
 
@@ -138,7 +150,8 @@ class Runner:
     def _open_ray(self, log_file: Path | None) -> Iterator[Executor]:
         options = self._options
         self._emit(StageProgressed("Starting Ray"))
-        with ray_session(options.address, log_file) as joined:
+        for_ray_train = max(workers_sharing_cores(self._state.plan)) > 1
+        with ray_session(options.address, log_file, for_ray_train) as joined:
             # This imports Ray, which must come after the session has set its environment.
             from orchestrator.execution.ray.executor import RayExecutor
 
@@ -156,15 +169,15 @@ class Runner:
     def _cells_lacking_remedies(self, only: Sequence[str]) -> list[Cell]:
         return [cell for cell in self._state.runnable(only) if self._state.lacks_remedy(cell)]
 
-    def _prepare_inputs(self, executor: Executor, trials: Sequence[Trial]) -> None:
+    def _resize_images(self, executor: Executor, trials: Sequence[Trial]) -> None:
         """Fill the cache. A trial makes for itself whatever is still missing, and fails if it cannot."""
         cache = self._state.workspace.cache
-        root = self._state.plan.collection.root
-        at_once = executor.capacity.trials_at_once
-        self._run_stage("Resizing images", executor, image_tasks(trials, cache, root, at_once))
-        self._run_stage(
-            "Extracting features", executor, feature_tasks(trials, cache, root, executor.capacity.slots)
-        )
+        tasks = image_tasks(trials, cache, self._state.plan.collection.root, executor.capacity.trials_at_once)
+        self._run_stage("Resizing images", executor, tasks)
+
+    def _feature_tasks(self, executor: Executor, trials: Sequence[Trial]) -> list[ExtractFeaturesTask]:
+        cache = self._state.workspace.cache
+        return feature_tasks(trials, cache, self._state.plan.collection.root, executor.capacity.slots)
 
     def _fit_remedies(self, executor: Executor, experiments: Sequence[str]) -> None:
         cells = self._cells_lacking_remedies(experiments)

@@ -19,6 +19,7 @@ from orchestrator.execution.events import (
 from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.lost_workers import LostAttempts
 from orchestrator.execution.proposals import can_propose, candidates_known_to, propose
+from orchestrator.execution.tasks import Task
 from orchestrator.planning.cells import Trial, trials_of
 from orchestrator.planning.costs import relative_length
 from orchestrator.planning.state import SearchState, StudyState
@@ -39,6 +40,7 @@ class Scheduler:
     """Hands out the trials that have no result, longest first, as slots come free.
 
     An executor calls `next_job` until it gets none, and tells of each job through `job_started` and `job_ended`.
+    Any `feature_tasks` go with the first trial on a frozen backbone, and the other such trials wait for it.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Scheduler:
         only: Sequence[str] = (),
         deadline: float = math.inf,
         lock_lost: threading.Event | None = None,
+        feature_tasks: Sequence[Task] = (),
     ) -> None:
         self._state = state
         self._capacity = capacity
@@ -57,6 +60,7 @@ class Scheduler:
         self._only = only
         self._deadline = deadline
         self._lock_lost = lock_lost or threading.Event()
+        self._feature_tasks = tuple(feature_tasks)
         self._submitted: dict[str, Trial] = {}
         self._started: set[str] = set()
         self._lost_attempts = LostAttempts()
@@ -143,6 +147,7 @@ class Scheduler:
             workers=workers,
             resources=self._capacity.resources(workers),
             cuda_graphs=self._capacity.cuda_graphs,
+            shared_tasks=self._feature_tasks if trial.method.freezes_backbone else (),
         )
 
     def _slots_for(self, trial: Trial) -> int:
@@ -154,14 +159,17 @@ class Scheduler:
         for request in self._requests():
             trial = request.trial
             is_available = trial.id not in self._submitted and trial.id not in self._state.failures
-            must_wait = self._is_held_back(trial) or (trial.id in self._must_run_alone and self._submitted)
-            if (
-                is_available
-                and not must_wait
-                and (self._capacity.workers_for(trial.workers) > 1) == distributed
-            ):
+            is_of_this_kind = (self._capacity.workers_for(trial.workers) > 1) == distributed
+            if is_available and is_of_this_kind and not self._must_wait(trial):
                 return request
         return None
+
+    def _must_wait(self, trial: Trial) -> bool:
+        if self._is_held_back(trial) or (trial.id in self._must_run_alone and self._submitted):
+            return True
+        if self._feature_tasks and trial.method.freezes_backbone:
+            return any(other.method.freezes_backbone for other in self._submitted.values())
+        return False
 
     def _requests(self) -> Iterator[_Request]:
         """Yield what is wanted, in order. Searches come first, since their candidates must follow one another."""
@@ -169,6 +177,8 @@ class Scheduler:
             yield from self._candidate_requests(search)
             winners_cells = [cell for cell in search.cells() if not self._state.result(cell)]
             yield from (_Request(trial) for trial in trials_of(winners_cells))
+        if self._feature_tasks:  # other trials wait for the one that takes these
+            yield from (_Request(trial) for trial in self._queue.values() if trial.method.freezes_backbone)
         yield from (_Request(trial) for trial in self._queue.values())
 
     def _candidate_requests(self, search: SearchState) -> Iterator[_Request]:
@@ -238,6 +248,8 @@ class Scheduler:
 
     def _finish(self, trial: Trial, result: TrialResult) -> None:
         self._state.results[trial.id] = result
+        if trial.method.freezes_backbone:
+            self._feature_tasks = ()
         self._queue.pop(trial.id, None)
         self._announce_if_searched(trial)
         self._emit(TrialFinished(trial, result))

@@ -18,6 +18,9 @@ from trainables.data.augment import random_crop, random_jitter
 from trainables.data.order import BatchOrder
 from trainables.worker import Worker
 
+# Making a smaller image is mostly Python's work, and threads would only queue for its lock.
+SMALLEST_SIZE_FOR_THREADS = 64
+
 
 class MicroBatch(NamedTuple):
     """The images of one forward pass, with the colour jitter that the device will apply to each."""
@@ -61,7 +64,8 @@ def load_micro_batches(
 ) -> Iterator[MicroBatch]:
     """Yield micro-batches in order. Beside a GPU, other processes make them ahead, across the ends of epochs."""
     if not worker.loader_processes:
-        return _make_on_threads(dataset, orders, worker.threads)
+        is_small = dataset.spec.model.image_size < SMALLEST_SIZE_FOR_THREADS
+        return _make_on_threads(dataset, orders, 1 if is_small else worker.threads)
     loader = DataLoader(
         dataset,
         batch_size=None,

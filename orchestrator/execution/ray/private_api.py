@@ -60,6 +60,19 @@ def without_unused_services() -> Iterator[None]:
         Node.start_monitor, Node.start_log_monitor = starters
 
 
+@contextmanager
+def without_dashboard() -> Iterator[None]:
+    """Start no dashboard process at all. Ray would wait seconds for it, and only Ray Train asks it anything."""
+    from ray._private import services
+
+    start_api_server = services.start_api_server
+    services.start_api_server = lambda *args, **options: (None, None)
+    try:
+        yield
+    finally:
+        services.start_api_server = start_api_server
+
+
 def check_cluster_file(config: dict[str, Any]) -> None:
     """Raise whatever Ray's launcher would for a cluster file. This makes no connection."""
     from ray.autoscaler._private.util import prepare_config, validate_config

@@ -9,12 +9,16 @@ import socket
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, chdir, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from orchestrator.execution.capacity import local_cpus
-from orchestrator.execution.ray.private_api import without_cloud_lookup, without_unused_services
+from orchestrator.execution.ray.private_api import (
+    without_cloud_lookup,
+    without_dashboard,
+    without_unused_services,
+)
 from orchestrator.execution.ray.reaper import reaping
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
@@ -62,7 +66,7 @@ def environment(values: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def ray_session(address: str | None, log_file: Path | None) -> Iterator[bool]:
+def ray_session(address: str | None, log_file: Path | None, for_ray_train: bool = True) -> Iterator[bool]:
     """Use this process's Ray, or the one at `address`, or start one on 127.0.0.1. Yield whether it was joined."""
     address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
@@ -85,7 +89,7 @@ def ray_session(address: str | None, log_file: Path | None) -> Iterator[bool]:
             if address and joins:
                 join_cluster(address)
             else:
-                _start_local_ray(stack)
+                _start_local_ray(stack, for_ray_train)
         yield joins
 
 
@@ -98,7 +102,7 @@ def _keeping_sigterm_handler() -> Iterator[None]:
         signal.signal(signal.SIGTERM, ours)
 
 
-def _start_local_ray(stack: ExitStack) -> None:
+def _start_local_ray(stack: ExitStack, for_ray_train: bool) -> None:
     import ray
 
     port = free_port()
@@ -114,7 +118,8 @@ def _start_local_ray(stack: ExitStack) -> None:
     stack.enter_context(environment(own_environment))
     marker = stack.enter_context(reaping())
     stack.callback(ray.shutdown)  # before the reaper has anything to do
-    with environment(marker), without_cloud_lookup(), without_unused_services():
+    dashboard = nullcontext() if for_ray_train else without_dashboard()
+    with environment(marker), without_cloud_lookup(), without_unused_services(), dashboard:
         ray.init(
             "local",
             num_cpus=local_cpus(),

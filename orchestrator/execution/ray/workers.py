@@ -6,7 +6,7 @@ from dataclasses import replace
 import ray
 
 from orchestrator.execution.capacity import Allocation, Resources
-from orchestrator.execution.jobs import Job, JobFailure, recording_failure
+from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.tasks import Task
 
 ALLOCATIONS_PER_COLLECTION = 50_000
@@ -22,10 +22,14 @@ def allocation_of(resources: Resources) -> Allocation:
     return Allocation(max(1, cores), on_gpu=True)
 
 
+def _collect_garbage_seldom() -> None:
+    """Importing torch makes a million objects that live to the end, and Python would search them many times."""
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+
+
 def run_task(task: Task, resources: Resources) -> None:
     """Run a task with what Ray granted it."""
-    # Importing torch makes a million objects that live to the end. Python would search them for garbage many times.
-    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+    _collect_garbage_seldom()
     task.run(allocation_of(resources))
 
 
@@ -38,14 +42,11 @@ class TaskActor:
 
 def run_on_one_worker(job: Job) -> JobFailure | None:
     """Run a trial in this process."""
+    _collect_garbage_seldom()
     import torch
 
-    from trainables.trial import run_trial
-
     try:
-        with recording_failure(job.folder):
-            allocation = replace(allocation_of(job.resources), cuda_graphs=job.cuda_graphs)
-            run_trial(job.folder, allocation.worker(), job.stop)
+        job.run_here(replace(allocation_of(job.resources), cuda_graphs=job.cuda_graphs))
     except torch.AcceleratorError:
         raise  # the process's GPU context is spoilt, and Tune must not give it another trial
     except Exception as error:
