@@ -95,11 +95,11 @@ def user_cache() -> Path:
 
 
 @cache
-def _filesystem(protocol: str, process: int) -> Any:
+def _filesystem(protocol: str, process: int, **options: int) -> Any:
     """Open a store once in each process: its connections do not survive a fork."""
     try:
         # A cached listing would hide what another process has written since.
-        return fsspec.filesystem(protocol, use_listings_cache=False)
+        return fsspec.filesystem(protocol, use_listings_cache=False, **options)
     except ImportError as error:
         fix = f"Install Longtail with its [{EXTRAS[protocol]}] extra." if protocol in EXTRAS else str(error)
         raise BadInput(f"{protocol}:// needs a package that is not installed. {fix}") from None
@@ -221,6 +221,13 @@ class StoragePath:
     def read(self) -> bytes:
         with self.trying("read"):
             return bytes(self._ask(self.fs.cat_file))
+
+    def read_small(self) -> bytes:
+        """Read with one request. s3fs would first ask for the size, in order to fetch a large file in parts."""
+        if not self.url.startswith("s3://"):
+            return self.read()
+        with self.trying("read"):
+            return bytes(_filesystem("s3", os.getpid(), max_concurrency=1).cat_file(self.path))
 
     def read_json(self, advice: str = DELETE_IT) -> Any:
         """Return the file's value, or nothing if it is absent."""

@@ -146,7 +146,7 @@ def _read_unquoted(text: str, delimiter: str, columns: int) -> pd.DataFrame:
         pa.BufferReader(text.encode()),
         pyarrow.csv.ReadOptions(column_names=names),
         pyarrow.csv.ParseOptions(delimiter=delimiter),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
     )
     if delimiter != "\t" and any(f"{mark} " in text for mark in (delimiter, "\n")):
         cells = pa.table([pc.ascii_ltrim(column, " ") for column in cells.columns], names)
@@ -155,6 +155,9 @@ def _read_unquoted(text: str, delimiter: str, columns: int) -> pd.DataFrame:
 
 def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
     header = [name.strip() for name in cells.iloc[0]]
+    rows = cells.iloc[1:]
     # Files that were joined keep each one's header.
-    repeats = np.all([column == column.iloc[0] for _, column in cells.items()], axis=0)
-    return cells[~repeats].set_axis(header, axis=1).reset_index(drop=True)
+    repeats = np.all([rows[name] == cells[name].iloc[0] for name in cells], axis=0)
+    if repeats.any():
+        rows = rows[~repeats]
+    return rows.set_axis(header, axis=1).reset_index(drop=True)
