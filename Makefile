@@ -2,7 +2,7 @@ PYTHON ?= python3
 CLUSTER ?= cluster.yaml
 BIN := .venv/bin
 
-.PHONY: install demo test lint wheel-check faults bench gpu docs dist cluster-up cluster-check
+.PHONY: install demo test lint wheel-check faults bench gpu docs tutorials dist cluster-up cluster-check
 
 install: .venv/.installed
 
@@ -43,6 +43,9 @@ gpu:
 
 docs: install
 	$(BIN)/python -m docs.generate
+
+tutorials: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m docs.tutorials
 
 dist: install
 	rm -rf build dist

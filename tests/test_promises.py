@@ -40,6 +40,22 @@ def test_a_format_1_workspace_is_finished_and_has_the_same_results(old):
     assert_same_results(study, old)
 
 
+@pytest.mark.usefixtures("without_mlflow")
+def test_a_script_that_uses_the_first_releases_python_names_still_runs(old):
+    study = orchestrator.load_study(
+        old / "study.yaml", workspace=old / "workspace", overrides={"name": "old"}
+    )
+    cells = orchestrator.plan(study, annotations_only=True)
+    outcome = orchestrator.run(
+        study, address=None, max_hours=1, max_gpus=0, trials_per_gpu=1, device="cpu", cuda_graphs=False
+    )
+    assert (outcome.exit_status, outcome.failed, outcome.short) == (0, {}, {})
+    assert len(outcome.results) == len(cells) == len(orchestrator.results(study))
+    assert Path(outcome.report).is_file()
+    with pytest.raises(orchestrator.BadInput):
+        orchestrator.load_study(old / "absent.yaml")
+
+
 def test_a_format_1_workspace_has_its_results_without_the_photographs(old):
     shutil.rmtree(old / "photos")
     study = orchestrator.load_study(old / "study.yaml")

@@ -65,10 +65,12 @@ def demo(
     workspace: Annotated[str, Option(metavar="URL", help="Where it all goes.")] = "runs/demo",
     verbose: VerboseFlag = False,
 ) -> None:
-    """Run a small real study on handwritten digits."""
-    from orchestrator.cli.demo import write_demo
+    """Run a small real study on handwritten digits, and use its best model."""
+    from orchestrator.cli.demo import run_demo
 
-    run(write_demo(workspace), workspace)
+    with resumable():
+        exit_status = run_demo(workspace)
+    raise typer.Exit(exit_status)
 
 
 @app.command()

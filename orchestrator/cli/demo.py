@@ -1,14 +1,28 @@
-"""`longtail demo`: scikit-learn's digits, written out as an ordinary collection with a study."""
+"""`longtail demo`: a study of scikit-learn's digits, written out as an ordinary collection, and its model in use."""
 
 import io
+import shlex
 
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from orchestrator.analysis.study_results import read_results
+from orchestrator.cli.export import show_export
+from orchestrator.cli.outcome import show_outcome
+from orchestrator.execution.runner import RunOptions
+from orchestrator.planning.loading import load_study
 from orchestrator.rendering import render
+from orchestrator.terminal import show, show_table
+from orchestrator.workflows.export import Export, check_export_folder, write_export
+from orchestrator.workflows.pile import find_pile
+from orchestrator.workflows.predict import TriageOptions
+from orchestrator.workflows.predictor import Predictor
+from orchestrator.workflows.run import run_study
+from search_spaces.config.study import Source
 from storage.fs.paths import StoragePath, resolve_path
 from storage.workspace.layout import Workspace
+from trainables.inference.model_folder import open_model
 
 SIDE = 32
 
@@ -34,3 +48,39 @@ def write_demo(workspace: str) -> str:
     if not study_file.exists():
         study_file.write(render("demo.yaml.j2"))
     return study_file.url
+
+
+def run_demo(workspace: str) -> int:
+    """Run the study, then export its best model and classify some test images. Return the run's exit status."""
+    study = load_study(write_demo(workspace), workspace)
+    outcome = run_study(study, RunOptions())
+    show_outcome(outcome)
+    results = read_results(study)
+    if outcome.exit_status or not results.featured:
+        return outcome.exit_status
+    output = f"{workspace.rstrip('/')}/model"
+    folder = check_export_folder(output, results.plan.workspace)
+    export = write_export(results, results.featured.best_run, folder)
+    show()
+    show_export(export, output, register_as=None)
+    _show_predictions(export)
+    show(f"\nClassify more: longtail predict {shlex.quote(output)} IMAGES --triage")
+    show("Your own photographs: longtail fit PHOTOS -o model")
+    return 0
+
+
+def _show_predictions(export: Export) -> None:
+    """Triage one test image of each class, with the exported folder alone."""
+    images = export.run.trial.images()
+    examples = images[images["split"] == "test"].drop_duplicates("label")
+    root = export.results.collection.root
+    pile = find_pile([(root / image).url for image in examples["image"]], Source())
+    model = open_model(export.folder.url)
+    triage = TriageOptions(wanted=True).open(export.folder.url, model)
+    predictions = Predictor(model, pile, top=1, triage=triage).predictions()
+    rows = [
+        [image, label, prediction.labels[0], f"{prediction.probabilities[0]:.2f}", prediction.decision]
+        for image, label, prediction in zip(examples["image"], examples["label"], predictions, strict=True)
+    ]
+    show("\nIt has not seen these images:")
+    show_table(["image", "label", "predicted", "probability", "decision"], rows)

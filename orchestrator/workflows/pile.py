@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import pandas as pd
+import pyarrow as pa
 
 from orchestrator.planning.loading import Overrides, load_options
 from search_spaces.config.study import Source
@@ -43,9 +44,7 @@ def find_pile(
 ) -> Pile:
     """List the images. `options` are the user's `collection` keys. Times that no table gives come from EXIF."""
     tables = [_read_argument(argument, options, is_alone=len(arguments) == 1) for argument in arguments]
-    samples = (
-        pd.concat(tables, ignore_index=True).reindex(columns=COLUMNS).astype(object).fillna("").astype(str)
-    )
+    samples = pd.concat([_with_all_columns(table) for table in tables], ignore_index=True)
     folders = samples["image"].map(posixpath.dirname).replace("", ".")
     samples["camera"] = samples["camera"].where(samples["camera"] != "", folders)
     lacks_time = (samples["time"] == "") & (with_times or with_bursts & (samples["burst"] == ""))
@@ -56,13 +55,18 @@ def find_pile(
         )
         samples["burst"] = bursts.where(bursts != "", samples["image"])
 
-    frames = samples.drop_duplicates("image").assign(box="")
+    frames = (samples if samples["image"].is_unique else samples.drop_duplicates("image")).assign(box="")
+    pa.default_memory_pool().release_unused()  # the copies made above are several times the list's own size
     if not options.detections:
         return Pile(frames, samples, None)
     urls = dict(zip(frames["image"], frames["url"], strict=True))
     detections = Detections(StoragePath(options.detections), urls, options.min_confidence)
     boxes = [list(dict.fromkeys(box for box, _ in detections.animals(image))) for image in frames["image"]]
     return Pile(frames, frames.assign(box=boxes).explode("box").dropna(subset="box"), detections)
+
+
+def _with_all_columns(table: pd.DataFrame) -> pd.DataFrame:
+    return table.reindex(columns=COLUMNS, fill_value="").astype(str).fillna("")
 
 
 def _read_argument(argument: str, options: Source, is_alone: bool) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from docs import generate
 from tests.support import write_images
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 # No download, and seconds in place of minutes.
 TINY = ["model={name: test_resnet, weights: random, image_size: 32}", "training.max_epochs=1", "seeds=[0]"]
 
@@ -23,7 +23,13 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-STUDIES = [text for page in PAGES for text in blocks(page, "yaml") if "experiments:" in text]
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+REFERENCE_PAGES = [page for page in PAGES if not page.name.startswith("tutorial")]
+STUDIES = [text for page in REFERENCE_PAGES for text in blocks(page, "yaml") if "experiments:" in text]
 
 
 @pytest.fixture
@@ -48,6 +54,16 @@ def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_links_to_a_section_find_its_heading():
+    links = [
+        (page.parent / file if file else page, anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\(([^)#:]*)#([^)]+)\)", page.read_text())
+    ]
+    assert links
+    assert [(target.name, anchor) for target, anchor in links if anchor not in anchors(target)] == []
 
 
 def test_the_map_of_the_folders_matches_them():
@@ -98,7 +114,7 @@ def test_each_local_command_runs(home, command):
         for line in text.splitlines()
         if line.startswith("longtail ")
     ]
-    assert len(lines) == 17
+    assert len(lines) == 16
     for line in lines:
         arguments = shlex.split(line, comments=True)[1:]
         if arguments[0] == "run":

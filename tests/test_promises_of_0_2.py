@@ -1,0 +1,60 @@
+"""What release 0.2 wrote must open in every later version. Never regenerate `fixtures/release-0.2`."""
+
+import io
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import orchestrator
+from orchestrator.workflows.export import export_model
+
+RELEASE = Path(__file__).parent / "fixtures/release-0.2"
+STUDY_FILES = {"fit": "fit/study.yaml", "study": "study.yaml"}
+# Each export, by its experiment, with the workspace that it came from.
+EXPORTS = {
+    "probe": "fit",
+    "adapter": "study",
+    "transformers": "study",
+    "open_clip": "study",
+    "resnet32": None,
+}
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(RELEASE, tmp_path / "old")
+
+
+def as_written(table):
+    return pd.read_csv(io.StringIO(table.to_csv(index=False)), dtype={"trial": str})
+
+
+def assert_predicts_as_then(model, old, name):
+    then = pd.read_csv(old / f"predicted/{name}.csv")
+    now = as_written(orchestrator.predict(model, old / "photos", triage=True))
+    pd.testing.assert_frame_equal(now[then.columns], then, atol=1e-3)
+
+
+@pytest.mark.parametrize("workspace", STUDY_FILES)
+def test_a_workspace_is_finished_and_has_the_same_results(old, workspace):
+    study = orchestrator.load_study(old / STUDY_FILES[workspace])
+    # `fit` wrote down the whole path of its backbone, which has moved since.
+    moved = {"model.name": str(old / "backbones/dinov2")} if workspace == "fit" else {}
+    planned = orchestrator.plan(orchestrator.load_study(old / STUDY_FILES[workspace], overrides=moved))
+    assert set(planned["status"]) == {"done"}
+    then = pd.read_csv(old / workspace / "report/results.csv", dtype={"trial": str})
+    pd.testing.assert_frame_equal(as_written(orchestrator.results(study))[then.columns], then)
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_an_export_predicts_and_triages_as_it_did(old, name):
+    assert_predicts_as_then(old / "models" / name, old, name)
+
+
+@pytest.mark.parametrize("name", [name for name, workspace in EXPORTS.items() if workspace])
+def test_a_workspace_exports_the_same_model_without_its_backbones_originals(old, name):
+    shutil.rmtree(old / "backbones")
+    export_model(orchestrator.load_study(old / STUDY_FILES[EXPORTS[name]]), name, str(old / "again"))
+    assert_predicts_as_then(old / "again", old, name)
