@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import betaincinv, ndtri, stdtrit
 
-from orchestrator.analysis.uncertainty import Uncertainty
+from orchestrator.analysis.uncertainty import UPPER_QUANTILE, Uncertainty
 from search_spaces.splits.parts import group_keys
 
-UPPER_QUANTILE = 0.975
 NO_INTERVAL = (math.nan, math.nan)
 
 
@@ -31,8 +30,7 @@ class Estimate:
             return NO_INTERVAL
         if self.ends:
             return self.ends
-        variance, freedom = self.uncertainty.variance()
-        margin = float(stdtrit(freedom, UPPER_QUANTILE)) * math.sqrt(variance)
+        margin = self.uncertainty.variance().margin
         return self.value - margin, self.value + margin
 
     @property

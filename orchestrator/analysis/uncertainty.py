@@ -1,7 +1,8 @@
 """How an estimate would vary with other seeds and other test groups, taken as two crossed random effects.
 
 For a table of seeds × groups, the variance of its mean is (MS_seed + max(MS_group − MS_residual, 0)) over
-seeds × groups. Resampling three seeds would understate it.
+seeds × groups. Resampling three seeds would understate it. A few seeds can also tie by chance, so the interval is never
+narrower than MS_residual alone would make it.
 """
 
 import math
@@ -10,8 +11,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from search_spaces.splits.parts import FEWEST_TEST_GROUPS
+
+UPPER_QUANTILE = 0.975
 
 
 class Deviations(NamedTuple):
@@ -26,6 +30,17 @@ class Variance(NamedTuple):
 
     value: float
     degrees_of_freedom: float
+
+    @classmethod
+    def sum_of(cls, terms: Sequence["Variance"]) -> "Variance":
+        total = float(sum(term.value for term in terms))
+        spread = sum(term.value**2 / term.degrees_of_freedom for term in terms)
+        return cls(total, max(total**2 / spread, 1) if spread else math.inf)
+
+    @property
+    def margin(self) -> float:
+        """Half the width of the 95% interval."""
+        return float(stdtrit(self.degrees_of_freedom, UPPER_QUANTILE)) * math.sqrt(self.value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,18 +115,20 @@ class Uncertainty:
     def variance(self) -> Variance:
         group_freedom = max(self.effective_groups - 1, 1)
         group_means = sum(deviations.of_groups.mean(axis=0) for deviations in self.by_seeds.values())
+        of_groups = Variance(float(np.square(group_means).sum()), group_freedom)
         of_seeds = []
-        of_groups = [Variance(float(np.square(group_means).sum()), group_freedom)]
+        of_residuals = []
         for seeds, deviations in self.by_seeds.items():
             if (freedom := len(seeds) - 1) > 0:
                 residuals = deviations.of_groups - deviations.of_groups.mean(axis=0)
                 of_seeds.append(
                     Variance(np.square(deviations.of_seeds).sum() / freedom / len(seeds), freedom)
                 )
-                of_groups.append(
-                    Variance(-np.square(residuals).sum() / freedom / len(seeds), freedom * group_freedom)
+                of_residuals.append(
+                    Variance(np.square(residuals).sum() / freedom / len(seeds), freedom * group_freedom)
                 )
-        terms = of_seeds + of_groups if sum(term.value for term in of_groups) > 0 else of_seeds
-        total = float(sum(term.value for term in terms))
-        spread = sum(term.value**2 / term.degrees_of_freedom for term in terms)
-        return Variance(total, max(total**2 / spread, 1) if spread else math.inf)
+        residual = Variance.sum_of(of_residuals)
+        terms = of_seeds
+        if of_groups.value > residual.value:
+            terms = [*of_seeds, of_groups, residual._replace(value=-residual.value)]
+        return max(Variance.sum_of(terms), residual, key=lambda variance: variance.margin)

@@ -113,6 +113,16 @@ def test_one_seed_gives_a_paired_figure_and_no_verdict_unless_nothing_depends_on
     assert format_difference(difference(depends_on_seed=False)) == "+2.0 (+0.6 to +3.4) *"
 
 
+def test_seeds_that_tie_by_chance_still_leave_an_interval():
+    images = held_out([1] * 100)
+    first_tenth, last_tenth = np.arange(100) < 10, np.arange(100) >= 90
+    always_right = estimate(images, [np.ones(100, bool)] * 2)
+    difference = estimate(images, [~first_tenth, ~last_tenth]) - always_right
+    # 20 of the 100 images differ between the two seeds, so MS_residual is 20 · 100² / 2 / 99.
+    margin = stats.t.ppf(0.975, 99) * np.sqrt(20 * 100**2 / 2 / 99 / 200)
+    assert difference.interval == pytest.approx((-10 - margin, -10 + margin))
+
+
 def test_little_evidence_never_looks_certain():
     assert estimate(held_out([1] * 15), [np.ones(15, bool)]).interval == pytest.approx((78.2, 100), abs=0.1)
     one_site = estimate(held_out([90]), [np.arange(90) < 60])
