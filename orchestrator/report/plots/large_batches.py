@@ -22,7 +22,7 @@ from orchestrator.report.plots.style import (
     series_style,
 )
 
-WARMUPS = ("none", "constant", "gradual")
+WARMUPS = ("none", "constant", "gradual", "from_zero")
 
 
 def plot_error_by_batch(points: Mapping[BatchSetting, SeedAggregate]) -> Figure:
