@@ -35,10 +35,10 @@ def relative_errors(run: CellResult, slope: float) -> np.ndarray:
     is_tested = expected > 0
     excess = np.square(mistakes - expected)[is_tested]
     variance = (excess.sum() - expected.sum()) / max(np.square(expected).sum(), 1e-9)
-    if (
-        variance <= 0
-        or chdtrc(max(is_tested.sum() - 1, 1), (excess / expected[is_tested]).sum()) > TOO_UNLIKELY
-    ):
+    if variance <= 0:
+        return np.ones(len(run.classes))
+    chi_squared = (excess / expected[is_tested]).sum()
+    if chdtrc(max(is_tested.sum() - 1, 1), chi_squared) > TOO_UNLIKELY:
         return np.ones(len(run.classes))
     # The posterior mean, for Poisson mistakes at rates that follow a gamma distribution of this variance.
     return (mistakes + 1 / variance) / (expected + 1 / variance)

@@ -121,9 +121,8 @@ class RecipeGroup:
         for point in self._whole_datasets:
             subset = point.subset
             has_two_levels = point.settings.dataset.shape in ("head_tail", "uniform")
-            if not (
-                has_two_levels and subset.head_classes and _has_tail(subset) and point.sampling == "natural"
-            ):
+            is_natural = point.sampling == "natural"
+            if not (has_two_levels and is_natural and subset.head_classes and _has_tail(subset)):
                 continue
             head_images = subset.counts[0]
             tail_images = subset.counts[-1]

@@ -157,9 +157,8 @@ def _accept_from(
     is_accepted = evidence["probability"].to_numpy() >= accept_from[predicted]
     accepted = np.bincount(predicted[is_accepted], minlength=classes)
     hits = np.bincount(predicted[is_accepted & evidence["correct"].to_numpy()], minlength=classes)
-    for index in np.flatnonzero(
-        is_shared & (hits < accepted - 1) & (bdtr(hits, accepted, rule.precision) < TOO_UNLIKELY)
-    ):
+    does_clearly_worse = (hits < accepted - 1) & (bdtr(hits, accepted, rule.precision) < TOO_UNLIKELY)
+    for index in np.flatnonzero(is_shared & does_clearly_worse):
         accept_from[index] = rule.threshold_of(evidence[predicted == index])
         is_shared[index] = False
     bases: list[Basis] = np.select([np.isnan(accept_from), is_shared], ["none", "shared"], "own").tolist()

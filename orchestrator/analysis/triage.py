@@ -112,21 +112,20 @@ class ModelTriage:
             total = (weights * among).sum()
             return float(100 * (weights * among) @ np.asarray(is_so) / total) if total else 0.0
 
-        correct = {run.cell.seed: judged["correct"].to_numpy()}
+        measured_precision = None
+        if is_accepted.any():
+            correct = {run.cell.seed: judged["correct"].to_numpy()}
+            measured_precision = self._groups.accuracy(run.test_rows, correct, weights * is_accepted)
+        is_rare_as_common = is_rare[run.targets] & ~is_rare[judged["predicted"]]
+        accepted_images = np.bincount(run.targets, is_accepted, len(run.classes))
         return TriageOutcome(
             promised=precision,
             accepted=share(is_accepted),
             unknown=share(judged["decision"] == UNKNOWN),
-            precision=self._groups.accuracy(run.test_rows, correct, weights * is_accepted)
-            if is_accepted.any()
-            else None,
+            precision=measured_precision,
             rare_images=int(is_rare[run.targets].sum()),
-            rare_accepted_as_common=int(
-                (is_accepted & is_rare[run.targets] & ~is_rare[judged["predicted"]]).sum()
-            ),
-            accepted_by_class=100
-            * np.bincount(run.targets, is_accepted, len(run.classes))
-            / np.where(test_images, test_images, np.nan),
+            rare_accepted_as_common=int((is_accepted & is_rare_as_common).sum()),
+            accepted_by_class=100 * accepted_images / np.where(test_images, test_images, np.nan),
             candidates_hold_truth=share(judged["is_candidate"]),
             mean_candidates=float(np.average(judged["candidates"], weights=weights)),
             ranked=share(is_ranked, among=is_reviewed),

@@ -151,9 +151,8 @@ def decide_capacity(
 def _usable_gpus(gpus_up: int, gpus_to_come: int, limits: ResourceLimits) -> int:
     if limits.device == "cpu":
         return 0
-    if (
-        limits.device == "gpu" and not gpus_to_come
-    ):  # the user knows of GPUs that the cluster does not announce
+    if limits.device == "gpu" and not gpus_to_come:
+        # The user knows of GPUs that the cluster does not announce.
         gpus_to_come = limits.max_gpus or gpus_up or GPUS_IF_UNKNOWN
     gpus = max(gpus_up, gpus_to_come)
     return gpus if limits.max_gpus is None else min(gpus, limits.max_gpus)

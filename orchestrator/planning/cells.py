@@ -122,9 +122,8 @@ class CellFactory:
     def folds_of(self, point: GridPoint) -> list[int]:
         """List the folds that test any of a point's classes."""
         index = self._collection.index
-        if not index.folds or (
-            point.search and any(key.startswith("dataset.") for key in point.search.space)
-        ):
+        searches_the_dataset = point.search and any(key.startswith("dataset.") for key in point.search.space)
+        if not index.folds or searches_the_dataset:
             return index.folds
         try:
             labels = self._draw_subset(point.settings.dataset).labels

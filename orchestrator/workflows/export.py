@@ -108,11 +108,10 @@ def _keep_edited_card(folder: StoragePath, staging: StoragePath) -> None:
     """A model card is there to be added to, so one that is not as we wrote it is set aside."""
     card = folder / "README.md"
     recorded = (read_checksums(folder) or {}).get(card.name)
-    if (
-        recorded
-        and card.exists()
-        and (found := checksum_of(card)) not in (recorded, checksum_of(staging / card.name))
-    ):
+    if not (recorded and card.exists()):
+        return
+    found = checksum_of(card)
+    if found not in (recorded, checksum_of(staging / card.name)):
         kept = folder / f"README.{found[:8]}.md"
         kept.write(card.read())
         log.warning("Note: %s had been edited, and is kept as %s.", card, kept.name)

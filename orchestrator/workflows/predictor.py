@@ -128,9 +128,9 @@ class Predictor:
             else:
                 readable.append((sample, scored.scores.astype(float)))
         predictions = []
-        for _, pairs in itertools.groupby(
-            readable, lambda pair: pair[0].burst if self._by_burst else object()
-        ):
+        # A new object equals no other, so without bursts each sample stands alone.
+        bursts = itertools.groupby(readable, lambda pair: pair[0].burst if self._by_burst else object())
+        for _, pairs in bursts:
             together, scores = zip(*pairs, strict=True)
             answer = self._answer(_pooled_scores(np.array(scores)))
             predictions += [

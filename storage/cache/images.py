@@ -13,11 +13,10 @@ import pandas as pd
 from search_spaces.trials import BackboneSpec
 from storage.cache.shards import ShardLookup, write_shard
 from storage.collection.samples import read_sample
-from storage.fs.paths import StorageError, StoragePath
+from storage.fs.paths import REMOTE_THREADS, StorageError, StoragePath
 from storage.images import centre_crop, decode, shrink
 
 SHARD_IMAGES = 512
-REMOTE_THREADS = 16
 # A JPEG that is decoded smaller stays this many times the size that it is resized to. It then differs little.
 DECODING_MARGIN = 2
 

@@ -178,9 +178,8 @@ def _exclude_repeats(table: pd.DataFrame, column: str, is_preferred: pd.Series) 
     repeated = usable[usable[column].duplicated(keep=False)]
     preferred_first = (~is_preferred[repeated.index]).sort_values(kind="stable").index
     copies_of = defaultdict(list)
-    for row, value, image, label in repeated.loc[preferred_first, [column, "image", "label"]].itertuples(
-        name=None
-    ):
+    rows = repeated.loc[preferred_first, [column, "image", "label"]]
+    for row, value, image, label in rows.itertuples(name=None):
         copies_of[value].append(_Copy(row, image, label))
 
     reasons: dict[int, str] = {}

@@ -25,14 +25,13 @@ def read_columns(file: StoragePath, needed: Sequence[str], optional: Sequence[st
             raise BadInput(
                 f"{file} needs one column named {name}. It has {name_some(sheet.columns, 10) or 'none'}."
             )
-    table = pd.DataFrame(
-        {
-            name: unescape_formulas(sheet.iloc[:, keys.index(name)].astype(str).str.strip())
-            if name in keys
-            else ""
-            for name in (*needed, *optional)
-        }
-    )
+
+    def column(name: str) -> pd.Series:
+        if name not in keys:
+            return pd.Series("", sheet.index, dtype=str)
+        return unescape_formulas(sheet.iloc[:, keys.index(name)].astype(str).str.strip())
+
+    table = pd.DataFrame({name: column(name) for name in (*needed, *optional)})
     return table[(table != "").any(axis=1)].reset_index(drop=True)
 
 

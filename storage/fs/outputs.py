@@ -46,9 +46,8 @@ class OutputFile:
             raise BadInput(f"{self._as_typed} is a folder. Name a file with -o.")
         is_ours = self._is_ours(looks_like_ours)
         for url in filter(None, inputs):
-            if self._is_same_file(StoragePath(url)) or (
-                not is_ours and is_within(self.path, StoragePath(url))
-            ):
+            is_among_inputs = not is_ours and is_within(self.path, StoragePath(url))
+            if is_among_inputs or self._is_same_file(StoragePath(url)):
                 raise BadInput(
                     f"{self._as_typed} is one of the inputs, or lies among them, and is left as it is. "
                     "Name another file with -o."

@@ -24,7 +24,8 @@ from storage.fs.retries import with_retries
 
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
-DELETING_THREADS = 16
+# Requests to a bucket mostly wait, so many are made at once.
+REMOTE_THREADS = 16
 DELETE_IT = "delete it, and `longtail run` writes it again"
 MAKE_IT_AGAIN = "make it again: `longtail run` mends a workspace, and `export` or `fit` an exported model"
 
@@ -288,7 +289,7 @@ class StoragePath:
                 self.fs.rm(self.path, recursive=True)
                 return
             # A bucket's `rm` would take `[` and `*` in the path as a pattern.
-            with ThreadPoolExecutor(DELETING_THREADS) as pool:
+            with ThreadPoolExecutor(REMOTE_THREADS) as pool:
                 list(pool.map(self.fs.rm_file, self.fs.find(self.path)))
 
     def move_to(self, target: "StoragePath") -> None:

@@ -21,10 +21,10 @@ def may_contain(texts: pd.Series, *marks: str) -> bool:
 
 def escape_formulas(texts: pd.Series) -> pd.Series:
     """Put an apostrophe before what would be a formula, as spreadsheets themselves do."""
-    if len(texts) <= FEW_TEXTS and not any(
-        text.startswith(FIRST_CHARACTERS) for text in texts.dropna().tolist()
-    ):
-        return texts  # pandas takes a millisecond for each of its steps, and a report has hundreds of short columns
+    # pandas takes a millisecond for each of its steps, and a report has hundreds of short columns.
+    is_short = len(texts) <= FEW_TEXTS
+    if is_short and not any(text.startswith(FIRST_CHARACTERS) for text in texts.dropna().tolist()):
+        return texts
     escaped = texts.str.replace(f"^{FORMULA_START}", r"'\1", regex=True)
     return texts.where(texts.str.fullmatch(NUMBER), escaped)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from search_spaces.config.study import SelectionMetric
 from search_spaces.errors import BadInput
-from storage.fs.paths import DamagedFile, StoragePath
+from storage.fs.paths import REMOTE_THREADS, DamagedFile, StoragePath
 from storage.fs.records import read_record, write_record
 from storage.workspace.collection_folder import CollectionFolder
 from storage.workspace.records import ResolvedInputs, RunRecord, SearchRecord, TrialResult, WorkspaceRecord
@@ -18,7 +18,6 @@ OWN_FOLDERS = {"backbones", "cache", "collections", "report", "searches", "trial
 # Any of these shows that a folder is a workspace, even if it has lost its `workspace.json`.
 OWN_FILES = ("logs/longtail.log", "cache/digests.parquet", "report/searches.csv")
 WORKSPACE_FILE = "workspace.json"
-REMOTE_THREADS = 16
 
 
 def check_format(found: object, path: StoragePath, newest: int = FORMAT) -> None:

@@ -21,6 +21,8 @@ from trainables.data.trial_data import TrialData
 from trainables.precision import PRECISION_NAMES, infer
 from trainables.worker import Worker
 
+NOT_FINITE = "The network's features are not finite. Check model.weights."
+
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureExtractor:
@@ -81,7 +83,10 @@ class FeatureExtractor:
         features = self.load(pd.concat(parts), data.images_root, worker).to(worker.device)
         # Copies, so that each part starts on an aligned address and the arithmetic rounds the same way.
         pieces = [piece.clone() for piece in features.split([len(images) for images in parts])]
-        return dict(zip(data.targets, pieces, strict=True))
+        by_part = dict(zip(data.targets, pieces, strict=True))
+        if not by_part["train"].isfinite().all():
+            raise ValueError(NOT_FINITE)
+        return by_part
 
     def _rows(
         self, images: pd.DataFrame, root: StoragePath, worker: Worker

@@ -35,9 +35,8 @@ class ModelFeatures:
             )
         trial = TrialFolder(cache.parent / "trials" / model.trial_id)
         backbone = model.spec if model.is_layered else None
-        if (
-            backbone is None and trial.has_inputs()
-        ):  # timm's layout does not say what the backbone started from
+        if backbone is None and trial.has_inputs():
+            # timm's layout does not say what the backbone started from.
             backbone = trial.spec().model
         method = METHODS.get(model.method)
         if backbone and method and not method.trains_on_images:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from storage.cache.images import REMOTE_THREADS, Cropped
+from storage.cache.images import Cropped
 from storage.collection.samples import read_sample
-from storage.fs.paths import StorageError, StoragePath
+from storage.fs.paths import REMOTE_THREADS, StorageError, StoragePath
 from storage.images import UnusableImage
 from trainables.backbones.backbone import LoadedModel
 from trainables.backbones.classifier import move_to
@@ -58,9 +58,8 @@ def score_files(model: LoadedModel, files: Iterable[StoragePath], worker: Worker
     # On a CPU, a model gives the very probabilities that it gives in its own library.
     dtype = worker.mixed_dtype(network) if device.type == "cuda" else None
     load = partial(_load, form=Cropped.of(model.backbone))
-    for batch in load_in_batches(
-        load, itertools.chain(first, remaining), SCORING_BATCH[device.type], threads
-    ):
+    all_files = itertools.chain(first, remaining)
+    for batch in load_in_batches(load, all_files, SCORING_BATCH[device.type], threads):
         usable = [loaded.pixels for loaded in batch if loaded.pixels is not None]
         scores: deque[np.ndarray] = deque()
         if usable:

@@ -23,8 +23,6 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
     worker.set_threads()
     extractor = FeatureExtractor.of_backbone(data.spec.model, folder.cache)
     features = extractor.load_parts(data, worker)
-    if not features["train"].isfinite().all():
-        raise ValueError("The network's features are not finite. Check model.weights.")
     targets = torch.from_numpy(data.targets["train"]).to(worker.device)
 
     choice = choose_classifier(

@@ -75,9 +75,8 @@ def fit_candidates(
     if penalties:
         log_shares = (counts / counts.sum()).log()
         for weight, bias in logistic_path(features, targets, len(counts), penalties, tolerance):
-            classifiers.append(
-                LinearClassifier(weight, bias - log_shares)
-            )  # so that rare classes are not shunned
+            # Without the classes' shares in the bias, rare classes are not shunned.
+            classifiers.append(LinearClassifier(weight, bias - log_shares))
     return classifiers
 
 

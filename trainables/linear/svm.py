@@ -10,12 +10,10 @@ from storage.workspace.records import HistoryRow, Timings, TrainingSummary
 from storage.workspace.trial_folder import TrialFolder
 from trainables.data.trial_data import TrialData
 from trainables.early_stopping import last_step_is_selected, select_step, should_stop
-from trainables.inference.features import FeatureExtractor
+from trainables.inference.features import NOT_FINITE, FeatureExtractor
 from trainables.linear.svm_solver import penalty_path
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.worker import Worker
-
-NOT_FINITE = "The network's features are not finite. Check model.weights."
 
 
 def squared_hinge(scores: np.ndarray, targets: np.ndarray) -> float:
@@ -33,8 +31,6 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
     worker.set_threads()
     extractor = FeatureExtractor.of_backbone(data.spec.model, folder.cache)
     features = extractor.load_parts(data, worker)
-    if not features["train"].isfinite().all():
-        raise ValueError(NOT_FINITE)
 
     history: list[HistoryRow] = []
     best = None

@@ -80,9 +80,8 @@ def penalty_path(
     classes_per_block = max(8, features.block // features.images)
     for penalty in penalties:
         for block in classes.split(classes_per_block):
-            signs = (
-                (block[:, None] == targets).float().mul_(2).sub_(1)
-            )  # y: +1 for a class's own images, else −1
+            # This is y: +1 for a class's own images, and −1 for the others.
+            signs = (block[:, None] == targets).float().mul_(2).sub_(1)
             weights[block] = _minimise(features, signs, weights[block], penalty)
         yield LinearClassifier(weights[:, :-1].clone(), weights[:, -1].clone())
 

@@ -69,9 +69,8 @@ class FinishedTrial:
         """Return what enters the classifier for each image of a part."""
         if part not in self._features:
             features = self._extractor.load(self.data.images(part), self.data.images_root, self._worker)
-            features = features.reshape(
-                len(features), self.classifier.weight.shape[1]
-            )  # even if there are none
+            width = self.classifier.weight.shape[1]
+            features = features.reshape(len(features), width)  # a part without images has no width of its own
             if not self.method.trains_on_images and "centre" in self._model.layers:
                 features = to_unit_length(features, self._model.layers["centre"])
             self._features[part] = features.to(self._worker.device)

@@ -89,10 +89,8 @@ def _fit_uniformly(
         total = decay / 2 * parameters[0].square().sum()
         total.backward()
         for rows, labels, weights in blocks:
-            loss = (
-                functional.cross_entropy(current_classifier().scores(rows), labels, reduction="none")
-                @ weights
-            )
+            scores = current_classifier().scores(rows)
+            loss = functional.cross_entropy(scores, labels, reduction="none") @ weights
             loss.backward()
             total = total.detach() + loss.detach()
         return total

@@ -206,9 +206,8 @@ class ProgressDisplay:
         for trial in self._remaining:
             seconds = self._estimator.seconds(trial)
             training = trial.spec.training
-            if trial.method.trains_on_images and (
-                seconds is None or (trial.id in paces and not training.patience)
-            ):
+            has_known_course = trial.id in paces and not training.patience
+            if trial.method.trains_on_images and (seconds is None or has_known_course):
                 if not paces:
                     return "Time left: not known yet."
                 pace = paces.get(trial.id) or statistics.median(seconds_per_unit) * epoch_cost(trial)

@@ -43,9 +43,8 @@ def read_wildlife_insights(sheet: pd.DataFrame, path: StoragePath, source: Sourc
     label = (ranks["genus"] + " " + ranks["species"]).str.strip().where(ranks["genus"] != "", "")
     for rank in reversed(RANKS):
         label = label.where(label != "", ranks[rank])
-    is_blank = (column("isblank").str.lower().isin(["1", "true"]) | (column("commonname") == "Blank")) & (
-        label == ""
-    )
+    is_marked_blank = column("isblank").str.lower().isin(["1", "true"]) | (column("commonname") == "Blank")
+    is_blank = is_marked_blank & (label == "")
     is_machines = column("identifiedby").str.casefold() == "computer vision"
     reason = pd.Series("", sheet.index).mask(is_machines, MACHINE_LABEL).mask(is_blank, EMPTY_FRAME)
     place = _places(column("deploymentid"), path.parent / "deployments.csv")

@@ -87,11 +87,8 @@ def _read_folder(folder: StoragePath, source: Source) -> Annotations:
     """Read a folder by its marker files, else by its label files and the names of its folders."""
     names = set(folder.names())
     forms = sorted({form for form, marker_files in MARKER_FILES if marker_files <= names})
-    if (
-        forms == ["darwin_core"]
-        and "occurrence.txt" not in names
-        and b"/dwc/" not in (folder / "meta.xml").read()
-    ):
+    has_only_meta = forms == ["darwin_core"] and "occurrence.txt" not in names
+    if has_only_meta and b"/dwc/" not in (folder / "meta.xml").read():
         forms = []  # some other program's file of that name
     if len(forms) > 1:
         raise BadInput(f"{folder} could be read as {' or '.join(forms)}. Set collection.form to one of them.")

@@ -57,9 +57,8 @@ def read_manifest(path: StoragePath, source: Source) -> Annotations:
             return export.read(sheet, path, source)
     if _lacks_header(sheet) and not keys & set(USUAL_HEADERS["image"].split()):
         return _read_without_header(sheet, path, source)
-    if not (source.columns.label or keys & accepted_headers("label", source.columns)) and _one_hot_headers(
-        sheet
-    ):
+    has_label_column = source.columns.label or keys & accepted_headers("label", source.columns)
+    if not has_label_column and _one_hot_headers(sheet):
         return _read_one_hot(sheet, path, source)
     return take_columns(sheet, path, source, "a manifest", {})
 

@@ -25,7 +25,7 @@ COLUMNS = [
 ]
 TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 TYPE_BY_NAME = dict.fromkeys(["empty", "blank", "nothing"], "blank")
-TYPE_BY_NAME |= {"person": "human", "human": "human", "vehicle": "vehicle"}
+TYPE_BY_NAME |= {"person": "human", "human": "human", "homosapiens": "human", "vehicle": "vehicle"}
 
 
 def check_times(frames: pd.DataFrame) -> Iterator[str]:
