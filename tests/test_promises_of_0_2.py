@@ -34,7 +34,12 @@ def as_written(table):
 def assert_predicts_as_then(model, old, name):
     then = pd.read_csv(old / f"predicted/{name}.csv")
     now = as_written(orchestrator.predict(model, old / "photos", triage=True))
-    pd.testing.assert_frame_equal(now[then.columns], then, atol=1e-3)
+    scored = then.columns.drop(["decision", "candidates"])
+    pd.testing.assert_frame_equal(now[scored], then[scored], atol=1e-3)
+    # Each threshold is the score of a validation image, so a processor's rounding decides on which side that one falls.
+    (split_file,) = old.glob("study/collections/*/split.csv")
+    is_clear = ~then["image"].isin(pd.read_csv(split_file).query("split == 'val'")["image"])
+    pd.testing.assert_frame_equal(now.loc[is_clear, then.columns], then[is_clear], atol=1e-3)
 
 
 @pytest.mark.parametrize("workspace", STUDY_FILES)

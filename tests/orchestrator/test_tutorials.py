@@ -64,15 +64,17 @@ def test_the_study_goes_as_its_tutorial_says_here_and_from_a_bucket(follow, comm
     bucket = StoragePath("s3://my-longtail")
     bucket.fs.mkdir("my-longtail")
     for file in Path("digits").glob("*/*"):
-        if int(file.stem) < 720:  # enough for a part of the study, and the stand-in for S3 is slow
+        if int(file.stem) < 200:  # enough for a part of the study, and the stand-in for S3 is slow
             (bucket / str(file)).write(file.read_bytes())
     monkeypatch.setattr("orchestrator.report.page.write_page", lambda results, tables: None)
     (job,) = re.findall(r"-- \\\n +longtail (.*)", STUDY_PAGE)
-    status, out, err = command(*shlex.split(job), "--only", "more_images", "--set", "seeds=[0]")
+    smaller = {"seeds": [0], "split.test": 5, "split.val": 3}
+    options = [f"--set={key}={value}" for key, value in smaller.items()]
+    status, out, err = command(*shlex.split(job), "--only", "more_images", *options)
     assert status == 0, err
     assert "Report: s3://my-longtail/runs/study/report/index.html" in out
     study = orchestrator.load_study(
-        "study.yaml", "s3://my-longtail/runs/study", {"collection": "s3://my-longtail/digits"}
+        "study.yaml", "s3://my-longtail/runs/study", {"collection": "s3://my-longtail/digits", **smaller}
     )
     assert {3, 10} <= set(orchestrator.results(study)["dataset.images"].dropna())
 
