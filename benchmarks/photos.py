@@ -20,9 +20,8 @@ def photo(label: int, number: int, size: tuple[int, int]) -> Image.Image:
     stripes = np.sin(2 * np.pi * (waves * (rows * np.cos(angle) + columns * np.sin(angle)) + rng.random()))
     small = own.uniform(90, 165, 3) + rng.normal(0, 12, 3) + stripes[..., None] * own.uniform(-45, 45, 3)
     for side in (4, 12, 32):
-        small += np.kron(rng.normal(0, 12, (96 // side, 128 // side + 1, 3)), np.ones((side, side, 1)))[
-            :, :128
-        ]
+        clutter = rng.normal(0, 12, (96 // side, 128 // side + 1, 3))
+        small += np.kron(clutter, np.ones((side, side, 1)))[:, :128]
     large = Image.fromarray(small.clip(8, 239).astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
     return Image.fromarray(np.asarray(large) + rng.integers(0, 8, (size[1], size[0], 1), dtype=np.uint8))
 
@@ -50,7 +49,6 @@ def write_ebird_manifest(file: Path, scale: float = 1.0) -> Path:
     table = pd.DataFrame({"path": np.arange(len(labels)), "species": labels})
     table["photographer"] = (50_000 * rng.random(len(table)) ** 3).astype(int)
     table = table.astype(str)
-    table.assign(path="ML" + table["path"] + ".jpg", species="species " + table["species"]).to_csv(
-        file, index=False
-    )
+    table = table.assign(path="ML" + table["path"] + ".jpg", species="species " + table["species"])
+    table.to_csv(file, index=False)
     return file

@@ -43,7 +43,9 @@ def on_cpu(scratch: Path, collection: Path | None) -> None:
     images = write_photos(scratch / "medium", 2, 34, SIZE)
     worker = Worker(torch.device("cpu"))
     dataset = Dataset(shape="uniform", classes=2, images=BATCH)
-    settings = Settings(dataset=dataset, model=Model(name="resnet18", weights="random"))
+    model = Model(name="resnet18", weights="random")
+    # The steps in memory are in fp32, so the loop must not use bf16 either.
+    settings = Settings(dataset=dataset, model=model, training=Training(precision="fp32"))
     loop = TrainingLoop(TrialData(make_trial(scratch / "throughput", images, settings, SPLIT)), worker)
     micro_batches = loop.micro_batches(first_epoch=1)
     epochs = itertools.count(1)
@@ -94,10 +96,9 @@ def _torchvision_rate(images: Path, classes: int, steps: int) -> float:
             labels = labels.cuda(non_blocking=True)
             main, auxiliary = model(inputs.cuda(non_blocking=True))
             optimizer.zero_grad()
-            (
-                nn.functional.cross_entropy(main, labels)
-                + 0.4 * nn.functional.cross_entropy(auxiliary, labels)
-            ).backward()
+            auxiliary_loss = nn.functional.cross_entropy(auxiliary, labels)
+            loss = nn.functional.cross_entropy(main, labels) + 0.4 * auxiliary_loss
+            loss.backward()
             optimizer.step()
 
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):

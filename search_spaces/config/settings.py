@@ -35,25 +35,35 @@ class Dataset(Section):
     """The classes and training images that a cell draws."""
 
     shape: Literal["all", "uniform", "head_tail", "power_law", "exponential"] = setting(
-        "all", "How images are spread."
+        "all", "How the training images are spread over the classes."
     )
     classes: int | None = setting(
-        None, "Number of classes (`uniform`, `head_tail`). `exponential` takes all by default.", ge=2
+        None,
+        "The number of classes, for `uniform` and `head_tail`. `exponential` takes all by default.",
+        ge=2,
     )
-    images: int | None = setting(None, "Training images in each class (`uniform`).", ge=1)
+    images: int | None = setting(None, "The training images in each class, for `uniform`.", ge=1)
     head_classes: int | None = setting(None, "How many of the first classes are the head.", ge=1)
-    head_images: int | None = setting(None, "Training images in each head class (`head_tail`).", ge=1)
-    tail_images: int | None = setting(None, "Training images in each tail class (`head_tail`).", ge=1)
+    head_images: int | None = setting(None, "The training images in each head class, for `head_tail`.", ge=1)
+    tail_images: int | None = setting(None, "The training images in each tail class, for `head_tail`.", ge=1)
     top_images: int | None = setting(
-        None, "Training images in the first class (`power_law`, `exponential`).", ge=1
+        None, "The training images in the first class, for `power_law` and `exponential`.", ge=1
     )
-    ratio: float | None = setting(None, "The first class's images over the last one's (`exponential`).", ge=1)
-    min_images: int = setting(10, "A `power_law` ends before the first class with fewer.", ge=1)
-    head_exponent: float = setting(-0.3472, "Slope of a `power_law` over the head.", le=0)
-    tail_exponent: float = setting(-1.7135, "Slope of a `power_law` over the tail.", lt=0)
-    max_images: int | None = setting(None, "Most training images in a class (`all`).", ge=1)
-    train_on: Literal["all", "head", "tail"] = setting("all", "Keep only these classes, in all three splits.")
-    validate_on: Literal["all", "head"] = setting("all", "The classes that decide stopping and selection.")
+    ratio: float | None = setting(
+        None, "How many times the last class's images the first class has, for `exponential`.", ge=1
+    )
+    min_images: int = setting(
+        10, "A `power_law` ends before the first class that would have fewer images.", ge=1
+    )
+    head_exponent: float = setting(-0.3472, "The exponent of a `power_law` over the head.", le=0)
+    tail_exponent: float = setting(-1.7135, "The exponent of a `power_law` over the tail.", lt=0)
+    max_images: int | None = setting(None, "The most training images that a class may have, for `all`.", ge=1)
+    train_on: Literal["all", "head", "tail"] = setting(
+        "all", "The classes to keep, for training, validation and testing alike."
+    )
+    validate_on: Literal["all", "head"] = setting(
+        "all", "The classes whose validation images decide when to stop and what to keep."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,21 +75,27 @@ class Model(Section):
         "A timm name, `resnet32`, or a Hugging Face repository or folder for timm, transformers or open_clip.",
     )
     args: dict[str, Any] = setting(
-        dict, "Passed to `timm.create_model`, or set in the other libraries' configuration of the network."
+        dict,
+        "Arguments for `timm.create_model`, or values for another library's configuration of the network.",
     )
-    weights: str = setting("pretrained", "`pretrained`, `random`, or a safetensors or PyTorch weights file.")
-    image_size: int | None = setting(None, "Input side in pixels; by default the model's own.", ge=8, le=4096)
+    weights: str = setting(
+        "pretrained", "The weights to start from: `pretrained`, `random`, or a safetensors or PyTorch file."
+    )
+    image_size: int | None = setting(
+        None, "The side of the network's square input, in pixels; by default the model's own.", ge=8, le=4096
+    )
     source_size: int | None = setting(
         None,
         "Training crops come from images shrunk to this shorter side; by default 2 × `image_size`.",
         ge=8,
     )
     eval_crop: float | Literal["full"] = setting(
-        0.875, "Share of the shorter side in the centre crop, or `full`: the whole frame, squeezed."
+        0.875,
+        "The share of the shorter side that the centre crop for scoring keeps. `full` squeezes the whole frame.",
     )
     decode: Literal["reduced", "full"] = setting(
         "reduced",
-        "`reduced` decodes a large JPEG at down to an eighth of its size for that crop.",
+        "How large JPEGs are decoded for the centre crop. `reduced` is faster, at down to an eighth of their size.",
     )
 
 
@@ -87,36 +103,47 @@ class Model(Section):
 class Schedule(Section):
     """How the learning rate falls."""
 
-    kind: Literal["exponential", "step", "cosine", "constant"] = setting("exponential", "Its form.")
-    factor: float | None = setting(
-        None, "What each drop multiplies by; by default 0.94 (`exponential`) or 0.1 (`step`).", gt=0, le=1
+    kind: Literal["exponential", "step", "cosine", "constant"] = setting(
+        "exponential", "The form of the learning rate's fall."
     )
-    every: int = setting(4, "Epochs between drops (`exponential`).", ge=1)
-    milestones: tuple[int, ...] = setting((30, 60, 80), "The rate drops after these epochs (`step`).")
+    factor: float | None = setting(
+        None,
+        "What each drop multiplies the rate by; by default 0.94 for `exponential`, and 0.1 for `step`.",
+        gt=0,
+        le=1,
+    )
+    every: int = setting(4, "The epochs between two drops, for `exponential`.", ge=1)
+    milestones: tuple[int, ...] = setting((30, 60, 80), "The epochs after which the rate drops, for `step`.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Augment(Section):
     """Random changes to training images."""
 
-    area: tuple[float, float] = setting((0.1, 1.0), "Range of the crop's share of the image.")
-    aspect: tuple[float, float] = setting((0.7, 1.33), "Range of the crop's width over its height.")
+    area: tuple[float, float] = setting(
+        (0.1, 1.0), "The least and the greatest share of an image that a training crop covers."
+    )
+    aspect: tuple[float, float] = setting(
+        (0.7, 1.33), "The least and the greatest ratio of a training crop's width to its height."
+    )
     padding: int | None = setting(
         None,
         "In place of `area` and `aspect`: pad the image by this many black pixels, and crop it back.",
         ge=0,
     )
     flip: bool = setting(True, "Mirror half of the crops.")
-    brightness: float = setting(0.125, "Add up to ± this, on a scale of 0 to 1.", ge=0, le=1)
-    saturation: float = setting(0.5, "Multiply saturation by up to 1 ± this.", ge=0, le=1)
+    brightness: float = setting(
+        0.125, "Brighten or darken by up to this much, where black is 0 and white is 1.", ge=0, le=1
+    )
+    saturation: float = setting(0.5, "Raise or lower the saturation by up to this share.", ge=0, le=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OwnLoss(Section):
     """A loss that the user wrote."""
 
-    use: str = setting("", "`file.py:ClassName`, relative to the study file.")
-    args: dict[str, Any] = setting(dict, "Passed to the class, after the class counts.")
+    use: str = setting("", "Your loss, as `file.py:ClassName`. The path starts from the study file.")
+    args: dict[str, Any] = setting(dict, "Arguments for your loss, which come after the classes' counts.")
 
     @property
     def file(self) -> str:
@@ -131,46 +158,63 @@ class OwnLoss(Section):
 class Training(Section):
     """The recipe of a fine-tune or an adapter."""
 
-    workers: int = setting(1, "Processes, with a GPU each where there are GPUs. Over 1 uses Ray Train.", ge=1)
-    batch_size: int = setting(32, "Images per update, over all workers.", ge=2)
-    piece_size: int | None = setting(
-        None, "Images per forward pass; by default the smaller of 32 and `batch_size` / `workers`.", ge=2
+    workers: int = setting(
+        1,
+        "The processes that train one model, each on a GPU if there are any. More than one uses Ray Train.",
+        ge=1,
     )
-    optimizer: Literal["sgd", "rmsprop", "adamw"] = setting("sgd", "`rmsprop` is TensorFlow's, with ε = 1.")
-    lr: float = setting(0.0045, "Learning rate.", gt=0)
-    reference_batch: int | None = setting(None, "If set, the rate is `lr` × `batch_size` / this.", ge=1)
+    batch_size: int = setting(32, "The images in each update, over all workers.", ge=2)
+    piece_size: int | None = setting(
+        None,
+        "The images in each forward pass; by default the smaller of 32 and `batch_size` / `workers`.",
+        ge=2,
+    )
+    optimizer: Literal["sgd", "rmsprop", "adamw"] = setting(
+        "sgd", "The optimizer. `rmsprop` is TensorFlow's, with ε = 1."
+    )
+    lr: float = setting(0.0045, "The learning rate.", gt=0)
+    reference_batch: int | None = setting(
+        None, "The batch size that `lr` is meant for. The rate is scaled by `batch_size` over this.", ge=1
+    )
     warmup: Literal["none", "gradual", "constant", "from_zero"] = setting(
         "none",
         "For batches over `reference_batch`, `gradual` climbs from `lr` to the scaled rate, and `constant` holds `lr`. "
         "`from_zero` climbs from 0 at any batch size.",
     )
-    warmup_epochs: int = setting(5, "Length of the warm-up.", ge=1)
-    momentum: float = setting(0.9, "Momentum, or AdamW's β₁.", ge=0, lt=1)
-    nesterov: bool = setting(False, "Nesterov momentum (`sgd`).")
-    weight_decay: float = setting(0.00004, "Applies to weights, and by default not to norms or biases.", ge=0)
+    warmup_epochs: int = setting(5, "The length of the warm-up, in epochs.", ge=1)
+    momentum: float = setting(0.9, "The momentum, or AdamW's β₁.", ge=0, lt=1)
+    nesterov: bool = setting(False, "Use Nesterov's momentum, for `sgd`.")
+    weight_decay: float = setting(
+        0.00004, "The weight decay. By default it does not apply to norms or biases.", ge=0
+    )
     decay_all: bool = setting(False, "Apply `weight_decay` to norms and biases too.")
     init: Literal["default", "goyal"] = setting(
-        "default", "`goyal`: the last layer starts from N(0, 0.01²), new residual blocks from a zero scale."
+        "default",
+        "How new layers start. `goyal` draws the last from N(0, 0.01²), and starts residual blocks at zero scale.",
     )
     loss: Literal["cross_entropy", "logit_adjusted", "class_balanced"] | OwnLoss = setting(
-        "cross_entropy", "A name, or your own as `{use: file.py:ClassName, args: {...}}`."
+        "cross_entropy", "The training loss: a name, or your own as `{use: file.py:ClassName, args: {...}}`."
     )
-    label_smoothing: float = setting(0.0, "Applies to the built-in losses.", ge=0, lt=1)
+    label_smoothing: float = setting(
+        0.0, "The share of each target that is spread over all classes, in the built-in losses.", ge=0, lt=1
+    )
     precision: Literal["auto", "fp32", "bf16"] = setting(
         "auto",
-        "`auto` is bf16 or else fp16 on a GPU. On a CPU that has bf16, networks of 5 million parameters use it.",
+        "`auto` is bf16 or else fp16 on a GPU. On a CPU that has bf16, it is bf16 from 5 million parameters up.",
     )
     schedule: Schedule = setting(Schedule, "How the learning rate falls.")
     sampling: Literal["natural", "uniform", "sqrt"] = setting(
         "natural", "Shuffle the images, or draw classes equally or by the square root of their counts."
     )
-    max_epochs: int = setting(150, "Most epochs.", ge=1)
+    max_epochs: int = setting(150, "The most epochs that a trial trains for.", ge=1)
     patience: int | None = setting(
-        8, "Stop after this many epochs above the lowest validation loss. `null`: never.", ge=1
+        8,
+        "Stop after this many epochs above the lowest validation loss. With `null`, never stop early.",
+        ge=1,
     )
     select: Literal["best", "last", "last5"] = setting(
         "best",
-        "Keep the best epoch on validation, or the `last`. `last5` also takes the last five's median error.",
+        "Which epoch to keep. `last5` keeps the last, and reports the median test error of the last five.",
     )
     augment: Augment = setting(Augment, "Random changes to training images.")
 
@@ -180,10 +224,12 @@ class Svm(Section):
     """The penalty sweep of an SVM."""
 
     penalties: tuple[float, ...] = setting(
-        (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0), "Values of C.", min_length=1
+        (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0),
+        "The values of C to try. A larger one regularises less.",
+        min_length=1,
     )
     patience: int | None = setting(
-        2, "Stop after this many penalties above the lowest validation loss. `null`: never.", ge=1
+        2, "Stop after this many penalties above the lowest validation loss. With `null`, try them all.", ge=1
     )
 
 
@@ -192,19 +238,23 @@ class Probe(Section):
     """A classifier on frozen features. What is left open is chosen by cross-validation."""
 
     classifier: Literal["best", "means", "logistic"] = setting(
-        "best", "Whitened class `means`, adjusted `logistic` regression, or the `best` of both."
+        "best", "Whitened class `means`, `logistic` regression, or the `best` of the two by cross-validation."
     )
     shrinkage: float | None = setting(
-        None, "How far `means` shrinks the covariance toward a sphere.", gt=0, le=1
+        None, "How far `means` shrinks the covariance toward a sphere; by default it is chosen.", gt=0, le=1
     )
-    penalty: float | None = setting(None, "The C of `logistic`: a larger one regularises less.", gt=0)
+    penalty: float | None = setting(
+        None, "The C of `logistic`, where a larger one regularises less; by default it is chosen.", gt=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter(Section):
     """The small trained modules inside a frozen vision transformer."""
 
-    width: int | None = setting(None, "Their hidden width; by default it grows with the classes.", ge=1)
+    width: int | None = setting(
+        None, "The width inside each adapter; by default it grows with the number of classes.", ge=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,7 +271,7 @@ class Settings(Section):
     probe: Probe = setting(Probe, "The classifier of a probe.")
     adapter: Adapter = setting(Adapter, "The modules that an adapter trains.")
     remedy: Literal["none", "logit_adjust", "tau_norm", "ncm", "crt", "lws", "best", "logit_adjust_fixed"] = (
-        setting("none", "A repair for the tail, applied after training.")
+        setting("none", "An adjustment in favour of rare classes, which is made after training.")
     )
 
     @property

@@ -16,21 +16,23 @@ SelectionMetric = Literal["accuracy", "class_accuracy"]
 class Columns(Section):
     """A manifest's headers, where the usual names do not settle them."""
 
-    image: str | None = setting(None, "Header of the image paths.")
-    label: str | None = setting(None, "Header of the labels.")
-    group: str | None = setting(None, "Header of the groups, or `none` to use no groups.")
-    split: str | None = setting(None, "Header of a given split, or `none`.")
-    burst: str | None = setting(None, "Header of the bursts' ids, or `none`.")
+    image: str | None = setting(None, "The header of the images' paths.")
+    label: str | None = setting(None, "The header of the labels.")
+    group: str | None = setting(None, "The header of the groups, or `none` to use no groups.")
+    split: str | None = setting(None, "The header of the collection's own split, or `none`.")
+    burst: str | None = setting(None, "The header of the bursts' ids, or `none`.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source(Section):
     """Where a collection is, and how to read it."""
 
-    path: str | None = setting(None, "Folder, annotation file or fsspec URL, relative to the study file.")
+    path: str | None = setting(
+        None, "A folder, an annotation file or a bucket's URL. A path starts from the study file."
+    )
     train: str | None = setting(None, "In place of `path`: the training part of a published split.")
-    val: str | None = setting(None, "Its validation part.")
-    test: str | None = setting(None, "Its test part.")
+    val: str | None = setting(None, "The validation part of a published split.")
+    test: str | None = setting(None, "The test part of a published split.")
     images_root: str | None = setting(
         None, "What image paths start from; by default the annotations' folder."
     )
@@ -39,7 +41,7 @@ class Source(Section):
     level: int | None = setting(None, "Which folder level holds the classes, counted from 1.", ge=1)
     missing: tuple[str, ...] = setting((), "Labels and groups to take as empty, such as `[NA]`.")
     taxonomy: str | None = setting(None, "A table of `label` and its higher ranks.")
-    detections: str | None = setting(None, "MegaDetector's JSON. Each animal's box is then a sample.")
+    detections: str | None = setting(None, "MegaDetector's JSON. Each animal's box then counts as an image.")
     corrections: str | tuple[str, ...] = setting(
         (), "One or more `corrections.csv`, applied in order. The originals are never changed."
     )
@@ -48,7 +50,7 @@ class Source(Section):
     )
     min_confidence: float = setting(0.2, "The least confidence of a detection that is used.", ge=0, le=1)
     boxes: bool = setting(True, "Use the boxes that the annotations have. `false` takes whole frames.")
-    max_excluded: float = setting(0.05, "Largest share of images that may be unusable.", ge=0, le=1)
+    max_excluded: float = setting(0.05, "The largest share of the images that may be unusable.", ge=0, le=1)
 
     @property
     def location(self) -> str:
@@ -75,23 +77,25 @@ SOURCE_PATH_KEYS = ("path", "train", "val", "test", "images_root", "taxonomy", "
 class Split(Section):
     """How images are held out."""
 
-    test: int = setting(30, "Test images per class.", ge=1)
-    val: int = setting(10, "Validation images per class. With 0, nothing can be chosen on them.", ge=0)
+    test: int = setting(30, "The test images in each class.", ge=1)
+    val: int = setting(
+        10, "The validation images in each class. With 0, nothing can be chosen on them.", ge=0
+    )
     folds: int | None = setting(
         None,
         "In place of `test`: this many folds by group, so that every image is tested once.",
         ge=2,
         le=100,
     )
-    max_share: float = setting(0.5, "Largest share of the groups that may be held out.", gt=0, le=1)
-    seed: int = setting(0, "Breaks ties between groups and between images.", ge=0, lt=2**32)
+    max_share: float = setting(0.5, "The largest share of the groups that may be held out.", gt=0, le=1)
+    seed: int = setting(0, "The seed that breaks ties between groups and between images.", ge=0, lt=2**32)
     holdout: Literal["smallest", "random"] = setting("smallest", "Which of a class's groups are held out.")
     scope: Literal["class", "collection"] = setting(
         "class", "Keep a group on one side within each class, or for all classes, as camera sites need."
     )
     keep_unused: bool = setting(False, "Add a held-out group's remaining images to its part.")
     source: Literal["drawn", "given"] | None = setting(
-        None, "`given` uses the collection's own split. By default only `collection.train` does that."
+        None, "`given` uses the collection's own split. It is the default only if you set `collection.train`."
     )
     extend: str | None = setting(None, "An earlier split file, whose held-out images stay held out.")
 
@@ -100,18 +104,22 @@ class Split(Section):
 class Range(Section):
     """The values that a search may give one setting."""
 
-    low: float | None = setting(None, "Smallest value.")
-    high: float | None = setting(None, "Largest value.")
+    low: float | None = setting(None, "The smallest value to try.")
+    high: float | None = setting(None, "The largest value to try.")
     log: bool = setting(False, "Search on a log scale.")
-    choices: tuple[Any, ...] | None = setting(None, "In place of `low` and `high`: a list.", min_length=1)
+    choices: tuple[Any, ...] | None = setting(
+        None, "In place of `low` and `high`: a list of the values to choose among.", min_length=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Search(Section):
     """A search that each grid point runs for itself."""
 
-    trials: int = setting(12, "Candidates per grid point.", ge=1, le=10_000)
-    space: dict[str, Range] = setting(dict, "Dotted key to `{low, high, log}` or to `{choices}`.")
+    trials: int = setting(12, "The number of candidates to try at each point of the grid.", ge=1, le=10_000)
+    space: dict[str, Range] = setting(
+        dict, "The settings to search, each by its dotted key, with `{low, high, log}` or `{choices}`."
+    )
     prune: bool = setting(True, "End a candidate that falls below the median of the finished ones.")
 
 
@@ -119,10 +127,20 @@ class Search(Section):
 class Trust(Section):
     """What a class must reach to be called reliable, and a prediction to be accepted."""
 
-    recall: float = setting(80.0, "Least recall, in percent. A value up to 1 is a share.", gt=0, le=100)
-    precision: float = setting(80.0, "Least precision, likewise.", gt=0, le=100)
+    recall: float = setting(
+        80.0,
+        "The recall from which a class is reliable, in percent. A value up to 1 is a share.",
+        gt=0,
+        le=100,
+    )
+    precision: float = setting(
+        80.0, "The precision from which a class is reliable, in percent or as a share.", gt=0, le=100
+    )
     accept: float = setting(
-        95.0, "The precision that accepted predictions must reach, likewise.", gt=0, le=100
+        95.0,
+        "The precision that triage's accepted predictions must reach, in percent or as a share.",
+        gt=0,
+        le=100,
     )
 
 
@@ -131,24 +149,34 @@ class Collect(Section):
     """The questions that the forecast answers."""
 
     budget: int | None = setting(
-        None, "Images to collect; by default a quarter of the training images.", ge=1
+        None, "How many new images the report plans for; by default a quarter of the training images.", ge=1
     )
-    target: float = setting(90.0, "Accuracy to reach, in percent. A value up to 1 is a share.", gt=0, lt=100)
+    target: float = setting(
+        90.0, "The accuracy that the forecast aims at, in percent or as a share.", gt=0, lt=100
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class StudySettings(Section):
     """The keys that hold for a whole study."""
 
-    name: str = setting("", "Names the MLflow experiment; by default the file's stem.", max_length=200)
-    collection: Source = setting(Source, "The labelled images. A plain value is its `path`. Required.")
-    workspace: str = setting("", "Folder or fsspec URL for all that is produced; by default `runs/<name>`.")
+    name: str = setting(
+        "", "The name of the study and of its MLflow experiment; by default the file's name.", max_length=200
+    )
+    collection: Source = setting(
+        Source, "The labelled images, which every study needs. A plain value stands for `collection.path`."
+    )
+    workspace: str = setting(
+        "", "The folder or bucket for all that the study produces; by default `runs/<name>`."
+    )
     tracking_uri: str | None = setting(
-        None, "MLflow server; by default `MLFLOW_TRACKING_URI`, else SQLite in a local workspace."
+        None, "The MLflow server; by default `MLFLOW_TRACKING_URI`, or else SQLite in a local workspace."
     )
     split: Split = setting(Split, "How images are held out.")
     seeds: tuple[int, ...] = setting(
-        (0,), "Each grid point runs once per seed. An experiment may have its own.", min_length=1
+        (0,),
+        "Each point of a grid runs once at each of these seeds. An experiment may have its own.",
+        min_length=1,
     )
     select_by: SelectionMetric | None = setting(
         None,
