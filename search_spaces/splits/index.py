@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from search_spaces.config.study import Split
 from search_spaces.hashing import reseed
@@ -32,6 +34,13 @@ class Selection(NamedTuple):
     seed: int = 0
 
 
+def _as_fixed_width(digests: pd.Series) -> np.ndarray:
+    """Do as `np.array(digests, "S32")`, without making millions of Python strings on the way."""
+    texts = pa.chunked_array(pa.array(digests, pa.large_string()))
+    padded = pc.ascii_rpad(texts, 32, "\0").cast(pa.binary(32)).combine_chunks()
+    return np.frombuffer(padded.buffers()[1], "S32", count=len(digests))
+
+
 class SplitIndex:
     """Indexes a table that has the columns `image`, `label`, `group`, `split` and `digest`, and perhaps `fold`."""
 
@@ -44,7 +53,7 @@ class SplitIndex:
             for label, rows in rows_by_class(table)
         }
         self._image_hashes = image_hashes(table)
-        self._digests = np.array(table["digest"].tolist(), dtype="S32")
+        self._digests = _as_fixed_width(table["digest"])
         self._shuffled_training_rows: dict[tuple[str, int], np.ndarray] = {}
         self._selection_hashes: dict[Selection, bytes] = {}
         self.is_tested = table["fold"].to_numpy() != NO_FOLD if split.folds else parts == TEST

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from search_spaces.splits.parts import image_hashes
+from search_spaces.hashing import hash_texts
 from storage.collection.annotations import groups_are_sites, read_annotations
 from storage.collection.duplicates import join_copies
 from storage.collection.inspection import inspect_images
@@ -61,8 +62,7 @@ def load_collection(
     """Read and check a collection. Of identical images, one in `preferred_copies` is the one that stays."""
     annotations = read_annotations(source)
     # A row is usable for as long as its `reason` is empty.
-    table = _sorted(annotations.table.filter(COLUMNS))
-    table["image_hash"] = image_hashes(table)
+    table = _sort_and_hash(annotations.table.filter(COLUMNS))
     table.loc[(table["label"] == "") & (table["reason"] == ""), "reason"] = "no label"
     has_no_image = table["image"] == ""
     table.loc[has_no_image, "reason"] = "a row labelled " + table["label"][has_no_image] + " names no image"
@@ -106,11 +106,14 @@ def load_collection(
     )
 
 
-def _sorted(table: pd.DataFrame) -> pd.DataFrame:
-    """Sort through Arrow, which takes half of pandas' time."""
+def _sort_and_hash(table: pd.DataFrame) -> pd.DataFrame:
+    """Sort the rows and add `image_hash`. Arrow sorts outside Python, so the two can go on at once."""
     keys = pa.Table.from_pandas(table[["image", "label", "group"]], preserve_index=False)
-    order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])
-    return table.iloc[order.to_numpy()].reset_index(drop=True)
+    with ThreadPoolExecutor(1) as pool:
+        hashes = pool.submit(hash_texts, table["image"].tolist())
+        order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy()
+        sorted_table = table.iloc[order].reset_index(drop=True)
+    return sorted_table.assign(image_hash=hashes.result()[order])
 
 
 def _as_hex(hashes: np.ndarray) -> pd.Series:
