@@ -14,6 +14,11 @@ def _with_code(text: str) -> Markup:
     return Markup(re.sub(r"`(longtail [^`]*)`", r"<code>\1</code>", str(escape(text))))
 
 
+def _as_markdown(text: str) -> str:
+    """Escape a sentence for Markdown, and leave the commands in it as code."""
+    return re.sub(r"(`longtail [a-z]+`)|[\\`*_\[\]<>|#&$~]", lambda found: found[1] or f"\\{found[0]}", text)
+
+
 def render(template: str, **values: Any) -> str:
     """Fill in a template. In HTML, every value is escaped."""
     environment = Environment(
@@ -28,6 +33,6 @@ def render(template: str, **values: Any) -> str:
     )
     environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
     environment.filters["thousands"] = "{:,}".format
-    environment.filters["markdown"] = partial(re.sub, r"([\\`*_\[\]<>|#&$~])", r"\\\1")
+    environment.filters["markdown"] = _as_markdown
     environment.filters["with_code"] = _with_code
     return environment.get_template(template).render(**values)

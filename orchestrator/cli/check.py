@@ -88,6 +88,8 @@ def _show_reading(collection: Collection, annotations_only: bool) -> None:
         )
     else:
         show("Without groups, a split cannot keep one photographer or site to one side.")
+        if collection.columns:
+            show("If a column says who or what made each image, add --set collection.columns.group=NAME.")
 
 
 def _some_rows(table: pd.DataFrame) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from search_spaces.config.study import SOURCE_PATH_KEYS
 from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput
 from search_spaces.splits.split import split_manifest
+from search_spaces.wording import counted
 from storage.collection.readers.folders import is_image_name
 from storage.fs.outputs import OutputFile
 from storage.fs.paths import DamagedFile, StoragePath, resolve_path
@@ -57,9 +58,8 @@ def write_split(
     parts = ", ".join(f"{count:,} {part}" for part, count in counts.items())
     if settings.split.folds:
         tested = int(collection.index.is_tested.sum())
-        parts = (
-            f"{len(collection.index.folds)} folds, which test {tested:,} of {len(collection.table):,} images"
-        )
+        folds = counted(len(collection.index.folds), "fold")
+        parts = f"{folds}, which test {tested:,} of {len(collection.table):,} images"
     show(f"Wrote {output}: {parts}.")
     if file.parent != collection.root:
         show(f"To use it as a collection, set collection.images_root to {collection.root}")

@@ -39,7 +39,7 @@ def serve_ui(study: Study, port: int) -> None:
         if unrecorded:
             raise BadInput(unrecorded)
     _, experiment_id = store.connect(study.name)
-    show(f"MLflow for {study.name}, until Ctrl-C:")
+    show(f"MLflow for {study.name}, until Ctrl-C. It takes a few seconds to start:")
     show(cells_link(f"http://127.0.0.1:{port}", experiment_id))
     _become_mlflow_server(store, port)
 

@@ -19,7 +19,8 @@ CROP_SHARES = np.geomspace(1, 0.45, 15)
 WORTH_A_CLOSER_LOOK = 0.8
 # Of a box's left, top, right and bottom: two shifts, a change of scale, and each edge alone.
 BOX_MOVES = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-1, -1, 1, 1], *np.eye(4)])
-LEAST_SIMILARITY = 0.8
+# Most copies pass 0.97. Two products of one shape on a plain background often pass 0.85, by their outlines alone.
+LEAST_SIMILARITY = 0.93
 # Two frames of a fixed camera agree everywhere but at the animal. So no patch may differ by more than this, as a
 # mean square in units of the detail's variance.
 PATCH_SIDE = 6

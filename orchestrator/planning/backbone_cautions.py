@@ -14,8 +14,9 @@ def backbone_warnings(trials: Sequence[Trial]) -> Iterator[str]:
     labels = sorted({label for trial in pretrained for label in trial.subset.labels})
     if seen := seen_in_imagenet(labels):
         yield (
-            f"ImageNet weights have already seen {len(seen):,} of these classes ({name_some(seen, 3)}), "
-            "and perhaps some of the test images. Their accuracy will be flattered."
+            f"Most pretrained networks have learnt from ImageNet, and so have already seen {len(seen):,} of these "
+            f"classes ({name_some(seen, 3)}). Those may do better than their number of images suggests, above all "
+            "if your photographs come from the web."
         )
     trained = [open_backbone(trial.spec.model) for trial in trials if trial.method.trains_on_images]
     yield from dict.fromkeys(warning for backbone in trained for warning in backbone.training_warnings())

@@ -8,6 +8,8 @@ from orchestrator.planning.collection import SplitCollection
 from search_spaces.splits.parts import FEWEST_TEST_GROUPS, group_keys, leaked_test_images
 from search_spaces.wording import counted, name_some
 
+WHO_TAKES_THEM = "`longtail fit` trains on them, and a study does so only where dataset.shape is all."
+
 
 def collection_warnings(collection: SplitCollection) -> Iterator[str]:
     """Say what was left out of a collection, and where its split does not protect."""
@@ -16,9 +18,13 @@ def collection_warnings(collection: SplitCollection) -> Iterator[str]:
     if len(collection.excluded):
         yield f"Excluded: {counted(len(collection.excluded), 'image')}. `longtail check` gives the reasons."
     ungrouped = int((table["group"] == "").sum())
-    if ungrouped:
-        which = "The images have" if ungrouped == len(table) else f"{ungrouped:,} images have"
-        yield f"{which} no group, so the split is unprotected: one photographer or site can be on both sides."
+    if ungrouped == len(table):
+        yield "The images have no group, so the split is unprotected: one photographer or site can be on both sides."
+    elif ungrouped:
+        yield (
+            f"Without a group: {counted(ungrouped, 'image')}. Each can be on the other side of the split from "
+            "its photographer's or its site's other images."
+        )
     if collection.split.source == "given":
         if collection.has_groups:
             yield describe_leak(table)
@@ -47,15 +53,18 @@ def _describe_untested_classes(classes: pd.DataFrame) -> str:
     untested = classes.index[classes["thin"]]
     return (
         f"{len(untested):,} of {len(classes):,} classes cannot be measured, since all the images of each lie in one "
-        f"fold, as one image or one group must: {name_some(untested)}. Only shape: all trains on them."
+        f"fold, as one image or one group must: {name_some(untested)}. {WHO_TAKES_THEM}"
     )
 
 
 def _describe_thin_classes(classes: pd.DataFrame) -> str:
-    thin = int(classes["thin"].sum())
+    thin = classes.index[classes["thin"]]
     untested = int((classes["test"] == 0).sum())
     untrained = int((classes["train"] == 0).sum())
-    text = f"{thin:,} of {len(classes):,} classes are thin: they cannot fill the split, so only shape: all takes them. "
+    text = (
+        f"{len(thin):,} of {len(classes):,} classes are thin, with too few images or groups to fill the split: "
+        f"{name_some(thin)}. {WHO_TAKES_THEM} "
+    )
     text += f"{untested:,} have no test image and cannot be measured" if untested else "Each has test images"
     if untrained:
         text += f", and {untrained:,} have no training image and are left out everywhere"

@@ -45,6 +45,8 @@ def format_interval(estimate: Estimate, spec: str = ".1f") -> str:
     low, high = estimate.interval
     if math.isnan(low):
         return "too few test groups for an interval"
+    if math.isclose(low, high, abs_tol=1e-9):  # as when two models make the very same mistakes
+        return "no spread to give an interval"
     return f"{format_number(low, spec)} to {format_number(high, spec)}"
 
 

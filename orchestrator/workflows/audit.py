@@ -101,6 +101,7 @@ def _review(collection: Collection, audit: Audit) -> Review:
     label_of = dict(zip(collection.identical["image"], collection.identical["label"], strict=True))
     label_of |= dict(zip(labels["image"], labels["label"], strict=True))
     conflicts = audit.duplicates[~audit.duplicates["same_label"]]
+    flagged_images = set(labels["image"][labels["flagged"]])
     copies = [
         ReviewItem(
             image=image,
@@ -112,6 +113,7 @@ def _review(collection: Collection, audit: Audit) -> Review:
         )
         for pair in zip(conflicts["image"], conflicts["other"], strict=True)
         for image, other in (pair, pair[::-1])
+        if other not in flagged_images  # a label that looks wrong is no suggestion
     ]
     unflagged = labels[~labels["flagged"]]
     if "correction" in collection.table:

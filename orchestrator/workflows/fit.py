@@ -23,7 +23,7 @@ from orchestrator.report.model_summary import describe_model
 from orchestrator.report.triage_summary import describe_acceptance
 from orchestrator.workflows.audit import audit_study
 from orchestrator.workflows.export import Export, check_export_folder, choose_cell, write_export
-from orchestrator.workflows.fit_study import FitStudy, design_fit
+from orchestrator.workflows.fit_study import COPIES_FILE, FitStudy, design_fit
 from orchestrator.workflows.report import conclude, open_recorder
 from orchestrator.workflows.review_folder import with_lower_case_booleans
 from orchestrator.workflows.run import check_some_cell_can_run, compute_missing, holding_workspace
@@ -34,8 +34,6 @@ from storage.tracking.store import Tracking
 from storage.workspace.layout import Workspace
 
 log = logging.getLogger("longtail.fit")
-
-COPIES_FILE = "copies-found-by-fit.csv"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +80,8 @@ def fit_model(
     folder = check_export_folder(output, Workspace.open(design.workspace), force)
     if not force:
         design.check_not_edited()
+        if forgotten := design.forgotten_options():
+            log.warning("Note: The last fit here had options that this one lacks: %s", " ".join(forgotten))
 
     with holding_workspace(design.workspace) as (opened, lock_lost):
         # The store in the workspace takes seconds to start, and `longtail ui` fills it in when it is wanted.
@@ -240,5 +240,5 @@ def _advise(summary: ModelSummary) -> str:
         run.classes[index] for index in np.argsort(accuracies, kind="stable")[:3] if accuracies[index] < 100
     ]
     wanted = weakest or summary.unmeasured[:3]
-    which = f" of {name_some(wanted)}" if wanted else ""
-    return f"add images{which}, and fit again. Only new images go through the network."
+    which = f", above all of {name_some(wanted)}," if wanted else ""
+    return f"add images{which} and fit again with the same options. Only new images go through the network."

@@ -19,15 +19,17 @@ from orchestrator.planning.loading import (
 from orchestrator.rendering import render
 from orchestrator.workflows.study_text import collection_keys
 from search_spaces.config.experiments import nest_dotted_keys
-from search_spaces.config.keys import flatten, merge, within, without_sections
+from search_spaces.config.keys import as_text, flatten, merge, within, without_sections
 from search_spaces.config.study import Study
 from search_spaces.config.study_file import parse_study
+from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from storage.fs.paths import StoragePath, decode_text, resolve_path
 from trainables.backbones.sources import ModelFolder, find_source
 
+COPIES_FILE = "copies-found-by-fit.csv"
 FOLDS = 5
 BATCH_SIZES = (16, 32, 64, 128)
 UPDATES_PER_EPOCH = 20
@@ -69,6 +71,24 @@ class FitStudy:
         """Say whether an earlier `fit` wrote this method's experiment."""
         return self.file.exists() and f"\n  {method}:\n".encode() in self.file.read()
 
+    def forgotten_options(self) -> list[str]:
+        """List the options that the last `fit` in this workspace had, and that this one has not been given."""
+        if not self.file.exists():
+            return []
+        earlier = _settings_in(decode_text(self.file.read(), self.file))
+        now = _settings_in(self.text(["probe"]))
+        files = earlier.pop("collection.corrections", [])
+        options = [
+            f"--corrections {resolve_path(file, self.workspace)}"
+            for file in files
+            if file not in now.get("collection.corrections", [])
+        ]
+        for key, value in earlier.items():
+            is_back_at_default = key in ("model.name", "split.folds") and now[key] != value
+            if key not in self.overrides and (key not in now or is_back_at_default):
+                options.append(f"--set {key}={as_text(value)}")
+        return options
+
     def check_not_edited(self) -> None:
         """Refuse to replace a study that the user has written, or has grown out of ours."""
         if not self.file.exists():
@@ -79,6 +99,13 @@ class FitStudy:
                 f"{self.file} is not as `fit` wrote it, and is left as it is. Run it with `longtail run`, give "
                 "another --workspace, or replace it with --force."
             )
+
+
+def _settings_in(text: str) -> dict[str, Any]:
+    """Read a study that `fit` wrote, without the collection's path and what `fit` adds as it goes."""
+    document, _ = parse_yaml(text, "fit")
+    settings = without_sections(flatten(document), ["experiments", "collection.path"])
+    return {key: value for key, value in settings.items() if key != "collection" and value != COPIES_FILE}
 
 
 def design_fit(

@@ -109,6 +109,12 @@ class TriageOptions:
         if not (self.wanted or self.files):
             return None
         thresholds = read_thresholds(model_name, len(model.classes))
+        if all(threshold is None for threshold in thresholds.accept_from):
+            log.warning(
+                "Note: This model accepts nothing, since its held-out images did not show a precision of %g%%. "
+                "More of them, or a lower trust.accept, may change that.",
+                thresholds.precision,
+            )
         allowed = frequencies = None
         if self.classes:
             allowed = read_class_list(StoragePath(resolve_path(self.classes)), model.classes).tolist()

@@ -43,4 +43,19 @@ def join_copies(
     groups = table["group"].mask(is_copy & (table["group"] == ""), set_names)
     first_groups = groups[is_copy].groupby(set_names).transform("min")
     joined = connected_sets(list(zip(groups[is_copy], first_groups, strict=True)))
-    return table.assign(copies=copies.where(is_copy, ""), group=groups.map(joined).fillna(groups)), notes
+    joined_groups = groups.map(joined).fillna(groups)
+    notes += _note_joined_groups(table["group"], joined_groups, file)
+    return table.assign(copies=copies.where(is_copy, ""), group=joined_groups), notes
+
+
+def _note_joined_groups(before: pd.Series, after: pd.Series, file: StoragePath) -> tuple[str, ...]:
+    """A few pairs can chain many photographers together, and leave too few groups to split."""
+    has_group = before != ""
+    groups_before = before[has_group].nunique()
+    groups_after = after[has_group].nunique()
+    if groups_after == groups_before:
+        return ()
+    return (
+        f"Copies link some groups, so {groups_before:,} groups count as {groups_after:,}. The largest has "
+        f"{after[has_group].value_counts().max():,} of the {len(after):,} images. The pairs are in {file}.",
+    )

@@ -326,4 +326,6 @@ def decode_text(data: bytes, path: StoragePath) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+        raise BadInput(
+            f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8, which Excel calls CSV UTF-8."
+        ) from None

@@ -49,6 +49,12 @@ def test_audit_lists_wrong_labels_and_copies_and_fit_finds_the_same(photos, comm
     assert pd.read_csv(split, index_col="image")["fold"][["c2/again.jpg", "c2/c2-0.jpg"]].nunique() == 1
 
 
+def test_the_page_does_not_suggest_the_flagged_label_of_a_copy(photos):
+    scene(0, 0).save(photos / "c1/misfiled.jpg", quality=85)
+    assert orchestrator.audit(photos, "audit", **TINY_FIT).duplicates_with_two_labels == 1
+    assert "It is a copy of c1/misfiled.jpg" not in (photos.parent / "audit/index.html").read_text()
+
+
 def test_audit_says_which_copies_cross_a_given_split(photos):
     write_scenes(photos.parent / "parts/train", [6, 6])
     write_scenes(photos.parent / "parts/test", [2, 2], first=10)

@@ -91,6 +91,21 @@ def test_pixels_tell_a_copy_from_another_image_of_its_class(change):
     assert not is_copy(original, change(photo(0, 1, (320, 240))))
 
 
+def shirt(width, stripe):
+    """Draw a product on a white background."""
+    picture = Image.new("L", (128, 128), 255)
+    draw = ImageDraw.Draw(picture)
+    draw.rectangle((64 - width, 14, 64 + width, 116), fill=60)
+    draw.rectangle((10, 14, 118, 46), fill=60)
+    draw.rectangle((44, stripe, 84, stripe + 6), fill=130)
+    return picture
+
+
+def test_products_with_one_outline_are_no_copies():
+    assert not is_copy(shirt(30, stripe=55), shirt(32, stripe=90))
+    assert is_copy(shirt(30, stripe=55), saved_again(shirt(30, stripe=55), 40))
+
+
 def test_frames_of_a_fixed_camera_are_no_copies():
     frames = [photo(0, 0, (320, 240)) for _ in range(2)]
     for frame, left in zip(frames, (40, 220), strict=True):

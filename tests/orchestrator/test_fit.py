@@ -58,6 +58,16 @@ def test_a_second_fit_reads_only_the_new_images_and_their_likeliest_copies(image
     assert len(images_read) <= 1 + NEIGHBOURS
 
 
+@pytest.mark.usefixtures("without_page")
+def test_a_later_fit_names_the_options_that_it_lacks(command, images, tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / f"{name}.csv").write_text("image,label\nc0/000.png,c0\n")
+    arguments = ["fit", images, "-o", "model", "--corrections", "second.csv", "--set", "split.folds=2"]
+    command(*arguments, "--corrections", "first.csv", "--set", "trust.accept=90")
+    assert f"lacks: --corrections {tmp_path}/first.csv --set trust.accept=90\n" in command(*arguments)[2]
+    assert "lacks" not in command(*arguments)[2]
+
+
 def test_fit_inside_the_collection_does_not_take_its_own_figures_for_a_class(images, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(images, tmp_path / "photos"))
     for _ in range(2):

@@ -110,7 +110,7 @@ def test_every_figure_and_table_is_drawn_whatever_the_names_and_text_stays_text(
     assert "With 20 training images in each of 10 classes" in best
     assert low < 10**0.5 < high
     assert "no verdict from one seed" in classes
-    assert "changes by +0.0 points (+0.0 to +0.0): no verdict from one seed" in head
+    assert "changes by +0.0 points (no spread to give an interval): no verdict from one seed" in head
 
 
 def test_with_two_seeds_the_answers_have_verdicts(listed):

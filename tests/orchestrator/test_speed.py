@@ -64,6 +64,13 @@ def test_the_pace_leaves_out_a_trials_start_and_the_epochs_before_a_resume():
     assert [pace.seconds_per_epoch(epochs, now) for epochs, now in sightings] == [None, None, None, 5, 5]
 
 
+def test_the_pace_forgets_a_pause():
+    pace = EpochPace()
+    pace.seconds_per_epoch(1, now=5)
+    after_an_hours_pause = [pace.seconds_per_epoch(epochs, now=3600 + 5 * epochs) for epochs in range(2, 20)]
+    assert after_an_hours_pause[-1] == 5
+
+
 def test_plan_times_each_method_before_anything_has_run(study, command, backbones):
     grid = {"method": ["finetune", "adapter", "svm", "probe"]}
     file = study({"a": {"grid": grid}}, model={"name": str(backbones / "dinov2")})

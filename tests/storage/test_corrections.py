@@ -125,7 +125,7 @@ def test_copies_stay_on_one_side_and_so_do_groups(tmp_path_factory, pairs, split
     sides = split_collection(joined, Split(**vars(split) | {"scope": scope}))[
         "fold" if split.folds else "split"
     ]
-    assert not notes
+    assert all(note.startswith("Copies link some groups") for note in notes)
     for pair in pairs:
         assert len(set(sides[list(pair)]) - {"unused"}) <= 1
     for _, own in sides.groupby([table["label"], table["group"].replace("", None)]):
@@ -144,3 +144,12 @@ def test_a_training_copy_of_a_given_test_image_is_unused(photos):
         "test",
     ]
     assert "'lost.png'" in collection.notes[0]
+
+
+def test_a_note_says_when_copies_chain_groups_together(tmp_path):
+    table = pd.DataFrame({"image": list("123456"), "group": list("abbcde")})
+    (tmp_path / "pairs.csv").write_text("image,other\n1,2\n3,4\n")
+    folder = StoragePath(str(tmp_path))
+    joined, (note,) = join_copies(table, pd.Series([], dtype=str), folder, folder / "pairs.csv")
+    assert list(joined["group"]) == list("aaaade")
+    assert "5 groups count as 3. The largest has 4 of the 6 images" in note

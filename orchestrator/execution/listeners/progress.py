@@ -37,6 +37,7 @@ PIPED_SECONDS = 30.0
 PIPED_LOOK_SECONDS = 3.0  # more often than it prints, to time the epochs
 MOST_TRIALS_SHOWN = 12
 BAR_WIDTH = 24
+RECENT_SIGHTINGS = 10  # the pace goes by these, so that a pause or a busy spell is soon forgotten
 
 
 class EpochPace:
@@ -50,8 +51,7 @@ class EpochPace:
             self._sightings.setdefault(epochs, now)
         if len(self._sightings) < 2:
             return None
-        first = min(self._sightings)
-        last = max(self._sightings)
+        first, *_, last = sorted(self._sightings)[-RECENT_SIGHTINGS:]
         return (self._sightings[last] - self._sightings[first]) / (last - first)
 
 

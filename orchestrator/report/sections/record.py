@@ -42,9 +42,10 @@ def split_summary(results: StudyResults) -> Iterator[Block]:
     for part, images in _parts_or_folds(collection).items():
         groups = group_keys(images[images["group"] != ""]).nunique()
         rows.append((part, len(images), images["label"].nunique(), groups))
-    options = [
-        f"{key} {as_text(value)}" for key, value in asdict(collection.split).items() if value is not None
-    ]
+    settings = asdict(collection.split)
+    if collection.split.folds:
+        del settings["test"]  # the folds take its place
+    options = [f"{key} {as_text(value)}" for key, value in settings.items() if value is not None]
     caption = (
         f"Collection {collection.id}, read as {collection.read_as}; {len(collection.excluded):,} "
         f"images excluded. Split: {', '.join(options)}."
