@@ -32,9 +32,9 @@ def join_copies(
     known = {*table["image"].tolist(), *excluded.tolist()}
     listed = read_columns(file, ["image", "other"]).map(ImageFinder(known, root).name_of)
     unknown = sorted(set(listed.to_numpy().ravel().tolist()) - known)
-    notes = (
-        (f"{file} names images that the collection does not have: {name_some(unknown)}.",) if unknown else ()
-    )
+    notes: tuple[str, ...] = ()
+    if unknown:
+        notes += (f"{file} names images that the collection does not have: {name_some(unknown)}.",)
     copies = table["image"].map(connected_sets(listed.to_numpy().tolist())).fillna("").astype(str)
     is_copy = (copies != "") & copies.duplicated(keep=False)
     if not is_copy.any():

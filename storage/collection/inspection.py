@@ -65,7 +65,7 @@ def _inspect(file: StoragePath, stamp: str, earlier: Inspection | None) -> Inspe
     try:
         data = read_image_file(file)
     except FileNotFoundError:
-        return Inspection(file.url, stamp, digest="", problem="missing")
+        return Inspection(file.url, stamp, digest="", problem=_describe_missing(file))
     except StorageError as error:
         unreadable = Inspection(
             file.url, stamp="", digest="", problem=f"cannot be read: {error.__cause__ or error}"
@@ -77,6 +77,14 @@ def _inspect(file: StoragePath, stamp: str, earlier: Inspection | None) -> Inspe
             return earlier or unreadable
         raise  # a bucket's bad moment must not become an exclusion, which would change the split
     return Inspection(file.url, stamp, digest(data), _decoding_problem(data))
+
+
+def _describe_missing(file: StoragePath) -> str:
+    """Cameras write `.JPG`, and a table that was made on Windows or a Mac can say `.jpg` unnoticed."""
+    stem, ending = posixpath.splitext(file.url)
+    if file.local and os.path.isfile(stem + ending.swapcase()):
+        return f"missing, but there is one that ends in {ending.swapcase()}"
+    return "missing"
 
 
 def _decoding_problem(data: bytes) -> str:

@@ -49,6 +49,15 @@ def test_each_awkward_file_is_read_or_listed(tmp_path):
     assert "not UTF-8" in reasons["c0/caf\ufffd.png"]
 
 
+def test_an_ending_in_the_other_case_is_named(tmp_path):
+    write_images(tmp_path, [2, 2])
+    (tmp_path / "c0/000.png").rename(tmp_path / "c0/000.PNG")
+    (tmp_path / "m.csv").write_text("image,label\nc0/000.png,a\nc0/001.png,a\nc1/000.png,b\n")
+    assert list(load(tmp_path / "m.csv").excluded["reason"]) == [
+        "missing, but there is one that ends in .PNG"
+    ]
+
+
 def test_a_folder_that_cannot_be_listed_is_named(tmp_path, monkeypatch):
     write_images(tmp_path, [2, 2, 2])
     listdir = os.listdir
