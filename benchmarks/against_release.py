@@ -13,20 +13,16 @@ from benchmarks.photos import write_ebird_manifest
 RELEASE = "0bb08a0"
 
 
-def _now_and_then(scratch: Path, *arguments: object, rounds: int = 1) -> tuple[Finished, Finished]:
-    """Run a command in both versions by turns, and return the fastest run of each."""
+def _now_and_then(scratch: Path, *arguments: object) -> tuple[Finished, Finished]:
     released = scratch / "release"
     if not released.exists():
         archive = subprocess.run(["git", "archive", RELEASE], check=True, capture_output=True).stdout
         released.mkdir()
         subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
-        run_module("compileall", "-q", released, scratch=scratch)
-    now, then = [], []
-    for _ in range(rounds):
-        with chdir(released):  # `python -m` looks in the current folder first
-            then.append(run_module("orchestrator", *arguments, scratch=scratch))
-        now.append(run_module("orchestrator", *arguments, scratch=scratch))
-    return min(now, key=lambda run: run.seconds), min(then, key=lambda run: run.seconds)
+    with chdir(released):  # `python -m` looks in the current folder first
+        run_module("compileall", "-q", ".", scratch=scratch)
+        then = run_module("orchestrator", *arguments, scratch=scratch)
+    return run_module("orchestrator", *arguments, scratch=scratch), then
 
 
 def planning(scratch: Path, collection: Path | None) -> None:
@@ -36,7 +32,7 @@ def planning(scratch: Path, collection: Path | None) -> None:
     study.unlink(missing_ok=True)
     run_module("orchestrator", "init", manifest, "--template", "tails", "-o", study, scratch=scratch)
     write_ebird_manifest(manifest)
-    now, then = _now_and_then(scratch, "plan", study, "--annotations-only", "--json", rounds=3)
+    now, then = _now_and_then(scratch, "plan", study, "--annotations-only", "--json")
     details = f"{now.seconds:.0f} s in {now.memory / 2**30:.1f} GiB, against {then.seconds:.0f} s"
     report("Planning 4.1 million rows, times faster than release 0.1", then.seconds / now.seconds, 3, details)
 
