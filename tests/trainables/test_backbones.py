@@ -15,10 +15,11 @@ from timm.data import ImageNetInfo
 from search_spaces.config.settings import Model
 from search_spaces.errors import BadInput
 from storage.fs.paths import StoragePath
-from tests.backbones import COMMIT, SIZE, TIMM_VIT, own_features, put_in_hub_cache
+from tests.backbones import COMMIT, SIZE, TIMM_VIT, VIT, own_features, put_in_hub_cache, save_transformers
 from trainables.backbones.classifier import features_of
 from trainables.backbones.imagenet import imagenet_lemmas, imagenet_synsets
 from trainables.backbones.libraries import describe_backbone, open_backbone
+from trainables.backbones.transformers_encoder import load_encoder
 
 KINDS = ["dinov2", "vit", "clip", "resnet", "timm_vit", "open_clip"]
 
@@ -151,3 +152,43 @@ def test_a_timm_encoder_gives_what_enters_the_classifier(cache):
     pixels = torch.randn(2, 3, SIZE, SIZE)
     network = backbone.build(classes=2, seed=0, cache=cache).eval()
     assert torch.equal(backbone.starting_encoder(cache)(pixels), features_of(network, pixels))
+
+
+def features_of_saved(model, folder, cache, pixels):
+    save_transformers(folder, model)
+    backbone = opened(folder)
+    backbone.outline()
+    encoder = backbone.starting_encoder(cache)
+    backbone.save_encoder(encoder, StoragePath(str(folder / "exported")))
+    torch.testing.assert_close(load_encoder(str(folder / "exported")).eval()(pixels), encoder(pixels))
+    return encoder(pixels)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.IJepaConfig(**VIT, intermediate_size=32),
+        transformers.SegformerConfig(hidden_sizes=[8, 8, 10, 16], depths=[1] * 4),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_a_family_without_a_class_token_is_pooled_as_its_classifier_pools(tmp_path, cache, config):
+    model = transformers.AutoModelForImageClassification.from_config(config).eval()
+    pixels = torch.randn(2, 3, SIZE, SIZE)
+    features = features_of_saved(model, tmp_path, cache, pixels)
+    torch.testing.assert_close(model.classifier(features), model(pixels).logits)
+
+
+def test_a_masked_autoencoder_sees_every_patch(tmp_path, cache):
+    model = transformers.ViTMAEModel(transformers.ViTMAEConfig(**VIT, intermediate_size=32)).eval()
+    pixels = torch.randn(2, 3, SIZE, SIZE)
+    features = features_of_saved(model, tmp_path, cache, pixels)
+    model.config.mask_ratio = 0.0
+    torch.testing.assert_close(features, model(pixels).last_hidden_state[:, 0])
+
+
+def test_a_family_whose_pooling_is_unknown_is_refused(tmp_path):
+    config = transformers.GLPNConfig(hidden_sizes=[8, 8, 10, 16], depths=[1] * 4)
+    save_transformers(tmp_path, transformers.GLPNModel(config))
+    with pytest.raises(BadInput, match="neither a pooled output nor a class token"):
+        opened(tmp_path).outline()

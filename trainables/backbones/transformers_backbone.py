@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import nn
 
@@ -42,6 +43,18 @@ VIT_PREPROCESSING: dict[str, Any] = {
     "resample": 2,
 }
 USUAL_SIZE = 224
+CLASS_TOKENS = ("cls_token", "class_embedding")
+# Most families have a pooled output or start with a class token. These need more said, which goes into their
+# configuration, and so into their trials' ids and their saved models.
+FAMILY_SETTINGS: dict[str, dict[str, Any]] = {
+    "cvt": {"longtail_pooling": "cls_token_value"},
+    "ijepa": {"longtail_pooling": "mean_of_tokens"},
+    "poolformer": {"longtail_pooling": "mean_of_map"},
+    "pvt_v2": {"longtail_pooling": "mean_of_map"},
+    "segformer": {"longtail_pooling": "mean_of_map"},
+    "swiftformer": {"longtail_pooling": "mean_of_map"},
+    "vit_mae": {"mask_ratio": 0.0},  # it would hide three patches in four, at random, outside training too
+}
 
 
 def describe(model: Model, source: ModelSource, config: dict[str, Any]) -> BackboneSpec:
@@ -52,6 +65,7 @@ def describe(model: Model, source: ModelSource, config: dict[str, Any]) -> Backb
         raise BadInput(
             f"model.name: {source} takes its colours in BGR order, which Longtail does not support."
         )
+    config = config | FAMILY_SETTINGS.get(config["model_type"], {})
     normalises = preprocessor.get("do_normalize", True)
     return source.spec(
         model,
@@ -142,6 +156,23 @@ class TransformersBackbone(Backbone):
         ]
         self.refuse_misfits(sorted([key for key, *_ in report["mismatched_keys"]] + missing))
         return TransformersEncoder(model)
+
+    def outline(self) -> nn.Module:
+        if self.config["model_type"] not in FAMILY_SETTINGS:
+            self._check_pooling()
+        return super().outline()
+
+    def _check_pooling(self) -> None:
+        size = self.spec.image_size
+        with self.explaining_misfits(), torch.device("meta"):
+            encoder: Any = self.create_encoder().eval()
+            outputs = encoder.run_model(torch.zeros(1, 3, size, size))
+        has_class_token = any(name.endswith(CLASS_TOKENS) for name, _ in encoder.named_parameters())
+        if outputs.get("pooler_output") is None and not has_class_token:
+            raise BadInput(
+                f"model.name: {self.spec.name} has neither a pooled output nor a class token, and Longtail does not "
+                f"know how a {self.config['model_type']} sums up an image. Use timm's version of it, if there is one."
+            )
 
     def save_encoder(self, encoder: nn.Module, folder: StoragePath) -> None:
         assert isinstance(encoder, TransformersEncoder)

@@ -15,7 +15,7 @@ def pooling_options(model_class: Any, config: Any) -> dict[str, bool]:
 
 
 class TransformersEncoder(nn.Module):
-    """Gives the model's pooled output, or else its class token."""
+    """Gives one vector for each image, pooled as the classifier of the model's family pools it."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -26,11 +26,26 @@ class TransformersEncoder(nn.Module):
                 parameter.requires_grad_(False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        options = {"interpolate_pos_encoding": True} if self._can_interpolate else {}
-        output = self.model(pixel_values=pixels, return_dict=True, **options)
+        output = self.run_model(pixels)
+        pooling = getattr(self.model.config, "longtail_pooling", None)
+        if pooling == "mean_of_tokens":
+            return output.last_hidden_state.mean(dim=1)
+        if pooling == "mean_of_map":
+            return output.last_hidden_state.mean(dim=(2, 3))
+        if pooling:
+            return output[pooling].flatten(1)
         if output.get("pooler_output") is None:
             return output.last_hidden_state[:, 0]
         return output.pooler_output.flatten(1)
+
+    def run_model(self, pixels: Tensor) -> Any:
+        """Return all the model's outputs."""
+        options: dict[str, Any] = {"interpolate_pos_encoding": True} if self._can_interpolate else {}
+        if self.model.config.model_type == "vit_mae":
+            # It shuffles its patches by this noise, even when it masks none.
+            patches = (pixels.shape[-1] // self.model.config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=pixels.device).expand(len(pixels), patches)
+        return self.model(pixel_values=pixels, return_dict=True, **options)
 
 
 def load_encoder(folder: str) -> nn.Module:
