@@ -3,8 +3,8 @@
 # With Longtail's environment active:  sbatch slurm.sbatch study.yaml [options of `longtail run`]
 # Edit the next four lines, or override them on sbatch's command line.
 #SBATCH --gpus-per-node=1
-#SBATCH --cpus-per-task=8
-#SBATCH --mem=32G
+#SBATCH --cpus-per-gpu=8
+#SBATCH --mem-per-gpu=32G
 #SBATCH --time=04:00:00
 #
 #SBATCH --job-name=longtail

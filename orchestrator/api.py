@@ -10,6 +10,7 @@ import pandas as pd
 from orchestrator.analysis.result_tables import results_table
 from orchestrator.analysis.study_results import read_results
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ResourceLimits
+from orchestrator.execution.machines import Machines
 from orchestrator.execution.runner import RunOptions
 from orchestrator.logs import log_to_terminal
 from orchestrator.planning.loading import Overrides, load_study
@@ -69,6 +70,7 @@ def fit(
     workspace: Path | None = None,
     overrides: Overrides = None,
     address: str | None = None,
+    device: str = "auto",
     force: bool = False,
 ) -> FitOutcome:
     """Make the best model of a collection, as `longtail fit` does. `overrides` are as for `--set`."""
@@ -80,7 +82,7 @@ def fit(
         corrections=_texts(corrections),
         workspace=_text(workspace),
         overrides=overrides,
-        address=address,
+        machines=Machines(address, device),
         force=force,
     )
 
@@ -169,13 +171,16 @@ def predict(
     workspace: Path | None = None,
     overrides: Overrides = None,
     address: str | None = None,
+    device: str = "auto",
 ) -> pd.DataFrame:
     """Return the rows that `longtail predict` writes, for images, folders or annotation files."""
     pile = find_pile(_texts(images), pile_options(overrides, _text(detections)), with_bursts=bursts)
-    computing = ComputingOptions(address, _text(workspace), full_decode)
+    computing = ComputingOptions(Machines(address, device), _text(workspace), full_decode)
     loaded = computing.open_model(str(model))
     rules = TriageOptions(triage, _text(classes), _text(frequencies)).open(str(model), loaded)
-    predictor = Predictor(loaded, pile, top, bursts, rules, address, computing.stored_features(str(model)))
+    predictor = Predictor(
+        loaded, pile, top, bursts, rules, computing.machines, computing.stored_features(str(model))
+    )
     return predictor.table(list(predictor.predictions()))
 
 

@@ -175,8 +175,8 @@ def _simplify_training(training: Training, classes_are_equal: bool) -> Training:
     )
     if training.warmup == "none" or has_nothing_to_climb:
         training = replace(training, warmup="none", warmup_epochs=Training().warmup_epochs)
-    if training.select != "best":
-        training = replace(training, patience=None)
+    if training.select != "best" or training.patience is None:
+        training = replace(training, patience=None, min_updates=0)
     return training
 
 

@@ -7,7 +7,9 @@ from trainables.finetune.loop import TrainingLoop
 from trainables.worker import Worker
 
 
-def _train(rank, folder, scratch, backend):
+def _train(rank, folder, scratch, backend, dtypes):
+    if dtypes:
+        Worker.mixed_dtype = lambda *_: dtypes[rank]
     device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
     if backend == "nccl":
         torch.cuda.set_device(device)
@@ -21,7 +23,7 @@ def _train(rank, folder, scratch, backend):
         torch.distributed.destroy_process_group()
 
 
-def weights_after_an_epoch(folder, scratch, backend):
-    """Return each process's weights."""
-    torch.multiprocessing.spawn(_train, (folder, scratch, backend), nprocs=2)
+def weights_after_an_epoch(folder, scratch, backend, dtypes=()):
+    """Return each process's weights. `dtypes` are those that each one's hardware would choose."""
+    torch.multiprocessing.spawn(_train, (folder, scratch, backend, dtypes), nprocs=2)
     return [torch.load(scratch / f"weights-{rank}.pt") for rank in range(2)]

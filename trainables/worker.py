@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
+from storage.machine import usable_cores
 from storage.workspace.records import Hardware
 
 # On a CPU, a network with fewer parameters may lose as much to casting as it gains from bf16.
@@ -17,11 +18,28 @@ def cpu_has_bf16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
+def cuda_works() -> bool:
+    """Say whether torch can compute on a GPU here.
+
+    Ray also counts Apple's and Intel's GPUs, and torch those for which it has no kernels, so one is run.
+    """
+    if not torch.cuda.is_available():
+        return False
+    try:
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError:
+        return False
+    return True
+
+
 def best_device() -> torch.device:
     """Return the current GPU, if there is one that torch can use."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if cuda_works() else torch.device("cpu")
+
+
+def _usual_threads() -> int:
+    """torch counts the machine's cores, of which a container may have only a few."""
+    return min(torch.get_num_threads(), usable_cores())
 
 
 @dataclass(frozen=True)
@@ -29,7 +47,7 @@ class Worker:
     """One process of a trial. With more than one, the launcher has set up `torch.distributed`."""
 
     device: torch.device = field(default_factory=best_device)
-    threads: int = field(default_factory=torch.get_num_threads)
+    threads: int = field(default_factory=_usual_threads)
     rank: int = 0
     world_size: int = 1
     cuda_graphs: bool = False
@@ -41,7 +59,7 @@ class Worker:
 
     def set_threads(self) -> None:
         """Set torch's number of threads, which an earlier trial in this process may have left otherwise."""
-        torch.set_num_threads(self.threads if self.device.type == "cpu" else 1)
+        torch.set_num_threads(self.threads)
 
     def mixed_dtype(self, network: torch.nn.Module, precision: str = "auto") -> torch.dtype | None:
         """Choose the type that a network computes in where it can, or None for fp32 throughout."""
@@ -51,6 +69,17 @@ class Worker:
             is_large = sum(parameter.numel() for parameter in network.parameters()) >= LARGE_NETWORK
             return torch.bfloat16 if is_large and cpu_has_bf16() else None
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+    def shared_dtype(self, network: torch.nn.Module, precision: str) -> torch.dtype | None:
+        """Choose a type that all workers can use. They average their gradients as they are, scaled or not."""
+        own = self.mixed_dtype(network, precision)
+        votes = torch.tensor(
+            [own is None, own == torch.bfloat16, self.device.type == "cuda"], dtype=torch.int32
+        )
+        for_fp32, for_bf16, gpus = self.all_reduce(votes).tolist()
+        if for_bf16 == self.world_size or self.world_size == 1:
+            return own
+        return torch.float16 if gpus == self.world_size and not for_fp32 else None
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the workers."""

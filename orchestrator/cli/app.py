@@ -12,6 +12,8 @@ from orchestrator.cli.options import (
     AnnotationsOnlyFlag,
     CollectionArgument,
     CollectionOverrides,
+    Device,
+    DeviceOption,
     ForceFlag,
     JsonFlag,
     MaxGpusOption,
@@ -36,9 +38,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
-Template = StrEnum("Template", {"tails": "tails", "large_batch": "large-batch", "cifar100_lt": "cifar100-lt"})
+Template = StrEnum(
+    "Template",
+    {"tails": "tails", "plankton": "plankton", "large_batch": "large-batch", "cifar100_lt": "cifar100-lt"},
+)
 Preset = StrEnum("Preset", ["cpu"])
-Device = StrEnum("Device", ["auto", "gpu", "cpu"])
 
 
 def _show_version(asked: bool) -> None:
@@ -79,7 +83,7 @@ def init(
     output: Annotated[
         str, Option("--output", "-o", metavar="STUDY", help="The file to write.")
     ] = "study.yaml",
-    template: Annotated[Template | None, Option(help="A published study, at its real sizes.")] = None,
+    template: Annotated[Template | None, Option(help="A bundled study, at its own sizes.")] = None,
     preset: Annotated[Preset | None, Option(help="ResNet-18 and a short recipe, for a laptop.")] = None,
     overrides: CollectionOverrides = None,
     annotations_only: AnnotationsOnlyFlag = False,
@@ -198,9 +202,7 @@ def run(
     ] = DEFAULT_MAX_WAIT,
     max_gpus: MaxGpusOption = None,
     trials_per_gpu: TrialsPerGpuOption = 1,
-    device: Annotated[
-        Device, Option(help="gpu waits for GPUs even if none is known to be coming.")
-    ] = Device.auto,
+    device: DeviceOption = Device.auto,
     cuda_graphs: Annotated[
         bool,
         Option("--cuda-graphs", help="Replay one-GPU steps as CUDA graphs. Check with `make gpu` first."),

@@ -14,6 +14,8 @@ from orchestrator.cli.options import (
     CollectionOverrides,
     CorrectionsOption,
     DetectionsOption,
+    Device,
+    DeviceOption,
     FitWorkspaceOption,
     ForceFlag,
     JsonFlag,
@@ -41,12 +43,14 @@ def fit(
     workspace: FitWorkspaceOption = None,
     overrides: StudyOverrides = None,
     address: AddressOption = None,
+    device: DeviceOption = Device.auto,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
     """Make the best model of a collection, and measure it."""
     from orchestrator.cli.fit import show_fit
+    from orchestrator.execution.machines import Machines
     from orchestrator.workflows.fit import fit_model
 
     with resumable():
@@ -58,7 +62,7 @@ def fit(
             corrections=corrections or (),
             workspace=workspace,
             overrides=overrides,
-            address=address,
+            machines=Machines(address, device.value),
             force=force,
         )
     show_fit(fitted, as_json)
@@ -144,6 +148,7 @@ def predict(
         Option(metavar="URL", help="Store the features here, for `select` and for the next model."),
     ] = None,
     address: AddressOption = None,
+    device: DeviceOption = Device.auto,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -151,6 +156,7 @@ def predict(
     """Classify images, with probabilities."""
     if as_json and not output:
         raise BadInput("--json prints a summary, so the predictions need a file. Name one with -o.")
+    from orchestrator.execution.machines import Machines
     from orchestrator.workflows.pile import pile_options
     from orchestrator.workflows.predict import ComputingOptions, TriageOptions, write_predictions
 
@@ -165,7 +171,7 @@ def predict(
             output_format=output_format,
             by_burst=bursts,
             triage_options=TriageOptions(triage, classes, frequencies),
-            computing=ComputingOptions(address, workspace, full_decode),
+            computing=ComputingOptions(Machines(address, device.value), workspace, full_decode),
             force=force,
         )
     if as_json:

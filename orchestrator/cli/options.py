@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -75,6 +76,13 @@ DetectionsOption = Annotated[
 ]
 AddressOption = Annotated[
     str | None, Option(metavar="RAY", help="Compute on this Ray cluster: host:port, or auto.")
+]
+Device = StrEnum("Device", ["auto", "gpu", "cpu"])
+DeviceOption = Annotated[
+    Device,
+    Option(
+        help="auto takes GPUs if there are any. On a cluster, gpu waits for them even if none is announced."
+    ),
 ]
 MaxGpusOption = Annotated[int | None, Option(min=0, help="Use at most this many GPUs at once.")]
 TrialsPerGpuOption = Annotated[int, Option(min=1, max=16, help="Let small trials share a GPU.")]

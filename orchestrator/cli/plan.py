@@ -23,6 +23,7 @@ from storage.tracking.store import Tracking
 from storage.workspace.records import RunRecord
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.sources import Unreachable
+from trainables.worker import Worker
 
 log = logging.getLogger("longtail.planning")
 
@@ -43,7 +44,7 @@ def show_plan(
         _check_what_run_checks(state)
     costs = estimate_costs(state)
     if costs.trials and not annotations_only:
-        costs = replace(costs, seconds_here=time_on_this_machine(state, state.remaining_trials()))
+        costs = replace(costs, seconds_here=time_on_this_machine(state, state.remaining_trials(), Worker()))
     trial_workers = [trial.workers for trial in state.remaining_trials()]
     launches = None
     if cluster and trial_workers:

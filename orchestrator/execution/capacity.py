@@ -1,7 +1,6 @@
 """What the machines have or can still bring, and what each piece of work asks of them."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -112,17 +111,10 @@ class Allocation:
 
 
 def cuda_works() -> bool:
-    """Ask torch. Ray also counts Apple's and Intel's GPUs, and those whose driver is too old."""
-    import torch
+    """Ask torch, which is imported only now: most of Ray's processes never need it."""
+    from trainables import worker
 
-    return torch.cuda.is_available()
-
-
-def local_cpus() -> int:
-    """Count the cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return worker.cuda_works()
 
 
 def decide_capacity(

@@ -9,13 +9,23 @@ from dataclasses import replace
 import psutil
 import torch
 
-from orchestrator.execution.capacity import Allocation, Capacity, ResourceLimits, decide_capacity, local_cpus
+from orchestrator.execution.capacity import Allocation, Capacity, ResourceLimits, decide_capacity
 from orchestrator.execution.executor import AnyTask
 from orchestrator.execution.jobs import Job, JobFailure, explain_error
 from orchestrator.execution.scheduler import Scheduler
 from search_spaces.errors import BadInput
+from storage.machine import memory_limit, usable_cores
+from trainables.worker import cuda_works
 
 log = logging.getLogger("longtail.execution")
+
+
+def uses_local_gpu(limits: ResourceLimits) -> bool:
+    """Say whether work in this process goes to a GPU, and refuse `--device gpu` if it cannot."""
+    uses_gpu = limits.device != "cpu" and cuda_works()
+    if limits.device == "gpu" and not uses_gpu:
+        raise BadInput("--device gpu: this machine has no GPU that torch can use.")
+    return uses_gpu
 
 
 @contextmanager
@@ -23,11 +33,9 @@ def in_process_executor(
     limits: ResourceLimits, trial_workers: Sequence[int]
 ) -> Iterator["InProcessExecutor"]:
     """Compute here, and leave torch's threads and random state as they were."""
-    has_gpu = torch.cuda.is_available()
-    if limits.device == "gpu" and not has_gpu:
-        raise BadInput("--device gpu: this machine has no GPU that torch can use.")
     # A trial gets the threads that it would get under Ray on this machine, and so the same scores, bit for bit.
-    this_machine = {"CPU": local_cpus(), "GPU": int(has_gpu), "memory": psutil.virtual_memory().available}
+    memory = min(psutil.virtual_memory().available, memory_limit())
+    this_machine = {"CPU": usable_cores(), "GPU": int(uses_local_gpu(limits)), "memory": memory}
     capacity = decide_capacity([this_machine], 0, limits, trial_workers)
     threads_before = torch.get_num_threads()
     try:
@@ -48,7 +56,7 @@ class InProcessExecutor:
     def _allocation(self, runs_network: bool = True) -> Allocation:
         capacity = self.capacity
         if capacity.gpus or not runs_network:
-            return Allocation(local_cpus(), on_gpu=bool(capacity.gpus), cuda_graphs=capacity.cuda_graphs)
+            return Allocation(usable_cores(), on_gpu=bool(capacity.gpus), cuda_graphs=capacity.cuda_graphs)
         return Allocation(capacity.cpus)
 
     def run_tasks(self, tasks: Sequence[AnyTask], deadline: float) -> Iterator[tuple[AnyTask, str | None]]:

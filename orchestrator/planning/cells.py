@@ -9,7 +9,7 @@ import pandas as pd
 
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.planning.inputs import InputResolver
-from search_spaces.config.keys import as_text, last_part
+from search_spaces.config.keys import as_text, last_part, merge
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import GridPoint, SelectionMetric
 from search_spaces.config.validation import with_values
@@ -139,6 +139,8 @@ class CellFactory:
         cell = Cell(point=point, seed=seed, settings=point.settings, fold=fold, searched=searched or {})
         try:
             settings = with_values(point.written, searched) if searched else point.settings
+            if defaults := self._inputs.training_defaults(settings):
+                settings = with_values(merge({"training": defaults}, point.written), searched or {})
             backbone = self._inputs.backbone(settings)
             cell = replace(cell, settings=resolve_defaults(settings, backbone))
             index, subset = self._draw_images(cell)

@@ -1,6 +1,7 @@
 """The things outside a study file that its settings name: backbones, weights files and users' losses."""
 
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -37,7 +38,7 @@ class InputResolver:
         self._may_be_offline = may_be_offline
         self._study_folder = study_folder
         self._earlier = earlier
-        self._earlier_backbones = {entry.key: entry.backbone for entry in earlier.backbones}
+        self._earlier_backbones = {entry.key: entry for entry in earlier.backbones}
         self._backbones = dict(self._earlier_backbones) if as_recorded else {}
         self._losses = dict(earlier.losses) if as_recorded else {}
         self._outlines: dict[str, nn.Module] = {}
@@ -46,14 +47,9 @@ class InputResolver:
         """Describe a cell's backbone, and check that it can serve the cell's method and remedy."""
         method = settings.method_info
         needs_linear_classifier = not method.trains_on_images or settings.remedy != "none"
-        model = asdict(settings.model)
-        if settings.model.decode == "reduced":  # a later setting, which earlier records' keys do not have
-            del model["decode"]
-        key = fingerprint([model, method.trains_on_images])
-        if key not in self._backbones:
-            self._backbones[key] = self._describe(settings)
-        backbone = self._backbones[key]
-        has_run = backbone == self._earlier_backbones.get(key)
+        entry = self._entry(settings)
+        backbone = entry.backbone
+        has_run = entry == self._earlier_backbones.get(entry.key)
         if has_run and not method.trains_on_images:
             return backbone  # its library takes seconds to import, and its features may all be stored
         outline = self.outline(backbone)
@@ -61,12 +57,30 @@ class InputResolver:
             raise BadInput(
                 f"{backbone.name} does not end in one linear layer, which an SVM, a probe and a remedy need."
             )
+        if method.trains_on_images and settings.training.init == "probe":
+            _check_probe_start(backbone, outline)
         if method.needs_transformer and not transformer_blocks(outline):
             raise BadInput(
                 f"method {method.name} needs a vision transformer, and {backbone.name} is none. "
                 "Set model.name to one, such as facebook/dinov2-small."
             )
         return backbone
+
+    def training_defaults(self, settings: Settings) -> dict[str, Any]:
+        """Return the `training` settings that a cell takes from its backbone, unless the user has written them."""
+        return self._entry(settings).training_defaults.get(settings.training.optimizer, {})
+
+    def _entry(self, settings: Settings) -> ResolvedBackbone:
+        trains_on_images = settings.method_info.trains_on_images
+        model = asdict(settings.model)
+        if settings.model.decode == "reduced":  # a later setting, which earlier records' keys do not have
+            del model["decode"]
+        key = fingerprint([model, trains_on_images])
+        if key not in self._backbones:
+            backbone = self._describe(settings)
+            defaults = open_backbone(backbone).training_defaults() if trains_on_images else {}
+            self._backbones[key] = ResolvedBackbone(key=key, backbone=backbone, training_defaults=defaults)
+        return self._backbones[key]
 
     def _describe(self, settings: Settings) -> BackboneSpec:
         try:
@@ -103,9 +117,13 @@ class InputResolver:
     def to_record(self) -> ResolvedInputs:
         """Add what has been resolved to the earlier record."""
         backbones = self._earlier_backbones | self._backbones
-        return ResolvedInputs(
-            backbones=tuple(
-                ResolvedBackbone(key=key, backbone=backbone) for key, backbone in backbones.items()
-            ),
-            losses=self._earlier.losses | self._losses,
+        return ResolvedInputs(backbones=tuple(backbones.values()), losses=self._earlier.losses | self._losses)
+
+
+def _check_probe_start(backbone: BackboneSpec, outline: nn.Module) -> None:
+    if backbone.weights == "random":
+        raise BadInput(
+            "training.init cannot be probe when model.weights is random: there is nothing to probe."
         )
+    if linear_classifier_name(outline) is None:
+        raise BadInput(f"training.init cannot be probe: {backbone.name} does not end in one linear layer.")

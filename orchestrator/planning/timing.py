@@ -23,9 +23,8 @@ BUILDS_PER_TRIAL = 2
 SOLVER_SECONDS_PER_SCORE = 1e-5
 
 
-def time_on_this_machine(state: StudyState, trials: Sequence[Trial]) -> float:
+def time_on_this_machine(state: StudyState, trials: Sequence[Trial], worker: Worker) -> float:
     """Return seconds, with all cores or one GPU, if every trial runs all the epochs that it may."""
-    worker = Worker()
     alike: dict[str, list[Trial]] = defaultdict(list)
     for trial in trials:
         training = trial.spec.training

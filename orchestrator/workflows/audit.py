@@ -11,6 +11,7 @@ from orchestrator.curation.audit import LABEL_COLUMNS, Audit, audit_labels
 from orchestrator.curation.copies import find_copies
 from orchestrator.curation.neighbours import unit_rows
 from orchestrator.curation.review_page import Review, ReviewItem
+from orchestrator.execution.machines import Machines
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.collection import read_collection
 from orchestrator.planning.inputs import InputResolver
@@ -62,13 +63,15 @@ def audit_collection(
     force: bool = False,
 ) -> AuditOutcome:
     """Audit a collection with the backbone and in the workspace that `fit` would use, so that they share features."""
-    study = design_fit(collection, model, workspace, overrides, corrections).parse(["probe"])
+    machines = Machines(address)
+    design = design_fit(collection, model, workspace, overrides, corrections, has_gpus=machines.has_gpus())
+    study = design.parse(["probe"])
     source = study.collection
     inputs = [source.path, source.train, source.val, source.test, source.taxonomy, *source.correction_files]
     folder = ReviewFolder(output, TABLE_NAMES, inputs, force)
     opened = Workspace.open(study.workspace, create=True)
     with logging_to_workspace(opened):
-        labelled, audit = audit_study(study, opened, address)
+        labelled, audit = audit_study(study, opened, machines)
         for note in labelled.notes:
             log.warning("Note: %s", note)
         tables = [audit.labels[LABEL_COLUMNS], audit.duplicates, audit.twins]
@@ -77,7 +80,7 @@ def audit_collection(
 
 
 def audit_study(
-    study: Study, workspace: Workspace, address: str | None, thorough: bool = True
+    study: Study, workspace: Workspace, machines: Machines, thorough: bool = True
 ) -> tuple[Collection, Audit]:
     """Read a study's collection, and audit it by the features of its first cell's backbone."""
     collection = read_collection(without_duplicates(study), workspace=workspace)
@@ -85,7 +88,7 @@ def audit_study(
         raise BadInput(f"{study.collection.location} has one class, and a model needs two.")
     backbone = InputResolver(study.folder, workspace.resolved_inputs()).backbone(study.points[0].settings)
     extractor = FeatureExtractor.of_backbone(backbone, workspace.cache)
-    features = read_features(extractor, collection.table, collection.root, address)
+    features = read_features(extractor, collection.table, collection.root, machines)
     if not np.isfinite(features).all():
         raise BadInput("The network's features are not finite. Check model.weights.")
     unit = unit_rows(features, centre=features.mean(axis=0))

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from orchestrator.analysis.model_summary import ModelSummary, summarise_model
 from orchestrator.analysis.study_results import StudyResults
 from orchestrator.curation.audit import Audit
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
+from orchestrator.execution.machines import THIS_PROCESS, Machines
 from orchestrator.execution.runner import Runner, RunOptions
 from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import make_plan
@@ -68,14 +68,15 @@ def fit_model(
     corrections: Sequence[str] = (),
     workspace: str | None = None,
     overrides: Overrides = None,
-    address: str | None = None,
+    machines: Machines = THIS_PROCESS,
     force: bool = False,
 ) -> FitOutcome:
     """Write a study for a collection, run it, export its best model, and write its report."""
     if minutes is not None and minutes < 0:
         raise BadInput(f"minutes is at least 0, not {minutes}.")
     deadline = math.inf if minutes is None else time.time() + 60 * minutes
-    design = design_fit(collection, model, workspace, overrides, corrections)
+    has_gpus = machines.has_gpus()
+    design = design_fit(collection, model, workspace, overrides, corrections, has_gpus=has_gpus)
     study = design.parse(["probe", "adapter"])  # so that a mistake in either shows before any work
     folder = check_export_folder(output, Workspace.open(design.workspace), force)
     if not force:
@@ -87,17 +88,18 @@ def fit_model(
         # The store in the workspace takes seconds to start, and `longtail ui` fills it in when it is wanted.
         tracking = Tracking.of(study.tracking_uri, opened.path)
         recorder = open_recorder(study, opened) if tracking and not tracking.folder else None
-        _, audit = audit_study(study, opened, address, thorough=False)
+        _, audit = audit_study(study, opened, machines, thorough=False)
         if study.collection.duplicates is None:
             design = _keeping_copies_together(design, audit, opened)
-        fitting = _Fitting(
-            design, RunOptions(in_process=not address, address=address, all_cores=True), recorder, lock_lost
+        options = RunOptions(
+            in_process=not machines.address, address=machines.address, all_cores=True, limits=machines.limits
         )
+        fitting = _Fitting(design, options, machines, recorder, lock_lost)
         had_adapter = design.has_experiment("adapter")
         results = fitting.run_probe()
         export = write_export(results, choose_cell(results, "probe"), folder, force=force)
         note = None
-        may_train = torch.cuda.is_available() if minutes is None else minutes > 0
+        may_train = has_gpus if minutes is None else minutes > 0
         if may_train or had_adapter:  # one that has finished costs nothing, and may be the better model
             results, note = fitting.try_adapter(results, deadline, may_train)
             if results.featured and results.featured.best_run.trial.id != export.run.trial.id:
@@ -122,6 +124,7 @@ class _Fitting:
 
     design: FitStudy
     options: RunOptions
+    machines: Machines
     recorder: MlflowRecorder | None
     lock_lost: threading.Event
 
@@ -160,7 +163,11 @@ class _Fitting:
             )
         # A cluster's speed is unknown here, so there the deadline alone decides.
         is_timed = self.options.in_process and deadline < math.inf
-        seconds = time_on_this_machine(state, state.remaining_trials()) if is_timed else 0
+        seconds = (
+            time_on_this_machine(state, state.remaining_trials(), self.machines.worker_here())
+            if is_timed
+            else 0
+        )
         if seconds and time.time() + seconds > deadline:
             return probed, f"No adapter was tried: it needs about {math.ceil(seconds / 60):,} minutes here."
         log.info("The probe is exported. Trying an adapter.")

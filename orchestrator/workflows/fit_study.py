@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from orchestrator.planning.collection import read_collection
 from orchestrator.planning.loading import (
     AnyStudySettings,
@@ -114,8 +112,10 @@ def design_fit(
     workspace: str | None,
     overrides: Overrides,
     corrections: Sequence[str] = (),
+    *,
+    has_gpus: bool,
 ) -> FitStudy:
-    """Choose the backbone and the folds for a collection, on this machine."""
+    """Choose the backbone and the folds for a collection."""
     values = flatten(override_values(overrides)) | ({"model.name": model} if model else {})
     if corrections:
         values["collection.corrections"] = list(corrections)
@@ -137,7 +137,7 @@ def design_fit(
         ],
         "workspace": ".",
         "split": {"source": "drawn", "folds": FOLDS, "scope": "collection" if has_groups else "class"},
-        "model": {"name": GPU_BACKBONE if torch.cuda.is_available() else CPU_BACKBONE},
+        "model": {"name": GPU_BACKBONE if has_gpus else CPU_BACKBONE},
     }
     keys["experiments"] = {"probe": {"method": "probe"}, "adapter": {"method": "adapter"}}
     if "training.batch_size" not in values:

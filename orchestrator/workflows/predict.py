@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
+from orchestrator.execution.machines import THIS_PROCESS, Machines
 from orchestrator.terminal import progress_bar
 from orchestrator.workflows.model_origin import open_saved_model
 from orchestrator.workflows.pile import Pile, find_pile
@@ -132,7 +133,7 @@ class TriageOptions:
 class ComputingOptions:
     """Where the network runs, whether its features are stored in a workspace, and how JPEGs are decoded."""
 
-    address: str | None = None
+    machines: Machines = THIS_PROCESS
     workspace: str | None = None
     full_decode: bool = False
 
@@ -205,7 +206,7 @@ def write_predictions(
         for note in camtrap_dp.check_times(pile.frames):
             log.warning("Note: %s", note)
     predictor = Predictor(
-        loaded, pile, top, by_burst, triage, computing.address, computing.stored_features(model)
+        loaded, pile, top, by_burst, triage, computing.machines, computing.stored_features(model)
     )
 
     with progress_bar("Classifying") as progress:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, softmax
 
-from orchestrator.execution.streaming import map_chunks
+from orchestrator.execution.machines import THIS_PROCESS, Machines
 from orchestrator.workflows.features import score_from_store
 from orchestrator.workflows.pile import Pile
 from orchestrator.workflows.predict_progress import ClassifiedChunk, SavedChunks
@@ -47,10 +47,10 @@ class Predictor:
         top: int,
         by_burst: bool = False,
         triage: Triage | None = None,
-        address: str | None = None,
+        machines: Machines = THIS_PROCESS,
         stored: ModelFeatures | None = None,
     ) -> None:
-        self._address = address
+        self._machines = machines
         self._stored = stored
         self._triage = triage
         self._model = model
@@ -112,11 +112,11 @@ class Predictor:
 
     def _score(self, chunks: Sequence[pd.DataFrame]) -> Generator[list[ScoredFile]]:
         if self._stored:
-            scored = score_from_store(self._stored, pd.concat(chunks), self._address)
+            scored = score_from_store(self._stored, pd.concat(chunks), self._machines)
             yield from (list(itertools.islice(scored, len(samples))) for samples in chunks)
         else:
             example = StoragePath(chunks[0]["url"].iloc[0])
-            yield from map_chunks(partial(score_chunk, self._model), chunks, self._address, example)
+            yield from self._machines.map_chunks(partial(score_chunk, self._model), chunks, example)
 
     def _classify(self, samples: pd.DataFrame, scored_files: Sequence[ScoredFile]) -> ClassifiedChunk:
         """By burst, a sample's classes go by the mean probabilities of its burst."""

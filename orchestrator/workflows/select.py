@@ -12,6 +12,7 @@ from orchestrator.curation.review_page import Review, ReviewItem
 from orchestrator.curation.selection import (
     Pick,
 )
+from orchestrator.execution.machines import Machines
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.loading import Overrides, default_workspace
 from orchestrator.workflows.features import inspect_pile, store_features
@@ -79,7 +80,7 @@ def select_images(
         readable = _readable(samples.assign(**inspect_pile(samples, opened.cache)), arguments)
         is_decided = _is_decided(readable, saved, origin, options.correction_files)
         pile = readable[~is_decided].drop_duplicates("digest", ignore_index=True)
-        store_features(features.extractor, pile, ANYWHERE, address)
+        store_features(features.extractor, pile, ANYWHERE, Machines(address))
         picks: list[Pick] = []
         repeats = int((~is_decided).sum()) - len(pile)
         if len(pile):

@@ -188,9 +188,18 @@ class Training(Section):
         0.00004, "The weight decay. By default it does not apply to norms or biases.", ge=0
     )
     decay_all: bool = setting(False, "Apply `weight_decay` to norms and biases too.")
-    init: Literal["default", "goyal"] = setting(
+    clip_norm: float | None = setting(
+        None, "Shrink a batch's gradient to this length, if it is longer. With `null`, never.", gt=0
+    )
+    init: Literal["default", "zero", "probe", "goyal"] = setting(
         "default",
-        "How new layers start. `goyal` draws the last from N(0, 0.01²), and starts residual blocks at zero scale.",
+        "How the new classifier starts: as its library has it, at `zero`, or as a `probe` on the frozen features. "
+        "`goyal` draws it from N(0, 0.01²), and starts residual blocks at zero scale.",
+    )
+    batch_norm: Literal["train", "frozen", "recomputed"] = setting(
+        "train",
+        "Batch norm's statistics follow the batches, stay `frozen` as they were pretrained, or are `recomputed` "
+        "after each epoch.",
     )
     loss: Literal["cross_entropy", "logit_adjusted", "class_balanced"] | OwnLoss = setting(
         "cross_entropy", "The training loss: a name, or your own as `{use: file.py:ClassName, args: {...}}`."
@@ -212,6 +221,7 @@ class Training(Section):
         "Stop after this many epochs above the lowest validation loss. With `null`, never stop early.",
         ge=1,
     )
+    min_updates: int = setting(0, "`patience` stops no trial before it has made this many updates.", ge=0)
     select: Literal["best", "last", "last5"] = setting(
         "best",
         "Which epoch to keep. `last5` keeps the last, and reports the median test error of the last five.",

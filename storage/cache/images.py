@@ -1,6 +1,5 @@
 """The two forms in which trials read an image. Each is made once from the original, and shared through the cache."""
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from storage.cache.shards import ShardLookup, write_shard
 from storage.collection.samples import read_sample
 from storage.fs.paths import REMOTE_THREADS, StorageError, StoragePath
 from storage.images import centre_crop, decode, shrink
+from storage.machine import usable_cores
 
 SHARD_IMAGES = 512
 # A JPEG that is decoded smaller stays this many times the size that it is resized to. It then differs little.
@@ -139,7 +139,7 @@ class CachedImages:
             wanted = {
                 self.original(position): [self.form] for position in missing[start : start + SHARD_IMAGES]
             }
-            cache_images(self._cache, self.root, wanted, cores=os.cpu_count() or 1)
+            cache_images(self._cache, self.root, wanted, cores=usable_cores())
         if len(missing):
             self._look_up()
 

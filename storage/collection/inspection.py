@@ -14,6 +14,7 @@ from storage.collection.samples import read_image_file
 from storage.fs.paths import StorageError, StoragePath, is_url
 from storage.fs.tables import read_parquet, write_parquet
 from storage.images import UnusableImage, decode
+from storage.machine import usable_cores
 from storage.progress import ProgressCallback
 
 IMAGES_PER_PROGRESS_STEP = 1024
@@ -39,7 +40,7 @@ def inspect_images(
     known = _read_caches(caches[1:]) | in_first_cache
     inspections: list[Inspection] = []
     is_local = (root / images[0]).local
-    with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1) if is_local else MOST_THREADS) as pool:
+    with ThreadPoolExecutor(min(MOST_THREADS, usable_cores()) if is_local else MOST_THREADS) as pool:
         is_bucket = not (root.local or root.on_the_web)
         stamps = _list_stamps(root, images, pool) if is_bucket else {}
 

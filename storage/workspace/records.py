@@ -193,6 +193,8 @@ class ResolvedBackbone:
 
     key: str
     backbone: BackboneSpec
+    # For each optimizer, the backbone's own defaults. A later release's do not change what has been run.
+    training_defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
 SlurmctldLogFile={folder}/slurmctld.log
 SlurmdLogFile={folder}/slurmd.log
-NodeName=node CPUs=8 RealMemory=64000
+NodeName=node CPUs=48 RealMemory=200000 Gres=gpu:4
 PartitionName=main Nodes=node Default=YES State=UP
 """
 # Twelve pauses an epoch: 158 s in all, which no one turn of 120 to 150 s can hold.
@@ -31,6 +31,8 @@ def check(network):
     conf = network.folder / "slurm.conf"
     node = network.add_host("node", SLURM_CONF=str(conf))
     conf.write_text(SLURM_CONF.format(folder=node.folder))
+    # Slurm wants a device file for each GPU that it deals out.
+    conf.with_name("gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random\n")
     node.run("mkdir /run/munge && mungekey --keyfile /run/munge/key")
     files = " ".join(f"--{name}-file /run/munge/{name}" for name in ("key", "seed", "log"))
     node.run(f"munged --force --socket /run/munge/socket {files}")
@@ -39,11 +41,12 @@ def check(network):
     study = write_study(node.home / "study", write_photos(node), node.home / "runs", EXPERIMENTS)
 
     say("a job that needs more than its three minutes")
-    node.run(f"sbatch --gpus-per-node=0 --time=3 --signal=B:USR1@30 {ROOT}/slurm.sbatch study.yaml", study)
+    node.run(f"sbatch --gpus-per-node=4 --time=3 --signal=B:USR1@30 {ROOT}/slurm.sbatch study.yaml", study)
     wait_for(lambda: not node.run("squeue --noheader").strip(), 1500, 5)
     output = (study / "slurm-1.out").read_text()
     job = node.run("scontrol show job 1")
     assert "JobState=COMPLETED" in job, job + output
+    assert "NumCPUs=32" in job
     assert int(re.search(r"Restarts=(\d+)", job)[1]) >= 1
     assert "Returning to the queue" in output
     assert "Report:" in output

@@ -64,7 +64,7 @@ def command(capsys, monkeypatch):
 @pytest.fixture
 def one_thread(monkeypatch):
     """Give trials in this process one thread, as each node of the shared Ray has."""
-    monkeypatch.setattr("orchestrator.execution.in_process.local_cpus", lambda: 1)
+    monkeypatch.setattr("orchestrator.execution.in_process.usable_cores", lambda: 1)
 
 
 @pytest.fixture

@@ -13,9 +13,7 @@ import yaml
 from orchestrator.execution.capacity import ResourceLimits, decide_capacity
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.autoscaler import ClusterFile
-from orchestrator.execution.ray.cluster import survey_this_machine
 from orchestrator.execution.ray.launches import plan_launches
-from orchestrator.execution.ray.node_checks import NodeChecker
 from orchestrator.execution.ray.private_api import check_cluster_file, without_cloud_lookup
 from orchestrator.execution.ray.session import free_port, join_cluster
 from search_spaces.errors import BadInput
@@ -93,21 +91,6 @@ def test_a_cluster_without_gpus_grows_from_zero():
     cluster = ClusterFile.parse({"head_node_type": "head", "max_workers": 3, "available_node_types": types})
     capacity = cluster.capacity([{"memory": GIB}], ResourceLimits(), [1] * 6)
     assert (capacity.slots, capacity.resources(), capacity.can_grow) == (6, {"CPU": 4}, True)
-
-
-def test_a_gpu_that_torch_cannot_use_leaves_the_cpu_and_a_note(monkeypatch):
-    mac = {"NodeID": "a", "Alive": True, "Resources": {"CPU": 8, "GPU": 1, "memory": 16 * GIB}}
-    monkeypatch.setattr("ray.nodes", lambda: [mac])
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    notes = []
-    monkeypatch.setattr(
-        "orchestrator.execution.ray.node_checks.log.warning", lambda *words: notes.append(words)
-    )
-    capacity = survey_this_machine(NodeChecker({}, "auto", joined=False), ResourceLimits(), [1])
-    assert capacity.resources() == {"CPU": 8}
-    assert "Trials there run on the CPU" in notes[0][0]
-    with pytest.raises(BadInput, match="--device gpu: This machine has a GPU that torch cannot use"):
-        survey_this_machine(NodeChecker({}, "gpu", joined=False), ResourceLimits(device="gpu"), [1])
 
 
 @pytest.mark.parametrize(
@@ -226,3 +209,11 @@ def test_rejected_credentials_are_bad_input_and_never_shown(code):
             Tracking(f"http://me:hunter2@127.0.0.1:{server.server_port}").check_access("s")
         server.shutdown()
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_slurm_jobs_cores_and_memory_grow_with_its_gpus():
+    options = re.findall(r"#SBATCH --([\w-]+)", (ROOT / "slurm.sbatch").read_text())
+    assert [option for option in options if option.startswith(("cpus", "mem"))] == [
+        "cpus-per-gpu",
+        "mem-per-gpu",
+    ]

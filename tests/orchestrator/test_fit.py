@@ -8,7 +8,9 @@ import pytest
 
 import orchestrator
 from orchestrator.curation.copies import NEIGHBOURS
+from search_spaces.errors import BadInput
 from storage.fs.paths import StoragePath
+from tests.pretended_gpu import pretending
 from tests.support import picture, write_images
 
 pytestmark = pytest.mark.usefixtures("hub_cache", "here")
@@ -150,3 +152,18 @@ def test_a_mistake_is_refused_before_any_work(command, images, tmp_path, option,
     assert status == 2
     assert message in err
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*pin_memory")
+def test_fit_and_predict_leave_a_gpu_alone_when_told_to(images, tmp_path, monkeypatch):
+    overrides = {"split.folds": 2}
+    with pytest.raises(BadInput, match="--device gpu: this machine has no GPU"):
+        orchestrator.fit(images, tmp_path / "model", device="gpu")
+    with pretending(monkeypatch) as gpu:
+        fitted = orchestrator.fit(images, tmp_path / "model", overrides=overrides, device="cpu")
+        on_cpu = orchestrator.predict(tmp_path / "model", images / "c0", device="cpu")
+        assert gpu.syncs == []
+        on_gpu = orchestrator.predict(tmp_path / "model", images / "c0")
+        assert gpu.syncs
+    assert "dinov2-small" in fitted.summary[0]
+    assert list(on_gpu["predicted"]) == list(on_cpu["predicted"])

@@ -65,6 +65,15 @@ def test_ctrl_c_sigterm_and_a_kill_leave_no_process_and_no_lock(study, command, 
     assert run_here(orchestrator.load_study(file, killed.workspace), max_hours=0).exit_status == 3
 
 
+def test_ray_starts_under_a_tmpdir_too_long_for_its_sockets(study, tmp_path):
+    tmpdir = tmp_path / ("job-scratch-" * 4)
+    tmpdir.mkdir()
+    file = study({"a": {"method": "svm"}}, tracking_uri=f"http://127.0.0.1:{free_port()}")
+    log = tmp_path / "run.log"
+    longtail("run", file, log=log, env=os.environ | {"TMPDIR": str(tmpdir)}).wait(400)
+    assert len(orchestrator.results(file)) == 1, log.read_text()
+
+
 def test_a_kill_while_ray_starts_leaves_no_process(study, tmp_path):
     run = OwnRay(study({"a": {}}, tracking_uri=f"http://127.0.0.1:{free_port()}"), tmp_path / "runs")
 

@@ -10,7 +10,9 @@ import pytest
 from ray.util.placement_group import placement_group_table
 
 import orchestrator
-from orchestrator.execution.capacity import Capacity
+from orchestrator.execution.capacity import Capacity, ResourceLimits
+from orchestrator.execution.ray.autoscaler import HeadNodeInfo
+from orchestrator.execution.ray.cluster import survey
 from orchestrator.execution.ray.launches import read_cluster_file
 from orchestrator.execution.ray.node_checks import NodeChecker, live_nodes
 from orchestrator.execution.ray.private_api import ask_autoscaler
@@ -86,6 +88,35 @@ def test_a_late_node_is_checked_and_its_gpu_tasks_leave_no_process(nodes, tmp_pa
     finally:
         nodes.cluster.remove_node(late_node)
     wait_for(lambda: len(live_nodes()) == 2)
+
+
+def test_a_gpu_that_torch_cannot_use_leaves_the_cpu_and_a_note(nodes, monkeypatch):
+    notes = []
+    monkeypatch.setattr(
+        "orchestrator.execution.ray.node_checks.log.warning", lambda *words: notes.append(words)
+    )
+    mac = nodes.cluster.add_node(num_cpus=0, num_gpus=1, object_store_memory=128 << 20)
+    try:
+        capacity = survey({}, ResourceLimits(), [1], joined=False)
+        with pytest.raises(BadInput, match="--device gpu: This machine has a GPU that torch cannot use"):
+            survey({}, ResourceLimits(device="gpu"), [1], joined=False)
+    finally:
+        nodes.cluster.remove_node(mac)
+    wait_for(lambda: len(live_nodes()) == 2)
+    assert capacity.resources() == {"CPU": 1}
+    assert "Trials there run on the CPU" in notes[0][0]
+
+
+def test_fit_asks_the_cluster_for_its_gpus_and_not_the_driver(nodes, images, tmp_path, monkeypatch):
+    def design_fit(*arguments, has_gpus):
+        raise BadInput(f"has_gpus is {has_gpus}")
+
+    monkeypatch.setattr("orchestrator.workflows.fit.design_fit", design_fit)
+    head = HeadNodeInfo(read_cluster_file(StoragePath(str(ROOT / "cluster.yaml"))), is_kuberay=False)
+    monkeypatch.setattr("orchestrator.execution.ray.cluster.inspect_head_node", lambda: head)
+    for device, has_gpus in (("auto", True), ("cpu", False)):
+        with pytest.raises(BadInput, match=f"has_gpus is {has_gpus}"):
+            orchestrator.fit(images, tmp_path / "model", address=nodes.address, device=device)
 
 
 @pytest.mark.usefixtures("one_thread")

@@ -7,6 +7,7 @@ from torch import nn
 
 from search_spaces.trials import StopConditions
 from tests.support import CPU, trial
+from tests.two_processes import weights_after_an_epoch
 from trainables.backbones.network import EncoderNetwork
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
@@ -67,3 +68,20 @@ def test_fp16_scales_its_loss_and_keeps_the_scale_in_the_checkpoint(tmp_path, im
     epochs.close()
     resumed = TrainingLoop(TrialData(folder), CPU)
     assert resumed.stepper.scaler.get_scale() == first.stepper.scaler.get_scale() < 2.0**20
+
+
+def test_sgd_recovers_from_a_first_step_that_overflows(tmp_path, images, monkeypatch):
+    computing_in(torch.float16, monkeypatch)
+    loop = TrainingLoop(TrialData(trial(tmp_path, images, optimizer="sgd", clip_norm=5.0)), CPU)
+    loop.stepper.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, backoff_factor=2.0**-16)
+    # What `empty_like` leaves is otherwise a matter of luck.
+    monkeypatch.setattr(torch, "empty_like", lambda tensor: torch.full_like(tensor, torch.nan))
+    loop.train_epoch(1, loop.micro_batches(1))
+    assert loop.stepper.scaler.get_scale() == 2.0**8
+    assert all(parameter.isfinite().all() for parameter in loop.network.parameters())
+
+
+def test_workers_whose_hardware_differs_keep_the_same_weights(tmp_path, images):
+    folder = trial(tmp_path, images, optimizer="sgd", piece_size=4)
+    first, second = weights_after_an_epoch(folder, tmp_path, "gloo", [torch.bfloat16, torch.float16])
+    torch.testing.assert_close(first, second, atol=0, rtol=0)

@@ -81,8 +81,7 @@ class Backbone(ABC):
         """Build a network with the starting weights and a new classifier."""
         torch.manual_seed(seed)
         network = self._with_new_classifier(self.create_encoder(self.starting_weights(cache)), classes)
-        if init == "goyal":
-            initialise_as_goyal(network)
+        initialise_classifier(network, init)
         return network
 
     def _with_new_classifier(self, encoder: nn.Module, classes: int) -> nn.Module:
@@ -91,9 +90,9 @@ class Backbone(ABC):
             _, width = encoder.eval()(torch.zeros(1, 3, size, size)).shape
         return EncoderNetwork(encoder, nn.Linear(width, classes))
 
-    def training_warnings(self) -> list[str]:
-        """Say how training this backbone will differ from what a user may expect."""
-        return []
+    def training_defaults(self) -> dict[str, dict[str, Any]]:
+        """Give, for each optimizer, the `training` settings whose usual defaults do not suit this backbone."""
+        return {}
 
     @contextmanager
     def explaining_misfits(self) -> Iterator[None]:
@@ -126,10 +125,12 @@ def differing_keys(given: Mapping[str, torch.Tensor], wanted: Mapping[str, torch
     return misshapen + missing + [key for key in given if key not in wanted]
 
 
-def initialise_as_goyal(network: Any) -> None:
-    """Start the classifier from N(0, 0.01²) (Goyal et al. 2017)."""
+def initialise_classifier(network: Any, init: str) -> None:
+    """Start the classifier at zero, or from N(0, 0.01²) (Goyal et al. 2017), or leave it as it was built."""
+    if init not in ("zero", "goyal"):
+        return
     for name, parameter in network.get_classifier().named_parameters():
-        if name.endswith("weight"):
+        if init == "goyal" and name.endswith("weight"):
             nn.init.normal_(parameter, std=0.01)
         else:
             nn.init.zeros_(parameter)

@@ -15,7 +15,7 @@ from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from search_spaces.wording import did_you_mean
 from storage.fs.paths import StoragePath
-from trainables.backbones.backbone import Backbone, LoadedModel, differing_keys, initialise_as_goyal
+from trainables.backbones.backbone import Backbone, LoadedModel, differing_keys, initialise_classifier
 from trainables.backbones.sources import ModelSource
 from trainables.backbones.timm_files import (
     AUXILIARY_PREFIX,
@@ -30,6 +30,8 @@ from trainables.backbones.weights import StateDict, describe_weights
 
 # Inception's auxiliary classifier cannot run on smaller images.
 AUXILIARY_IMAGE_SIZE = 299
+# What the paper leaves open. docs/method.md gives the reasons.
+INCEPTION_RECIPE = {"init": "zero", "batch_norm": "frozen", "clip_norm": 2.0, "min_updates": 64}
 RESERVED_ARGS = {
     "num_classes",
     "pretrained",
@@ -54,7 +56,7 @@ def describe_name(model: Model, for_training: bool) -> BackboneSpec:
     weights, weights_file = describe_weights(model.weights)
     return BackboneSpec(
         name=f"{config.architecture}.{config.tag}" if config.tag else config.architecture,
-        args=_complete_args(model.args, config, image_size, for_training),
+        args=_complete_args(model.args, model.weights, config, image_size, for_training),
         weights=weights,
         weights_file=weights_file,
         image_size=image_size,
@@ -78,14 +80,18 @@ def describe(model: Model, source: ModelSource, config: dict[str, Any], for_trai
         weights_name=TimmBackbone.weights_name,
         own_size=own_size,
         config=json.dumps({"architecture": usual.architecture}),
-        args=_complete_args(saved_args | model.args, usual, model.image_size or own_size, for_training),
+        args=_complete_args(
+            saved_args | model.args, model.weights, usual, model.image_size or own_size, for_training
+        ),
         interpolation=preprocessing["interpolation"],
         mean=preprocessing["mean"],
         std=preprocessing["std"],
     )
 
 
-def _complete_args(given: dict[str, Any], config: Any, image_size: int, for_training: bool) -> dict[str, Any]:
+def _complete_args(
+    given: dict[str, Any], weights: str, config: Any, image_size: int, for_training: bool
+) -> dict[str, Any]:
     reserved = sorted(RESERVED_ARGS & given.keys())
     if reserved:
         raise BadInput(f"model.args cannot set {', '.join(reserved)}: Longtail does.")
@@ -93,8 +99,9 @@ def _complete_args(given: dict[str, Any], config: Any, image_size: int, for_trai
     if config.fixed_input_size and image_size != config.input_size[-1]:
         args.setdefault("img_size", image_size)
     if config.architecture == "inception_v3":
-        # The auxiliary classifier is the paper's recipe, but it serves only training.
-        wants_auxiliary = args.pop("aux_logits", image_size >= AUXILIARY_IMAGE_SIZE)
+        # The auxiliary classifier serves only training, and the published weights have none.
+        has_auxiliary = image_size >= AUXILIARY_IMAGE_SIZE and weights != "pretrained"
+        wants_auxiliary = args.pop("aux_logits", has_auxiliary)
         if wants_auxiliary and for_training:
             args["aux_logits"] = True
     return args
@@ -136,7 +143,8 @@ class TimmBackbone(Backbone):
 
     def starting_weights(self, cache: StoragePath) -> StateDict | None:
         if self.spec.weights == "pretrained" and not self.spec.config:
-            return _pretrained_weights(self.spec.name, json.dumps(self.spec.args))
+            published_args = without_sections(self.spec.args, ["aux_logits"])
+            return _pretrained_weights(self.spec.name, json.dumps(published_args))
         return super().starting_weights(cache)
 
     def check_weights(self, cache: StoragePath) -> None:
@@ -163,18 +171,16 @@ class TimmBackbone(Backbone):
             for module in network.modules():
                 if hasattr(module, "zero_init_last"):  # so that each residual block starts as the identity
                     module.zero_init_last()
-            initialise_as_goyal(network)
+        initialise_classifier(network, init)
         weights = self.starting_weights(cache)
         if weights is not None:
             self._load_all_but_classifiers(network, weights)
         return network
 
-    def training_warnings(self) -> list[str]:
-        if architecture_of(self.spec).startswith("inception_v3") and not self.spec.args.get("aux_logits"):
-            return [
-                "Inception-v3 trains without its auxiliary head, which is switched off or lacks its 299 pixels."
-            ]
-        return []
+    def training_defaults(self) -> dict[str, dict[str, Any]]:
+        if architecture_of(self.spec).startswith("inception_v3") and self.spec.weights != "random":
+            return dict.fromkeys(["sgd", "rmsprop"], INCEPTION_RECIPE)
+        return {}
 
     def _load_all_but_classifiers(self, network: nn.Module, weights: StateDict) -> None:
         """Load starting weights. Classifiers always start afresh, and Inception's auxiliary one may be absent."""

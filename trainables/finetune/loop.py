@@ -24,8 +24,10 @@ from trainables.data.micro_batches import MicroBatch, MicroBatchDataset, load_mi
 from trainables.data.order import cut_into_runs, worker_orders
 from trainables.data.trial_data import TrialData
 from trainables.early_stopping import has_diverged, last_step_is_selected, select_step, should_stop
+from trainables.finetune.batch_norm import recompute_statistics
 from trainables.finetune.compiling import is_worth_compiling
 from trainables.finetune.losses import build_loss
+from trainables.finetune.probe_start import start_from_probe
 from trainables.finetune.resume import ProgressSaver, restore_training
 from trainables.finetune.schedule import learning_rate
 from trainables.finetune.step import Stepper
@@ -79,9 +81,12 @@ class TrainingLoop:
 
     def build_network(self) -> nn.Module:
         backbone = open_backbone(self.spec.model)
-        return backbone.build(
+        network = backbone.build(
             len(self.data.classes), self.spec.seed, self.data.folder.cache, self.training.init
         )
+        if self.training.init == "probe":
+            start_from_probe(network, self.data, self.worker)
+        return network
 
     def weights_to_save(self, trained: StateDict) -> StateDict:
         """Put the selected weights into the form that a model folder holds."""
@@ -133,7 +138,10 @@ class TrainingLoop:
         history = self.progress.history
         if history and has_diverged(history[-1]):
             return "diverged"
-        if len(history) >= self.training.max_epochs or should_stop(history, self.training.patience):
+        if len(history) >= self.training.max_epochs:
+            return "complete"
+        may_stop = len(history) * self.batches_per_epoch >= self.training.min_updates
+        if may_stop and should_stop(history, self.training.patience):
             return "complete"
         accuracies = [row.val_accuracy or 0.0 for row in history]
         if should_prune(accuracies, stop.completed_curves, self.training.max_epochs):
@@ -149,6 +157,9 @@ class TrainingLoop:
         if has_diverged(row):
             self.progress.history.append(replace(row, val_loss=math.nan, val_accuracy=math.nan))
             return
+        if self.training.batch_norm == "recomputed":
+            dataset = MicroBatchDataset(self.spec, self.images["train"], self.data.targets["train"])
+            recompute_statistics(self.network, dataset, epoch, self.worker)
         self.stepper.broadcast_batch_norm_statistics()
         val_scores = self._score("val")
         if len(val_scores):

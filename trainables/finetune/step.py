@@ -14,6 +14,7 @@ from trainables.backbones.classifier import move_to
 from trainables.backbones.weights import StateDict
 from trainables.data.augment import ColourTransform
 from trainables.data.micro_batches import MicroBatch
+from trainables.finetune.batch_norm import layers_with_statistics
 from trainables.finetune.compiling import CompiledNetwork
 from trainables.finetune.cuda_graph import CudaGraphStep
 from trainables.precision import autocast
@@ -33,6 +34,13 @@ class Objective(nn.Module):
         self.loss = loss
         self.colour = colour
         self.dtype = dtype
+        self.frozen_layers: list[nn.Module] = []
+
+    def train(self, mode: bool = True) -> "Objective":
+        super().train(mode)
+        for layer in self.frozen_layers:
+            layer.eval()
+        return self
 
     def forward(self, pixels: Tensor, jitter: Tensor, targets: Tensor) -> Tensor:
         inputs = self.colour(pixels, jitter)
@@ -59,9 +67,14 @@ def build_optimizer(parameters: list[nn.Parameter], training: Training) -> torch
         from timm.optim import RMSpropTF
 
         return RMSpropTF(groups, training.lr, alpha=0.9, eps=1.0, momentum=training.momentum)
-    return torch.optim.SGD(
+    optimizer = torch.optim.SGD(
         groups, training.lr, momentum=training.momentum, nesterov=training.nesterov, fused=True
     )
+    if training.momentum:
+        # Fused SGD leaves its momentum uninitialised if the first step is skipped, as it often is under fp16.
+        for parameter in parameters:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
 class Stepper:
@@ -75,10 +88,12 @@ class Stepper:
         self.network = network
         training = spec.training
         on_gpu = worker.device.type == "cuda"
-        dtype = worker.mixed_dtype(network, training.precision)
+        dtype = worker.shared_dtype(network, training.precision)
         self.compiled = compiled
         trained = CompiledNetwork(network, training.piece_size) if compiled else network
         self.objective = Objective(trained, loss, ColourTransform(spec.model.mean, spec.model.std), dtype)
+        if training.batch_norm == "frozen":
+            self.objective.frozen_layers = layers_with_statistics(network)
         # Small gradients vanish in fp16 unless the loss is scaled up. bf16 has the range of fp32.
         self.scaler = torch.amp.GradScaler(worker.device.type, enabled=dtype == torch.float16)
         move_to(self.objective, worker.device)
@@ -122,6 +137,9 @@ class Stepper:
             torch._foreach_copy_(list(self.network.buffers()), kept_statistics)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
+        if clip_norm := self.spec.training.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.parameters, clip_norm, foreach=True)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.graph:

@@ -20,7 +20,7 @@ def score_crops(
     if not len(crops):
         return scores.numpy()
     normalise = ColourTransform(spec.model.mean, spec.model.std).to(worker.device)
-    dtype = worker.mixed_dtype(network, spec.training.precision)
+    dtype = worker.shared_dtype(network, spec.training.precision)
     network.eval()
     own_rows = np.arange(worker.rank, len(crops), worker.world_size)
     batches = [

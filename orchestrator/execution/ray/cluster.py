@@ -1,8 +1,9 @@
 """Looking the cluster over before any trial starts."""
 
 import logging
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import ray
 
@@ -11,11 +12,22 @@ from orchestrator.execution.ray.autoscaler import inspect_head_node
 from orchestrator.execution.ray.node_checks import NodeChecker, live_nodes
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted
+from storage.fs.paths import StoragePath
 
 log = logging.getLogger("longtail.execution")
 
 ON_HEAD_NODE = {"node:__internal_head__": 0.001}
 SECONDS_FOR_LISTED_WORKERS = 300.0
+
+
+def survey(
+    files: Mapping[str, StoragePath], limits: ResourceLimits, workers: Sequence[int], joined: bool
+) -> Capacity:
+    """Find what the open Ray offers, for work with no deadline. Its nodes must see `files`."""
+    checker = NodeChecker(files, limits.device, joined)
+    if joined:
+        return survey_cluster(checker, limits, workers, math.inf)
+    return survey_this_machine(checker, limits, workers)
 
 
 def survey_this_machine(

@@ -1,7 +1,6 @@
 """Chunks of images on Ray Data. A chunk whose node dies is done again on another."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
@@ -11,12 +10,9 @@ import ray
 import ray.data
 from ray import cloudpickle
 
-from orchestrator.execution.capacity import ResourceLimits, Resources
-from orchestrator.execution.ray.cluster import survey_cluster, survey_this_machine
-from orchestrator.execution.ray.node_checks import NodeChecker
+from orchestrator.execution.capacity import Capacity, Resources
 from orchestrator.execution.ray.workers import allocation_of, failure_of
 from search_spaces.errors import TrialsFailed
-from storage.fs.paths import StoragePath
 
 if TYPE_CHECKING:
     from trainables.worker import Worker
@@ -25,17 +21,9 @@ if TYPE_CHECKING:
 def map_on_ray_data(
     work: Callable[[pd.DataFrame, "Worker"], Any],
     chunks: Sequence[pd.DataFrame],
-    example_image: StoragePath,
-    joined: bool,
+    capacity: Capacity,
 ) -> Iterator[Any]:
     """Run the chunks as tasks. An actor's chunks would wait for that actor, and so for a node that may never return."""
-    checker = NodeChecker({"images": example_image}, "auto", joined)
-    one_worker_each = [1] * len(chunks)
-    if joined:
-        capacity = survey_cluster(checker, ResourceLimits(), one_worker_each, math.inf)
-    else:
-        capacity = survey_this_machine(checker, ResourceLimits(), one_worker_each)
-
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     dataset = ray.data.from_items(
         [{"pickled": cloudpickle.dumps(chunk)} for chunk in chunks], override_num_blocks=len(chunks)

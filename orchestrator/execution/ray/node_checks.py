@@ -72,13 +72,14 @@ class NodeChecker:
         return self._device != "cpu" and bool(node["Resources"].get("GPU"))
 
     def _inspect(self, nodes: list[Node]) -> list[NodeReport]:
-        if not self._joined:
-            return [_inspect_node({}, self._wants_gpu_of(node)) for node in nodes]
+        files = self._files if self._joined else {}
+        if not files and not any(map(self._wants_gpu_of, nodes)):
+            return [NodeReport()] * len(nodes)
         probes = []
         for node in nodes:
             has_gpu = self._wants_gpu_of(node)
-            # A process that has looked at the GPUs can no longer be confined to one of them, so it must end.
-            probes.append(on_node(node, _inspect_node, own_process=has_gpu).remote(self._files, has_gpu))
+            # A process that has used a GPU keeps some of its memory, and cannot be confined to another. It must end.
+            probes.append(on_node(node, _inspect_node, own_process=has_gpu).remote(files, has_gpu))
         return [_report_of(probe) for probe in probes]
 
     def _judge(self, name: str, report: NodeReport) -> None:
@@ -90,7 +91,7 @@ class NodeChecker:
         if report.lacks_cuda:
             problem = (
                 f"{name} has a GPU that torch cannot use through CUDA. It is not NVIDIA's, or its driver is too "
-                "old, or this torch is built for CPUs only."
+                "old, or this torch has no kernels for it, as for a V100, or is built for CPUs only."
             )
             if self._device == "gpu":
                 raise BadInput(f"--device gpu: {problem}")

@@ -13,7 +13,8 @@ from contextlib import ExitStack, chdir, contextmanager, nullcontext, redirect_s
 from pathlib import Path
 from typing import Any
 
-from orchestrator.execution.capacity import local_cpus
+import psutil
+
 from orchestrator.execution.ray.private_api import (
     without_cloud_lookup,
     without_dashboard,
@@ -23,6 +24,7 @@ from orchestrator.execution.ray.reaper import reaping
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from storage.fs.paths import user_cache
+from storage.machine import memory_limit, usable_cores
 from storage.workspace.layout import Workspace
 
 PACKAGES = ("orchestrator", "search_spaces", "storage", "trainables")
@@ -33,6 +35,8 @@ RAY_ENVIRONMENT = {
     "RAY_TRAIN_V2_ENABLED": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
 }
+# A socket's path may have 103 bytes on macOS, and Ray adds up to 68 to this folder's.
+LONGEST_RAY_FOLDER = 35
 OBJECT_STORE_BYTES = 256 << 20  # images travel through the workspace, not through Ray
 
 
@@ -102,6 +106,12 @@ def _keeping_sigterm_handler() -> Iterator[None]:
         signal.signal(signal.SIGTERM, ours)
 
 
+def _folder_for_sockets() -> str:
+    """Choose where Ray keeps its session. A socket's path is short, and a Slurm job's TMPDIR is often too long."""
+    wanted = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    return wanted if len(os.fsencode(wanted)) <= LONGEST_RAY_FOLDER else "/tmp"
+
+
 def _start_local_ray(stack: ExitStack, for_ray_train: bool) -> None:
     import ray
 
@@ -115,14 +125,16 @@ def _start_local_ray(stack: ExitStack, for_ray_train: bool) -> None:
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
     }
-    stack.enter_context(environment(own_environment))
+    stack.enter_context(environment(own_environment | {"RAY_TMPDIR": _folder_for_sockets()}))
     marker = stack.enter_context(reaping())
     stack.callback(ray.shutdown)  # before the reaper has anything to do
     dashboard = nullcontext() if for_ray_train else without_dashboard()
     with environment(marker), without_cloud_lookup(), without_unused_services(), dashboard:
         ray.init(
             "local",
-            num_cpus=local_cpus(),
+            num_cpus=usable_cores(),
+            # Ray reads only the root cgroup's limit, and so not a Slurm job's.
+            _memory=int(min(psutil.virtual_memory().available, memory_limit())),
             include_dashboard=False,
             dashboard_port=port,
             object_store_memory=OBJECT_STORE_BYTES,

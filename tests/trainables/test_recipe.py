@@ -1,0 +1,90 @@
+"""How the classifier starts, how far a step may go, and where batch norm's statistics come from."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support import CPU, TINY, trial
+from trainables.backbones.model_files import load_model
+from trainables.data.augment import ColourTransform
+from trainables.data.trial_data import TrialData
+from trainables.finetune.loop import TrainingLoop
+from trainables.inference.scoring import score_crops
+from trainables.metrics import accuracy
+from trainables.trial import run_trial
+
+
+@pytest.fixture
+def trained(tmp_path, images):
+    """A tiny network whose weights and statistics have been trained."""
+    folder = trial(tmp_path / "earlier", images, max_epochs=2, select="last")
+    run_trial(folder, CPU)
+    return replace(TINY, weights=f"{folder.model}/model.safetensors")
+
+
+def loop_of(*arguments, **options):
+    return TrainingLoop(TrialData(trial(*arguments, **options)), CPU)
+
+
+def all_parameters(network):
+    return torch.cat([parameter.detach().flatten() for parameter in network.parameters()])
+
+
+def running_means(network):
+    return torch.cat([value for key, value in network.state_dict().items() if key.endswith("running_mean")])
+
+
+def test_a_classifier_can_start_at_zero(tmp_path, images):
+    assert not all_parameters(loop_of(tmp_path, images, init="zero").network.get_classifier()).any()
+
+
+def test_a_probe_start_classifies_before_any_update(tmp_path, images, trained):
+    loop = loop_of(tmp_path, images, model=trained, init="probe", seed=1)
+    scores = score_crops(loop.network, loop.spec, loop.images["test"], 3, CPU)
+    assert accuracy(scores, loop.data.targets["test"]) > 70
+
+
+def test_a_clipped_step_is_as_long_as_the_rate_times_the_limit(tmp_path, images):
+    loop = loop_of(tmp_path, images, optimizer="sgd", weight_decay=0.0, clip_norm=0.01, piece_size=4)
+    before = all_parameters(loop.network)
+    loop.stepper.update(loop.micro_batches(1), lr=2.0)
+    assert (all_parameters(loop.network) - before).norm().item() == pytest.approx(0.02, rel=1e-3)
+
+
+def test_frozen_batch_norm_keeps_its_statistics_and_trains_its_scale(tmp_path, images, trained):
+    loop = loop_of(tmp_path, images, model=trained, batch_norm="frozen")
+    means = running_means(loop.network)
+    scale = loop.network.bn1.weight.clone()
+    loop.train_epoch(1, loop.micro_batches(1))
+    assert torch.equal(running_means(loop.network), means)
+    assert not torch.equal(loop.network.bn1.weight, scale)
+
+
+def test_batch_norm_that_has_seen_nothing_is_not_frozen(tmp_path, images):
+    loop = loop_of(tmp_path, images, batch_norm="frozen")
+    loop.train_epoch(1, loop.micro_batches(1))
+    assert running_means(loop.network).any()
+
+
+def test_recomputed_statistics_are_those_of_the_epochs_crops_at_its_last_weights(tmp_path, images):
+    folder = trial(tmp_path, images, batch_norm="recomputed", max_epochs=1)
+    whole_micro_batches = list(itertools.islice(TrainingLoop(TrialData(folder), CPU).micro_batches(1), 2))
+    run_trial(folder, CPU)
+    network = load_model(folder.model).network
+    colour = ColourTransform(folder.spec().model.mean, folder.spec().model.std)
+    inputs = torch.cat([colour(batch.pixels, batch.jitter) for batch in whole_micro_batches])
+    convolution, norm, *_ = network.conv1
+    torch.testing.assert_close(
+        norm.running_mean, convolution(inputs).mean(dim=(0, 2, 3)), atol=1e-5, rtol=1e-4
+    )
+
+
+def test_patience_waits_for_the_fewest_updates(tmp_path, images):
+    epochs = []
+    for min_updates in (0, 60):
+        folder = trial(tmp_path, images, max_epochs=40, patience=1, min_updates=min_updates)
+        run_trial(folder, CPU)
+        epochs.append(folder.result().epochs)
+    assert epochs[0] < 20 <= epochs[1] < 40  # an epoch has three updates

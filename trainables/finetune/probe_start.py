@@ -1,0 +1,41 @@
+"""Starting a fine-tune's classifier from a linear probe, so that no gradient of noise reaches the backbone.
+
+This is LP-FT (Kumar et al. 2022).
+"""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from trainables.backbones.classifier import LinearClassifier, state_with_classifier
+from trainables.data.trial_data import TrialData
+from trainables.inference.features import FeatureExtractor
+from trainables.linear.logistic import logistic_path
+from trainables.worker import Worker
+
+# More would cost a large trial memory and time, for a start that its first epoch overtakes.
+MOST_IMAGES_PER_CLASS = 100
+# The C of logistic regression, for features whose mean squared length is 1.
+PENALTY = 10.0
+
+
+def start_from_probe(network: nn.Module, data: TrialData, worker: Worker) -> None:
+    """Fit the network's classifier to the frozen features of its training images."""
+    targets = data.targets["train"]
+    rows = _sample_of_each_class(targets, data.spec.seed)
+    extractor = FeatureExtractor.of_backbone(data.spec.model, data.folder.cache)
+    features = extractor.load(data.images("train").iloc[rows], data.images_root, worker)
+    centre = features.mean(dim=0)
+    length = (features - centre).square().sum(dim=1).mean().sqrt().clamp(min=1e-12)
+    [probe] = logistic_path(
+        (features - centre) / length, torch.from_numpy(targets[rows]), len(data.classes), [PENALTY]
+    )
+    weight = probe.weight / length
+    classifier = LinearClassifier(weight, probe.bias - weight @ centre)
+    network.load_state_dict(state_with_classifier(network, classifier))
+
+
+def _sample_of_each_class(targets: np.ndarray, seed: int) -> np.ndarray:
+    shuffled = pd.Series(targets).sample(frac=1, random_state=seed)
+    return np.sort(shuffled.groupby(shuffled).head(MOST_IMAGES_PER_CLASS).index)
