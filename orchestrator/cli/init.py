@@ -22,6 +22,7 @@ log = logging.getLogger("longtail.init")
 
 TEMPLATE_SPLITS: dict[str | None, dict[str, Any]] = {
     "tails": {"max_share": 1.0},
+    "plankton": {"test": 75, "val": 10},
     "large-batch": {"val": 0},
     "cifar100-lt": {"val": 0},
 }

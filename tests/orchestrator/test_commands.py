@@ -91,6 +91,15 @@ def test_the_templates_have_the_published_sizes(command, images):
     assert rows == [(256, "none", 5), (8192, "none", 5), (8192, "constant", 5), (8192, "gradual", 5)]
 
 
+def test_the_plankton_template_gives_each_method_the_same_datasets(command, images):
+    command("init", images, "--template", "plankton")
+    datasets = {"finetune": set(), "svm": set(), "probe": set()}
+    for point in load_study("study.yaml").points:
+        datasets[point.settings.method].add(tuple(class_counts(point.settings.dataset)))
+    assert datasets["finetune"] == datasets["svm"] == datasets["probe"]
+    assert sorted(map(sum, datasets["svm"])) == [60, 240, 600, 780, 2400, 6000, 6180]
+
+
 def test_plan_shows_shared_and_short_cells_and_leaves_no_trace(command, study, tmp_path):
     sizes = {"shape": "head_tail", "classes": 3, "head_classes": 1, "tail_images": 2}
     file = study(
