@@ -2,7 +2,7 @@ PYTHON ?= python3
 CLUSTER ?= cluster.yaml
 BIN := .venv/bin
 
-.PHONY: install demo test lint wheel-check faults bench gpu docs tutorials dist cluster-up cluster-check
+.PHONY: install demo weights test lint wheel-check faults bench gpu docs tutorials dist cluster-up cluster-check
 
 install: .venv/.installed
 
@@ -14,8 +14,12 @@ install: .venv/.installed
 demo: install
 	$(BIN)/longtail demo
 
+# The published weights of the default backbones, about 600 MB. Tests say so if they lack one.
+weights: install
+	$(BIN)/python -m tests.published_weights
+
 # Two processes share the cores, so torch's idle threads must sleep and not spin.
-test: lint
+test: lint weights
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: install

@@ -1,0 +1,73 @@
+"""Each default backbone loads its published weights, and learns real digits by each method that suits it."""
+
+import json
+
+import pytest
+
+from orchestrator.cli.demo import write_digits
+from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
+from storage.fs.paths import StoragePath
+from tests.published_weights import is_downloaded
+
+INCEPTION = "timm/inception_v3.tv_in1k"
+RESNET = "timm/resnet18.a1_in1k"
+MODELS = {
+    INCEPTION: {"image_size": 75},
+    RESNET: {"name": "resnet18.a1_in1k", "image_size": 64},
+    CPU_BACKBONE: {"name": CPU_BACKBONE, "image_size": 56},
+    GPU_BACKBONE: {"name": GPU_BACKBONE, "image_size": 56},
+}
+CLASSES = 4
+# Guessing scores 25.
+LEARNT = 70
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("digits")
+    write_digits(StoragePath(str(folder)))
+    return folder
+
+
+@pytest.fixture
+def result_of(digits, tmp_path, run_here):
+    def run(repository, test=15, val=5, images=16, **settings):
+        if not is_downloaded(repository):
+            pytest.skip(f"{repository} could not be downloaded. `make weights` tries again.")
+        study = {
+            "collection": str(digits),
+            "split": {"test": test, "val": val},
+            "dataset": {"shape": "uniform", "classes": CLASSES, "images": images},
+            "experiments": {"only": {"model": MODELS[repository]} | settings},
+        }
+        (tmp_path / "study.yaml").write_text(json.dumps(study))
+        (result,) = run_here(tmp_path / "study.yaml").results.to_dict("records")
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize("method", ["svm", "probe"])
+@pytest.mark.parametrize("repository", MODELS)
+def test_a_linear_classifier_learns(result_of, repository, method):
+    assert result_of(repository, method=method)["accuracy"] > LEARNT
+
+
+@pytest.mark.parametrize("repository", [CPU_BACKBONE, GPU_BACKBONE])
+def test_an_adapter_learns(result_of, repository):
+    assert result_of(repository, method="adapter", training={"max_epochs": 3})["accuracy"] > LEARNT
+
+
+def test_inception_learns_by_the_default_recipe(result_of):
+    assert result_of(INCEPTION, training={"max_epochs": 14})["accuracy"] > LEARNT
+
+
+def test_resnet_learns_by_the_cpu_presets_recipe(result_of):
+    training = {"optimizer": "adamw", "lr": 0.001, "max_epochs": 10, "augment": {"area": [0.35, 1.0]}}
+    assert result_of(RESNET, training=training)["accuracy"] > LEARNT
+
+
+@pytest.mark.parametrize("model", [{}, {"args": {"aux_logits": True}}])
+def test_inception_trains_at_its_own_size_though_its_file_has_no_auxiliary_head(result_of, model):
+    result = result_of(INCEPTION, test=1, val=1, images=1, model=model, training={"max_epochs": 1})
+    assert (result["model.image_size"], result["outcome"]) == (299, "complete")
