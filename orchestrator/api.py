@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from os import PathLike
+from typing import Any
 
 import pandas as pd
 
-from orchestrator.analysis.result_tables import results_table
-from orchestrator.analysis.study_results import read_results
+from orchestrator.analysis.results.result_tables import results_table
+from orchestrator.analysis.results.study_results import read_results
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ResourceLimits
 from orchestrator.execution.machines import Machines
 from orchestrator.execution.runner import RunOptions
@@ -16,16 +17,17 @@ from orchestrator.logs import log_to_terminal
 from orchestrator.planning.loading import Overrides, load_study
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
+from orchestrator.prediction.pile import find_pile, pile_options
+from orchestrator.prediction.predictor import Predictor
+from orchestrator.prediction.triage_options import TriageOptions
 from orchestrator.workflows.audit import AuditOutcome, audit_collection
 from orchestrator.workflows.fit import FitOutcome, fit_model
-from orchestrator.workflows.pile import find_pile, pile_options
-from orchestrator.workflows.predict import ComputingOptions, TriageOptions
-from orchestrator.workflows.predictor import Predictor
+from orchestrator.workflows.predict import open_scorer
 from orchestrator.workflows.report import Outcome
 from orchestrator.workflows.review import ReviewOutcome, review_predictions
 from orchestrator.workflows.run import run_study
 from orchestrator.workflows.select import SelectOutcome, select_images
-from orchestrator.workflows.tuning import Sweep, open_sweep
+from orchestrator.workflows.sweep import Sweep, open_sweep
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 
@@ -71,6 +73,8 @@ def fit(
     overrides: Overrides = None,
     address: str | None = None,
     device: str = "auto",
+    max_wait: float = DEFAULT_MAX_WAIT,
+    forget: bool = False,
     force: bool = False,
 ) -> FitOutcome:
     """Make the best model of a collection, as `longtail fit` does. `overrides` are as for `--set`."""
@@ -82,7 +86,8 @@ def fit(
         corrections=_texts(corrections),
         workspace=_text(workspace),
         overrides=overrides,
-        machines=Machines(address, device),
+        machines=Machines(address, ResourceLimits(device=device, max_wait=max_wait)),
+        forget=forget,
         force=force,
     )
 
@@ -96,6 +101,8 @@ def audit(
     workspace: Path | None = None,
     overrides: Overrides = None,
     address: str | None = None,
+    device: str = "auto",
+    max_wait: float = DEFAULT_MAX_WAIT,
     force: bool = False,
 ) -> AuditOutcome:
     """Find doubtful labels and copies, as `longtail audit` does."""
@@ -106,7 +113,7 @@ def audit(
         corrections=_texts(corrections),
         workspace=_text(workspace),
         overrides=overrides,
-        address=address,
+        machines=Machines(address, ResourceLimits(device=device, max_wait=max_wait)),
         force=force,
     )
 
@@ -121,6 +128,8 @@ def select(
     workspace: Path | None = None,
     overrides: Overrides = None,
     address: str | None = None,
+    device: str = "auto",
+    max_wait: float = DEFAULT_MAX_WAIT,
     force: bool = False,
 ) -> SelectOutcome:
     """Choose the `n` images that are most worth labelling, as `longtail select` does."""
@@ -133,7 +142,7 @@ def select(
         detections=_text(detections),
         workspace=_text(workspace),
         overrides=overrides,
-        address=address,
+        machines=Machines(address, ResourceLimits(device=device, max_wait=max_wait)),
         force=force,
     )
 
@@ -172,15 +181,14 @@ def predict(
     overrides: Overrides = None,
     address: str | None = None,
     device: str = "auto",
+    max_wait: float = DEFAULT_MAX_WAIT,
 ) -> pd.DataFrame:
     """Return the rows that `longtail predict` writes, for images, folders or annotation files."""
     pile = find_pile(_texts(images), pile_options(overrides, _text(detections)), with_bursts=bursts)
-    computing = ComputingOptions(Machines(address, device), _text(workspace), full_decode)
-    loaded = computing.open_model(str(model))
-    rules = TriageOptions(triage, _text(classes), _text(frequencies)).open(str(model), loaded)
-    predictor = Predictor(
-        loaded, pile, top, bursts, rules, computing.machines, computing.stored_features(str(model))
-    )
+    machines = Machines(address, ResourceLimits(device=device, max_wait=max_wait))
+    scorer = open_scorer(str(model), machines, _text(workspace), full_decode)
+    rules = TriageOptions(triage, _text(classes), _text(frequencies)).open(scorer.model)
+    predictor = Predictor(scorer, pile, top, bursts, rules)
     return predictor.table(list(predictor.predictions()))
 
 
@@ -208,8 +216,12 @@ def run(
     in_process: bool = False,
     only: str | Sequence[str] = (),
     max_wait: float = DEFAULT_MAX_WAIT,
+    callbacks: Sequence[Any] = (),
 ) -> Outcome:
-    """Run what is missing and write the report. If this process has called `ray.init`, that Ray is used."""
+    """Run what is missing and write the report. `callbacks` are Tune's, such as its loggers.
+
+    If this process has called `ray.init`, that Ray is used.
+    """
     limits = ResourceLimits(
         max_gpus=max_gpus,
         trials_per_gpu=trials_per_gpu,
@@ -218,7 +230,12 @@ def run(
         max_wait=max_wait,
     )
     options = RunOptions(
-        in_process=in_process, address=address, only=_names(only), max_hours=max_hours, limits=limits
+        in_process=in_process,
+        address=address,
+        only=_names(only),
+        max_hours=max_hours,
+        limits=limits,
+        callbacks=tuple(callbacks),
     )
     return run_study(_loaded(study), options)
 

@@ -2,15 +2,12 @@
 
 import io
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
     from storage.fs.paths import StoragePath
     from storage.workspace.layout import Workspace
 
@@ -32,15 +29,12 @@ class _SafeFormatter(logging.Formatter):
 
 
 class _TerminalHandler(logging.Handler):
-    """Prints to standard error, or through `console` while a live display is drawn there."""
-
-    console: "Console | None" = None
+    """Prints to standard error, above any bar that is drawn there."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self.console:
-            self.console.print(self.format(record), soft_wrap=True)
-        else:
-            print(self.format(record), file=sys.stderr, flush=True)
+        from orchestrator.terminal import error_console
+
+        error_console().print(self.format(record), soft_wrap=True)
 
 
 _terminal = _TerminalHandler()
@@ -53,16 +47,6 @@ def log_to_terminal(verbose: bool = False) -> None:
     log.addHandler(_terminal)
     log.setLevel(logging.DEBUG)
     log.propagate = False  # else a program with handlers of its own would show every line, and twice
-
-
-@contextmanager
-def logging_through(console: "Console") -> Iterator[None]:
-    """Print above a live display rather than into it."""
-    _terminal.console = console
-    try:
-        yield
-    finally:
-        _terminal.console = None
 
 
 @contextmanager

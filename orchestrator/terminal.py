@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
@@ -14,12 +15,30 @@ from rich.table import Table
 from storage.progress import ProgressCallback
 
 PIPED_WIDTH = 200
+PIPED_SECONDS = 30.0  # between two lines of progress, where nothing can be redrawn
+
+_kept_consoles: list[Console] = []
 
 
 def open_console(file: IO[str]) -> Console:
     """Return a console that prints text as it is."""
     width = None if file.isatty() else PIPED_WIDTH
     return Console(file=file, width=width, markup=False, highlight=False, emoji=False, force_jupyter=False)
+
+
+def error_console() -> Console:
+    """Return the console for standard error."""
+    return _kept_consoles[0] if _kept_consoles else open_console(sys.stderr)
+
+
+@contextmanager
+def keeping_error_console(console: Console) -> Iterator[None]:
+    """Send messages through this console for a while: above what it draws, and past any redirection of Ray's output."""
+    _kept_consoles.append(console)
+    try:
+        yield
+    finally:
+        _kept_consoles.remove(console)
 
 
 def printable(text: str) -> str:
@@ -68,17 +87,24 @@ def format_duration(seconds: float) -> str:
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[ProgressCallback]:
-    """Yield a callback that draws a bar, from the first time that it is called."""
+    """Yield a callback that draws a bar, from the first time that it is called. A pipe gets a line now and then."""
+    console = error_console()
     columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, console=open_console(sys.stderr), redirect_stdout=False, redirect_stderr=False)
+    bar = Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False)
     task = bar.add_task(title, total=None)
+    printed = time.monotonic()
 
     def advance(done: int, total: int | None) -> None:
+        nonlocal printed
         bar.start()
         bar.update(task, completed=done, total=total)
+        if not console.is_terminal and time.monotonic() - printed >= PIPED_SECONDS:
+            printed = time.monotonic()
+            console.print(bar.get_renderable())
 
-    try:
-        yield advance
-    finally:
-        if bar.live.is_started:
-            bar.stop()
+    with keeping_error_console(console):
+        try:
+            yield advance
+        finally:
+            if bar.live.is_started:
+                bar.stop()

@@ -9,6 +9,10 @@ class TrialsFailed(Exception):
     """A command that must end with a model has none, because its trials failed."""
 
 
+class NoMachines(Exception):
+    """A cluster brought no machine within `--max-wait`."""
+
+
 class InsufficientData(Exception):
     """The collection cannot fill a cell, which is then called short. The message says what is lacking."""
 

@@ -10,23 +10,13 @@ from contextlib import suppress
 from typing import Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 MAX_PIXELS = 200_000_000
 # Pillow knows more formats, but some of them run other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"]
 RESIZED_QUALITY = 95
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
-# What makes a picture upright, by its EXIF orientation.
-TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # An image that is longer than this many times its width is not resized as a whole.
 LONGEST_ASPECT = 32
 
@@ -74,11 +64,9 @@ def open_image(data: bytes) -> Image.Image:
 def as_upright_rgb(image: Image.Image) -> Image.Image:
     """Apply the EXIF rotation, and convert. Damaged EXIF does not make a good picture unusable."""
     image.load()
-    turn = None
     with suppress(Exception):
-        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    rgb = _as_rgb(image)
-    return rgb if turn is None else rgb.transpose(turn)
+        ImageOps.exif_transpose(image, in_place=True)
+    return _as_rgb(image)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

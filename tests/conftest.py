@@ -50,7 +50,7 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_lock_pause(monkeypatch):
-    """No test has two runs race for a lock in this process."""
+    """No test has two runs race for a bucket's lock in this process."""
     monkeypatch.setattr("storage.fs.lock.SETTLE_SECONDS", 0)
 
 

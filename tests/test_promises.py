@@ -11,9 +11,7 @@ import pytest
 
 import orchestrator
 from orchestrator.workflows.export import export_model
-from orchestrator.workflows.predict import write_predictions
 from orchestrator.workflows.status import read_status
-from search_spaces.config.study import Source
 from storage.fs.paths import StoragePath
 from storage.fs.records import read_record, write_record
 from storage.workspace.layout import Workspace
@@ -85,7 +83,7 @@ def test_records_are_written_as_format_1_wrote_them(tmp_path, pattern, kind, omi
 def test_a_format_1_model_predicts_as_it_did_and_as_a_new_export_does(old):
     export_model(orchestrator.load_study(old / "study.yaml"), "tuned", str(old / "again"), "logit_adjust")
     for model in ("model", "again"):
-        write_predictions(str(old / model), [str(old / "photos")], str(old / "now.csv"), 3, options=Source())
+        orchestrator.predict(old / model, old / "photos").to_csv(old / "now.csv", index=False)
         pd.testing.assert_frame_equal(
             pd.read_csv(old / "now.csv"), pd.read_csv(old / "predicted.csv"), atol=1e-3
         )

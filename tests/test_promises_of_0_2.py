@@ -63,3 +63,12 @@ def test_a_workspace_exports_the_same_model_without_its_backbones_originals(old,
     shutil.rmtree(old / "backbones")
     export_model(orchestrator.load_study(old / STUDY_FILES[EXPORTS[name]]), name, str(old / "again"))
     assert_predicts_as_then(old / "again", old, name)
+
+
+@pytest.mark.usefixtures("without_page")
+def test_fit_goes_on_with_the_options_in_its_earlier_study(old):
+    fitted = orchestrator.fit(
+        old / "photos", old / "refitted", model=old / "backbones/dinov2", workspace=old / "fit"
+    )
+    then = pd.read_csv(RELEASE / "fit/report/results.csv", dtype={"trial": str})
+    assert list(orchestrator.results(fitted.study)["trial"]) == list(then["trial"])

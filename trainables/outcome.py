@@ -8,11 +8,12 @@ from importlib import metadata
 
 import numpy as np
 
-from storage.workspace.records import Hardware, TrainingSummary, TrialResult
+from storage.workspace.records import Hardware, Timings, TrainingSummary, TrialResult
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.model_files import save_trial_model
 from trainables.backbones.weights import StateDict
 from trainables.data.trial_data import TrialData
+from trainables.early_stopping import select_step
 from trainables.metrics import accuracy, class_accuracy, predict_among
 
 PACKAGES = ("longtail-sweep", "torch", "torchvision", "timm", "numpy", "pillow")
@@ -54,6 +55,19 @@ def write_outcome(
     if selected and len(selected.test_scores):
         result = _with_test_metrics(result, selected.test_scores, data.targets["test"])
     data.folder.finish(result)
+
+
+def write_as_pruned(data: TrialData, search: str | None, seconds: float, hardware: Hardware) -> None:
+    """Record a trial that was stopped from outside, between two steps. It gets no model."""
+    history = data.folder.history()
+    summary = TrainingSummary(
+        outcome="pruned",
+        epochs=history[-1].epoch,
+        val_accuracy=history[select_step(history) or 0].val_accuracy,
+        search=search,
+        timings=Timings(seconds=seconds),
+    )
+    write_outcome(data, None, summary, hardware)
 
 
 def _write_model_and_scores(data: TrialData, selected: SelectedModel) -> None:

@@ -33,28 +33,11 @@ def fast_kernels(enabled: bool) -> Iterator[None]:
 
 @torch.no_grad()
 def infer(network: nn.Module, inputs: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Return a network's scores or an encoder's features, as fp32."""
+    """Return an encoder's features, as fp32."""
     if dtype is None:
         with fast_kernels(False):
             return main_scores(network(inputs))
-    with fast_kernels(True), autocast(inputs.device, dtype), _classifier_in_fp32(network):
+    with fast_kernels(True), autocast(inputs.device, dtype):
         outputs = main_scores(network(inputs)).float()
     has_overflowed = dtype == torch.float16 and not outputs.isfinite().all()
     return infer(network, inputs, None) if has_overflowed else outputs
-
-
-@contextmanager
-def _classifier_in_fp32(network: nn.Module) -> Iterator[None]:
-    """bf16 keeps under three digits, so close classes would tie, and a tie always goes to the first."""
-    get_classifier = getattr(network, "get_classifier", None)
-    classifier = get_classifier() if get_classifier else None
-    if not isinstance(classifier, nn.Module):
-        yield
-        return
-
-    def compute_again(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        with autocast(output.device, None):
-            return layer.forward(inputs[0].float())
-
-    with classifier.register_forward_hook(compute_again):
-        yield

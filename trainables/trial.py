@@ -16,19 +16,15 @@ from trainables.worker import Worker
 
 def run_trial(folder: TrialFolder, worker: Worker | None = None, stop: StopConditions | None = None) -> None:
     """Run a trial, or go on with it, until it has a result or reaches the deadline."""
-    for _ in trial_epochs(folder, worker or Worker(), stop or StopConditions()):
+    for _ in trial_steps(folder, worker or Worker(), stop or StopConditions()):
         pass
 
 
-def trial_epochs(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Generator[HistoryRow]:
-    """Run a trial, pausing after each epoch but its last. A trial on frozen features has no epochs."""
-    method = folder.spec().method_info
-    module = importlib.import_module(method.module)
+def trial_steps(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Generator[HistoryRow]:
+    """Run a trial, pausing after each epoch or penalty but its last."""
+    module = importlib.import_module(folder.spec().method_info.module)
     try:
-        if method.trains_on_images:
-            yield from module.epochs(folder, worker, stop)
-        else:
-            module.run(folder, worker, stop)
+        yield from module.run(folder, worker, stop)
     finally:
         if worker.device.type == "cuda":  # this process may share its GPU, and will be given another trial
             gc.collect()

@@ -37,7 +37,7 @@ def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if cuda_works() else torch.device("cpu")
 
 
-def _usual_threads() -> int:
+def usual_threads() -> int:
     """torch counts the machine's cores, of which a container may have only a few."""
     return min(torch.get_num_threads(), usable_cores())
 
@@ -47,7 +47,7 @@ class Worker:
     """One process of a trial. With more than one, the launcher has set up `torch.distributed`."""
 
     device: torch.device = field(default_factory=best_device)
-    threads: int = field(default_factory=_usual_threads)
+    threads: int = field(default_factory=usual_threads)
     rank: int = 0
     world_size: int = 1
     cuda_graphs: bool = False
@@ -69,6 +69,14 @@ class Worker:
             is_large = sum(parameter.numel() for parameter in network.parameters()) >= LARGE_NETWORK
             return torch.bfloat16 if is_large and cpu_has_bf16() else None
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+    def nearest_dtype(self, precision: str) -> torch.dtype | None:
+        """Choose the type that a model was measured in, or fp32 if this device could only emulate that."""
+        if self.device.type != "cuda":
+            return torch.bfloat16 if precision == "bf16" and cpu_has_bf16() else None
+        if precision == "bf16" and torch.cuda.is_bf16_supported(including_emulation=False):
+            return torch.bfloat16
+        return torch.float16 if precision == "fp16" else None
 
     def shared_dtype(self, network: torch.nn.Module, precision: str) -> torch.dtype | None:
         """Choose a type that all workers can use. They average their gradients as they are, scaled or not."""

@@ -17,6 +17,7 @@ from orchestrator.cli.options import (
     ForceFlag,
     JsonFlag,
     MaxGpusOption,
+    MaxWaitOption,
     StudyArgument,
     StudyOverrides,
     TrialsPerGpuOption,
@@ -197,9 +198,7 @@ def run(
     max_hours: Annotated[
         float | None, Option(min=0, help="Then stop at a checkpoint, report, and exit 3.")
     ] = None,
-    max_wait: Annotated[
-        float, Option(metavar="MINUTES", help="Give up on machines that have not come by then, and exit 3.")
-    ] = DEFAULT_MAX_WAIT,
+    max_wait: MaxWaitOption = DEFAULT_MAX_WAIT,
     max_gpus: MaxGpusOption = None,
     trials_per_gpu: TrialsPerGpuOption = 1,
     device: DeviceOption = Device.auto,

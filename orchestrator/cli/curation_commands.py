@@ -13,13 +13,18 @@ from orchestrator.cli.options import (
     CollectionOverrides,
     CorrectionsOption,
     DetectionsOption,
+    Device,
+    DeviceOption,
     FitWorkspaceOption,
     ForceFlag,
     JsonFlag,
+    MaxWaitOption,
     StudyOverrides,
     VerboseFlag,
+    machines_of,
     resumable,
 )
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 
 FolderOption = Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 ModelWorkspaceOption = Annotated[
@@ -42,6 +47,8 @@ def audit(
     workspace: FitWorkspaceOption = None,
     overrides: StudyOverrides = None,
     address: AddressOption = None,
+    device: DeviceOption = Device.auto,
+    max_wait: MaxWaitOption = DEFAULT_MAX_WAIT,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -57,7 +64,7 @@ def audit(
             corrections=corrections or (),
             workspace=workspace,
             overrides=overrides,
-            address=address,
+            machines=machines_of(address, device, max_wait),
             force=force,
         )
     if as_json:
@@ -76,6 +83,8 @@ def select(
     workspace: ModelWorkspaceOption = None,
     overrides: CollectionOverrides = None,
     address: AddressOption = None,
+    device: DeviceOption = Device.auto,
+    max_wait: MaxWaitOption = DEFAULT_MAX_WAIT,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -93,7 +102,7 @@ def select(
             detections=detections,
             workspace=workspace,
             overrides=overrides,
-            address=address,
+            machines=machines_of(address, device, max_wait),
             force=force,
         )
     if as_json:

@@ -7,22 +7,23 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from orchestrator.analysis.study_results import read_results
+from orchestrator.analysis.results.study_results import read_results
 from orchestrator.cli.export import show_export
 from orchestrator.cli.outcome import show_outcome
 from orchestrator.execution.runner import RunOptions
 from orchestrator.planning.loading import load_study
+from orchestrator.prediction.features import Scorer
+from orchestrator.prediction.pile import find_pile
+from orchestrator.prediction.predictor import Predictor
+from orchestrator.prediction.triage_options import TriageOptions
 from orchestrator.rendering import render
 from orchestrator.terminal import show, show_table
 from orchestrator.workflows.export import Export, check_export_folder, write_export
-from orchestrator.workflows.pile import find_pile
-from orchestrator.workflows.predict import TriageOptions
-from orchestrator.workflows.predictor import Predictor
 from orchestrator.workflows.run import run_study
 from search_spaces.config.study import Source
 from storage.fs.paths import StoragePath, resolve_path
 from storage.workspace.layout import Workspace
-from trainables.inference.model_folder import open_model
+from trainables.inference.model import TrainedModel
 
 SIDE = 32
 
@@ -75,9 +76,9 @@ def _show_predictions(export: Export) -> None:
     examples = images[images["split"] == "test"].drop_duplicates("label")
     root = export.results.collection.root
     pile = find_pile([(root / image).url for image in examples["image"]], Source())
-    model = open_model(export.folder.url)
-    triage = TriageOptions(wanted=True).open(export.folder.url, model)
-    predictions = Predictor(model, pile, top=1, triage=triage).predictions()
+    model = TrainedModel(export.folder.url)
+    triage = TriageOptions(wanted=True).open(model)
+    predictions = Predictor(Scorer(model), pile, top=1, triage=triage).predictions()
     rows = [
         [image, label, prediction.labels[0], f"{prediction.probabilities[0]:.2f}", prediction.decision]
         for image, label, prediction in zip(examples["image"], examples["label"], predictions, strict=True)

@@ -5,11 +5,12 @@ import gc
 import sys
 
 from orchestrator.cli.app import app
-from search_spaces.errors import BadInput, TrialsFailed
+from search_spaces.errors import BadInput, NoMachines, TrialsFailed
 
 ALLOCATIONS_PER_COLLECTION = 50_000
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
+EXIT_OUT_OF_TIME = 3
 EXIT_INTERRUPTED = 130
 
 
@@ -27,6 +28,9 @@ def main() -> None:
 
         print(printable(f"Error: {redact(str(error))}"), file=sys.stderr)
         sys.exit(EXIT_FAILED if isinstance(error, StorageFailedDuringRun | TrialsFailed) else EXIT_BAD_INPUT)
+    except NoMachines as error:
+        print(error, file=sys.stderr)
+        sys.exit(EXIT_OUT_OF_TIME)
     except SystemExit as ending:
         if ending.code == EXIT_INTERRUPTED:
             print("Interrupted.", file=sys.stderr)

@@ -4,7 +4,7 @@ import json
 import logging
 from dataclasses import asdict
 
-from orchestrator.analysis.promise import Decided, PromiseCheck
+from orchestrator.analysis.triage.promise import Decided, PromiseCheck
 from orchestrator.terminal import show, show_table
 from orchestrator.workflows.evaluate import Errors, Evaluation
 from search_spaces.wording import counted

@@ -7,9 +7,9 @@ from typing import Any
 
 from orchestrator.planning.collection import read_collection
 from orchestrator.planning.loading import load_options
+from orchestrator.planning.study_text import collection_keys, path_as_written
 from orchestrator.rendering import render
 from orchestrator.terminal import show
-from orchestrator.workflows.study_text import collection_keys, path_as_written
 from search_spaces.config.study import Split
 from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput

@@ -19,14 +19,18 @@ from orchestrator.cli.options import (
     FitWorkspaceOption,
     ForceFlag,
     JsonFlag,
+    MaxWaitOption,
     ModelArgument,
+    StoreOption,
     StudyArgument,
     StudyOverrides,
     VerboseFlag,
     WorkspaceOption,
     load_named_study,
+    machines_of,
     resumable,
 )
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 from search_spaces.errors import BadInput
 
 Format = StrEnum("Format", {"csv": "csv", "megadetector": "megadetector", "camtrap_dp": "camtrap-dp"})
@@ -42,15 +46,18 @@ def fit(
     corrections: CorrectionsOption = None,
     workspace: FitWorkspaceOption = None,
     overrides: StudyOverrides = None,
+    forget: Annotated[
+        bool, Option("--forget", help="Start without the last fit's options and corrections.")
+    ] = False,
     address: AddressOption = None,
     device: DeviceOption = Device.auto,
+    max_wait: MaxWaitOption = DEFAULT_MAX_WAIT,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
     """Make the best model of a collection, and measure it."""
     from orchestrator.cli.fit import show_fit
-    from orchestrator.execution.machines import Machines
     from orchestrator.workflows.fit import fit_model
 
     with resumable():
@@ -62,7 +69,8 @@ def fit(
             corrections=corrections or (),
             workspace=workspace,
             overrides=overrides,
-            machines=Machines(address, device.value),
+            machines=machines_of(address, device, max_wait),
+            forget=forget,
             force=force,
         )
     show_fit(fitted, as_json)
@@ -80,6 +88,10 @@ def evaluate(
         bool, Option("--triage", help="Also check that accepted predictions are as precise as promised.")
     ] = False,
     overrides: CollectionOverrides = None,
+    workspace: StoreOption = None,
+    address: AddressOption = None,
+    device: DeviceOption = Device.auto,
+    max_wait: MaxWaitOption = DEFAULT_MAX_WAIT,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
@@ -89,8 +101,10 @@ def evaluate(
     source = load_options(collection, overrides).collection
     from orchestrator.cli.evaluate import show_evaluation
     from orchestrator.workflows.evaluate import evaluate_model
+    from orchestrator.workflows.predict import open_scorer
 
-    show_evaluation(evaluate_model(model, source, resize, crop, part, triage), as_json)
+    scorer = open_scorer(model, machines_of(address, device, max_wait), workspace)
+    show_evaluation(evaluate_model(scorer, source, resize, crop, part, triage), as_json)
 
 
 def export(
@@ -143,12 +157,10 @@ def predict(
     full_decode: Annotated[
         bool, Option("--full-decode", help="Decode large JPEGs at their full size, which is slower.")
     ] = False,
-    workspace: Annotated[
-        str | None,
-        Option(metavar="URL", help="Store the features here, for `select` and for the next model."),
-    ] = None,
+    workspace: StoreOption = None,
     address: AddressOption = None,
     device: DeviceOption = Device.auto,
+    max_wait: MaxWaitOption = DEFAULT_MAX_WAIT,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -156,14 +168,14 @@ def predict(
     """Classify images, with probabilities."""
     if as_json and not output:
         raise BadInput("--json prints a summary, so the predictions need a file. Name one with -o.")
-    from orchestrator.execution.machines import Machines
-    from orchestrator.workflows.pile import pile_options
-    from orchestrator.workflows.predict import ComputingOptions, TriageOptions, write_predictions
+    from orchestrator.prediction.pile import pile_options
+    from orchestrator.prediction.triage_options import TriageOptions
+    from orchestrator.workflows.predict import open_scorer, write_predictions
 
     options = pile_options(overrides, detections)
     with resumable(output is not None):
         outcome = write_predictions(
-            model,
+            open_scorer(model, machines_of(address, device, max_wait), workspace, full_decode),
             images,
             output,
             top,
@@ -171,7 +183,6 @@ def predict(
             output_format=output_format,
             by_burst=bursts,
             triage_options=TriageOptions(triage, classes, frequencies),
-            computing=ComputingOptions(Machines(address, device.value), workspace, full_decode),
             force=force,
         )
     if as_json:

@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from orchestrator.execution.capacity import ResourceLimits
+
 if TYPE_CHECKING:
+    from orchestrator.execution.machines import Machines
     from search_spaces.config.study import Study
 
 
@@ -84,6 +87,12 @@ DeviceOption = Annotated[
         help="auto takes GPUs if there are any. On a cluster, gpu waits for them even if none is announced."
     ),
 ]
+MaxWaitOption = Annotated[
+    float, Option(metavar="MINUTES", help="Give up on machines that have not come by then, and exit 3.")
+]
+StoreOption = Annotated[
+    str | None, Option(metavar="URL", help="Keep the features in this workspace, and use those that it has.")
+]
 MaxGpusOption = Annotated[int | None, Option(min=0, help="Use at most this many GPUs at once.")]
 TrialsPerGpuOption = Annotated[int, Option(min=1, max=16, help="Let small trials share a GPU.")]
 AnnotationsOnlyFlag = Annotated[bool, Option("--annotations-only", help="Open no image.")]
@@ -92,3 +101,10 @@ JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 VerboseFlag = Annotated[
     bool, Option("--verbose", "-v", callback=_set_up_logging, help="Show the detailed log on standard error.")
 ]
+
+
+def machines_of(address: str | None, device: Device, max_wait: float) -> "Machines":
+    """Gather the options that say where a network runs."""
+    from orchestrator.execution.machines import Machines
+
+    return Machines(address, ResourceLimits(device=device.value, max_wait=max_wait))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
-from orchestrator.analysis.intervals import SeedSpread
+from orchestrator.analysis.statistics.intervals import SeedSpread
 from orchestrator.report.formatting import format_spread
 from orchestrator.terminal import show, show_table
 from orchestrator.workflows.report import Outcome

@@ -19,10 +19,8 @@ from orchestrator.curation.selection import (
 )
 from storage.cache.images import Original
 from storage.fs.paths import ANYWHERE
-from trainables.backbones.model_files import SavedModel
-from trainables.inference.model_features import ModelFeatures
-from trainables.inference.model_folder import read_thresholds
-from trainables.inference.triage import TRIAGE_FILE
+from trainables.inference.features import FeatureExtractor
+from trainables.inference.model import TrainedModel
 from trainables.worker import Worker
 
 log = logging.getLogger("longtail.select")
@@ -38,45 +36,47 @@ class PileChooser:
 
     def __init__(
         self,
-        model: SavedModel,
-        features: ModelFeatures,
+        model: TrainedModel,
+        extractor: FeatureExtractor,
+        worker: Worker,
         pile: pd.DataFrame,
         labelled: pd.DataFrame,
         count: int,
     ) -> None:
         self._model = model
-        self._features = features
+        self._extractor = extractor
+        self._worker = worker
         self._pile = pile
         self._count = count
-        self._stored = features.extractor.store.open(pile["digest"].tolist())
+        self._stored = extractor.store.open(pile["digest"].tolist())
         self.summary, self._centre = self._score_pile()
         self._labelled, self._labelled_unit = self._read_labelled(labelled)
         originals = list(map(Original, self._labelled["url"], self._labelled["digest"]))
-        comparer = PixelComparer(ANYWHERE, features.extractor.cache)
+        comparer = PixelComparer(ANYWHERE, extractor.cache)
         self.repeats = RepeatFilter(
             pile, lambda row: self._unit([row])[0], originals, self._labelled_unit, comparer, count
         )
 
     def _score_pile(self) -> tuple[pd.DataFrame, np.ndarray]:
         """Return what choosing needs of each image's scores, and the centre of the features."""
-        rows = self._features.extractor.stream(self._pile, ANYWHERE, Worker())
+        rows = self._extractor.stream(self._pile, ANYWHERE, self._worker)
         summaries = []
         total = np.zeros(1)
         while block := list(itertools.islice(rows, ROWS_PER_BLOCK)):
-            summaries.append(summarise_scores(self._features.scores(np.stack(block))))
+            summaries.append(summarise_scores(self._model.scores(np.stack(block))))
             total = total + np.sum(block, axis=0)
-        centre = self._features.centre
-        return pd.concat(summaries, ignore_index=True), total / len(
-            self._pile
-        ) if centre is None else centre.numpy()
+        own_centre = self._model.head.centre
+        centre = total / len(self._pile) if own_centre is None else own_centre.numpy()
+        return pd.concat(summaries, ignore_index=True), centre
 
     def _read_labelled(self, labelled: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
         """Keep the labelled images whose features can be had."""
-        extractor = self._features.extractor
         images = labelled.assign(image=labelled["url"])
         try:
             features = (
-                extractor.load(images, ANYWHERE, Worker()).numpy().reshape(len(images), len(self._centre))
+                self._extractor.load(images, ANYWHERE, self._worker)
+                .numpy()
+                .reshape(len(images), len(self._centre))
             )
         except OSError as problem:
             log.warning(
@@ -87,21 +87,20 @@ class PileChooser:
         return labelled, unit_rows(features, self._centre)
 
     def _unit(self, rows: Sequence[int]) -> np.ndarray:
-        extractor = self._features.extractor
         features = np.empty((len(rows), len(self._centre)), np.float32)
         for position, row in enumerate(rows):
             stored = self._stored(row)
             features[position] = (
-                extractor.load(self._pile.loc[[row]], ANYWHERE, Worker()) if stored is None else stored
+                self._extractor.load(self._pile.loc[[row]], ANYWHERE, self._worker)
+                if stored is None
+                else stored
             )
         return unit_rows(features, self._centre)
 
     def choose(self, classes: pd.DataFrame) -> list[Pick]:
         largest = self.summary["largest_score"]
-        if (self._model.folder / TRIAGE_FILE).exists():
-            bar = read_thresholds(self._model.folder.url, len(classes)).review_below
-        else:
-            bar = largest.quantile(STRANGE_SHARE)
+        model = self._model
+        bar = model.thresholds.review_below if model.has_thresholds else largest.quantile(STRANGE_SHARE)
         strange = largest[largest < bar].nsmallest(MOST_STRANGE_IMAGES).index.to_numpy()
         radius = cluster_radius(self._labelled_unit, self._labelled["label"])
         clusters = [strange[members] for members in strange_clusters(self._unit(strange), radius)]

@@ -4,10 +4,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 # Up to here, comparing every pair takes a few seconds.
 MOST_FOR_EXACT_SEARCH = 20_000
 CELLS_SEARCHED = 6
+IMAGES_TO_PLACE_A_CELL = 40
 SIMILARITIES_PER_BLOCK = 1 << 24
 
 
@@ -38,27 +40,40 @@ def nearest_neighbours(unit: np.ndarray, count: int) -> Neighbours:
     )
 
 
-def _search_all_pairs(unit: np.ndarray, count: int) -> Neighbours:
+def _most_similar(queries: np.ndarray, others: np.ndarray, count: int) -> Neighbours:
+    """Find the `count` rows of `others` that are nearest to each query, in no order."""
     rows = []
     similarities = []
-    for block in np.array_split(unit, math.ceil(len(unit) ** 2 / SIMILARITIES_PER_BLOCK)):
-        cosines = block @ unit.T
+    for block in np.array_split(queries, math.ceil(len(queries) * len(others) / SIMILARITIES_PER_BLOCK)):
+        cosines = block @ others.T
         rows.append(np.argpartition(cosines, -count, axis=1)[:, -count:].copy())
         similarities.append(np.take_along_axis(cosines, rows[-1], axis=1))
     return Neighbours(np.concatenate(rows), np.concatenate(similarities))
 
 
-def _search_nearby_cells(unit: np.ndarray, count: int) -> Neighbours:
-    """Let Faiss cut the space into cells, and search only the nearest few. Copies lie close enough for that."""
-    import faiss
+def _search_all_pairs(unit: np.ndarray, count: int) -> Neighbours:
+    return _most_similar(unit, unit, count)
 
-    width = unit.shape[1]
+
+def _search_nearby_cells(unit: np.ndarray, count: int) -> Neighbours:
+    """Cut the space into cells, and search only each image's nearest few. Copies lie close enough for that.
+
+    Faiss does the same, but on macOS it cannot share a process with torch.
+    """
+    from sklearn.cluster import KMeans
+
     cells = round(2 * math.sqrt(len(unit)))
-    index = faiss.IndexIVFFlat(faiss.IndexFlatIP(width), width, cells, faiss.METRIC_INNER_PRODUCT)
-    index.cp.niter = 5
-    index.cp.max_points_per_centroid = 40
-    index.train(unit)
-    index.add(unit)
-    index.nprobe = CELLS_SEARCHED
-    similarities, rows = index.search(unit, count)
-    return Neighbours(rows, similarities)
+    sample = unit[:: max(1, len(unit) // (IMAGES_TO_PLACE_A_CELL * cells))]
+    centres = KMeans(cells, init="random", n_init=1, max_iter=5, random_state=0).fit(sample).cluster_centers_
+    searched = _most_similar(unit, unit_rows(centres), CELLS_SEARCHED)
+    own_cells = searched.rows[np.arange(len(unit)), searched.similarities.argmax(axis=1)]
+    places_by_cell = pd.Series(searched.rows.ravel()).groupby(searched.rows.ravel()).indices
+    # Each image has `count` places for each cell that it searches.
+    rows = np.full((searched.rows.size, count), -1)
+    similarities = np.full((searched.rows.size, count), -np.inf, np.float32)
+    for cell, members in pd.Series(own_cells).groupby(own_cells).indices.items():
+        places = places_by_cell[cell]
+        found = _most_similar(unit[places // CELLS_SEARCHED], unit[members], min(count, len(members)))
+        rows[places, : len(members)] = members[found.rows]
+        similarities[places, : len(members)] = found.similarities
+    return Neighbours(rows.reshape(len(unit), -1), similarities.reshape(len(unit), -1))

@@ -9,10 +9,12 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
+from orchestrator.analysis.results.collecting import USUAL_SLOPE, gain_of_an_image, relative_errors
 from search_spaces.wording import counted
 
-# An image costs its class's labels to this power, times its place in the pile by sureness. The cheapest goes next.
-RARITY_POWER = 4
+# An image costs its place in the pile by sureness, over its class's gain to this power. The cheapest goes next.
+# At this power, a class with half the labels is preferred about 16 times over.
+GAIN_POWER = 8 / 3
 FIRST_PLACE = 10
 WEAK_ACCURACY = 70.0
 # Clusters of images that are like no known class
@@ -113,12 +115,15 @@ def _from_classes(pile: pd.DataFrame, classes: pd.DataFrame, admit: Callable[[in
         for predicted, images in by_margin.groupby("predicted")
     }
     labels = classes["train_images"].to_numpy(float).copy()
-    strengths = _strengths(classes)
+    tested = classes["test_images"].to_numpy(float)
+    mistakes = tested * (1 - np.nan_to_num(classes["accuracy"].to_numpy(float)) / 100)
+    errors = relative_errors(labels, tested, mistakes, USUAL_SLOPE)
     costs = np.full(len(classes), np.inf)
 
     def update_cost(index: int) -> None:
         queue = queues[index]
-        costs[index] = (labels[index] * strengths[index]) ** RARITY_POWER * queue[0][1] if queue else np.inf
+        gain = gain_of_an_image(labels[index], errors[index])
+        costs[index] = queue[0][1] / gain**GAIN_POWER if queue else np.inf
 
     for index in queues:
         update_cost(index)
@@ -132,14 +137,6 @@ def _from_classes(pile: pd.DataFrame, classes: pd.DataFrame, admit: Callable[[in
                 row=row, reason=_reason(classes, index, pile.at[row, "runner_up"] if is_unsure else None)
             )
         update_cost(index)
-
-
-def _strengths(classes: pd.DataFrame) -> np.ndarray:
-    """Make a label count for less in a class that the model gets wrong. A few test images say little of that."""
-    tested = classes["test_images"].to_numpy(float)
-    hits = np.nan_to_num(classes["accuracy"].to_numpy(float)) / 100 * tested
-    usual = (hits.sum() + 1) / (tested.sum() + 1)
-    return (hits + 5 * usual) / (tested + 5)
 
 
 def _reason(classes: pd.DataFrame, index: int, runner_up: int | None) -> str:

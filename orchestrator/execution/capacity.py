@@ -98,7 +98,6 @@ class Allocation:
 
     cores: int
     on_gpu: bool = False
-    cuda_graphs: bool = False
 
     def worker(self) -> "Worker":
         """Describe it to a trial. On a GPU that torch cannot use, the trial gets the CPU."""
@@ -107,14 +106,14 @@ class Allocation:
         from trainables.worker import Worker, best_device
 
         device = best_device() if self.on_gpu else torch.device("cpu")
-        return Worker(device, min(MOST_THREADS, self.cores), cuda_graphs=self.cuda_graphs)
+        return Worker(device, min(MOST_THREADS, self.cores))
 
 
 def cuda_works() -> bool:
     """Ask torch, which is imported only now: most of Ray's processes never need it."""
-    from trainables import worker
+    from trainables.worker import cuda_works as ask_torch
 
-    return worker.cuda_works()
+    return ask_torch()
 
 
 def decide_capacity(

@@ -18,21 +18,6 @@ class WorkChanged:
 
 
 @dataclass(frozen=True)
-class StageProgressed:
-    """Some work before or after the trials has begun or moved on. Its `total` is 0 if it cannot be counted."""
-
-    title: str
-    done: int = 0
-    total: int = 0
-    unit: str = "image"
-
-
-@dataclass(frozen=True)
-class StageEnded:
-    """That work is over."""
-
-
-@dataclass(frozen=True)
 class TrialSubmitted:
     """A trial has gone to the executor, and waits for a machine."""
 
@@ -63,7 +48,10 @@ class TrialStopped:
     cause: str = ""
 
 
-Event = (
-    WorkChanged | StageProgressed | StageEnded | TrialSubmitted | TrialStarted | TrialFinished | TrialStopped
-)
+@dataclass(frozen=True)
+class TrialsEnded:
+    """The executor has run all that it could. Other work may follow, and then more trials."""
+
+
+Event = WorkChanged | TrialSubmitted | TrialStarted | TrialFinished | TrialStopped | TrialsEnded
 Listener = Callable[[Event], None]

@@ -1,4 +1,4 @@
-"""Running tasks and trials one after another in this process, for debuggers, notebooks and tests."""
+"""Running work and trials one after another in this process, for debuggers, notebooks and tests."""
 
 import logging
 import time
@@ -10,9 +10,9 @@ import psutil
 import torch
 
 from orchestrator.execution.capacity import Allocation, Capacity, ResourceLimits, decide_capacity
-from orchestrator.execution.executor import AnyTask
-from orchestrator.execution.jobs import Job, JobFailure, explain_error
+from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.scheduler import Scheduler
+from orchestrator.execution.tasks import Piece, Result, Work
 from search_spaces.errors import BadInput
 from storage.machine import memory_limit, usable_cores
 from trainables.worker import cuda_works
@@ -56,20 +56,20 @@ class InProcessExecutor:
     def _allocation(self, runs_network: bool = True) -> Allocation:
         capacity = self.capacity
         if capacity.gpus or not runs_network:
-            return Allocation(usable_cores(), on_gpu=bool(capacity.gpus), cuda_graphs=capacity.cuda_graphs)
+            return Allocation(usable_cores(), on_gpu=bool(capacity.gpus))
         return Allocation(capacity.cpus)
 
-    def run_tasks(self, tasks: Sequence[AnyTask], deadline: float) -> Iterator[tuple[AnyTask, str | None]]:
-        for task in tasks:
+    def run_work(
+        self, work: Work[Piece, Result], pieces: Sequence[Piece], deadline: float
+    ) -> Iterator[Result | JobFailure]:
+        for piece in pieces:
             if time.time() > deadline:
                 return
-            cause = None
             try:
-                task.run(self._allocation(task.needs_device))
+                yield work(piece, self._allocation(work.needs_device))
             except Exception as error:
-                log.debug("A task raised an error", exc_info=True)
-                cause = explain_error(error)
-            yield task, cause
+                log.debug("A piece of work raised an error", exc_info=True)
+                yield JobFailure.of(error)
 
     def run_trials(self, scheduler: Scheduler) -> None:
         while job := scheduler.next_job():
@@ -78,7 +78,8 @@ class InProcessExecutor:
 
     def _run_job(self, job: Job) -> JobFailure | None:
         try:
-            job.run_here(self._allocation())
+            for _ in job.steps(self._allocation().worker()):
+                pass
         except Exception as error:
             return JobFailure.of(error)
         return None

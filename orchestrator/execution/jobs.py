@@ -5,14 +5,17 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.execution.capacity import Allocation
-from orchestrator.execution.tasks import Task
 from search_spaces.errors import BadInput
 from search_spaces.trials import StopConditions
-from storage.fs.paths import StorageError, redact
+from storage.fs.paths import StorageError, StoragePath, redact
+from storage.workspace.records import HistoryRow
 from storage.workspace.trial_folder import TrialFolder
+
+if TYPE_CHECKING:
+    from trainables.worker import Worker
 
 log = logging.getLogger("longtail.execution")
 
@@ -22,7 +25,7 @@ OUT_OF_MEMORY = (
 )
 # Error types are known by name, so that this module imports neither torch nor Ray.
 OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError"}
-TRANSIENT_TYPES = {"OSError", "DistError", "RayError"}
+TRANSIENT_TYPES = {"OSError", "DistError", "RayError", "AcceleratorError"}
 # torch gives these no type of their own, and raises a plain RuntimeError.
 TORCH_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: |CUDA error: out of memory|_STATUS_ALLOC_FAILED")
 TORCH_PEER_LOST = re.compile(r"gloo/transport/|Gloo connectFullMesh")
@@ -31,27 +34,31 @@ LONGEST_CAUSE = 1000
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """One attempt at a trial. `resources` is what each of its workers asks for."""
+    """One attempt at a trial, in plain values. `resources` is what each of its workers asks for."""
 
-    folder: TrialFolder
+    url: str  # of the trial's folder
+    name: str
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key, for Tune and its loggers
+    attempt: str
     stop: StopConditions
     workers: int
     resources: dict[str, float]
     cuda_graphs: bool
-    # Work that several trials need, and that this one does for them first.
-    shared_tasks: tuple[Task, ...] = ()
+    # After this long without one machine for all its workers, it asks for a machine each.
+    fallback_seconds: float | None = None
+    # Whether a Tuner of the user's runs it, whose scheduler may stop it.
+    is_handed_over: bool = False
 
-    def run_here(self, allocation: Allocation) -> None:
-        """Run the trial on one worker, in this process."""
-        from trainables.trial import run_trial
+    @property
+    def folder(self) -> TrialFolder:
+        return TrialFolder(StoragePath(self.url))
 
-        for task in self.shared_tasks:
-            try:
-                task.run(allocation)
-            except Exception:  # a trial that needs what is missing tries for itself, and then fails
-                log.debug("A task raised an error", exc_info=True)
+    def steps(self, worker: "Worker") -> Iterator[HistoryRow]:
+        """Do one worker's part of the trial, in this process. Yield the row of each step but the last."""
+        from trainables.trial import trial_steps
+
         with recording_failure(self.folder):
-            run_trial(self.folder, allocation.worker(), self.stop)
+            yield from trial_steps(self.folder, replace(worker, cuda_graphs=self.cuda_graphs), self.stop)
 
 
 @dataclass(frozen=True)

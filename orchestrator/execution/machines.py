@@ -1,68 +1,77 @@
 """Where a command that runs no trial computes: in this process, or on a Ray cluster."""
 
-from collections.abc import Callable, Generator, Sequence
+import math
+from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
 
-import pandas as pd
-import torch
-
-from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.capacity import Allocation, ResourceLimits
 from orchestrator.execution.in_process import uses_local_gpu
+from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.session import ray_session
+from orchestrator.execution.tasks import Piece, Result, Work
+from orchestrator.execution.waiting import MachineWait
+from search_spaces.errors import NoMachines, TrialsFailed
 from storage.fs.paths import StoragePath, user_cache
-from trainables.worker import Worker
-
-Result = TypeVar("Result")
+from trainables.precision import PRECISION_NAMES
+from trainables.worker import Worker, usual_threads
 
 
 @dataclass(frozen=True)
 class Machines:
-    """The user's `--address` and `--device`."""
+    """The user's `--address`, with the `--device` and the `--max-wait`."""
 
     address: str | None = None
-    device: str = "auto"
-
-    @property
-    def limits(self) -> ResourceLimits:
-        return ResourceLimits(device=self.device)
+    limits: ResourceLimits = field(default_factory=ResourceLimits)
 
     def has_gpus(self) -> bool:
         """Say whether the work will go to GPUs. A cluster's head seldom has one, so the cluster is asked."""
         if not self.address:
             return uses_local_gpu(self.limits)
         with self._ray_session() as joined:
-            # This imports Ray, which must come after the session has set its environment.
+            # These import Ray, which must come after the session has set its environment.
             from orchestrator.execution.ray.cluster import survey
+            from orchestrator.execution.ray.node_checks import NodeChecker
 
-            return bool(survey({}, self.limits, [1], joined).gpus)
+            return bool(survey(NodeChecker({}, self.limits.device, joined), self.limits, [1]).gpus)
+
+    def nearest_precision(self, wanted: str) -> str:
+        """Name the precision that a model will run in. A cluster's nodes each decide for themselves."""
+        return wanted if self.address else PRECISION_NAMES[self.worker_here().nearest_dtype(wanted)]
 
     def worker_here(self) -> Worker:
         """Return this process as a worker. With a cluster, it only mends what the nodes left out."""
-        on_gpu = not self.address and uses_local_gpu(self.limits)
-        return Worker() if on_gpu else Worker(torch.device("cpu"))
+        return self._allocation_here().worker()
 
-    def map_chunks(
-        self,
-        work: Callable[[pd.DataFrame, Worker], Result],
-        chunks: Sequence[pd.DataFrame],
-        example_image: StoragePath,
+    def _allocation_here(self) -> Allocation:
+        return Allocation(usual_threads(), on_gpu=not self.address and uses_local_gpu(self.limits))
+
+    def run(
+        self, work: Work[Piece, Result], pieces: Sequence[Piece], example: StoragePath
     ) -> Generator[Result]:
-        """Yield each chunk's result, in order. On Ray, `work` is sent to the nodes, which must see the images."""
-        if not (self.address and chunks):
-            worker = self.worker_here()
-            yield from (work(chunk, worker) for chunk in chunks)
+        """Yield each piece's result, in order. On Ray, every node must see the `example` image."""
+        if not (self.address and pieces):
+            allocation = self._allocation_here()
+            yield from (work(piece, allocation) for piece in pieces)
             return
         with self._ray_session() as joined:
             from orchestrator.execution.ray.cluster import survey
-            from orchestrator.execution.ray.data import map_on_ray_data
+            from orchestrator.execution.ray.node_checks import NodeChecker
+            from orchestrator.execution.ray.task_pool import TaskPool
 
-            capacity = survey({"images": example_image}, self.limits, [1] * len(chunks), joined)
-            yield from map_on_ray_data(work, chunks, capacity)
+            checker = NodeChecker({"images": example}, self.limits.device, joined)
+            capacity = survey(checker, self.limits, [1] * len(pieces))
+            wait = MachineWait(60 * self.limits.max_wait)
+            with TaskPool(capacity, [1] * min(capacity.slots, len(pieces)), wait, checker) as pool:
+                for result in pool.run(work, pieces, math.inf):
+                    if isinstance(result, JobFailure):
+                        raise TrialsFailed(f"A node failed: {result.cause}")
+                    yield result
+            if wait.given_up_from == 1:
+                raise NoMachines("No machine came. What had finished is kept for the same command.")
 
     def _ray_session(self) -> AbstractContextManager[bool]:
-        return ray_session(self.address, user_cache() / "logs" / "ray-data.log")
+        return ray_session(self.address, user_cache() / "logs" / "ray.log", for_ray_train=False)
 
 
 THIS_PROCESS = Machines()

@@ -5,27 +5,25 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from orchestrator.execution.capacity import Capacity, ResourceLimits
-from orchestrator.execution.events import Event, Listener, StageEnded, StageProgressed
-from orchestrator.execution.executor import AnyTask, Executor
+from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.events import Event, Listener, TrialsEnded
+from orchestrator.execution.executor import Executor
 from orchestrator.execution.in_process import in_process_executor
-from orchestrator.execution.preparation import (
-    feature_tasks,
-    image_tasks,
-    stage_weights,
-    suits_a_trials_worker,
-)
+from orchestrator.execution.jobs import Job, JobFailure
+from orchestrator.execution.preparation import feature_pieces, frozen_images, stage_weights, uncached_images
 from orchestrator.execution.ray.session import ray_log_file, ray_session
 from orchestrator.execution.scheduler import Scheduler
-from orchestrator.execution.tasks import ExtractFeaturesTask, FitRemediesTask
+from orchestrator.execution.tasks import CacheImages, ComputeFeatures, FitRemedies, Piece, Result, Work
 from orchestrator.planning.cells import Cell, Trial, trials_of
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.state import StudyState
+from orchestrator.terminal import progress_bar
 from search_spaces.errors import BadInput
 from search_spaces.remedies import remedies_to_fit
 from search_spaces.wording import counted
@@ -44,8 +42,11 @@ class RunOptions:
     # In this process, a trial usually gets the cores that it would get under Ray, and so the very same scores.
     all_cores: bool = False
     limits: ResourceLimits = field(default_factory=ResourceLimits)
+    callbacks: tuple[Any, ...] = ()  # Tune's
 
     def __post_init__(self) -> None:
+        if self.in_process and self.callbacks:
+            raise BadInput("in_process uses no Tune, so it cannot take callbacks. Give one of the two.")
         if self.in_process and self.address:
             raise BadInput("--in-process uses no Ray, so it cannot take --address. Give one of the two.")
         if self.max_hours is not None and self.max_hours < 0:
@@ -72,15 +73,12 @@ class Runner:
         return self._options.only
 
     def has_work(self) -> bool:
-        return bool(
-            self._state.remaining_trials(self._options.only)
-            or self._cells_lacking_remedies(self._options.only)
-        )
+        return bool(self._state.remaining_trials(self.only) or _lacking_remedies(self._state, self.only))
 
     def check_and_stage_weights(self) -> None:
         """Find out, before anything starts, whether the starting weights can be had."""
         only = self._options.only
-        trials = self._state.possible_trials(only) + trials_of(self._cells_lacking_remedies(only))
+        trials = self._state.possible_trials(only) + trials_of(_lacking_remedies(self._state, only))
         stage_weights(trials, self._state.workspace.cache)
 
     def run(self, listeners: Sequence[Listener]) -> None:
@@ -96,14 +94,13 @@ class Runner:
                 self._run_experiments(executor, experiments)
 
     @contextmanager
-    def handing_over(self, trials: Sequence[Trial]) -> Iterator[Capacity]:
-        """Do what comes before and after some trials. The caller runs those, on the Ray that is open meanwhile."""
+    def handing_over(self) -> Iterator[list[Job]]:
+        """Do what comes before and after the trials. The caller runs those, on the Ray that is open meanwhile."""
         with self._open_ray(log_file=None) as executor:
-            self._resize_images(executor, trials)
-            self._run_stage("Extracting features", executor, self._feature_tasks(executor, trials))
-            yield executor.capacity
-            self._state.read_trials()
-            self._fit_remedies(executor, self._options.only)
+            jobs = Scheduler(self._state, executor.capacity, self._emit, only=self.only).hand_over()
+            self._prepare_inputs(executor, self._state.remaining_trials(self.only))
+            yield jobs
+            self._fit_remedies(executor, StudyState(self._state.plan), self.only)
 
     def _stages(self) -> list[list[str]]:
         """Divide the experiments to run into those of `run_first`, and the others."""
@@ -115,8 +112,6 @@ class Runner:
 
     def _run_experiments(self, executor: Executor, experiments: Sequence[str]) -> None:
         remaining = self._state.remaining_trials(experiments)
-        extraction = self._feature_tasks(executor, remaining)
-        is_left_to_a_trial = suits_a_trials_worker(extraction, remaining)
         scheduler = Scheduler(
             self._state,
             executor.capacity,
@@ -124,14 +119,12 @@ class Runner:
             only=experiments,
             deadline=self._deadline,
             lock_lost=self._lock_lost,
-            feature_tasks=extraction if is_left_to_a_trial else (),
         )
         if remaining:
-            self._resize_images(executor, remaining)
-            if not is_left_to_a_trial:
-                self._run_stage("Extracting features", executor, extraction)
+            self._prepare_inputs(executor, remaining)
             executor.run_trials(scheduler)
-        self._fit_remedies(executor, experiments)
+            self._emit(TrialsEnded())
+        self._fit_remedies(executor, self._state, experiments)
 
     def _emit(self, event: Event) -> None:
         for listener in self._listeners:
@@ -149,73 +142,83 @@ class Runner:
     @contextmanager
     def _open_ray(self, log_file: Path | None) -> Iterator[Executor]:
         options = self._options
-        self._emit(StageProgressed("Starting Ray"))
+        log.info("Starting Ray")
         for_ray_train = max(workers_sharing_cores(self._state.plan)) > 1
         with ray_session(options.address, log_file, for_ray_train) as joined:
             # This imports Ray, which must come after the session has set its environment.
             from orchestrator.execution.ray.executor import RayExecutor
 
-            executor = RayExecutor(
+            yield RayExecutor(
                 self._state,
                 options.limits,
                 workers_sharing_cores(self._state.plan),
                 joined=joined,
                 only=options.only,
                 deadline=self._deadline,
+                callbacks=options.callbacks,
             )
-            self._emit(StageEnded())
-            yield executor
 
-    def _cells_lacking_remedies(self, only: Sequence[str]) -> list[Cell]:
-        return [cell for cell in self._state.runnable(only) if self._state.lacks_remedy(cell)]
-
-    def _resize_images(self, executor: Executor, trials: Sequence[Trial]) -> None:
-        """Fill the cache. A trial makes for itself whatever is still missing, and fails if it cannot."""
+    def _prepare_inputs(self, executor: Executor, trials: Sequence[Trial]) -> None:
+        """Fill the caches. A trial makes for itself whatever is still missing, and fails if it cannot."""
         cache = self._state.workspace.cache
-        tasks = image_tasks(trials, cache, self._state.plan.collection.root, executor.capacity.trials_at_once)
-        self._run_stage("Resizing images", executor, tasks)
+        root = self._state.plan.collection.root
+        wanted = uncached_images(trials, cache, executor.capacity.trials_at_once)
+        list(self._run_stage("Resizing images", executor, CacheImages(cache, root), wanted))
+        for extractor, images in frozen_images(trials, cache):
+            pieces = feature_pieces(extractor.store.lacking(images), executor.capacity.slots)
+            work = ComputeFeatures(extractor, root)
+            for piece, features in self._run_stage("Extracting features", executor, work, pieces):
+                if not isinstance(features, JobFailure):
+                    extractor.store.add(piece["digest"].tolist(), *features)
 
-    def _feature_tasks(self, executor: Executor, trials: Sequence[Trial]) -> list[ExtractFeaturesTask]:
-        cache = self._state.workspace.cache
-        return feature_tasks(trials, cache, self._state.plan.collection.root, executor.capacity.slots)
-
-    def _fit_remedies(self, executor: Executor, experiments: Sequence[str]) -> None:
-        cells = self._cells_lacking_remedies(experiments)
+    def _fit_remedies(self, executor: Executor, state: StudyState, experiments: Sequence[str]) -> None:
+        cells = _lacking_remedies(state, experiments)
         remedies_of: dict[str, list[str]] = defaultdict(list)
         for cell in cells:
             assert cell.trial
             remedies_of[cell.trial.id] += remedies_to_fit(cell.settings.remedy, cell.trial.method)
-        tasks = []
+        wanted = []
         for trial in trials_of(cells):
-            folder = self._state.workspace.trial(trial.id)
+            folder = state.workspace.trial(trial.id)
             # The collection may have moved since the trial ran.
             folder.write_inputs(trial.spec, trial.images())
             folder.tidy()
-            tasks.append(FitRemediesTask(folder, remedies_of[trial.id]))
-        for task, cause in self._run_stage("Fitting remedies", executor, tasks, unit="trial"):
-            task.folder.fail(f"Fitting a remedy: {cause}")
+            wanted.append((folder, remedies_of[trial.id]))
+        for (folder, _), result in self._run_stage(
+            "Fitting remedies", executor, FitRemedies(), wanted, lambda _: 1
+        ):
+            if isinstance(result, JobFailure):
+                folder.fail(f"Fitting a remedy: {result.cause}")
 
     def _run_stage(
-        self, title: str, executor: Executor, tasks: Sequence[AnyTask], unit: str = "image"
-    ) -> list[tuple[AnyTask, str]]:
-        """Run tasks, and return those that failed, with their causes."""
-        if not tasks:
-            return []
-        failures: list[tuple[AnyTask, str]] = []
+        self,
+        title: str,
+        executor: Executor,
+        work: Work[Piece, Result],
+        pieces: Sequence[Piece],
+        size_of: Callable[[Any], int] = len,
+    ) -> Iterator[tuple[Piece, Result | JobFailure]]:
+        """Yield each piece that gets done with its result, and show the progress and the failures."""
+        if not pieces:
+            return
+        log.debug("%s", title)
+        causes = set()
         done = 0
-        total = sum(task.size for task in tasks)
-        self._emit(StageProgressed(title, done, total, unit))
-        for task, cause in executor.run_tasks(tasks, self._deadline):
-            done += task.size
-            self._emit(StageProgressed(title, done, total, unit))
-            if cause:
-                is_new_cause = all(cause != earlier for _, earlier in failures)
-                log.log(
-                    logging.WARNING if is_new_cause else logging.DEBUG, "%s failed in part: %s", title, cause
-                )
-                failures.append((task, cause))
-        self._emit(StageEnded())
-        return failures
+        total = sum(map(size_of, pieces))
+        with progress_bar(title) as progress:
+            progress(done, total)
+            for result, piece in zip(executor.run_work(work, pieces, self._deadline), pieces, strict=False):
+                done += size_of(piece)
+                progress(done, total)
+                if isinstance(result, JobFailure):
+                    level = logging.DEBUG if result.cause in causes else logging.WARNING
+                    log.log(level, "%s failed in part: %s", title, result.cause)
+                    causes.add(result.cause)
+                yield piece, result
+
+
+def _lacking_remedies(state: StudyState, only: Sequence[str]) -> list[Cell]:
+    return [cell for cell in state.runnable(only) if state.lacks_remedy(cell)]
 
 
 def workers_sharing_cores(plan: Plan) -> list[int]:

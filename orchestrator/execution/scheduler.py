@@ -1,10 +1,12 @@
 """Which trial starts next, and what follows when one ends, fails, or loses its worker. It knows nothing of Ray."""
 
 import math
+import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from orchestrator.execution.capacity import Capacity
@@ -19,7 +21,6 @@ from orchestrator.execution.events import (
 from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.lost_workers import LostAttempts
 from orchestrator.execution.proposals import can_propose, candidates_known_to, propose
-from orchestrator.execution.tasks import Task
 from orchestrator.planning.cells import Trial, trials_of
 from orchestrator.planning.costs import relative_length
 from orchestrator.planning.state import SearchState, StudyState
@@ -40,7 +41,7 @@ class Scheduler:
     """Hands out the trials that have no result, longest first, as slots come free.
 
     An executor calls `next_job` until it gets none, and tells of each job through `job_started` and `job_ended`.
-    Any `feature_tasks` go with the first trial on a frozen backbone, and the other such trials wait for it.
+    It is the only thing that changes the run's state.
     """
 
     def __init__(
@@ -52,7 +53,6 @@ class Scheduler:
         only: Sequence[str] = (),
         deadline: float = math.inf,
         lock_lost: threading.Event | None = None,
-        feature_tasks: Sequence[Task] = (),
     ) -> None:
         self._state = state
         self._capacity = capacity
@@ -60,7 +60,6 @@ class Scheduler:
         self._only = only
         self._deadline = deadline
         self._lock_lost = lock_lost or threading.Event()
-        self._feature_tasks = tuple(feature_tasks)
         self._submitted: dict[str, Trial] = {}
         self._started: set[str] = set()
         self._lost_attempts = LostAttempts()
@@ -130,24 +129,43 @@ class Scheduler:
         if request is None or self._slots_for(request.trial) > free_slots:
             return None
         trial = request.trial
-        stop = self._stop_conditions(request)
+        job = self._prepare(trial, self._stop_conditions(request), self._capacity.workers_for(trial.workers))
+        self._submitted[trial.id] = trial
+        if len(self._submitted) > 1:
+            self._had_company.update(self._submitted)
+        self._emit(TrialSubmitted(trial))
+        return job
+
+    def hand_over(self) -> list[Job]:
+        """Prepare all the trials at once, on one worker each, for a Tuner of the user's."""
+        wanted = {trial_id: (trial, StopConditions()) for trial_id, trial in self._queue.items()}
+        for search in self._state.searches(self._only):
+            while search.to_propose:
+                self._state.write_search(search.id, propose(search))
+            for trial in trials_of(
+                candidate for candidate in search.candidates if not search.result(candidate)
+            ):
+                wanted.setdefault(trial.id, (trial, StopConditions(search=search.id)))
+        return [
+            replace(self._prepare(trial, stop, workers=1), is_handed_over=True)
+            for trial, stop in wanted.values()
+        ]
+
+    def _prepare(self, trial: Trial, stop: StopConditions, workers: int) -> Job:
         self._state.results.pop(trial.id, None)  # a pruned result, which another cell wants run to the end
         self._state.failures.pop(trial.id, None)
         folder = self._state.workspace.trial(trial.id)
         folder.reopen()
         folder.write_inputs(trial.spec, trial.images())
-        self._submitted[trial.id] = trial
-        if len(self._submitted) > 1:
-            self._had_company.update(self._submitted)
-        self._emit(TrialSubmitted(trial))
-        workers = self._capacity.workers_for(trial.workers)
         return Job(
-            folder=folder,
+            url=folder.path.url,
+            name=trial.name,
+            settings={"seed": trial.spec.seed, **trial.spec.dotted_settings()},
+            attempt=secrets.token_hex(4),
             stop=stop,
             workers=workers,
             resources=self._capacity.resources(workers),
             cuda_graphs=self._capacity.cuda_graphs,
-            shared_tasks=self._feature_tasks if trial.method.freezes_backbone else (),
         )
 
     def _slots_for(self, trial: Trial) -> int:
@@ -165,11 +183,7 @@ class Scheduler:
         return None
 
     def _must_wait(self, trial: Trial) -> bool:
-        if self._is_held_back(trial) or (trial.id in self._must_run_alone and self._submitted):
-            return True
-        if self._feature_tasks and trial.method.freezes_backbone:
-            return any(other.method.freezes_backbone for other in self._submitted.values())
-        return False
+        return self._is_held_back(trial) or (trial.id in self._must_run_alone and bool(self._submitted))
 
     def _requests(self) -> Iterator[_Request]:
         """Yield what is wanted, in order. Searches come first, since their candidates must follow one another."""
@@ -177,8 +191,6 @@ class Scheduler:
             yield from self._candidate_requests(search)
             winners_cells = [cell for cell in search.cells() if not self._state.result(cell)]
             yield from (_Request(trial) for trial in trials_of(winners_cells))
-        if self._feature_tasks:  # other trials wait for the one that takes these
-            yield from (_Request(trial) for trial in self._queue.values() if trial.method.freezes_backbone)
         yield from (_Request(trial) for trial in self._queue.values())
 
     def _candidate_requests(self, search: SearchState) -> Iterator[_Request]:
@@ -248,8 +260,6 @@ class Scheduler:
 
     def _finish(self, trial: Trial, result: TrialResult) -> None:
         self._state.results[trial.id] = result
-        if trial.method.freezes_backbone:
-            self._feature_tasks = ()
         self._queue.pop(trial.id, None)
         self._announce_if_searched(trial)
         self._emit(TrialFinished(trial, result))

@@ -1,82 +1,83 @@
-"""The work around the trials, in pieces that can go to any worker. torch is imported only by those that need it."""
+"""Work over images and finished trials, which is done piece by piece, on any worker.
+
+A piece of work is sent to each process once, however many pieces that process does. torch is imported only by the
+work that needs it.
+"""
 
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar
 
 import pandas as pd
 
 from orchestrator.execution.capacity import Allocation
-from search_spaces.trials import BackboneSpec
-from storage.cache.images import ImageForm, Original, cache_images
+from storage.cache.images import Cropped, ImageForm, Original, cache_images
 from storage.fs.paths import StoragePath
 from storage.workspace.trial_folder import TrialFolder
 
+if TYPE_CHECKING:
+    from trainables.inference.features import Encoder, FeatureExtractor, Features
 
-class Task(Protocol):
-    """A piece of work that writes what it makes to the workspace."""
+Piece = TypeVar("Piece")
+Result = TypeVar("Result")
+_Piece = TypeVar("_Piece", contravariant=True)
+_Result = TypeVar("_Result", covariant=True)
+
+
+class Work(Protocol[_Piece, _Result]):
+    """What is done to each piece."""
 
     # Whether it runs a network.
     needs_device: ClassVar[bool]
 
-    @property
-    def size(self) -> int:
-        """How much it counts for in the progress display."""
-
-    def run(self, allocation: Allocation) -> None: ...
+    def __call__(self, piece: _Piece, allocation: Allocation, /) -> _Result: ...
 
 
 @dataclass(frozen=True, eq=False)
-class CacheImagesTask:
-    """Adds one shard of resized images and crops to the cache."""
+class CacheImages:
+    """Adds a shard of resized images and crops to the cache."""
 
     needs_device: ClassVar[bool] = False
     cache: StoragePath
     root: StoragePath
-    wanted: dict[Original, list[ImageForm]]
 
-    @property
-    def size(self) -> int:
-        return len(self.wanted)
-
-    def run(self, allocation: Allocation) -> None:
-        cache_images(self.cache, self.root, self.wanted, allocation.cores)
+    def __call__(self, wanted: dict[Original, list[ImageForm]], allocation: Allocation) -> None:
+        cache_images(self.cache, self.root, wanted, allocation.cores)
 
 
 @dataclass(frozen=True, eq=False)
-class ExtractFeaturesTask:
-    """Adds one shard of features to the store."""
+class ComputeFeatures:
+    """Computes features for the store. The driver adds them, so a node need not see the workspace."""
 
     needs_device: ClassVar[bool] = True
-    cache: StoragePath
+    extractor: "FeatureExtractor"
     root: StoragePath
-    backbone: BackboneSpec
-    images: pd.DataFrame
 
-    @property
-    def size(self) -> int:
-        return len(self.images)
-
-    def run(self, allocation: Allocation) -> None:
-        from trainables.inference.features import FeatureExtractor
-
-        FeatureExtractor.of_backbone(self.backbone, self.cache).extract(
-            self.images, self.root, allocation.worker()
-        )
+    def __call__(self, images: pd.DataFrame, allocation: Allocation) -> "Features":
+        return self.extractor.compute(images, self.root, allocation.worker())
 
 
 @dataclass(frozen=True, eq=False)
-class FitRemediesTask:
+class EncodeFiles:
+    """Computes the features of files that have not been checked. It gives each one's digest or problem too."""
+
+    needs_device: ClassVar[bool] = True
+    encoder: "Encoder"
+    root: StoragePath
+
+    def __call__(self, images: list[str], allocation: Allocation) -> tuple["Features", list[str], list[str]]:
+        from trainables.data.crops import UncheckedCrops
+
+        crops = UncheckedCrops(self.root, Cropped.of(self.encoder.backbone), images)
+        return self.encoder.encode(crops, allocation.worker()), crops.digests, crops.problems
+
+
+@dataclass(frozen=True, eq=False)
+class FitRemedies:
     """Fits remedies to a finished trial."""
 
     needs_device: ClassVar[bool] = True
-    folder: TrialFolder
-    remedies: list[str]
 
-    @property
-    def size(self) -> int:
-        return 1
-
-    def run(self, allocation: Allocation) -> None:
+    def __call__(self, wanted: tuple[TrialFolder, list[str]], allocation: Allocation) -> None:
         from trainables.posthoc.remedies import fit_remedies
 
-        fit_remedies(self.folder, self.remedies, allocation.worker())
+        fit_remedies(*wanted, allocation.worker())

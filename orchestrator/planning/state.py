@@ -39,7 +39,7 @@ class StudyState:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.workspace = plan.workspace
-        self.read_trials()
+        self._read_trials()
         # By id, since two points can come to the same search.
         self.search_records = {search.id: self.workspace.search(search.id) for search in plan.searches}
         self._searches = {search: SearchState(search, self) for search in plan.searches}
@@ -48,7 +48,7 @@ class StudyState:
             if entry.fold:
                 self._fold_entries[id(entry.point)].append(entry)
 
-    def read_trials(self) -> None:
+    def _read_trials(self) -> None:
         """Read which trials have finished or failed."""
         found = self.workspace.read_results()
         self.results = {

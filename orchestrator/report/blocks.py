@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from orchestrator.analysis.recipes import RecipeGroup
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.recipes import RecipeGroup
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.formatting import recipe_name
 
 MOST_RECIPES = 4

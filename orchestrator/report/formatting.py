@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from orchestrator.analysis.intervals import Estimate, SeedSpread
-from orchestrator.analysis.recipes import HeadTailPoint, RecipeGroup
+from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
+from orchestrator.analysis.statistics.intervals import Estimate, SeedSpread
 from search_spaces.config.keys import as_text, last_part
 
 METRIC_NAMES = {"accuracy": "accuracy", "class_accuracy": "class-averaged accuracy"}

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from orchestrator.analysis.cell_results import CellResult
-from orchestrator.analysis.model_summary import summarise_model
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.model_summary import summarise_model
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.rendering import render
 from orchestrator.report.formatting import format_rows

@@ -2,9 +2,9 @@
 
 import math
 
-from orchestrator.analysis.cell_results import CellResult
-from orchestrator.analysis.intervals import Estimate
-from orchestrator.analysis.model_summary import ClassRange, ModelSummary
+from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.model_summary import ClassRange, ModelSummary
+from orchestrator.analysis.statistics.intervals import Estimate
 from search_spaces.wording import counted, name_some
 
 

@@ -13,7 +13,7 @@ import matplotlib
 import numpy as np
 from PIL import Image
 
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.rendering import render
 from orchestrator.report.blocks import (
     Block,

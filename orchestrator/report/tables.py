@@ -4,12 +4,12 @@ from functools import cached_property
 
 import pandas as pd
 
-from orchestrator.analysis.collecting import collect_table
-from orchestrator.analysis.forecast import Forecast, fit_forecast
-from orchestrator.analysis.mistakes import mistakes_table
-from orchestrator.analysis.result_tables import results_table, searches_table
-from orchestrator.analysis.study_results import StudyResults
-from orchestrator.analysis.trust import classes_table
+from orchestrator.analysis.results.collecting import collect_table
+from orchestrator.analysis.results.forecast import Forecast, fit_forecast
+from orchestrator.analysis.results.mistakes import mistakes_table
+from orchestrator.analysis.results.result_tables import results_table, searches_table
+from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.triage.trust import classes_table
 
 
 class ReportTables:

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pandas as pd
 
-from orchestrator.analysis.triage import ModelTriage, TriageOutcome
+from orchestrator.analysis.triage.fitting import ModelTriage, TriageOutcome
 from orchestrator.report.formatting import format_estimate, without_empty_columns
 from search_spaces.wording import counted
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from orchestrator.analysis.mistakes import MISTAKE_COLUMNS
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.mistakes import MISTAKE_COLUMNS
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.tables import ReportTables
 from search_spaces.hashing import fingerprint
 from storage.fs.checksums import check_files

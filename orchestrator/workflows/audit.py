@@ -10,16 +10,16 @@ import pandas as pd
 from orchestrator.curation.audit import LABEL_COLUMNS, Audit, audit_labels
 from orchestrator.curation.copies import find_copies
 from orchestrator.curation.neighbours import unit_rows
+from orchestrator.curation.review_folder import ReviewFolder
 from orchestrator.curation.review_page import Review, ReviewItem
-from orchestrator.execution.machines import Machines
+from orchestrator.execution.machines import THIS_PROCESS, Machines
 from orchestrator.logs import logging_to_workspace
-from orchestrator.planning.collection import read_collection
+from orchestrator.planning.fit_options import gather_options
+from orchestrator.planning.fit_study import design_fit
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.loading import Overrides
+from orchestrator.prediction.features import store_features
 from orchestrator.terminal import progress_bar
-from orchestrator.workflows.features import read_features
-from orchestrator.workflows.fit_study import design_fit, without_duplicates
-from orchestrator.workflows.review_folder import ReviewFolder
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted
@@ -59,19 +59,21 @@ def audit_collection(
     corrections: Sequence[str] = (),
     workspace: str | None = None,
     overrides: Overrides = None,
-    address: str | None = None,
+    machines: Machines = THIS_PROCESS,
     force: bool = False,
 ) -> AuditOutcome:
     """Audit a collection with the backbone and in the workspace that `fit` would use, so that they share features."""
-    machines = Machines(address)
-    design = design_fit(collection, model, workspace, overrides, corrections, has_gpus=machines.has_gpus())
-    study = design.parse(["probe"])
+    options = gather_options(
+        collection, model=model, corrections=corrections, workspace=workspace, overrides=overrides
+    )
+    design, labelled = design_fit(options, machines.has_gpus())
+    study = design.study(["probe"])
     source = study.collection
     inputs = [source.path, source.train, source.val, source.test, source.taxonomy, *source.correction_files]
     folder = ReviewFolder(output, TABLE_NAMES, inputs, force)
     opened = Workspace.open(study.workspace, create=True)
     with logging_to_workspace(opened):
-        labelled, audit = audit_study(study, opened, machines)
+        audit = audit_study(study, labelled, opened, machines)
         for note in labelled.notes:
             log.warning("Note: %s", note)
         tables = [audit.labels[LABEL_COLUMNS], audit.duplicates, audit.twins]
@@ -80,22 +82,22 @@ def audit_collection(
 
 
 def audit_study(
-    study: Study, workspace: Workspace, machines: Machines, thorough: bool = True
-) -> tuple[Collection, Audit]:
-    """Read a study's collection, and audit it by the features of its first cell's backbone."""
-    collection = read_collection(without_duplicates(study), workspace=workspace)
+    study: Study, collection: Collection, workspace: Workspace, machines: Machines, thorough: bool = True
+) -> Audit:
+    """Audit a collection by the features of the backbone of a study's first cell."""
     if collection.table["label"].nunique() < 2:
         raise BadInput(f"{study.collection.location} has one class, and a model needs two.")
     backbone = InputResolver(study.folder, workspace.resolved_inputs()).backbone(study.points[0].settings)
     extractor = FeatureExtractor.of_backbone(backbone, workspace.cache)
-    features = read_features(extractor, collection.table, collection.root, machines)
+    store_features(extractor, collection.table, collection.root, machines)
+    features = extractor.load(collection.table, collection.root, machines.worker_here()).numpy()
     if not np.isfinite(features).all():
         raise BadInput("The network's features are not finite. Check model.weights.")
     unit = unit_rows(features, centre=features.mean(axis=0))
     del features
     with progress_bar("Comparing similar images") as progress:
         duplicates = find_copies(collection, unit, workspace.cache, thorough, progress)
-    return collection, audit_labels(collection.table, unit, duplicates)
+    return audit_labels(collection.table, unit, duplicates)
 
 
 def _review(collection: Collection, audit: Audit) -> Review:

@@ -1,27 +1,27 @@
 """Top-1 and top-5 error of a model on a collection."""
 
+import itertools
 import logging
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
-from orchestrator.analysis.promise import NOT_A_CLASS, PromiseCheck, check_promise
+from orchestrator.analysis.triage.promise import NOT_A_CLASS, PromiseCheck, check_promise
+from orchestrator.prediction.features import CHUNK_SAMPLES, Scorer
 from orchestrator.terminal import progress_bar
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
+from search_spaces.trials import BackboneSpec
 from search_spaces.wording import name_some
 from storage.collection.annotations import read_annotations
 from storage.collection.loading import check_unusable_share
 from storage.fs.paths import StoragePath
-from trainables.backbones.backbone import LoadedModel
 from trainables.backbones.imagenet import SYNSET, match_labels
 from trainables.backbones.libraries import open_backbone
-from trainables.inference.model_folder import find_model_folder, open_model, read_thresholds, seen_digests
-from trainables.inference.streaming import score_files
+from trainables.inference.model import TrainedModel
 from trainables.inference.triage import Triage
-from trainables.worker import Worker
 
 log = logging.getLogger("longtail.evaluate")
 
@@ -55,7 +55,7 @@ class Evaluation:
 
 
 def evaluate_model(
-    name: str,
+    scorer: Scorer,
     source: Source,
     resize: int | None,
     crop: int | None,
@@ -68,14 +68,14 @@ def evaluate_model(
         (annotations.table["label"] != "") & (annotations.table["reason"] == "")
     ].drop(columns="reason")
     table = _choose_part(labelled, part).drop_duplicates(["image", "label"])
-    model = _with_preprocessing(open_model(name), resize, crop)
-    triage = Triage(read_thresholds(name, len(model.classes))) if with_triage else None
+    model = scorer.model
+    model.backbone = _preprocessing(model, resize, crop)
+    triage = Triage(model.thresholds) if with_triage else None
     targets = _targets_or_other(table, model.classes) if triage else _match_targets(table, model.classes)
-    table = _score(model, table.assign(target=targets), annotations.root, triage)
+    table = _score(scorer, table.assign(target=targets), annotations.root, triage)
     scored = table[table["reason"] == ""]
     check_unusable_share(table, annotations.root, source.max_excluded if len(scored) else 0)
-    folder = find_model_folder(name)
-    is_seen = scored["digest"].isin(seen_digests(folder) if folder else ())
+    is_seen = scored["digest"].isin(model.seen_digests())
     is_of_a_class = scored["target"] != NOT_A_CLASS
     unseen_ranks = scored["rank"][is_of_a_class & ~is_seen]
     return Evaluation(
@@ -106,12 +106,13 @@ def _targets_or_other(table: pd.DataFrame, classes: list[str]) -> pd.Series:
     return table["label"].map(targets).fillna(NOT_A_CLASS).astype(int)
 
 
-def _score(model: LoadedModel, table: pd.DataFrame, root: StoragePath, triage: Triage | None) -> pd.DataFrame:
+def _score(scorer: Scorer, table: pd.DataFrame, root: StoragePath, triage: Triage | None) -> pd.DataFrame:
     """Add each image's `digest`, the `rank` of its true class and what triage says, or its `reason` to have none."""
     rows = []
-    files = (root / image for image in table["image"])
-    with progress_bar("Scoring images") as progress:
-        for target, scored in zip(table["target"], score_files(model, files, Worker()), strict=True):
+    files = [(root / image).url for image in table["image"]]
+    chunks = [files[start : start + CHUNK_SAMPLES] for start in range(0, len(files), CHUNK_SAMPLES)]
+    with progress_bar("Scoring images") as progress, closing(scorer.score(chunks)) as scored_chunks:
+        for scored, target in zip(itertools.chain.from_iterable(scored_chunks), table["target"], strict=True):
             row = {
                 "rank": -1,
                 "digest": scored.digest,
@@ -143,7 +144,10 @@ def _choose_part(table: pd.DataFrame, part: str | None) -> pd.DataFrame:
     return table
 
 
-def _with_preprocessing(model: LoadedModel, resize: int | None, crop: int | None) -> LoadedModel:
+def _preprocessing(model: TrainedModel, resize: int | None, crop: int | None) -> BackboneSpec:
+    """Measure a model of Longtail's as `predict` uses it. Benchmarks' protocols decode every JPEG in full."""
+    if model.folder and not (resize or crop):
+        return model.backbone
     backbone = replace(model.backbone, image_size=crop or model.backbone.image_size, decode="full")
     if resize:
         if resize < backbone.image_size:
@@ -154,4 +158,4 @@ def _with_preprocessing(model: LoadedModel, resize: int | None, crop: int | None
         backbone = replace(backbone, eval_crop=backbone.image_size / (resize + 0.5))
     if crop:
         open_backbone(backbone).outline()  # refuses a size that the network cannot take
-    return replace(model, backbone=backbone)
+    return backbone

@@ -3,14 +3,14 @@
 import logging
 from dataclasses import dataclass
 
-from orchestrator.analysis.aggregates import choose_point
-from orchestrator.analysis.cell_results import CellResult
-from orchestrator.analysis.study_results import StudyResults, read_results
+from orchestrator.analysis.results.aggregates import choose_point
+from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.study_results import StudyResults, read_results
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.state import StudyState
+from orchestrator.prediction.mlflow_model import write_mlflow_files
 from orchestrator.report.model_card import write_model_card
 from orchestrator.report.model_summary import describe_divergence
-from orchestrator.workflows.mlflow_model import write_mlflow_files
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.remedies import REMEDY_NAMES, is_chosen_on_validation, remedies_to_fit, why_not_applicable
@@ -23,9 +23,8 @@ from storage.tracking.registry import register_model
 from storage.tracking.store import Tracking
 from storage.workspace.layout import OWN_FOLDERS, Workspace
 from trainables.backbones.libraries import open_backbone
-from trainables.inference.model_folder import write_thresholds
 from trainables.inference.onnx_file import ONNX_FILES, check_onnx_is_installed, write_onnx
-from trainables.posthoc.calibration import write_calibrated_model
+from trainables.posthoc.calibration import write_calibrated_model, write_thresholds
 from trainables.posthoc.remedies import fit_remedies
 from trainables.worker import Worker
 

@@ -7,28 +7,32 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from orchestrator.analysis.model_summary import ModelSummary, summarise_model
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.collecting import collect_table
+from orchestrator.analysis.results.model_summary import ModelSummary, summarise_model
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.curation.audit import Audit
+from orchestrator.curation.review_folder import with_lower_case_booleans
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.machines import THIS_PROCESS, Machines
+from orchestrator.execution.mending import mended_state
 from orchestrator.execution.runner import Runner, RunOptions
+from orchestrator.planning.collection import SplitCollection, apply_split
+from orchestrator.planning.fit_options import COPIES_FILE, gather_options
+from orchestrator.planning.fit_study import FitStudy, design_fit
+from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.loading import Overrides
-from orchestrator.planning.plan import make_plan
+from orchestrator.planning.plan import plan_on
 from orchestrator.planning.state import StudyState
 from orchestrator.planning.timing import time_on_this_machine
 from orchestrator.report.model_summary import describe_model
 from orchestrator.report.triage_summary import describe_acceptance
 from orchestrator.workflows.audit import audit_study
 from orchestrator.workflows.export import Export, check_export_folder, choose_cell, write_export
-from orchestrator.workflows.fit_study import COPIES_FILE, FitStudy, design_fit
 from orchestrator.workflows.report import conclude, open_recorder
-from orchestrator.workflows.review_folder import with_lower_case_booleans
 from orchestrator.workflows.run import check_some_cell_can_run, compute_missing, holding_workspace
 from search_spaces.errors import BadInput, TrialsFailed
 from search_spaces.wording import counted, name_some
+from storage.collection.loading import with_copies_joined
 from storage.fs.tables import write_csv
 from storage.tracking.store import Tracking
 from storage.workspace.layout import Workspace
@@ -69,38 +73,43 @@ def fit_model(
     workspace: str | None = None,
     overrides: Overrides = None,
     machines: Machines = THIS_PROCESS,
+    forget: bool = False,
     force: bool = False,
 ) -> FitOutcome:
     """Write a study for a collection, run it, export its best model, and write its report."""
     if minutes is not None and minutes < 0:
         raise BadInput(f"minutes is at least 0, not {minutes}.")
     deadline = math.inf if minutes is None else time.time() + 60 * minutes
-    has_gpus = machines.has_gpus()
-    design = design_fit(collection, model, workspace, overrides, corrections, has_gpus=has_gpus)
-    study = design.parse(["probe", "adapter"])  # so that a mistake in either shows before any work
-    folder = check_export_folder(output, Workspace.open(design.workspace), force)
+    options = gather_options(
+        collection,
+        model=model,
+        corrections=corrections,
+        workspace=workspace,
+        overrides=overrides,
+        forget=forget,
+    )
+    folder = check_export_folder(output, Workspace.open(options.workspace.url), force)
     if not force:
-        design.check_not_edited()
-        if forgotten := design.forgotten_options():
-            log.warning("Note: The last fit here had options that this one lacks: %s", " ".join(forgotten))
+        options.check_study_not_edited()
+    has_gpus = machines.has_gpus()
+    design, labelled = design_fit(options, has_gpus)
+    study = design.study(["probe"])
 
-    with holding_workspace(design.workspace) as (opened, lock_lost):
+    with holding_workspace(study.workspace) as (opened, lock_lost):
         # The store in the workspace takes seconds to start, and `longtail ui` fills it in when it is wanted.
         tracking = Tracking.of(study.tracking_uri, opened.path)
         recorder = open_recorder(study, opened) if tracking and not tracking.folder else None
-        _, audit = audit_study(study, opened, machines, thorough=False)
+        audit = audit_study(study, labelled, opened, machines, thorough=False)
         if study.collection.duplicates is None:
             design = _keeping_copies_together(design, audit, opened)
-        options = RunOptions(
-            in_process=not machines.address, address=machines.address, all_cores=True, limits=machines.limits
-        )
-        fitting = _Fitting(design, options, machines, recorder, lock_lost)
-        had_adapter = design.has_experiment("adapter")
+        labelled = with_copies_joined(labelled, design.study(["probe"]).collection.duplicates)
+        fitting = _Fitting(design, apply_split(labelled, study.split), opened, machines, recorder, lock_lost)
         results = fitting.run_probe()
         export = write_export(results, choose_cell(results, "probe"), folder, force=force)
         note = None
         may_train = has_gpus if minutes is None else minutes > 0
-        if may_train or had_adapter:  # one that has finished costs nothing, and may be the better model
+        # An adapter that has finished costs nothing, and may be the better model.
+        if may_train or "adapter" in options.earlier.methods:
             results, note = fitting.try_adapter(results, deadline, may_train)
             if results.featured and results.featured.best_run.trial.id != export.run.trial.id:
                 export = write_export(results, results.featured.best_run, folder, force=force)
@@ -115,7 +124,7 @@ def _keeping_copies_together(design: FitStudy, audit: Audit, workspace: Workspac
     if audit.duplicates.empty:
         return design
     write_csv(workspace.path / COPIES_FILE, with_lower_case_booleans(audit.duplicates))
-    return design.with_duplicates(COPIES_FILE)
+    return design.with_keys({"collection": {"duplicates": COPIES_FILE}})
 
 
 @dataclass(frozen=True)
@@ -123,19 +132,26 @@ class _Fitting:
     """Runs the study in a workspace that is held."""
 
     design: FitStudy
-    options: RunOptions
+    collection: SplitCollection
+    workspace: Workspace
     machines: Machines
     recorder: MlflowRecorder | None
     lock_lost: threading.Event
 
     def _plan(self, methods: Sequence[str]) -> StudyState:
-        state = StudyState(make_plan(self.design.parse(methods)))
+        study = self.design.study(methods)
+        inputs = InputResolver(study.folder, self.workspace.resolved_inputs())
+        state = mended_state(plan_on(self.collection, study, self.workspace, inputs))
         check_some_cell_can_run(state, only=methods[-1:])
         return state
 
     def _run(self, state: StudyState, deadline: float) -> StudyResults:
         self.design.write(state.plan.study.experiments)
-        compute_missing(state, Runner(state, self.options, deadline, self.lock_lost), self.recorder)
+        address = self.machines.address
+        options = RunOptions(
+            in_process=not address, address=address, all_cores=True, limits=self.machines.limits
+        )
+        compute_missing(state, Runner(state, options, deadline, self.lock_lost), self.recorder)
         return StudyResults(state)
 
     def run_probe(self) -> StudyResults:
@@ -162,7 +178,7 @@ class _Fitting:
                 "No adapter is finished for these images and settings. --minutes lets fit train one.",
             )
         # A cluster's speed is unknown here, so there the deadline alone decides.
-        is_timed = self.options.in_process and deadline < math.inf
+        is_timed = not self.machines.address and deadline < math.inf
         seconds = (
             time_on_this_machine(state, state.remaining_trials(), self.machines.worker_here())
             if is_timed
@@ -220,7 +236,7 @@ def _describe(
         study=str(design.file),
         report=report,
         summary=(opening, *describe_model(summary), *filter(None, notes)),
-        advice=_advise(summary),
+        advice=_advise(summary, export.results),
     )
 
 
@@ -236,16 +252,11 @@ def _describe_audit(audit: Audit, design: FitStudy) -> str:
     return text
 
 
-def _advise(summary: ModelSummary) -> str:
+def _advise(summary: ModelSummary, results: StudyResults) -> str:
     if summary.class_accuracy is None:
         return (
             "add images from other groups, or --set collection.columns.group=none for a flattering estimate."
         )
-    run = summary.run
-    accuracies = run.class_accuracies()
-    weakest = [
-        run.classes[index] for index in np.argsort(accuracies, kind="stable")[:3] if accuracies[index] < 100
-    ]
-    wanted = weakest or summary.unmeasured[:3]
+    wanted = collect_table(results, forecast=None)["label"].tolist()[:3]
     which = f", above all of {name_some(wanted)}," if wanted else ""
-    return f"add images{which} and fit again with the same options. Only new images go through the network."
+    return f"add images{which} and fit again. Only new images go through the network."

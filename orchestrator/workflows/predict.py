@@ -9,17 +9,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from orchestrator.execution.machines import THIS_PROCESS, Machines
+from orchestrator.execution.machines import Machines
+from orchestrator.prediction.features import CHUNK_SAMPLES, Scorer
+from orchestrator.prediction.pile import Pile, find_pile
+from orchestrator.prediction.predictor import Predictor
+from orchestrator.prediction.saved_chunks import SavedChunks
+from orchestrator.prediction.triage_options import NO_TRIAGE, TriageOptions
 from orchestrator.terminal import progress_bar
-from orchestrator.workflows.model_origin import open_saved_model
-from orchestrator.workflows.pile import Pile, find_pile
-from orchestrator.workflows.predict_progress import SavedChunks
-from orchestrator.workflows.predictor import CHUNK_SAMPLES, Predictor
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.wording import counted
-from storage.collection.class_lists import read_class_list, read_frequencies
 from storage.collection.writers import camtrap_dp, megadetector
 from storage.collection.writers.prediction import Prediction
 from storage.fs.outputs import OutputFile, real_path
@@ -27,16 +27,8 @@ from storage.fs.paths import StoragePath, resolve_path, user_cache
 from storage.fs.records import read_record, write_record
 from storage.fs.tables import csv_text
 from storage.progress import ignore_progress
-from storage.workspace.layout import Workspace
-from trainables.backbones.backbone import LoadedModel
-from trainables.inference.model_features import ModelFeatures
-from trainables.inference.model_folder import (
-    find_model_folder,
-    model_fingerprint,
-    open_model,
-    read_thresholds,
-)
-from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN, Triage
+from trainables.inference.model import TrainedModel
+from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN
 
 log = logging.getLogger("longtail.predict")
 
@@ -83,8 +75,7 @@ def recall_inputs(predictions: StoragePath) -> PredictInputs:
     return PredictInputs()
 
 
-def _note_inputs(predictions: StoragePath, model: str, pile: Pile) -> None:
-    folder = find_model_folder(model)
+def _note_inputs(predictions: StoragePath, folder: StoragePath | None, pile: Pile) -> None:
     ends = pile.frames.iloc[[0, -1]]
     roots = [url.removesuffix(image) for image, url in zip(ends["image"], ends["url"], strict=True)]
     inputs = PredictInputs(
@@ -94,70 +85,16 @@ def _note_inputs(predictions: StoragePath, model: str, pile: Pile) -> None:
         write_record(_inputs_file(predictions), inputs)
 
 
-@dataclass(frozen=True)
-class TriageOptions:
-    """Whether to triage, and the files of the `classes` that occur or their `frequencies`. Either implies it."""
-
-    wanted: bool = False
-    classes: str | None = None
-    frequencies: str | None = None
-
-    @property
-    def files(self) -> list[str]:
-        return [resolve_path(file) for file in (self.classes, self.frequencies) if file]
-
-    def open(self, model_name: str, model: LoadedModel) -> Triage | None:
-        if not (self.wanted or self.files):
-            return None
-        thresholds = read_thresholds(model_name, len(model.classes))
-        if all(threshold is None for threshold in thresholds.accept_from):
-            log.warning(
-                "Note: This model accepts nothing, since its held-out images did not show a precision of %g%%. "
-                "More of them, or a lower trust.accept, may change that.",
-                thresholds.precision,
-            )
-        allowed = frequencies = None
-        if self.classes:
-            allowed = read_class_list(StoragePath(resolve_path(self.classes)), model.classes).tolist()
-        if self.frequencies:
-            frequencies = read_frequencies(
-                StoragePath(resolve_path(self.frequencies)), model.classes
-            ).tolist()
-        try:
-            return Triage(thresholds, frequencies, allowed)
-        except ValueError as problem:
-            raise BadInput(f"{', '.join(self.files)}: {problem}") from None
-
-
-@dataclass(frozen=True)
-class ComputingOptions:
-    """Where the network runs, whether its features are stored in a workspace, and how JPEGs are decoded."""
-
-    machines: Machines = THIS_PROCESS
-    workspace: str | None = None
-    full_decode: bool = False
-
-    def open_model(self, name: str) -> LoadedModel:
-        if self.full_decode and self.workspace:
-            raise BadInput(
-                "Stored features are decoded as the model's study says. Give --workspace or --full-decode."
-            )
-        model = open_model(name)
-        return replace(model, backbone=replace(model.backbone, decode="full")) if self.full_decode else model
-
-    def stored_features(self, name: str) -> ModelFeatures | None:
-        if not self.workspace:
-            return None
-        saved = open_saved_model(name)
-        return ModelFeatures.of(saved, Workspace.open(resolve_path(self.workspace), create=True).cache)
-
-
-NO_TRIAGE = TriageOptions()
-HERE = ComputingOptions()
+def open_scorer(name: str, machines: Machines, workspace: str | None, full_decode: bool = False) -> Scorer:
+    """Open a model, with how it is to decode JPEGs and where it is to run."""
+    model = TrainedModel(name)
+    if full_decode:
+        model.backbone = replace(model.backbone, decode="full")
+    return Scorer(model, machines, workspace)
 
 
 def write_predictions(
-    model: str,
+    scorer: Scorer,
     arguments: Sequence[str],
     output: str | None,
     top: int,
@@ -166,22 +103,21 @@ def write_predictions(
     output_format: str = "csv",
     by_burst: bool = False,
     triage_options: TriageOptions = NO_TRIAGE,
-    computing: ComputingOptions = HERE,
     force: bool = False,
 ) -> PredictOutcome:
     """Write predictions to a file, which appears only when it is whole, or to standard output as they come."""
-    loaded = computing.open_model(model)
-    triage = triage_options.open(model, loaded)
+    model = scorer.model
+    stdout = sys.stdout  # as it is before a cluster is joined, which sends Ray's own output elsewhere
+    triage = triage_options.open(model)
     pile = find_pile(arguments, options, with_times=output_format == "camtrap-dp", with_bursts=by_burst)
     file = OutputFile(output) if output else None
     saved = None
     if file and not file.is_stream:
-        folder = find_model_folder(model)
         inputs = [
             *map(resolve_path, arguments),
             *triage_options.files,
             options.detections,
-            folder.url if folder else None,
+            model.folder.url if model.folder else None,
         ]
         file.check([*inputs, *pile.frames["url"]], force, lambda: _looks_like_predictions(file.path))
         rules = (
@@ -189,25 +125,12 @@ def write_predictions(
             if triage
             else None
         )
-        saved = SavedChunks(
-            file.path,
-            fingerprint(
-                [
-                    model_fingerprint(model),
-                    top,
-                    by_burst,
-                    rules,
-                    loaded.backbone.decode,
-                    bool(computing.workspace),
-                ]
-            ),
-        )
+        job = [model.fingerprint, top, by_burst, rules, model.backbone.decode, scorer.precision]
+        saved = SavedChunks(file.path, fingerprint(job))
     if output_format == "camtrap-dp":
         for note in camtrap_dp.check_times(pile.frames):
             log.warning("Note: %s", note)
-    predictor = Predictor(
-        loaded, pile, top, by_burst, triage, computing.machines, computing.stored_features(model)
-    )
+    predictor = Predictor(scorer, pile, top, by_burst, triage)
 
     with progress_bar("Classifying") as progress:
         # Without a file, the bar would mix with the rows.
@@ -217,21 +140,21 @@ def write_predictions(
             if saved:
                 saved.remove()
             raise BadInput(f"There is no readable image in {', '.join(arguments)}.")
-        texts = _format(itertools.chain(first, predictions), predictor, pile, loaded, output_format)
+        texts = _format(itertools.chain(first, predictions), predictor, pile, model, output_format)
         if file:
             file.write((text.encode() for text in texts), saved.folder if saved else None)
         else:
-            sys.stdout.writelines(texts)
+            stdout.writelines(texts)
     if file and saved:
         saved.remove()
-        _note_inputs(file.path, model, pile)
+        _note_inputs(file.path, model.folder, pile)
     log.info("%s", _describe_counts(predictor, pile))
     return PredictOutcome(
         classified=predictor.classified,
         resumed=predictor.resumed,
         unreadable=predictor.unreadable,
         decisions=dict(predictor.decisions),
-        decode=loaded.backbone.decode,
+        decode=model.backbone.decode,
         output=output,
     )
 
@@ -251,7 +174,7 @@ def _format(
     predictions: Iterator[Prediction],
     predictor: Predictor,
     pile: Pile,
-    model: LoadedModel,
+    model: TrainedModel,
     output_format: str,
 ) -> Iterator[str]:
     name = CLASSIFIER_NAME + model.backbone.name

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from orchestrator.analysis.study_results import StudyResults, read_results
+from orchestrator.analysis.results.study_results import StudyResults, read_results
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.logs import logging_to_workspace
 from orchestrator.report.writing import write_report

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from orchestrator.curation.review_folder import ReviewFolder
 from orchestrator.curation.review_page import MOST_ITEMS, Review, ReviewItem
-from orchestrator.workflows.model_origin import NO_IMAGES, find_origin, open_saved_model
+from orchestrator.prediction.predictor import BOX_COLUMNS
 from orchestrator.workflows.predict import recall_inputs
-from orchestrator.workflows.predictor import BOX_COLUMNS
-from orchestrator.workflows.review_folder import ReviewFolder
 from search_spaces.errors import BadInput
 from storage.collection.named_images import read_columns
 from storage.collection.readers.locating import folders_that_hold
 from storage.collection.samples import box_text, sample_names
 from storage.fs.paths import StoragePath, is_url, resolve_path
+from trainables.inference.model import TrainedModel
+from trainables.inference.origin import NO_IMAGES
 from trainables.inference.triage import ACCEPT, CANDIDATE_SEPARATOR, UNKNOWN
 
 OPTIONAL_COLUMNS = ("decision", "probability", "candidates", "burst", "rank", "taxon", *BOX_COLUMNS)
@@ -55,9 +56,9 @@ def review_predictions(
     classes = sorted({*table["predicted"], *(name for item in items for name in item.candidates)})
     labelled = NO_IMAGES
     if model := model or recalled.model:
-        saved = open_saved_model(model)
-        classes = saved.classes
-        labelled = find_origin(saved, workspace).labelled
+        trained = TrainedModel(model)
+        classes = trained.classes
+        labelled = trained.origin(workspace).labelled
     folder.write({}, Review(kind="review", items=items, classes=classes, labelled=labelled))
     return ReviewOutcome(
         images=len(table), to_review=len(items), shown=min(len(items), MOST_ITEMS), page=str(folder.page)

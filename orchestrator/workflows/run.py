@@ -6,11 +6,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.execution.events import Listener
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.listeners.progress import ProgressDisplay
 from orchestrator.execution.listeners.status_file import StatusFileWriter
+from orchestrator.execution.mending import mended_state
 from orchestrator.execution.runner import Runner, RunOptions
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.cells import trials_of
@@ -18,7 +19,6 @@ from orchestrator.planning.costs import TimeEstimator
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.recorded import record_plan
 from orchestrator.planning.state import StudyState
-from orchestrator.workflows.mending import mend_damage
 from orchestrator.workflows.report import Outcome, conclude, open_recorder
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -37,7 +37,7 @@ def run_study(study: Study, options: RunOptions) -> Outcome:
     deadline = options.deadline_from_now()
     check_before_running(study, options)
     with holding_workspace(study.workspace) as (workspace, lock_lost):
-        state = StudyState(make_plan(study))
+        state = mended_state(make_plan(study), options.only)
         for warning in state.plan.warnings:
             log.warning("Note: %s", warning)
         check_some_cell_can_run(state, options.only)
@@ -65,7 +65,6 @@ def compute_missing(state: StudyState, runner: Runner, recorder: MlflowRecorder 
 def record_run(state: StudyState, runner: Runner) -> None:
     """Check that the run can start, and write down what it is a run of."""
     log.debug("Running the study %s", state.plan.study.name)
-    mend_damage(state, runner.only)
     runner.check_and_stage_weights()
     record_plan(state.plan)
     state.workspace.write_latest_run(state.to_record())

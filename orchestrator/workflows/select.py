@@ -8,26 +8,26 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.curation.chooser import PileChooser
+from orchestrator.curation.review_folder import ReviewFolder
 from orchestrator.curation.review_page import Review, ReviewItem
 from orchestrator.curation.selection import (
     Pick,
 )
-from orchestrator.execution.machines import Machines
+from orchestrator.execution.machines import THIS_PROCESS, Machines
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.loading import Overrides, default_workspace
-from orchestrator.workflows.features import inspect_pile, store_features
-from orchestrator.workflows.model_origin import ModelOrigin, find_origin, open_saved_model
-from orchestrator.workflows.pile import find_pile, pile_options
-from orchestrator.workflows.review_folder import ReviewFolder
+from orchestrator.prediction.features import inspect_pile, store_features
+from orchestrator.prediction.pile import find_pile, pile_options
 from search_spaces.errors import BadInput
 from storage.collection.corrections import read_corrections
+from storage.collection.samples import sample_names
 from storage.fs.checksums import check_files
 from storage.fs.paths import ANYWHERE, StoragePath, resolve_path
 from storage.fs.tables import read_csv_as_text
 from storage.workspace.layout import Workspace
 from trainables.backbones.model_files import SavedModel
-from trainables.inference.model_features import ModelFeatures
-from trainables.inference.model_folder import seen_digests
+from trainables.inference.model import TrainedModel
+from trainables.inference.origin import ModelOrigin
 
 log = logging.getLogger("longtail.select")
 
@@ -58,41 +58,46 @@ def select_images(
     detections: str | None = None,
     workspace: str | None = None,
     overrides: Overrides = None,
-    address: str | None = None,
+    machines: Machines = THIS_PROCESS,
     force: bool = False,
 ) -> SelectOutcome:
     """Write `selected.csv` and the page. The pile's features stay in the workspace, for the next round."""
     if count < 1:
         raise BadInput(f"The number of images to select is at least 1, not {count}.")
     options = pile_options(overrides, detections, corrections)
-    saved = open_saved_model(model)
-    classes = _read_classes(saved)
-    inputs = [*map(resolve_path, arguments), saved.folder.url, *options.correction_files]
+    trained = TrainedModel(model)
+    classes = _read_classes(trained.saved)
+    inputs = [*map(resolve_path, arguments), trained.saved.folder.url, *options.correction_files]
     folder = ReviewFolder(output, [SELECTED_FILE], inputs, force)
     samples = find_pile(arguments, options).samples.reset_index(drop=True)
     if samples.empty:
         raise BadInput(f"There is no image in {', '.join(arguments)}.")
-    origin = find_origin(saved, workspace)
+    origin = trained.origin(workspace)
     opened = Workspace.open(origin.workspace or resolve_path(default_workspace("select")), create=True)
 
     with logging_to_workspace(opened):
-        features = ModelFeatures.of(saved, opened.cache)
-        readable = _readable(samples.assign(**inspect_pile(samples, opened.cache)), arguments)
-        is_decided = _is_decided(readable, saved, origin, options.correction_files)
+        extractor = trained.extractor(opened.cache, machines.nearest_precision(trained.precision))
+        readable = _readable(
+            samples.assign(**inspect_pile(sample_names(samples["url"], samples["box"]), opened.cache)),
+            arguments,
+        )
+        is_decided = _is_decided(readable, trained, origin, options.correction_files)
         pile = readable[~is_decided].drop_duplicates("digest", ignore_index=True)
-        store_features(features.extractor, pile, ANYWHERE, Machines(address))
+        store_features(extractor, pile, ANYWHERE, machines)
         picks: list[Pick] = []
         repeats = int((~is_decided).sum()) - len(pile)
         if len(pile):
-            chooser = PileChooser(saved, features, pile, origin.labelled, min(count, len(pile)))
+            chooser = PileChooser(
+                trained, extractor, machines.worker_here(), pile, origin.labelled, min(count, len(pile))
+            )
             pile = pile.join(chooser.summary)
             picks = chooser.choose(classes)
             repeats += chooser.repeats.turned_down
-        items = [_item(pick, pile.loc[pick.row], saved.classes) for pick in picks]
+        items = [_item(pick, pile.loc[pick.row], trained.classes) for pick in picks]
         rows = [(item.image, item.candidates[0], item.reason) for item in items]
         folder.write(
             {SELECTED_FILE: pd.DataFrame(rows, columns=["image", "predicted", "reason"])},
-            Review(kind="select", items=items, classes=saved.classes, labelled=origin.labelled),
+            Review(kind="select", items=items, classes=trained.classes, labelled=origin.labelled),
         )
     return SelectOutcome(
         images=len(samples),
@@ -112,6 +117,8 @@ def _read_classes(model: SavedModel) -> pd.DataFrame:
         raise BadInput(
             f"{model.folder} is no exported model. `longtail fit` and `longtail export` write one."
         )
+    if model.classifier() is None:
+        raise BadInput(f"{model.folder} does not end in one linear layer, so it has no features to compare.")
     check_files(model.folder, [file.name])
     table = read_csv_as_text(file)
     with file.parsing():
@@ -131,14 +138,14 @@ def _readable(samples: pd.DataFrame, arguments: Sequence[str]) -> pd.DataFrame:
 
 
 def _is_decided(
-    pile: pd.DataFrame, model: SavedModel, origin: ModelOrigin, corrections: Sequence[str]
+    pile: pd.DataFrame, model: TrainedModel, origin: ModelOrigin, corrections: Sequence[str]
 ) -> pd.Series:
     """Mark the images that the collection has or has dropped, or that a correction names."""
     urls = set(origin.dropped)
     for file in map(StoragePath, corrections):
         urls.update(resolve_path(image, origin.images_root) for image in read_corrections(file)["image"])
     digests = {
-        *seen_digests(model.folder),
+        *model.seen_digests(),
         *origin.labelled["digest"],
         *pile["digest"][pile["image"].isin(urls)],
     }

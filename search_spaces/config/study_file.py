@@ -1,5 +1,6 @@
 """A study file's text into a `Study`: overrides merged, grids expanded, every cell checked."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -48,8 +49,18 @@ def parse_study(
     document, lines = parse_yaml(text, origin)
     if not isinstance(document, dict):
         raise BadInput(f"{origin} is not a study: it needs the keys collection and experiments.")
-    locations = KeyLocations(origin, lines, list(overrides))
+    return build_study(document, KeyLocations(origin, lines, list(overrides)), default_name, overrides)
 
+
+def build_study(
+    document: Mapping[str, Any],
+    locations: KeyLocations,
+    default_name: str,
+    overrides: Mapping[str, Any] | None = None,
+) -> Study:
+    """Check and expand a study's keys."""
+    overrides = overrides or {}
+    document = copy.deepcopy(dict(document))
     with locations.reporting():
         experiments = read_experiments(document.pop("experiments", None), overrides)
         top_overrides = nest_dotted_keys(without_sections(overrides, ["experiments"]))
@@ -68,7 +79,7 @@ def parse_study(
                 )
         else:
             experiment["seeds"] = study_settings.seeds
-    _check_cell_count(experiments.values(), origin)
+    _check_cell_count(experiments.values(), locations.origin)
 
     setting_overrides = {key: value for key, value in top_overrides.items() if key in shared}
     points: list[GridPoint] = []

@@ -11,7 +11,7 @@ from search_spaces.trials import BackboneSpec
 from storage.cache.shards import ShardLookup, images_not_in, write_shard
 from storage.fs.paths import StoragePath
 
-SHARD_FEATURES = 8192
+SHARD_FEATURES = 2048
 # An empty file in the store for each precision that any of its features were computed in.
 PRECISION_MARK = "computed-in-"
 
@@ -24,13 +24,14 @@ class FeatureStore:
 
     @classmethod
     def of_backbone(cls, cache: StoragePath, backbone: BackboneSpec) -> "FeatureStore":
-        """Open the features of a backbone as it starts, which all trials on frozen features share."""
+        """Open the features of a backbone's weights under its preprocessing. All that use those share them."""
         return cls(cache / f"features-{fingerprint(backbone.frozen().identity())}")
 
-    @classmethod
-    def of_trial(cls, cache: StoragePath, trial_id: str, weights_digest: str) -> "FeatureStore":
-        """Open the features of a network that a trial has trained."""
-        return cls(cache / f"features-{trial_id}-{weights_digest}")
+    def in_precision(self, precision: str) -> "FeatureStore":
+        """Return this store, or one beside it if this one has features that were computed otherwise."""
+        if self.precision() in (None, precision):
+            return self
+        return FeatureStore(self.folder.parent / f"{self.folder.name}-{precision}")
 
     def lacking(self, images: pd.DataFrame) -> pd.DataFrame:
         """Keep the images that have no features yet."""

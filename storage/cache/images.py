@@ -143,8 +143,11 @@ class CachedImages:
         if len(missing):
             self._look_up()
 
+    def name(self, position: int) -> str:
+        return self._images[position].decode()
+
     def original(self, position: int) -> Original:
-        return Original(self._images[position].decode(), self._digests[position].decode())
+        return Original(self.name(position), self._digests[position].decode())
 
     def __len__(self) -> int:
         return len(self._images)

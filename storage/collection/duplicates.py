@@ -1,5 +1,6 @@
 """`collection.duplicates`: pairs of copies, which must stay on one side of every split."""
 
+import numpy as np
 import pandas as pd
 
 from search_spaces.wording import name_some
@@ -11,18 +12,15 @@ DUPLICATE_COLUMNS = ["image", "other", "similarity", "same_label", "same_group"]
 
 def connected_sets(pairs: list[tuple[str, str]]) -> dict[str, str]:
     """Map each name to the first, in sorted order, of all that it is linked to."""
-    parent: dict[str, str] = {}
+    if not pairs:
+        return {}
+    from scipy.sparse import coo_array, csgraph  # only now, since most collections have no copies
 
-    def first_of(name: str) -> str:
-        while parent.setdefault(name, name) != name:
-            parent[name] = parent[parent[name]]
-            name = parent[name]
-        return name
-
-    for pair in pairs:
-        first, second = sorted(map(first_of, pair))
-        parent[second] = first
-    return {name: first_of(name) for name in parent}
+    numbers, names = pd.factorize(np.array(pairs, object).ravel(), sort=True)
+    links = coo_array((np.ones(len(pairs)), numbers.reshape(-1, 2).T), shape=(len(names), len(names)))
+    _, sets = csgraph.connected_components(links, directed=False)
+    _, first_of_set = np.unique(sets, return_index=True)
+    return dict(zip(names, names[first_of_set[sets]], strict=True))
 
 
 def join_copies(

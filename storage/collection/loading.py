@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -89,21 +89,26 @@ def load_collection(
     if not usable.any():
         raise BadInput(f"No image is usable. For example, {table['image'][0]}: {table['reason'][0]}.")
     kept, burst_notes = _settle_bursts(table[usable].drop(columns="reason").reset_index(drop=True))
-    copy_notes: tuple[str, ...] = ()
-    if source.duplicates:
-        kept, copy_notes = join_copies(
-            kept, table["image"][~usable], annotations.root, StoragePath(source.duplicates)
-        )
-    return Collection(
+    collection = Collection(
         table=kept,
         excluded=table.loc[~usable, ["image", "reason"]].drop_duplicates(ignore_index=True),
         identical=identical,
         root=annotations.root,
         read_as=annotations.read_as,
         columns=annotations.columns,
-        notes=annotations.notes + burst_notes + copy_notes + _count_left_out(table["reason"]),
+        notes=annotations.notes + burst_notes + _count_left_out(table["reason"]),
         taxonomy=annotations.taxonomy,
     )
+    return with_copies_joined(collection, source.duplicates)
+
+
+def with_copies_joined(collection: Collection, duplicates: str | None) -> Collection:
+    """Keep together the copies that a file lists, if there is such a file."""
+    if not duplicates:
+        return collection
+    excluded = collection.excluded["image"]
+    table, notes = join_copies(collection.table, excluded, collection.root, StoragePath(duplicates))
+    return replace(collection, table=table, notes=collection.notes + notes)
 
 
 def _sort_and_hash(table: pd.DataFrame) -> pd.DataFrame:

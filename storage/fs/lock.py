@@ -7,10 +7,11 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import psutil
+from filelock import FileLock
 
 from search_spaces.errors import BadInput
 from storage.fs.paths import DamagedFile, StorageError, StoragePath
@@ -19,7 +20,7 @@ from storage.fs.records import read_record, write_record
 LOCK_FILE = "lock.json"
 RENEW_SECONDS = 15
 EXPIRY_SECONDS = 120
-SETTLE_SECONDS = 0.3
+SETTLE_SECONDS = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +81,14 @@ def lock_holder(workspace: StoragePath) -> str | None:
     return f"process {lease.pid} of {lease.user} on {lease.host}, since {since}"
 
 
+def _claim(workspace: StoragePath, lease: Lease) -> None:
+    """Write the lease, unless a live run has one. In a bucket, of two runs that both found it free the later wins."""
+    with FileLock(f"{workspace.url}/.{LOCK_FILE}.guard") if workspace.local else nullcontext():
+        if not lock_holder(workspace):
+            write_record(workspace / LOCK_FILE, lease)
+            time.sleep(0 if workspace.local else SETTLE_SECONDS)
+
+
 @contextmanager
 def hold_lock(workspace: StoragePath) -> Iterator[threading.Event]:
     """Hold the workspace. The event is set if the lease ran out and another run took it."""
@@ -102,10 +111,7 @@ def hold_lock(workspace: StoragePath) -> Iterator[threading.Event]:
 
     renewer = threading.Thread(target=keep_renewing, daemon=True)
     try:
-        if not lock_holder(workspace):
-            # Of two runs that both found it free, the later writer wins and the other sees that.
-            write_record(file, lease)
-            time.sleep(SETTLE_SECONDS if workspace.local else 5 * SETTLE_SECONDS)
+        _claim(workspace, lease)
         if not is_ours():
             raise BadInput(
                 f"The workspace {workspace} is busy: it is held by {lock_holder(workspace)}. Wait for that run, or "

@@ -1,11 +1,10 @@
 """Trying a web request again when its server is busy, or drops the connection."""
 
 import email.utils
-import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Answer = TypeVar("Answer")
 
@@ -18,18 +17,20 @@ LONGEST_PAUSE = 120.0
 
 def with_retries(request: Callable[[], Answer]) -> Answer:
     """Make a request, pausing twice as long after each passing failure, or as long as the server asks."""
-    attempt = 1
-    while True:
-        try:
-            return request()
-        except Exception as error:
-            # fsspec reports any failure to look a file up as its absence, with the real error as the cause.
-            cause = (error.__cause__ or error) if isinstance(error, FileNotFoundError) else error
-            if attempt >= _attempts_deserved(cause):
-                raise
-            backoff = FIRST_PAUSE * 2 ** (attempt - 1) * random.uniform(0.5, 1.5)
-            time.sleep(min(max(backoff, _pause_asked_for(cause)), LONGEST_PAUSE))
-            attempt += 1
+    import tenacity
+
+    backoff = tenacity.wait_exponential(FIRST_PAUSE) + tenacity.wait_random(0, FIRST_PAUSE)
+    return tenacity.Retrying(
+        stop=lambda state: state.attempt_number >= _attempts_deserved(_cause(state)),
+        wait=lambda state: min(max(backoff(state), _pause_asked_for(_cause(state))), LONGEST_PAUSE),
+        reraise=True,
+    )(request)
+
+
+def _cause(state: Any) -> BaseException:
+    """fsspec reports any failure to look a file up as its absence, with the real error as the cause."""
+    error: BaseException = state.outcome.exception()
+    return (error.__cause__ or error) if isinstance(error, FileNotFoundError) else error
 
 
 def _attempts_deserved(error: BaseException) -> int:

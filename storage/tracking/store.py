@@ -2,8 +2,6 @@
 
 import logging
 import os
-import sqlite3
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from storage.fs.paths import StoragePath, redact, user_cache
+from storage.tracking.moving import follow_move
 
 # Without this, MLflow's UI takes an experiment to be about language models.
 KIND_TAG = "mlflow.experimentKind"
@@ -64,14 +63,15 @@ class Tracking:
             artifacts = (self.folder / "mlflow-artifacts").as_uri()
         client = import_mlflow().MlflowClient(self.uri, self.uri)
         experiment = client.get_experiment_by_name(study_name)
+        if experiment and artifacts and experiment.artifact_location != artifacts:
+            follow_move(client, experiment, artifacts)
+            experiment = None
         if experiment is None:
             return client, client.create_experiment(study_name, artifacts, {KIND_TAG: MODEL_TRAINING})
         if experiment.lifecycle_stage == "deleted":
             client.restore_experiment(experiment.experiment_id)
         if KIND_TAG not in experiment.tags:
             client.set_experiment_tag(experiment.experiment_id, KIND_TAG, MODEL_TRAINING)
-        if self.folder and artifacts and experiment.artifact_location != artifacts:
-            _follow_move(self.folder / "mlflow.db", experiment.artifact_location, artifacts)
         return client, experiment.experiment_id
 
     def check_access(self, study_name: str) -> None:
@@ -103,12 +103,3 @@ def import_mlflow() -> Any:
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
     return mlflow
-
-
-def _follow_move(database: Path, old: str, new: str) -> None:
-    """MLflow stores absolute paths and has no call to change them, so a moved workspace would lose its files."""
-    paths = [("experiments", "artifact_location"), ("runs", "artifact_uri")]
-    paths += [("model_versions", "source"), ("model_versions", "storage_location")]
-    with closing(sqlite3.connect(database)) as connection, connection:
-        for table, column in paths:
-            connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, new))

@@ -203,3 +203,14 @@ class ResolvedInputs:
 
     backbones: tuple[ResolvedBackbone, ...] = ()
     losses: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitRecord:
+    """`fit.json`: the options of the last `fit` by dotted key, and the methods that its study had."""
+
+    collection: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+    methods: tuple[str, ...] = ()
+    # The fingerprints of the study that it wrote, and of the one before, which a kill in between leaves there.
+    studies: tuple[str, ...] = ()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.planning.loading import load_study
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState

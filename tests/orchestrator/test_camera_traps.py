@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 from scipy.special import softmax
 
 import orchestrator
-from orchestrator.workflows.pile import find_pile
+from orchestrator.prediction.pile import find_pile
 from search_spaces.config.study import Source
 from storage.collection.loading import load_collection
 from storage.collection.samples import read_sample

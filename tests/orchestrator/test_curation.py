@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from sklearn.neighbors import NearestNeighbors
 
 from benchmarks.photos import photo
-from orchestrator.analysis.collecting import give_to_neediest
+from orchestrator.analysis.results.collecting import give_to_neediest
 from orchestrator.curation.label_doubt import doubt_labels, twin_classes
 from orchestrator.curation.neighbours import nearest_neighbours, unit_rows
 from orchestrator.curation.pixel_match import match_pixels, small_grey

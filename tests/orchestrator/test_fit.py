@@ -1,7 +1,9 @@
 """`longtail fit`, on a tiny random backbone."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -9,6 +11,7 @@ import pytest
 import orchestrator
 from orchestrator.curation.copies import NEIGHBOURS
 from search_spaces.errors import BadInput
+from storage.collection.annotations import read_annotations
 from storage.fs.paths import StoragePath
 from tests.pretended_gpu import pretending
 from tests.support import picture, write_images
@@ -41,7 +44,8 @@ def test_fit_exports_a_model_and_leaves_a_study_that_run_agrees_with(command, im
     assert (fitted["images"], fitted["classes"], fitted["method"]) == (127, 6, "probe")
     assert fitted["class_accuracy_low"] < fitted["class_accuracy"] < fitted["class_accuracy_high"]
     assert orchestrator.plan(fitted["study"])["status"].tolist() == ["done"]
-    assert run_here(fitted["study"]).results["class_accuracy"][0] == pytest.approx(fitted["class_accuracy"])
+    afresh = orchestrator.load_study(fitted["study"], workspace="elsewhere")
+    assert run_here(afresh).results["class_accuracy"][0] == pytest.approx(fitted["class_accuracy"])
     predictions = orchestrator.predict("model", images)
     assert (predictions["image"].str[:2] == predictions["predicted"]).mean() > 0.6
 
@@ -61,13 +65,27 @@ def test_a_second_fit_reads_only_the_new_images_and_their_likeliest_copies(image
 
 
 @pytest.mark.usefixtures("without_page")
-def test_a_later_fit_names_the_options_that_it_lacks(command, images, tmp_path):
-    for name in ("first", "second"):
-        (tmp_path / f"{name}.csv").write_text("image,label\nc0/000.png,c0\n")
-    arguments = ["fit", images, "-o", "model", "--corrections", "second.csv", "--set", "split.folds=2"]
-    command(*arguments, "--corrections", "first.csv", "--set", "trust.accept=90")
-    assert f"lacks: --corrections {tmp_path}/first.csv --set trust.accept=90\n" in command(*arguments)[2]
-    assert "lacks" not in command(*arguments)[2]
+def test_fit_remembers_its_options_and_corrections_until_told_to_forget(images, tmp_path):
+    for number in (0, 1):
+        (tmp_path / f"{number}.csv").write_text(f"image,label\nc0/00{number}.png,new{number}\n")
+    orchestrator.fit(images, "model", corrections="0.csv", overrides=["split.folds=2"])
+    fitted = orchestrator.fit(images, "model", corrections="1.csv")
+    assert (fitted.classes, orchestrator.load_study(fitted.study).split.folds) == (8, 2)
+    fitted = orchestrator.fit(images, "model", forget=True)
+    assert (fitted.classes, orchestrator.load_study(fitted.study).split.folds) == (6, 5)
+
+
+@pytest.mark.usefixtures("without_page")
+def test_fit_reads_its_collection_once_and_advises_as_its_report_does(images, monkeypatch):
+    readings = []
+    monkeypatch.setattr(
+        "storage.collection.loading.read_annotations",
+        lambda source: readings.append(source) or read_annotations(source),
+    )
+    fitted = orchestrator.fit(images, "model", minutes=10, overrides=QUICK_ADAPTER)
+    neediest = pd.read_csv(Path(fitted.report).with_name("collect.csv"))["label"][:3]
+    assert len(readings) == 1
+    assert re.findall(r"c\d", fitted.advice) == list(neediest)
 
 
 def test_fit_inside_the_collection_does_not_take_its_own_figures_for_a_class(images, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import PIL.Image
@@ -13,7 +14,7 @@ import torch
 
 from search_spaces.errors import BadInput
 from storage.fs.paths import StoragePath
-from storage.tracking.store import import_mlflow
+from storage.tracking.store import Tracking, import_mlflow
 from storage.workspace.layout import Workspace
 from tests.support import TINY, write_images
 from trainables.backbones.classifier import LinearClassifier, state_with_classifier
@@ -82,6 +83,23 @@ def test_an_exports_loader_imports_nothing_of_longtails(study, command, run_here
     imported = set(re.findall(r"^\s*(?:from|import) (\w+)", loader.read_text(), re.MULTILINE))
     assert {"PIL", "timm"} <= imported
     assert not imported & {"orchestrator", "search_spaces", "storage", "trainables"}
+
+
+@pytest.mark.usefixtures("without_page")
+def test_registered_models_move_with_their_workspace(study, command, tmp_path):
+    file = study({"e": {"dataset": SKEWED, "method": "svm"}})
+    command("run", file, "--in-process")
+    for _ in range(2):
+        command("export", file, "e", "-o", tmp_path / "model", "--register", "birds")
+    client, _ = Tracking.in_folder(tmp_path / "runs/study").connect("study")
+    client.delete_model_version("birds", 1)
+    client.set_registered_model_alias("birds", "champion", 2)
+    shutil.move(tmp_path / "runs/study", tmp_path / "moved")
+    assert command("report", file, "--workspace", tmp_path / "moved")[0] == 0
+    client, _ = Tracking.in_folder(tmp_path / "moved").connect("study")
+    version = client.get_model_version_by_alias("birds", "champion")
+    assert int(version.version) == 2
+    assert Path(version.source.removeprefix("file://"), "model.safetensors").exists()
 
 
 @pytest.mark.ray

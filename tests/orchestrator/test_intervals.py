@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from scipy.special import ndtri
 
-from orchestrator.analysis.intervals import HeldOutGroups
+from orchestrator.analysis.statistics.intervals import HeldOutGroups
 from orchestrator.report.formatting import format_difference, format_estimate
 from tests.support import table_of
 

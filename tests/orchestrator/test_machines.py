@@ -52,6 +52,14 @@ def test_preparation_asks_for_the_trials_own_machines_and_gives_up_on_them(study
     assert wait_for(lambda: not groups_not_removed(), 30)
 
 
+def test_predict_gives_up_on_gpus_that_never_come(nodes, command, images):
+    model = ROOT / "tests/fixtures/format-1/model"
+    options = ["--address", nodes.address, "--device", "gpu", "--max-wait", 0.04]
+    status, _, err = command("predict", model, images, *options)
+    assert status == 3
+    assert "gave up waiting for 1 GPU" in err
+
+
 def test_max_hours_ends_a_trial_whose_workers_wait_for_gpus(study, command, run_here):
     run_here(study({"resizes": {"training": {"max_epochs": 1}}}, dataset=UNIFORM))
     file = study({"a": {"training": {"workers": 2}}}, dataset=UNIFORM)
@@ -65,11 +73,9 @@ def test_a_late_node_is_checked_and_its_gpu_tasks_leave_no_process(nodes, tmp_pa
     @dataclass(frozen=True)
     class NoteProcess:
         needs_device = True
-        size = 1
-        file: Path
 
-        def run(self, allocation):
-            self.file.write_text(str(os.getpid()))
+        def __call__(self, piece, allocation):
+            return os.getpid()
 
     files = {"workspace": StoragePath(str(tmp_path / "lock.json"))}
     (tmp_path / "lock.json").touch()
@@ -80,10 +86,9 @@ def test_a_late_node_is_checked_and_its_gpu_tasks_leave_no_process(nodes, tmp_pa
         (tmp_path / "lock.json").unlink()
         with pytest.raises(BadInput, match="cannot see the workspace"):
             checker.check_new_nodes()
-        tasks = [NoteProcess(tmp_path / name) for name in "ab"]
         with TaskPool(Capacity(slots=1, gpus=1, most_workers=1), [1], MachineWait(60), checker) as pool:
-            assert [cause for _, cause in pool.run(tasks, float("inf"))] == [None, None]
-        (pid,) = {int(task.file.read_text()) for task in tasks}
+            pid, next_pid = pool.run(NoteProcess(), "ab", float("inf"))
+        assert pid == next_pid
         assert wait_for(lambda: not psutil.pid_exists(pid), 30)
     finally:
         nodes.cluster.remove_node(late_node)
@@ -97,9 +102,9 @@ def test_a_gpu_that_torch_cannot_use_leaves_the_cpu_and_a_note(nodes, monkeypatc
     )
     mac = nodes.cluster.add_node(num_cpus=0, num_gpus=1, object_store_memory=128 << 20)
     try:
-        capacity = survey({}, ResourceLimits(), [1], joined=False)
+        capacity = survey(NodeChecker({}, "auto", joined=False), ResourceLimits(), [1])
         with pytest.raises(BadInput, match="--device gpu: This machine has a GPU that torch cannot use"):
-            survey({}, ResourceLimits(device="gpu"), [1], joined=False)
+            survey(NodeChecker({}, "gpu", joined=False), ResourceLimits(device="gpu"), [1])
     finally:
         nodes.cluster.remove_node(mac)
     wait_for(lambda: len(live_nodes()) == 2)
@@ -108,7 +113,7 @@ def test_a_gpu_that_torch_cannot_use_leaves_the_cpu_and_a_note(nodes, monkeypatc
 
 
 def test_fit_asks_the_cluster_for_its_gpus_and_not_the_driver(nodes, images, tmp_path, monkeypatch):
-    def design_fit(*arguments, has_gpus):
+    def design_fit(options, has_gpus):
         raise BadInput(f"has_gpus is {has_gpus}")
 
     monkeypatch.setattr("orchestrator.workflows.fit.design_fit", design_fit)
@@ -124,7 +129,7 @@ def test_the_documented_tuner_fills_the_workspace_and_asha_prunes(study, run_her
     grid = {"grid": {"training.lr": [0.01, 0.02, 1e-7, 1e-8]}, "remedy": "ncm"}
     training = {"optimizer": "adamw", "batch_size": 8, "max_epochs": 9, "patience": None}
     file = study({"rates": grid}, dataset=UNIFORM, training=training)
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cluster.md").read_text(), re.DOTALL)
+    _, example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tune.md").read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("ray.tune.result.DEFAULT_STORAGE_PATH", str(tmp_path / "ray"), raising=False)
     monkeypatch.setattr("ray.train.constants.DEFAULT_STORAGE_PATH", str(tmp_path / "ray"))

@@ -15,7 +15,7 @@ import torch
 import orchestrator
 from orchestrator.execution.ray.session import free_port
 from orchestrator.execution.scheduler import Scheduler
-from orchestrator.workflows.predictor import Predictor
+from orchestrator.prediction.predictor import Predictor
 from storage.fs.paths import StoragePath
 from storage.fs.tables import read_csv_as_text
 from storage.workspace.layout import Workspace
@@ -211,10 +211,10 @@ class TestTheDocumentedJob:
         }
 
 
-def test_a_pile_on_ray_data_gives_what_this_process_does_though_a_node_dies(nodes, tmp_path, monkeypatch):
+def test_a_pile_on_ray_gives_what_this_process_does_though_a_node_dies(nodes, tmp_path, monkeypatch):
     model = Path(__file__).parents[1] / "fixtures/format-1/model"
     pile = write_images(tmp_path / "pile", [80] * 4)
-    monkeypatch.setattr("orchestrator.workflows.predictor.CHUNK_SAMPLES", 32)
+    monkeypatch.setattr("orchestrator.prediction.predictor.CHUNK_SAMPLES", 32)
     here = orchestrator.predict(model, pile)
     classify = Predictor._classify
     killed = []
@@ -226,3 +226,12 @@ def test_a_pile_on_ray_data_gives_what_this_process_does_though_a_node_dies(node
 
     monkeypatch.setattr(Predictor, "_classify", kill_a_node_at_the_first_chunk)
     assert orchestrator.predict(model, pile, address=nodes.address).equals(here)
+
+
+def test_predict_on_a_cluster_prints_its_rows_and_its_notes(nodes, command, tmp_path):
+    model = Path(__file__).parents[1] / "fixtures/format-1/model"
+    pile = write_images(tmp_path / "pile", [3])
+    (pile / "empty.png").touch()
+    _, rows, notes = command("predict", model, pile, "--address", nodes.address)
+    assert rows == command("predict", model, pile)[1]
+    assert "Unreadable: empty.png" in notes

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.workflows import predictor
+from orchestrator.prediction import predictor
 from storage.fs.paths import StoragePath
 from tests.servers import runs_in
+from trainables.inference.features import Encoder
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 
@@ -74,14 +75,14 @@ def test_an_interrupted_prediction_leaves_the_old_file_and_goes_on(home, command
     expected = command("predict", "model", "photos", "--top", 2)[1]
     before = Path("predicted.csv").read_bytes()
     calls = itertools.count(1)
-    score_files = predictor.score_files
+    encode = Encoder.encode
 
     def interrupted_at_the_third_chunk(*arguments):
         if next(calls) == 3:
             raise KeyboardInterrupt
-        return score_files(*arguments)
+        return encode(*arguments)
 
-    monkeypatch.setattr(predictor, "score_files", interrupted_at_the_third_chunk)
+    monkeypatch.setattr(Encoder, "encode", interrupted_at_the_third_chunk)
     arguments = ["predict", "model", "photos", "--top", 2, "-o", "predicted.csv"]
     status, _, err = command(*arguments)
     assert (status, "goes on from there" in err) == (130, True)

@@ -10,11 +10,12 @@ import pytest
 from scipy.stats import binomtest
 
 import orchestrator
-from orchestrator.analysis import forecast, paper_tables
-from orchestrator.analysis.collecting import collect_table
-from orchestrator.analysis.laws import fit_broken_law
-from orchestrator.analysis.study_results import StudyResults
-from orchestrator.analysis.trust import judge_classes, share_with_interval
+from orchestrator.analysis.paper import tables as paper_tables
+from orchestrator.analysis.results import forecast
+from orchestrator.analysis.results.collecting import collect_table
+from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.statistics.laws import fit_broken_law
+from orchestrator.analysis.triage.trust import judge_classes, share_with_interval
 from orchestrator.planning.costs import estimate_costs
 from orchestrator.report.formatting import to_latex
 from orchestrator.report.sections.answers import four_answers
@@ -144,7 +145,7 @@ def test_the_page_is_drawn_again_when_any_of_its_code_has_changed(study, tmp_pat
     write_report(results)
     write_report(results)
     assert len(drawn) == 1
-    for name in ("report/plots/style.py", "analysis/trust.py", "templates/report.css"):
+    for name in ("report/plots/style.py", "analysis/triage/trust.py", "templates/report.css"):
         os.utime(copy / name, (0, 0))
         write_report(results)
     assert len(drawn) == 4

@@ -64,21 +64,6 @@ def test_the_longest_trials_go_first_as_slots_come_free(schedule):
     assert images_of(scheduler.next_job()) == 2
 
 
-def test_one_trial_extracts_the_features_and_only_those_that_need_them_wait(schedule):
-    experiments = {"tuned": {}, "frozen": SIZES | {"method": "svm"}}
-    scheduler, _ = schedule(experiments, slots=4, feature_tasks=["extract"])
-    extracting = scheduler.next_job()
-    fine_tune = scheduler.next_job()
-    assert (extracting.shared_tasks, fine_tune.shared_tasks) == (("extract",), ())
-    assert scheduler.next_job() is None
-
-    scheduler.job_ended(extracting.folder.id, LOST)
-    again = scheduler.next_job()
-    assert again.shared_tasks == ("extract",)
-    finish(scheduler, again)
-    assert [scheduler.next_job().shared_tasks for _ in range(2)] == [(), ()]
-
-
 def test_shared_and_finished_trials_are_not_handed_out_again(schedule):
     experiments = {"a": {}, "same": {"remedy": "ncm"}}
     scheduler, _ = schedule(experiments)

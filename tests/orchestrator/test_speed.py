@@ -8,7 +8,6 @@ import pytest
 import timm
 import torch
 
-import orchestrator
 from benchmarks.photos import photo
 from orchestrator.execution.listeners.progress import EpochPace
 from search_spaces.config.settings import Training
@@ -16,6 +15,7 @@ from storage.cache.images import Cropped
 from storage.workspace.layout import Workspace
 from tests.support import CPU
 from trainables.finetune.compiling import is_worth_compiling
+from trainables.timing import StepTimer
 
 
 def test_only_a_large_jpeg_is_decoded_smaller_and_its_crop_differs_little(tmp_path):
@@ -71,8 +71,20 @@ def test_the_pace_forgets_a_pause():
     assert after_an_hours_pause[-1] == 5
 
 
-def test_plan_times_each_method_before_anything_has_run(study, command, backbones):
-    grid = {"method": ["finetune", "adapter", "svm", "probe"]}
-    file = study({"a": {"grid": grid}}, model={"name": str(backbones / "dinov2")})
-    assert json.loads(command("plan", file, "--json")[1])["remaining"]["seconds_here"] > 0
-    assert set(orchestrator.plan(file)["status"]) == {"todo"}
+@pytest.mark.parametrize(
+    ("method", "trained", "scored"),
+    [("finetune", 3 * 21, 3 * 6 + 9), ("adapter", 3 * 21, 36 + 3 * 6 + 9), ("svm", 0, 36), ("probe", 0, 36)],
+)
+def test_plan_counts_each_pass_over_an_image(study, command, backbones, monkeypatch, method, trained, scored):
+    """There are 21, 6 and 9 images in the three parts, and three epochs. Each kind of pass is given a time."""
+    time_step = StepTimer._time
+
+    def made_up_seconds(timer, step, most_images):
+        time_step(timer, step, most_images=2)
+        return 1e9 if step.__name__ == "step" else 1e6
+
+    monkeypatch.setattr(StepTimer, "_time", made_up_seconds)
+    dataset = {"shape": "uniform", "classes": 3, "images": 7}
+    file = study({"a": {"method": method}}, model={"name": str(backbones / "dinov2")}, dataset=dataset)
+    seconds = json.loads(command("plan", file, "--json")[1])["remaining"]["seconds_here"]
+    assert round(seconds / 1e6) == 1000 * trained + scored

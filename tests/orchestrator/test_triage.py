@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import orchestrator
-from orchestrator.analysis.calibration import fit_calibration
-from orchestrator.analysis.thresholds import fit_thresholds, gather_evidence, weigh_to_frequencies
-from orchestrator.analysis.trust import RELIABLE, UNDECIDED, UNRELIABLE, judge_classes
+from orchestrator.analysis.triage.calibration import fit_calibration
+from orchestrator.analysis.triage.thresholds import fit_thresholds, gather_evidence, weigh_to_frequencies
+from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE, judge_classes
 from search_spaces.config.study import Trust
 from storage.tracking.store import import_mlflow
 from tests.orchestrator.owner import TINY_FIT, write_scenes
@@ -169,14 +169,14 @@ def test_lists_of_classes_and_frequencies_as_users_save_them(model, command):
 def test_a_study_with_validation_images_exports_thresholds(
     study, run_here, command, images, tmp_path, method
 ):
-    file = study({"a": {"method": method}})
+    file = study({"a": {"method": method}}, split={"test": 1, "val": 6}, trust={"accept": 70})
     run_here(file)
     command("export", file, "a", "-o", tmp_path / "model")
-    assert set(orchestrator.predict(tmp_path / "model", images, triage=True)["decision"]) <= {
-        "accept",
-        "review",
-        "unknown",
-    }
+    decided = orchestrator.predict(tmp_path / "model", images, triage=True)
+    accepted = decided[decided["decision"] == "accept"]
+    is_right = decided["image"].str[:2] == decided["predicted"]
+    assert 0 < len(accepted) < len(decided)
+    assert is_right[accepted.index].mean() > is_right.mean()
 
 
 def test_an_older_export_says_how_to_get_thresholds_and_that_works(command, tmp_path):

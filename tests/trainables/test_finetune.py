@@ -18,11 +18,11 @@ from search_spaces.trials import StopConditions
 from storage.fs.paths import StoragePath
 from tests.support import CPU, TINY, trial
 from trainables.backbones.libraries import describe_backbone, open_backbone
-from trainables.backbones.model_files import load_model
+from trainables.backbones.model_files import SavedModel
 from trainables.data.augment import ColourTransform
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
-from trainables.trial import run_trial, trial_epochs
+from trainables.trial import run_trial, trial_steps
 from trainables.worker import Worker
 
 SKEWED = Dataset(shape="head_tail", classes=4, head_classes=2, head_images=12, tail_images=2)
@@ -135,7 +135,7 @@ def test_checkpoints_go_by_time_and_a_deadline_always_leaves_one(tmp_path, image
         lambda path, checkpoint: saved_after.append(len(checkpoint["progress"]["history"])),
     )
     folder = trial(tmp_path, images, max_epochs=20, patience=None)
-    for _ in trial_epochs(folder, CPU, StopConditions(deadline=190)):
+    for _ in trial_steps(folder, CPU, StopConditions(deadline=190)):
         clock.seconds += 25
     assert saved_after == [1, 4, 7, 8]
     assert len(folder.history()) == 8
@@ -252,7 +252,7 @@ def test_inception_trains_at_299_pixels_with_its_auxiliary_head(tmp_path, images
     assert not from_file or torch.equal(
         before["Conv2d_1a_3x3.conv.weight"], state["Conv2d_1a_3x3.conv.weight"]
     )
-    network = load_model(folder.model).backbone
+    network = SavedModel(folder.model).loaded.backbone
     assert (network.name, network.image_size, network.mean) == ("inception_v3.tv_in1k", 299, (0.5, 0.5, 0.5))
 
 

@@ -11,6 +11,7 @@ from tests.two_processes import weights_after_an_epoch
 from trainables.backbones.network import EncoderNetwork
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
+from trainables.inference.forward import BeforeHead, Head
 from trainables.precision import infer
 from trainables.trial import run_trial
 from trainables.worker import Worker
@@ -29,7 +30,8 @@ def test_close_classes_do_not_tie(dtype):
     classifier = nn.Linear(1, 2)
     classifier.weight.data = torch.tensor([[10.0], [10.001]])
     classifier.bias.data.zero_()
-    scores = infer(EncoderNetwork(nn.Identity(), classifier), torch.ones(1, 1), dtype)
+    network = EncoderNetwork(nn.Identity(), classifier)
+    scores = Head.of(network).scores(infer(BeforeHead(network), torch.ones(1, 1), dtype))
     assert scores.tolist() == [pytest.approx([10, 10.001], abs=1e-5)]
 
 

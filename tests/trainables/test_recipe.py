@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests.support import CPU, TINY, trial
-from trainables.backbones.model_files import load_model
+from trainables.backbones.model_files import SavedModel
 from trainables.data.augment import ColourTransform
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
-from trainables.inference.scoring import score_crops
+from trainables.inference.forward import score_crops
 from trainables.metrics import accuracy
 from trainables.trial import run_trial
 
@@ -72,7 +72,7 @@ def test_recomputed_statistics_are_those_of_the_epochs_crops_at_its_last_weights
     folder = trial(tmp_path, images, batch_norm="recomputed", max_epochs=1)
     whole_micro_batches = list(itertools.islice(TrainingLoop(TrialData(folder), CPU).micro_batches(1), 2))
     run_trial(folder, CPU)
-    network = load_model(folder.model).network
+    network = SavedModel(folder.model).loaded.network
     colour = ColourTransform(folder.spec().model.mean, folder.spec().model.std)
     inputs = torch.cat([colour(batch.pixels, batch.jitter) for batch in whole_micro_batches])
     convolution, norm, *_ = network.conv1

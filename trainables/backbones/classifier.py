@@ -22,6 +22,11 @@ class LinearClassifier(NamedTuple):
         layer: Any = network.get_submodule(str(linear_classifier_name(network)))
         return cls(layer.weight.detach().flatten(1), layer.bias.detach())
 
+    @classmethod
+    def from_layers(cls, layers: StateDict) -> "LinearClassifier":
+        """Undo `as_layers`."""
+        return cls(layers["classifier.weight"], layers["classifier.bias"])
+
     def scores(self, features: Tensor) -> Tensor:
         return torch.addmm(self.bias, features, self.weight.T)
 
@@ -81,17 +86,6 @@ def _channels_first(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tenso
 def main_scores(output: Any) -> Tensor:
     """Take the main classifier's scores: Inception returns its auxiliary classifier's as well."""
     return output[0] if isinstance(output, tuple) else output
-
-
-class BeforeClassifier(nn.Module):
-    """A network as an encoder."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return features_of(self.network, inputs)
 
 
 def features_of(network: Any, inputs: Tensor) -> Tensor:

@@ -20,7 +20,6 @@ from storage.fs.paths import StoragePath, resolve_path
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.backbone import Backbone, LoadedModel
 from trainables.backbones.classifier import (
-    BeforeClassifier,
     LinearClassifier,
     linear_classifier_name,
     state_with_classifier,
@@ -117,6 +116,7 @@ class SavedModel:
         self.classes: list[str] = self._config["label_names"]
         self.trial_id: str = self._config["longtail"].get("trial", "")
         self.method: str = self._config["longtail"].get("method", "")
+        self.precision: str | None = self._config["longtail"].get("precision")
         check_weights_file(folder / "model.safetensors")
 
     @cached_property
@@ -158,16 +158,10 @@ class SavedModel:
             network = EncoderNetwork.from_trained_layers(encoder, self.layers)
         return LoadedModel(network, self.spec, self.classes)
 
-    @property
-    def encoder(self) -> nn.Module:
-        """The network up to its features, before any centring."""
-        network = self.loaded.network
-        return network.encoder if isinstance(network, EncoderNetwork) else BeforeClassifier(network)
-
     def classifier(self) -> LinearClassifier | None:
         """Return the last layer, if it is a single linear one."""
         if self.is_layered:
-            return LinearClassifier(*(self.layers[key] for key in CLASSIFIER_KEYS))
+            return LinearClassifier.from_layers(self.layers)
         network = self.loaded.network
         return LinearClassifier.of(network) if linear_classifier_name(network) else None
 
@@ -195,11 +189,6 @@ class SavedModel:
         blank = replace(self.spec, weights="random")
         network = open_backbone(blank).build(len(self.classes), seed=0, cache=self.folder)
         network.load_state_dict(read_safetensors(self.backbone_weights), strict=False)
-        classifier = LinearClassifier(*(self.layers[key] for key in CLASSIFIER_KEYS))
+        classifier = LinearClassifier.from_layers(self.layers)
         network.load_state_dict(state_with_classifier(network, classifier))
         return network
-
-
-def load_model(folder: StoragePath) -> LoadedModel:
-    """Read a model folder, from any store."""
-    return SavedModel(folder).loaded

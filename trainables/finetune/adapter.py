@@ -23,7 +23,7 @@ from trainables.worker import Worker
 COSINE_SCALE = 25
 
 
-def epochs(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[HistoryRow]:
+def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[HistoryRow]:
     """Train the adapters and a cosine classifier."""
     return AdapterLoop(TrialData(folder), worker).epochs(stop)
 

@@ -31,7 +31,7 @@ from trainables.finetune.probe_start import start_from_probe
 from trainables.finetune.resume import ProgressSaver, restore_training
 from trainables.finetune.schedule import learning_rate
 from trainables.finetune.step import Stepper
-from trainables.inference.scoring import score_crops
+from trainables.inference.forward import score_crops
 from trainables.metrics import accuracy
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.precision import PRECISION_NAMES, fast_kernels
@@ -45,7 +45,7 @@ FINAL_EPOCHS = 5
 BATCHES_PER_FINITE_CHECK = 50
 
 
-def epochs(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[HistoryRow]:
+def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[HistoryRow]:
     """Fine-tune all layers of the backbone, with a new classifier."""
     return TrainingLoop(TrialData(folder), worker).epochs(stop)
 

@@ -1,8 +1,9 @@
-"""Filling the feature store, straight from the originals."""
+"""An encoder's features: computed from the originals, and kept in the feature store."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,53 +16,76 @@ from storage.cache.images import CachedImages, Cropped
 from storage.fs.paths import StoragePath
 from trainables.backbones.classifier import move_to
 from trainables.backbones.libraries import frozen_encoder
-from trainables.data.augment import ColourTransform
-from trainables.data.crops import load_crops
+from trainables.data.crops import Crops
 from trainables.data.trial_data import TrialData
-from trainables.precision import PRECISION_NAMES, infer
+from trainables.inference.forward import image_features
+from trainables.precision import PRECISION_NAMES
 from trainables.worker import Worker
 
 NOT_FINITE = "The network's features are not finite. Check model.weights."
 
 
-@dataclass(frozen=True, kw_only=True)
-class FeatureExtractor:
-    """Serves one encoder's features from their store. The encoder is loaded only if the store lacks some."""
+class Features(NamedTuple):
+    """A row for each image, and the precision that they were computed in."""
 
-    load_encoder: Callable[[], nn.Module]
+    rows: np.ndarray
+    precision: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """A module from pixels to features, which is loaded only when it is needed.
+
+    Under `precision: auto` the worker chooses. A finished model names the precision that it was measured in.
+    """
+
+    load: Callable[[], nn.Module]
     backbone: BackboneSpec
+    precision: str = "auto"
+
+    def loaded(self) -> "Encoder":
+        """Return one that holds its module, for nodes that cannot see where it came from."""
+        module = self.load()
+        return replace(self, load=lambda: module)
+
+    def encode(self, crops: Crops, worker: Worker) -> Features:
+        worker.set_threads()
+        module = move_to(self.load(), worker.device)
+        dtype = (
+            worker.mixed_dtype(module) if self.precision == "auto" else worker.nearest_dtype(self.precision)
+        )
+        batches = image_features(module, self.backbone, crops, np.arange(len(crops)), worker, dtype)
+        # Copies, since a class token is a view that would keep all its batch's tokens in memory.
+        return Features(
+            np.concatenate([batch.cpu().numpy().copy() for batch in batches]), PRECISION_NAMES[dtype]
+        )
+
+
+@dataclass(frozen=True)
+class FeatureExtractor:
+    """Serves an encoder's features from their store in a workspace's `cache`, and adds those that it lacks."""
+
+    encoder: Encoder
     store: FeatureStore
     cache: StoragePath
-    precision: str = "auto"
 
     @classmethod
     def of_backbone(cls, backbone: BackboneSpec, cache: StoragePath) -> "FeatureExtractor":
         """Serve the features of a frozen backbone."""
-        return cls(
-            load_encoder=partial(frozen_encoder, backbone, cache),
-            backbone=backbone,
-            store=FeatureStore.of_backbone(cache, backbone),
-            cache=cache,
+        encoder = Encoder(load=partial(frozen_encoder, backbone, cache), backbone=backbone)
+        return cls(encoder, FeatureStore.of_backbone(cache, backbone), cache)
+
+    def compute(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> Features:
+        """Compute the features of images whose digests are known."""
+        return self.encoder.encode(
+            CachedImages(self.cache, root, Cropped.of(self.encoder.backbone), images), worker
         )
 
     def extract(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> np.ndarray:
         """Compute these images' features, and add them to the store."""
-        features, precision = self.compute(images, root, worker)
-        self.store.add(images["digest"].tolist(), features, precision)
-        return features
-
-    def compute(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> tuple[np.ndarray, str]:
-        """Return these images' features, and the precision that they were computed in."""
-        worker.set_threads()
-        encoder = move_to(self.load_encoder(), worker.device).eval()
-        normalise = ColourTransform(self.backbone.mean, self.backbone.std).to(worker.device)
-        crops = CachedImages(self.cache, root, Cropped.of(self.backbone), images)
-        dtype = worker.mixed_dtype(encoder, self.precision)
-        batches = []
-        for pixels in load_crops(crops, np.arange(len(crops)), self.backbone.image_size, worker):
-            # A copy, since a class token is a view that would keep all the batch's tokens in memory.
-            batches.append(infer(encoder, normalise(pixels), dtype).flatten(1).cpu().numpy().copy())
-        return np.concatenate(batches), PRECISION_NAMES[dtype]
+        features = self.compute(images, root, worker)
+        self.store.add(images["digest"].tolist(), *features)
+        return features.rows
 
     def stream(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> Iterator[np.ndarray]:
         """Yield each image's row in turn, from a store that has been filled. A damaged one is extracted again."""

@@ -10,7 +10,7 @@ import torch
 from search_spaces.errors import BadInput
 from storage.fs.paths import StoragePath
 from trainables.backbones.model_config import preprocessing_config
-from trainables.backbones.model_files import load_model
+from trainables.backbones.model_files import SavedModel
 
 ONNX_FILE = "model.onnx"
 DESCRIPTION_FILE = "model.onnx.json"
@@ -27,7 +27,7 @@ def check_onnx_is_installed() -> None:
 
 def write_onnx(folder: StoragePath) -> None:
     """Add a graph from normalised pixels to scores, for any number of images, to a model folder."""
-    model = load_model(folder)
+    model = SavedModel(folder).loaded
     backbone = model.backbone
     example = torch.zeros(2, 3, backbone.image_size, backbone.image_size)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

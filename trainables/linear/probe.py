@@ -1,23 +1,25 @@
 """A probe trial: a classifier for uneven classes on frozen features, chosen inside its training images."""
 
 import time
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
 from search_spaces.trials import StopConditions
-from storage.workspace.records import Timings, TrainingSummary
+from storage.workspace.records import HistoryRow, Timings, TrainingSummary
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.network import to_unit_length
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
+from trainables.inference.forward import Head
 from trainables.linear.probe_choice import choose_classifier, fit_candidates
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.worker import Worker
 
 
-def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
-    """Choose a classifier, fit it to all training images, and write the outcome."""
+def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterable[HistoryRow]:
+    """Choose a classifier, fit it to all training images, and write the outcome. That is all one step."""
     began = time.monotonic()
     data = TrialData(folder)
     worker.set_threads()
@@ -35,7 +37,7 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
     classifier = choice.standardise(fitted)
 
     def score(part: str) -> np.ndarray:
-        return classifier.scores(to_unit_length(features[part], centre)).cpu().numpy()
+        return Head(classifier.scores, centre).scores(features[part]).cpu().numpy()
 
     selected = SelectedModel(classifier.as_layers() | {"centre": centre}, score("val"), score("test"))
     has_validation_part = len(selected.val_scores) > 0
@@ -47,3 +49,4 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
         timings=Timings(seconds=time.monotonic() - began),
     )
     write_outcome(data, selected, summary, worker.hardware(extractor.store.precision()))
+    return ()

@@ -1,6 +1,7 @@
 """An SVM trial: walk the penalties upward on frozen features, and keep the best on validation."""
 
 import time
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -23,8 +24,8 @@ def squared_hinge(scores: np.ndarray, targets: np.ndarray) -> float:
     return float(np.square(np.maximum(0, 1 - margins)).sum(dtype=np.float64) / len(targets))
 
 
-def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
-    """Run the sweep and write its outcome. It is too short to be worth stopping from outside."""
+def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[HistoryRow]:
+    """Run the sweep and write its outcome. It is too short for a deadline or a search to be worth heeding."""
     began = time.monotonic()
     data = TrialData(folder)
     svm = data.spec.svm
@@ -49,8 +50,9 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> None:
         folder.write_history(history)
         if last_step_is_selected(history):
             best = classifier
-        if should_stop(history, svm.patience):
+        if should_stop(history, svm.patience) or len(history) == len(svm.penalties):
             break
+        yield history[-1]
     selected_step = select_step(history)
     if best is None or selected_step is None:
         raise ValueError(NOT_FINITE)

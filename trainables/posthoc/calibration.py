@@ -1,14 +1,17 @@
 """A trial's model with a remedy and a temperature folded into its classifier."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from storage.fs.paths import StoragePath
+from storage.fs.records import write_record
 from storage.fs.tables import write_parquet
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.classifier import LinearClassifier
-from trainables.backbones.model_files import SavedModel
-from trainables.inference.model_folder import SEEN_FILE, digests_seen_by
+from trainables.inference.model import SEEN_FILE, TrainedModel, digests_seen_by
+from trainables.inference.triage import TRIAGE_FILE, Thresholds
 from trainables.temperature import fit_temperature
 
 
@@ -16,8 +19,8 @@ def write_calibrated_model(
     trial: TrialFolder, remedy: str, folder: StoragePath, scores: np.ndarray, targets: np.ndarray
 ) -> float | None:
     """Write the model folder, calibrated on the scores of images that did not train it. Return its temperature."""
-    model = SavedModel(trial.model)
-    classifier = model.classifier()
+    model = TrainedModel(trial.model.url)
+    classifier = model.saved.classifier()
     if remedy != "none":
         arrays = trial.remedy(remedy).classifier()
         classifier = LinearClassifier(torch.from_numpy(arrays["weight"]), torch.from_numpy(arrays["bias"]))
@@ -26,6 +29,19 @@ def write_calibrated_model(
         temperature = fit_temperature(scores, targets)
         classifier = LinearClassifier(classifier.weight / temperature, classifier.bias / temperature)
     about = {"trial": trial.id, "method": trial.spec().method, "remedy": remedy, "temperature": temperature}
-    model.export(folder, classifier, about)
+    model.saved.export(folder, classifier, about | {"precision": model.precision})
     write_parquet(folder / SEEN_FILE, digests_seen_by(trial))
     return temperature
+
+
+def write_thresholds(folder: StoragePath, thresholds: Thresholds, temperature: float | None) -> None:
+    """Write the thresholds of a trial's scores, for an export whose scores are divided by a temperature."""
+    divisor = temperature or 1.0
+    calibration = replace(thresholds.calibration, scale=thresholds.calibration.scale * divisor)
+    scaled = replace(
+        thresholds,
+        calibration=calibration,
+        unknown_below=thresholds.unknown_below / divisor,
+        review_below=thresholds.review_below / divisor,
+    )
+    write_record(folder / TRIAGE_FILE, scaled)

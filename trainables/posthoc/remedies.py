@@ -1,7 +1,6 @@
 """Fitting remedies to a finished trial. Every choice is made on validation data."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,17 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from search_spaces.hashing import digest
 from search_spaces.remedies import FIXED_ADJUSTMENT, applicable_remedies, taus_to_try
-from storage.cache.features import FeatureStore
 from storage.workspace.records import BestRemedy, FittedRemedy, RemedyTry
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.classifier import BeforeClassifier, LinearClassifier
-from trainables.backbones.model_files import SavedModel
-from trainables.backbones.network import to_unit_length
+from trainables.backbones.classifier import LinearClassifier
 from trainables.data.order import class_frequencies
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
+from trainables.inference.model import TrainedModel
 from trainables.metrics import predict_among
 from trainables.posthoc import rules
 from trainables.worker import Worker
@@ -42,8 +38,8 @@ class FinishedTrial:
         self.data = TrialData(folder)
         self.method = self.data.spec.method_info
         self._worker = worker
-        self._model = SavedModel(folder.model)
-        classifier = self._model.classifier()
+        self._model = TrainedModel(folder.model.url)
+        classifier = self._model.saved.classifier()
         assert classifier, "planning refuses a remedy for any other network"
         self.classifier = classifier.copy_to(worker.device)
         self.train_targets = torch.from_numpy(self.data.targets["train"]).to(worker.device)
@@ -52,18 +48,10 @@ class FinishedTrial:
 
     @cached_property
     def _extractor(self) -> FeatureExtractor:
-        folder = self.data.folder
-        extractor = FeatureExtractor.of_backbone(self.data.spec.model, folder.cache)
-        if not self.method.trains_on_images:
-            return extractor
-        weights_digest = digest((folder.model / "model.safetensors").read())
-        store = FeatureStore.of_trial(folder.cache, folder.id, weights_digest)
-        return replace(
-            extractor,
-            load_encoder=lambda: BeforeClassifier(self._model.loaded.network),
-            store=store,
-            precision=self.data.spec.training.precision,
-        )
+        cache = self.data.folder.cache
+        if self.method.trains_on_images:
+            return self._model.extractor(cache, self._model.precision)
+        return FeatureExtractor.of_backbone(self.data.spec.model, cache)
 
     def features(self, part: str) -> Tensor:
         """Return what enters the classifier for each image of a part."""
@@ -71,9 +59,7 @@ class FinishedTrial:
             features = self._extractor.load(self.data.images(part), self.data.images_root, self._worker)
             width = self.classifier.weight.shape[1]
             features = features.reshape(len(features), width)  # a part without images has no width of its own
-            if not self.method.trains_on_images and "centre" in self._model.layers:
-                features = to_unit_length(features, self._model.layers["centre"])
-            self._features[part] = features.to(self._worker.device)
+            self._features[part] = self._model.head.classifier_inputs(features).to(self._worker.device)
         return self._features[part]
 
     def scores(self, classifier: LinearClassifier, part: str) -> np.ndarray:

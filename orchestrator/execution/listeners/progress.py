@@ -2,11 +2,10 @@
 
 import logging
 import statistics
-import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from rich.live import Live
@@ -14,29 +13,30 @@ from rich.text import Text
 
 from orchestrator.execution.events import (
     Event,
-    StageEnded,
-    StageProgressed,
     TrialFinished,
+    TrialsEnded,
     TrialStarted,
     TrialStopped,
     TrialSubmitted,
     WorkChanged,
 )
-from orchestrator.logs import logging_through
 from orchestrator.planning.cells import Trial
 from orchestrator.planning.costs import TimeEstimator, epoch_cost
-from orchestrator.terminal import format_duration, open_console, printable
-from search_spaces.wording import counted
+from orchestrator.terminal import (
+    PIPED_SECONDS,
+    error_console,
+    format_duration,
+    keeping_error_console,
+    printable,
+)
 from storage.workspace.layout import Workspace
 from storage.workspace.records import HistoryRow, TrialResult
 
 log = logging.getLogger("longtail.progress")
 
 REDRAW_SECONDS = 1.0
-PIPED_SECONDS = 30.0
 PIPED_LOOK_SECONDS = 3.0  # more often than it prints, to time the epochs
 MOST_TRIALS_SHOWN = 12
-BAR_WIDTH = 24
 RECENT_SIGHTINGS = 10  # the pace goes by these, so that a pause or a busy spell is soon forgotten
 
 
@@ -67,15 +67,13 @@ class ProgressDisplay:
     def __init__(self, workspace: Workspace, estimator: TimeEstimator) -> None:
         self._workspace = workspace
         self._estimator = estimator
-        self._stage: StageProgressed | None = None
-        self._first_progress: tuple[float, int] | None = None  # the stage's, as a time and a count
-        self._seconds_left_in_stage: float | None = None
+        self._has_trials = False
         self._remaining: list[Trial] = []
         self._trials_at_once = 1
         self._waiting: set[str] = set()
         self._running: dict[str, _Running] = {}
         self._done = 0
-        self._console = open_console(sys.stderr)
+        self._console = error_console()
         self._live = Live(
             console=self._console,
             auto_refresh=False,
@@ -89,24 +87,27 @@ class ProgressDisplay:
         """Draw from a thread of its own, since the executor may be busy for hours."""
         closed = threading.Event()
         thread = threading.Thread(target=self._keep_drawing, args=(closed,), daemon=True)
-        with logging_through(self._console), self._live if self._console.is_terminal else nullcontext():
+        with keeping_error_console(self._console):
             thread.start()
             try:
                 yield
             finally:
                 closed.set()
                 thread.join(5)
+                self._live.stop()
 
     def __call__(self, event: Event) -> None:
         match event:
             case WorkChanged():
                 self._remaining = list(event.remaining)
                 self._trials_at_once = event.trials_at_once
-            case StageProgressed():
-                self._show_stage(event)
-            case StageEnded():
-                self._stage = None
+            case TrialsEnded():
+                self._has_trials = False
+                self._live.stop()
             case TrialSubmitted(trial):
+                self._has_trials = True
+                if self._console.is_terminal:
+                    self._live.start()
                 self._waiting.add(trial.id)
             case TrialStarted(trial):
                 log.debug("Trial %s (%s) started", trial.id, trial.name)
@@ -122,36 +123,6 @@ class ProgressDisplay:
     def _forget(self, trial: Trial) -> None:
         self._waiting.discard(trial.id)
         self._running.pop(trial.id, None)
-
-    def _show_stage(self, stage: StageProgressed) -> None:
-        is_new = self._stage is None
-        self._time_stage(stage)
-        self._stage = stage
-        if is_new:  # a terminal shows it live
-            log.log(
-                logging.DEBUG if self._console.is_terminal else logging.INFO, "%s", self._describe_state()
-            )
-
-    def _time_stage(self, stage: StageProgressed) -> None:
-        """Measure the pace from the first task's end, since that task also waited for the network to load."""
-        now = time.monotonic()
-        if not stage.done:
-            self._first_progress = None
-            self._seconds_left_in_stage = None
-        elif self._first_progress is None:
-            self._first_progress = (now, stage.done)
-        else:
-            then, done_then = self._first_progress
-            self._seconds_left_in_stage = (now - then) / (stage.done - done_then) * (stage.total - stage.done)
-
-    def _describe_stage(self, stage: StageProgressed) -> str:
-        if not stage.total:
-            return stage.title
-        filled = BAR_WIDTH * stage.done // stage.total
-        bar = f" {'━' * filled}{'─' * (BAR_WIDTH - filled)}" if self._console.is_terminal else ""
-        text = f"{stage.title}:{bar} {stage.done:,} of {counted(stage.total, stage.unit)}"
-        seconds = self._seconds_left_in_stage
-        return text if seconds is None else f"{text}, about {format_duration(seconds)} left"
 
     def _show_result(self, trial: Trial, result: TrialResult) -> None:
         self._done += 1
@@ -169,6 +140,8 @@ class ProgressDisplay:
     def _keep_drawing(self, closed: threading.Event) -> None:
         printed = time.monotonic()
         while not closed.wait(REDRAW_SECONDS if self._console.is_terminal else PIPED_LOOK_SECONDS):
+            if not self._has_trials:
+                continue
             with suppress(OSError):  # if the store is away, the trials will say so
                 state = self._describe_state()
                 if self._console.is_terminal:
@@ -178,9 +151,6 @@ class ProgressDisplay:
                     log.info("%s", state)
 
     def _describe_state(self) -> str:
-        stage = self._stage
-        if stage:
-            return self._describe_stage(stage)
         running = dict(self._running)  # a copy, since events arrive on another thread
         shown = list(running)[:MOST_TRIALS_SHOWN]
         histories = {trial_id: self._workspace.trial(trial_id).history() for trial_id in shown}

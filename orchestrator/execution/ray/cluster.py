@@ -3,47 +3,43 @@
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import ray
 
 from orchestrator.execution.capacity import Capacity, ResourceLimits, decide_capacity
 from orchestrator.execution.ray.autoscaler import inspect_head_node
 from orchestrator.execution.ray.node_checks import NodeChecker, live_nodes
+from orchestrator.execution.ray.workers import ON_HEAD_NODE
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted
-from storage.fs.paths import StoragePath
 
 log = logging.getLogger("longtail.execution")
 
-ON_HEAD_NODE = {"node:__internal_head__": 0.001}
 SECONDS_FOR_LISTED_WORKERS = 300.0
 
 
 def survey(
-    files: Mapping[str, StoragePath], limits: ResourceLimits, workers: Sequence[int], joined: bool
+    checker: NodeChecker, limits: ResourceLimits, trial_workers: Sequence[int], deadline: float = math.inf
 ) -> Capacity:
-    """Find what the open Ray offers, for work with no deadline. Its nodes must see `files`."""
-    checker = NodeChecker(files, limits.device, joined)
-    if joined:
-        return survey_cluster(checker, limits, workers, math.inf)
-    return survey_this_machine(checker, limits, workers)
+    """Find what the open Ray offers or can bring, and refuse work that its nodes could not do."""
+    if checker.joined:
+        return _survey_cluster(checker, limits, trial_workers, deadline)
+    return _survey_this_machine(checker, limits, trial_workers)
 
 
-def survey_this_machine(
+def _survey_this_machine(
     checker: NodeChecker, limits: ResourceLimits, trial_workers: Sequence[int]
 ) -> Capacity:
-    """Find what a Ray that we started offers."""
     nodes = checker.usable_resources()
     if limits.device == "gpu" and not any(node.get("GPU") for node in nodes):
         raise BadInput("--device gpu: this machine has no GPU that Ray can see.")
     return decide_capacity(nodes, 0, limits, trial_workers)
 
 
-def survey_cluster(
+def _survey_cluster(
     checker: NodeChecker, limits: ResourceLimits, trial_workers: Sequence[int], deadline: float
 ) -> Capacity:
-    """Find what a cluster offers or can bring, and refuse a run that its nodes could not do."""
     head = ray.get(ray.remote(inspect_head_node).options(num_cpus=0, resources=ON_HEAD_NODE).remote())
     patience = min(SECONDS_FOR_LISTED_WORKERS, 60 * limits.max_wait)
     _wait_for_listed_workers(head.cluster_file.min_workers, min(deadline, time.time() + patience))

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from orchestrator.execution.capacity import ResourceLimits
-from orchestrator.execution.executor import AnyTask
-from orchestrator.execution.ray.cluster import survey_cluster, survey_this_machine
+from orchestrator.execution.jobs import JobFailure
+from orchestrator.execution.ray.cluster import survey
 from orchestrator.execution.ray.node_checks import NodeChecker
 from orchestrator.execution.ray.session import ray_log_file
 from orchestrator.execution.ray.task_pool import TaskPool
 from orchestrator.execution.ray.tune import TuneDriver
 from orchestrator.execution.scheduler import Scheduler
+from orchestrator.execution.tasks import Piece, Result, Work
 from orchestrator.execution.waiting import MachineWait
 from orchestrator.planning.state import StudyState
 from search_spaces.wording import counted
@@ -29,7 +31,9 @@ class RayExecutor:
         joined: bool,
         only: Sequence[str],
         deadline: float,
+        callbacks: Sequence[Any],
     ) -> None:
+        self._callbacks = callbacks
         self._state = state
         self._only = only
         collection = state.plan.collection
@@ -39,10 +43,7 @@ class RayExecutor:
         }
         self._checker = NodeChecker(files, "cpu" if limits.max_gpus == 0 else limits.device, joined)
         self._wait = MachineWait(60 * limits.max_wait if joined else math.inf)
-        if joined:
-            self.capacity = survey_cluster(self._checker, limits, trial_workers, deadline)
-        else:
-            self.capacity = survey_this_machine(self._checker, limits, trial_workers)
+        self.capacity = survey(self._checker, limits, trial_workers, deadline)
         self.description = f"on {self._describe_devices()}. Ray's log is {ray_log_file(state.workspace)}"
 
     def _describe_devices(self) -> str:
@@ -53,10 +54,12 @@ class RayExecutor:
             devices = counted(capacity.slots * capacity.cpus, "CPU")
         return f"up to {devices}" if capacity.can_grow else devices
 
-    def run_tasks(self, tasks: Sequence[AnyTask], deadline: float) -> Iterator[tuple[AnyTask, str | None]]:
+    def run_work(
+        self, work: Work[Piece, Result], pieces: Sequence[Piece], deadline: float
+    ) -> Iterator[Result | JobFailure]:
         if self._wait.given_up_from > 1:
-            with TaskPool(self.capacity, self._groups_for(len(tasks)), self._wait, self._checker) as pool:
-                yield from pool.run(tasks, deadline)
+            with TaskPool(self.capacity, self._groups_for(len(pieces)), self._wait, self._checker) as pool:
+                yield from pool.run(work, pieces, deadline)
 
     def _groups_for(self, tasks: int) -> list[int]:
         """Ask for machines just as the trials will, so that the autoscaler brings no others for the tasks."""
@@ -66,4 +69,5 @@ class RayExecutor:
         return [1] * min(self.capacity.slots, tasks)
 
     def run_trials(self, scheduler: Scheduler) -> None:
-        TuneDriver(scheduler, self.capacity, self._wait, self._checker).run()
+        logs = ray_log_file(self._state.workspace).parent
+        TuneDriver(scheduler, self.capacity, self._wait, self._checker, self._callbacks, logs).run()

@@ -48,7 +48,7 @@ class NodeChecker:
     def __init__(self, files: Mapping[str, StoragePath], device: str, joined: bool) -> None:
         self._files = files
         self._device = device
-        self._joined = joined
+        self.joined = joined
         self._reports: dict[str, NodeReport] = {}
 
     def check_new_nodes(self) -> None:
@@ -56,7 +56,7 @@ class NodeChecker:
         nodes = [node for node in live_nodes() if node["NodeID"] not in self._reports]
         for node, report in zip(nodes, self._inspect(nodes), strict=True):
             self._reports[node["NodeID"]] = report
-            name = f"The node {node['NodeManagerAddress']}" if self._joined else "This machine"
+            name = f"The node {node['NodeManagerAddress']}" if self.joined else "This machine"
             self._judge(name, report)
 
     def usable_resources(self) -> list[dict[str, float]]:
@@ -72,7 +72,7 @@ class NodeChecker:
         return self._device != "cpu" and bool(node["Resources"].get("GPU"))
 
     def _inspect(self, nodes: list[Node]) -> list[NodeReport]:
-        files = self._files if self._joined else {}
+        files = self._files if self.joined else {}
         if not files and not any(map(self._wants_gpu_of, nodes)):
             return [NodeReport()] * len(nodes)
         probes = []

@@ -1,6 +1,5 @@
 """Starting or joining Ray, quietly, and without any connection that the user did not ask for."""
 
-import importlib
 import logging
 import os
 import secrets
@@ -21,13 +20,14 @@ from orchestrator.execution.ray.private_api import (
     without_unused_services,
 )
 from orchestrator.execution.ray.reaper import reaping
+from orchestrator.packages import PACKAGES, own_folder
+from orchestrator.terminal import error_console, keeping_error_console
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from storage.fs.paths import user_cache
 from storage.machine import memory_limit, usable_cores
 from storage.workspace.layout import Workspace
 
-PACKAGES = ("orchestrator", "search_spaces", "storage", "trainables")
 LOOPBACK_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -153,7 +153,7 @@ def join_cluster(address: str) -> None:
             "From outside it, use `ray job submit`."
         )
     host, _, port = address.rpartition(":")
-    code = [importlib.import_module(name).__path__[0] for name in PACKAGES]
+    code = [str(own_folder(name)) for name in PACKAGES]
     runtime_env = {"py_modules": code, "env_vars": RAY_ENVIRONMENT, "excludes": ["__pycache__"]}
     try:
         if address != "auto":  # Ray itself would go on trying for many minutes
@@ -186,6 +186,7 @@ def _redirecting_output(log_file: Path) -> Iterator[None]:
     loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train")]
     handlers_before = [logger.handlers for logger in loggers]
     with (
+        keeping_error_console(error_console()),
         log_file.open("a", encoding="utf-8", buffering=1) as file,
         redirect_stdout(file),
         redirect_stderr(file),

@@ -1,4 +1,4 @@
-"""Running tasks in slots like those of the trials, each slot as soon as its machine is there."""
+"""The one way to do work on Ray: piece by piece, in slots like the trials', each as soon as its machine is there."""
 
 import time
 from collections import Counter, deque
@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import ray
+import ray.cloudpickle
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.execution.capacity import Capacity
-from orchestrator.execution.executor import AnyTask
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.node_checks import NodeChecker
-from orchestrator.execution.ray.workers import TaskActor, failure_of, run_task
-from orchestrator.execution.tasks import Task
+from orchestrator.execution.ray.workers import PieceActor, failure_of, run_piece
+from orchestrator.execution.tasks import Piece, Result, Work
 from orchestrator.execution.waiting import MachineWait, describe_need
 
 MOST_ATTEMPTS = 6
@@ -30,35 +30,34 @@ class _Slot:
     bundle: int
     resources: dict[str, float]
     actor: Any = None
-    task: Any = None
+    number: int = 0  # of its piece
     reference: Any = None
 
-    def start(self, task: Task) -> None:
+    def start(self, work: "ray.ObjectRef", needs_device: bool, piece: Any) -> None:
         options = {
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.bundle),
             "num_cpus": self.resources.get("CPU", 0),
         }
-        self.task = task
-        if task.needs_device and "GPU" in self.resources:
+        if needs_device and "GPU" in self.resources:
             # An actor ends with its placement group. A plain task's process would stay, and keep its GPU memory.
             if self.actor is None:
-                self.actor = ray.remote(TaskActor).options(num_gpus=self.resources["GPU"], **options).remote()
-            self.reference = self.actor.run.remote(task, self.resources)
+                self.actor = (
+                    ray.remote(PieceActor).options(num_gpus=self.resources["GPU"], **options).remote()
+                )
+            run = self.actor.run
         else:
-            self.reference = (
-                ray.remote(run_task).options(max_retries=0, **options).remote(task, self.resources)
-            )
+            run = ray.remote(run_piece).options(max_retries=0, **options)
+        self.reference = run.remote([work], piece, self.resources)
 
-    def finish(self) -> JobFailure | None:
-        """Take the ended task's outcome, and come free."""
+    def finish(self) -> Any:
+        """Take the ended piece's result or its failure, and come free."""
         reference = self.reference
         self.reference = None
         try:
-            ray.get(reference)
+            return ray.get(reference)
         except ray.exceptions.RayError as error:
             self.drop_actor()
             return failure_of(error)
-        return None
 
     def cancel(self) -> None:
         if self.reference and not self.actor:
@@ -105,40 +104,54 @@ class TaskPool:
         for group in {slot.group.id: slot.group for slot in slots}.values():
             ray.util.remove_placement_group(group)
 
-    def run(self, tasks: Sequence[AnyTask], deadline: float) -> Iterator[tuple[AnyTask, str | None]]:
-        """Yield each task as it ends, with the cause if it failed."""
-        waiting = deque(tasks)
-        attempts: Counter[AnyTask] = Counter()
-        while (waiting or self._busy_slots()) and time.time() < deadline:
-            self._dispatch(waiting)
+    def run(
+        self, work: Work[Piece, Result], pieces: Sequence[Piece], deadline: float
+    ) -> Iterator[Result | JobFailure]:
+        """Yield each piece's result in order, until the deadline or until the wait for machines has run out."""
+        # As bytes, since Ray would give a network's weights to each process read-only.
+        shared_work = ray.put(ray.cloudpickle.dumps(work))
+        waiting = deque(range(len(pieces)))
+        attempts: Counter[int] = Counter()
+        ended: dict[int, Result | JobFailure] = {}
+        next_number = 0
+        while next_number < len(pieces) and time.time() < deadline:
+            for slot in self._free_slots(waiting)[: len(waiting)]:
+                slot.number = waiting.popleft()
+                slot.start(shared_work, work.needs_device, pieces[slot.number])
+            while next_number in ended:  # only now, so that the slots work while the caller does
+                yield ended.pop(next_number)
+                next_number += 1
             if self._busy_slots():
                 self._wait.reset()
-            elif self._wait.has_run_out(describe_need(self._capacity, 1)):
+            elif not waiting or self._wait.has_run_out(describe_need(self._capacity, 1)):
                 return
             for slot in self._wait_for_ends():
-                attempts[slot.task] += 1
-                failure = slot.finish()
-                if failure and failure.retryable and attempts[slot.task] < MOST_ATTEMPTS:
-                    waiting.append(slot.task)
+                attempts[slot.number] += 1
+                result = slot.finish()
+                if (
+                    isinstance(result, JobFailure)
+                    and result.retryable
+                    and attempts[slot.number] < MOST_ATTEMPTS
+                ):
+                    waiting.appendleft(slot.number)
                 else:
-                    yield slot.task, failure.cause if failure else None
+                    ended[slot.number] = result
 
     def _busy_slots(self) -> dict[Any, _Slot]:
         return {slot.reference: slot for slot in self._slots if slot.reference}
 
-    def _dispatch(self, waiting: deque[AnyTask]) -> None:
-        """Give tasks to the free slots that have a machine, and take them from those that have lost theirs."""
+    def _free_slots(self, waiting: deque[int]) -> list[_Slot]:
+        """List the free slots that have a machine. Those that have lost theirs give their pieces back."""
         unplaced = [slot for slot in self._slots if placement_group_table(slot.group)["state"] != "CREATED"]
         for slot in unplaced:
             if slot.reference:
-                waiting.append(slot.task)
+                waiting.appendleft(slot.number)
             slot.cancel()
         self._checker.check_new_nodes()
-        for slot in self._slots:
-            if waiting and slot not in unplaced and not slot.reference:
-                slot.start(waiting.popleft())
+        free = [slot for slot in self._slots if slot not in unplaced and not slot.reference]
         if time.monotonic() - self._began > self._wait.seconds_before_fallback:
             self._split([slot for slot in unplaced if slot.group.bundle_count > 1])
+        return free
 
     def _split(self, slots: list[_Slot]) -> None:
         """Ask for slots one by one, since the machine that would hold them together has not come."""

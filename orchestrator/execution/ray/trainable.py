@@ -1,66 +1,57 @@
-"""A study's trials as a trainable, for a Tuner that the user has made."""
+"""The one Tune trainable, for `run` and for a Tuner of the user's own. A worker imports no more than it needs."""
 
 import math
 import time
+from collections.abc import Generator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from ray import tune
 
-from orchestrator.execution.capacity import Resources
-from orchestrator.execution.jobs import recording_failure
-from orchestrator.execution.ray.workers import allocation_of
-from orchestrator.planning.cells import Trial
-from search_spaces.trials import StopConditions
-from storage.fs.paths import StoragePath
-from storage.workspace.layout import Workspace
-from storage.workspace.records import HistoryRow, Timings, TrainingSummary
+from orchestrator.execution.jobs import Job
+from orchestrator.execution.ray.train import distributed_steps
+from orchestrator.execution.ray.workers import ON_HEAD_NODE, allocation_of, collect_garbage_seldom
+from search_spaces.config.keys import from_dict
+from storage.workspace.records import HistoryRow, TrialResult
+from storage.workspace.trial_folder import TrialFolder
 
 
 class StudyTrainable(tune.Trainable):
-    """Each step is an epoch. A trial on frozen features has one step. Test images are never reported."""
+    """A step is an epoch, or an SVM's penalty. The actor keeps its imports and weights for the next trial."""
 
     def setup(self, config: dict[str, Any]) -> None:
-        from trainables.trial import trial_epochs
-
-        self._trial = config["trial"]
-        self._folder = Workspace(StoragePath(config["workspace"])).trial(config["trial"]["id"])
-        self._folder.reopen()  # a scheduler that paused this trial has left it as pruned
-        self._worker = allocation_of(self.trial_resources.required_resources).worker()
-        self._epochs = trial_epochs(self._folder, self._worker, StopConditions())
-        self._is_between_epochs = False
+        collect_garbage_seldom()
+        self._job = job_of(config)
+        self._steps = self._run()
+        self._is_between_steps = False
         self._began = time.monotonic()
 
+    def _run(self) -> Generator[HistoryRow]:
+        job = self._job
+        if job.is_handed_over:
+            job.folder.reopen()  # a scheduler that paused this trial has left it as pruned
+        if job.workers > 1:
+            yield from distributed_steps(job)
+        else:
+            yield from job.steps(allocation_of(self.trial_resources.required_resources).worker())
+
     def step(self) -> dict[str, Any]:
-        self._is_between_epochs = False
-        with recording_failure(self._folder):
-            row = next(self._epochs, None)
-        if row:
-            self._is_between_epochs = True
-            return _metrics(row)
-        result = self._folder.result()
-        assert result
-        last_row = self._folder.history()[-1] if result.epochs else HistoryRow(epoch=1)
-        return _metrics(last_row) | {"val_accuracy": result.val_accuracy or 0.0, "done": True}
+        self._is_between_steps = False
+        row = next(self._steps, None)
+        self._is_between_steps = row is not None
+        return _metrics(row) if row else _last_result(self._job.folder)
 
     def cleanup(self) -> None:
-        """Record a trial that was stopped as pruned. Tune allows only seconds for this, so it gets no model."""
-        from trainables.data.trial_data import TrialData
-        from trainables.early_stopping import select_step
-        from trainables.outcome import write_outcome
+        """Record a trial that the user's scheduler stopped as pruned. Any other keeps its checkpoint."""
+        self._steps.close()
+        if self._is_between_steps and self._job.is_handed_over:
+            from trainables.data.trial_data import TrialData
+            from trainables.outcome import write_as_pruned
 
-        if not self._is_between_epochs:
-            return
-        self._is_between_epochs = False
-        self._epochs.close()
-        history = self._folder.history()
-        summary = TrainingSummary(
-            outcome="pruned",
-            epochs=len(history),
-            val_accuracy=history[select_step(history) or 0].val_accuracy,
-            search=self._trial["search"],
-            timings=Timings(seconds=time.monotonic() - self._began),
-        )
-        write_outcome(TrialData(self._folder), None, summary, self._worker.hardware())
+            hardware = allocation_of(self.trial_resources.required_resources).worker().hardware()
+            seconds = time.monotonic() - self._began
+            write_as_pruned(TrialData(self._job.folder), self._job.stop.search, seconds, hardware)
+        self._is_between_steps = False
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -69,19 +60,64 @@ class StudyTrainable(tune.Trainable):
 
 
 def _metrics(row: HistoryRow) -> dict[str, Any]:
-    """Tune insists on its metric in every report, so one that does not apply is not a number."""
-    values = {"train_loss": row.train_loss, "val_loss": row.val_loss, "val_accuracy": row.val_accuracy}
-    return {"epoch": row.epoch} | {
-        name: math.nan if value is None else value for name, value in values.items()
+    """Give a step's metrics, and nothing of the test images. Tune insists on its metric, so that is never absent."""
+    metrics = {"train_loss": math.nan, "val_loss": math.nan, "val_accuracy": math.nan} | row.values()
+    metrics.pop("test_error", None)
+    if row.epoch:  # TensorBoard's axis, so that a resumed trial's curve goes on where it ended
+        metrics["timesteps_total"] = row.epoch
+    return metrics
+
+
+def _last_result(folder: TrialFolder) -> dict[str, Any]:
+    result = folder.result()
+    if result is None:
+        return {"done": True, "stopped_by": "deadline"}
+    has_steps = not folder.spec().method_info.cross_validates
+    history = folder.history() if has_steps else [HistoryRow(val_accuracy=result.val_accuracy)]
+    return _metrics(history[-1]) | {
+        "done": True,
+        "stopped_by": _stopped_by(folder, result, len(history)) if has_steps else "end",
+        "selected_val_accuracy": math.nan if result.val_accuracy is None else result.val_accuracy,
     }
 
 
-def with_resources(resources: Resources) -> Any:
-    """Return the trainable, asking for one worker's resources."""
-    return tune.with_resources(StudyTrainable, tune.PlacementGroupFactory([dict(resources)]))
+def _stopped_by(folder: TrialFolder, result: TrialResult, steps: int) -> str:
+    if result.outcome != "complete":
+        return "pruning" if result.outcome == "pruned" else "divergence"
+    spec = folder.spec()
+    most_steps = spec.training.max_epochs if spec.method_info.trains_on_images else len(spec.svm.penalties)
+    return "patience" if steps < most_steps else "end"
 
 
-def param_space(workspace: Workspace, trials: list[tuple[Trial, str | None]]) -> dict[str, Any]:
-    """Make a grid with a point for each trial. Beside each is the id of the search that it is a candidate of."""
-    points = [{"name": trial.name, "id": trial.id, "search": search_id} for trial, search_id in trials]
-    return {"workspace": workspace.path.url, "trial": tune.grid_search(points)}
+def config_of(job: Job) -> dict[str, Any]:
+    """Give the study's own dotted keys, and under `job` how and where the trial is run."""
+    plain = asdict(job)
+    return {"trial": job.folder.id, "cell": plain.pop("name"), **plain.pop("settings"), "job": plain}
+
+
+def job_of(config: dict[str, Any]) -> Job:
+    """Undo `config_of`, but for the settings. A worker reads those from the trial's folder."""
+    job: Job = from_dict(Job, config["job"] | {"name": config["cell"]})
+    return job
+
+
+def resources_of(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+    """Ask for a worker. A Ray Train driver only waits: with a CPU it would starve its own workers."""
+    job = job_of(config)
+    return tune.PlacementGroupFactory([ON_HEAD_NODE if job.workers > 1 else job.resources])
+
+
+def trainable() -> Any:
+    """Return the trainable, with what each of its trials asks for."""
+    return tune.with_resources(StudyTrainable, resources_of)
+
+
+def param_space(jobs: Sequence[Job]) -> dict[str, Any]:
+    """Make a grid with a point for each job. A key that does not apply to a trial is None."""
+    configs = {job.folder.id: config_of(job) for job in jobs}
+
+    def follows_trial(key: str) -> Any:
+        return tune.sample_from(lambda config: configs[config["trial"]].get(key))
+
+    keys = dict.fromkeys(key for config in configs.values() for key in config)
+    return {key: follows_trial(key) for key in keys} | {"trial": tune.grid_search(list(configs))}

@@ -1,9 +1,13 @@
 """Ray Tune runs the scheduler's jobs: one reused actor for each slot, and a Ray Train driver for each larger trial."""
 
+import pickle
+import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -15,10 +19,10 @@ from ray.util.state.exception import RayStateApiException
 
 from orchestrator.execution.capacity import Capacity
 from orchestrator.execution.jobs import Job, JobFailure
-from orchestrator.execution.ray.actor import TrialActor
-from orchestrator.execution.ray.cluster import ON_HEAD_NODE
 from orchestrator.execution.ray.node_checks import NodeChecker
 from orchestrator.execution.ray.session import environment
+from orchestrator.execution.ray.train import POLL_SECONDS, has_started
+from orchestrator.execution.ray.trainable import config_of, job_of, trainable
 from orchestrator.execution.ray.workers import failure_of
 from orchestrator.execution.scheduler import Scheduler
 from orchestrator.execution.waiting import MachineWait, describe_need
@@ -30,17 +34,28 @@ WORKER_DIED = (
 )
 TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",  # a run resumes from the workspace, never from Tune's own state
     "TUNE_MAX_PENDING_TRIALS_PG": "10000",  # the scheduler decides how many
 }
+# A run resumes from the workspace, never from Tune's own state. But only saving that brings the loggers' files out.
+SECONDS_BETWEEN_SAVES = {False: "1000000", True: "30"}
 
 
 class TuneDriver:
-    """Passes jobs from the scheduler to Tune, and what became of them back."""
+    """Passes jobs from the scheduler to Tune, and what became of them back. The `callbacks` log under `logs`."""
 
     def __init__(
-        self, scheduler: Scheduler, capacity: Capacity, wait: MachineWait, checker: NodeChecker
+        self,
+        scheduler: Scheduler,
+        capacity: Capacity,
+        wait: MachineWait,
+        checker: NodeChecker,
+        callbacks: Sequence[Any],
+        logs: Path,
     ) -> None:
+        self._callbacks = callbacks
+        self._logs = logs
+        self._awaiting_machines: dict[str, Job] = {}
+        self._next_look = 0.0
         self.scheduler = scheduler
         self._capacity = capacity
         self._wait = wait
@@ -60,27 +75,32 @@ class TuneDriver:
             cut_off = None if self._is_stopping else JobFailure("Tune ended before it did.", retryable=True)
             for trial_id in scheduler.submitted:
                 scheduler.job_ended(trial_id, cut_off)
+            self._awaiting_machines.clear()
         if self._refusal:
             raise self._refusal
 
     def _fit_tuner(self) -> None:
         with (
-            environment(TUNE_ENVIRONMENT),
+            environment(
+                TUNE_ENVIRONMENT | {"TUNE_GLOBAL_CHECKPOINT_S": SECONDS_BETWEEN_SAVES[bool(self._callbacks)]}
+            ),
             tempfile.TemporaryDirectory(prefix="longtail-tune-", ignore_cleanup_errors=True) as scratch,
             _freeing_resources_if_cut_short(lambda: self._is_stopping),
         ):
             tune.Tuner(
-                tune.with_resources(TrialActor, _resources_of),
+                trainable(),
                 tune_config=tune.TuneConfig(
                     search_alg=_Searcher(self),
                     num_samples=-1,
                     reuse_actors=True,
-                    trial_dirname_creator=lambda trial: trial.trial_id,
+                    trial_name_creator=lambda trial: trial.config["cell"],
+                    trial_dirname_creator=_folder_name,
                 ),
                 run_config=tune.RunConfig(
-                    storage_path=scratch,
+                    name="tune",
+                    storage_path=str(self._logs) if self._callbacks else scratch,
                     verbose=0,
-                    callbacks=[_Callback(self)],
+                    callbacks=[*self._callbacks, _Callback(self)],
                     stop=_Stopper(self),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 ),
@@ -89,16 +109,30 @@ class TuneDriver:
     def next_config(self) -> dict[str, Any] | None:
         job = self.scheduler.next_job(self._distributed)
         fallback_seconds = self._wait.seconds_before_fallback if self._capacity.can_grow else None
-        return {"job": job, "fallback_seconds": fallback_seconds} if job else None
+        return config_of(replace(job, fallback_seconds=fallback_seconds)) if job else None
+
+    def actor_started(self, job: Job) -> None:
+        if job.workers > 1:  # its actor only asks for machines
+            self._awaiting_machines[job.attempt] = job
+        else:
+            self.job_started(job)
 
     def job_started(self, job: Job) -> None:
+        self._awaiting_machines.pop(job.attempt, None)
         self._wait.reset()
         self._check_new_nodes()
         self.scheduler.job_started(job.folder.id)
 
     def job_ended(self, job: Job, failure: JobFailure | None) -> None:
+        self._awaiting_machines.pop(job.attempt, None)
         if job.folder.id in self.scheduler.submitted:
             self.scheduler.job_ended(job.folder.id, failure)
+
+    def _notice_started_workers(self) -> None:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + POLL_SECONDS
+            for job in list(filter(has_started, self._awaiting_machines.values())):
+                self.job_started(job)
 
     def _check_new_nodes(self) -> None:
         """If a node cannot do the work, start nothing more. Trials on other nodes go on to their end."""
@@ -111,6 +145,7 @@ class TuneDriver:
     def should_stop(self) -> bool:
         """Trials that are computing stop by themselves. Say whether to end those that wait for a machine."""
         scheduler = self.scheduler
+        self._notice_started_workers()
         if self._is_stopping or scheduler.is_computing or not scheduler.submitted:
             return self._is_stopping
         workers = scheduler.fewest_workers_submitted
@@ -122,10 +157,10 @@ class TuneDriver:
         return self._is_stopping
 
 
-def _resources_of(config: dict[str, Job]) -> tune.PlacementGroupFactory:
-    # A Ray Train driver only waits. With a CPU it would starve its own workers; on a spot node it could be lost.
-    job = config["job"]
-    return tune.PlacementGroupFactory([ON_HEAD_NODE if job.workers > 1 else job.resources])
+def _folder_name(trial: Any) -> str:
+    """Name the folder of a trial's logs, which is what TensorBoard calls its curves."""
+    cell = re.sub(r"[^\w=.-]+", "_", trial.config["cell"], flags=re.ASCII)[:150]
+    return f"{cell}_{trial.trial_id}"
 
 
 class _TalksToDriver:
@@ -164,23 +199,20 @@ class _Callback(_TalksToDriver, tune.Callback):
     """Tells the driver when a job starts, ends, or loses its worker."""
 
     def on_trial_start(self, trial: Any, **_: Any) -> None:
-        if trial.config["job"].workers == 1:  # the actor of a larger trial only asks for machines
-            self.driver.job_started(trial.config["job"])
-
-    def on_trial_result(self, trial: Any, result: dict[str, Any], **_: Any) -> None:
-        if result.get("has_started"):
-            self.driver.job_started(trial.config["job"])
+        self.driver.actor_started(job_of(trial.config))
 
     def on_trial_complete(self, trial: Any, **_: Any) -> None:
-        self.driver.job_ended(trial.config["job"], trial.last_result.get("failure"))
+        self.driver.job_ended(job_of(trial.config), None)
 
     def on_trial_error(self, trial: Any, **_: Any) -> None:
-        """The actor itself has died, since it returns a trial's own errors rather than raising them."""
-        job = trial.config["job"]
-        failure = failure_of(trial.get_error())
-        if not failure.out_of_memory:
-            failure = JobFailure(job.folder.failure() or WORKER_DIED, retryable=True)
-        self.driver.job_ended(job, failure)
+        job = job_of(trial.config)
+        error = (
+            pickle.loads(Path(trial.pickled_error_file).read_bytes()) if trial.pickled_error_file else None
+        )
+        if isinstance(error, ray.exceptions.RayTaskError):
+            self.driver.job_ended(job, failure_of(error))
+        else:
+            self.driver.job_ended(job, JobFailure(job.folder.failure() or WORKER_DIED, retryable=True))
 
 
 class _Stopper(_TalksToDriver, tune.Stopper):

@@ -1,15 +1,17 @@
 """What runs in Ray's worker processes. torch is imported only by those that need it."""
 
 import gc
-from dataclasses import replace
+from functools import lru_cache
+from typing import Any
 
 import ray
+import ray.cloudpickle
 
 from orchestrator.execution.capacity import Allocation, Resources
-from orchestrator.execution.jobs import Job, JobFailure
-from orchestrator.execution.tasks import Task
+from orchestrator.execution.jobs import JobFailure
 
 ALLOCATIONS_PER_COLLECTION = 50_000
+ON_HEAD_NODE = {"node:__internal_head__": 0.001}
 
 
 def allocation_of(resources: Resources) -> Allocation:
@@ -22,36 +24,28 @@ def allocation_of(resources: Resources) -> Allocation:
     return Allocation(max(1, cores), on_gpu=True)
 
 
-def _collect_garbage_seldom() -> None:
+def collect_garbage_seldom() -> None:
     """Importing torch makes a million objects that live to the end, and Python would search them many times."""
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
 
 
-def run_task(task: Task, resources: Resources) -> None:
-    """Run a task with what Ray granted it."""
-    _collect_garbage_seldom()
-    task.run(allocation_of(resources))
+@lru_cache(maxsize=1)
+def _fetch(work: "ray.ObjectRef") -> Any:
+    """Load the work, and any network in it, once in each process."""
+    return ray.cloudpickle.loads(ray.get(work))
 
 
-class TaskActor:
-    """Runs tasks in one process, which ends when they are done."""
+def run_piece(work: list["ray.ObjectRef"], piece: Any, resources: Resources) -> Any:
+    """Do a piece with what Ray granted. The work's reference is in a list, so that Ray does not fetch it each time."""
+    collect_garbage_seldom()
+    return _fetch(*work)(piece, allocation_of(resources))
 
-    def run(self, task: Task, resources: Resources) -> None:
-        run_task(task, resources)
 
+class PieceActor:
+    """Does pieces in one process, which ends when they are done."""
 
-def run_on_one_worker(job: Job) -> JobFailure | None:
-    """Run a trial in this process."""
-    _collect_garbage_seldom()
-    import torch
-
-    try:
-        job.run_here(replace(allocation_of(job.resources), cuda_graphs=job.cuda_graphs))
-    except torch.AcceleratorError:
-        raise  # the process's GPU context is spoilt, and Tune must not give it another trial
-    except Exception as error:
-        return JobFailure.of(error)
-    return None
+    def run(self, work: list["ray.ObjectRef"], piece: Any, resources: Resources) -> Any:
+        return run_piece(work, piece, resources)
 
 
 def failure_of(error: BaseException) -> JobFailure:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from orchestrator.analysis.cell_results import CellResult
+from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.planning.state import SearchState
 from orchestrator.report.plots.style import (
     COLOURS,

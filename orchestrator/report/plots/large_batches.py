@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from orchestrator.analysis.aggregates import SeedAggregate
-from orchestrator.analysis.intervals import SeedSpread
-from orchestrator.analysis.large_batches import (
+from orchestrator.analysis.paper.large_batches import (
     BatchSetting,
     mean_training_loss,
     published_top1_error,
     top1_errors,
 )
+from orchestrator.analysis.results.aggregates import SeedAggregate
+from orchestrator.analysis.statistics.intervals import SeedSpread
 from orchestrator.report.plots.style import (
     GREY,
     legend_below,

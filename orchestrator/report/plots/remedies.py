@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from orchestrator.analysis.aggregates import SeedAggregate
-from orchestrator.analysis.remedies import TauPath
+from orchestrator.analysis.results.aggregates import SeedAggregate
+from orchestrator.analysis.results.remedies import TauPath
 from orchestrator.report.plots.style import label_point, legend_below, make_panels, series_style
 
 

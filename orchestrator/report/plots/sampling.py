@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from orchestrator.analysis.recipes import HeadTailPoint
+from orchestrator.analysis.results.recipes import HeadTailPoint
 from orchestrator.report.formatting import head_tail_name
 from orchestrator.report.plots.style import (
     COLOURS,

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from orchestrator.analysis import published
-from orchestrator.analysis.forecast import Forecast
-from orchestrator.analysis.laws import BrokenLaw
-from orchestrator.analysis.recipes import RecipeGroup
+from orchestrator.analysis.paper import published
+from orchestrator.analysis.results.forecast import Forecast
+from orchestrator.analysis.results.recipes import RecipeGroup
+from orchestrator.analysis.statistics.laws import BrokenLaw
 from orchestrator.report.formatting import recipe_name
 from orchestrator.report.plots.style import (
     COLOURS,

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from orchestrator.analysis.aggregates import SeedAggregate
-from orchestrator.analysis.intervals import Estimate
-from orchestrator.analysis.recipes import HeadTailPoint, RecipeGroup
+from orchestrator.analysis.results.aggregates import SeedAggregate
+from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
+from orchestrator.analysis.statistics.intervals import Estimate
 from orchestrator.report.formatting import head_tail_name
 from orchestrator.report.plots.style import (
     COLOURS,

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from orchestrator.analysis.triage import TriageOutcome
+from orchestrator.analysis.triage.fitting import TriageOutcome
 from orchestrator.report.plots.style import (
     COLOURS,
     GREY,

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from orchestrator.analysis import questions
-from orchestrator.analysis.intervals import Estimate
-from orchestrator.analysis.recipes import RecipeGroup
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.paper import questions
+from orchestrator.analysis.results.recipes import RecipeGroup
+from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.statistics.intervals import Estimate
 from orchestrator.report.blocks import Block, MissingBlock, TextBlock
 from orchestrator.report.formatting import METRIC_NAMES, format_estimate, recipe_name
 from search_spaces.methods import Method

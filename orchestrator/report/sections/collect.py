@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from orchestrator.analysis.forecast import (
+from orchestrator.analysis.results.forecast import (
     ALLOWED_MISS,
     FEWEST_SIZES,
     FURTHEST_FACTOR,
@@ -14,7 +14,7 @@ from orchestrator.analysis.forecast import (
     collecting_budget,
     compare_collecting_options,
 )
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, MissingBlock, TableBlock, TextBlock
 from orchestrator.report.formatting import format_estimate, recipe_name
 from orchestrator.report.plots.scaling import plot_forecast

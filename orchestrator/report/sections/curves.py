@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from orchestrator.analysis.cell_results import CellResult
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, TextBlock
 from orchestrator.report.plots.curves import plot_penalty_curves, plot_searches, plot_training_curves
 

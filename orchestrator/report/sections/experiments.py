@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from orchestrator.analysis.aggregates import SeedAggregate
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.aggregates import SeedAggregate
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, TableBlock
 from orchestrator.report.formatting import (
     DIFFERENCE_MARKS,

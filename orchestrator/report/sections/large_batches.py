@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from orchestrator.analysis.cell_results import CellResult
-from orchestrator.analysis.intervals import SeedSpread
-from orchestrator.analysis.large_batches import (
+from orchestrator.analysis.paper.large_batches import (
     batch_comparisons,
     last5_points,
     published_top1_error,
     top1_errors,
 )
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.statistics.intervals import SeedSpread
 from orchestrator.report.blocks import MOST_RECIPES, Block, FigureBlock, TableBlock, numbered
 from orchestrator.report.formatting import format_spread, without_empty_columns
 from orchestrator.report.plots.large_batches import plot_error_by_batch, plot_loss_by_warmup

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from orchestrator.analysis.cell_results import CellResult
-from orchestrator.analysis.mistakes import confused_pairs
-from orchestrator.analysis.model_summary import summarise_model
-from orchestrator.analysis.study_results import StudyResults
-from orchestrator.analysis.trust import RELIABLE, UNDECIDED, UNRELIABLE
+from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.mistakes import confused_pairs
+from orchestrator.analysis.results.model_summary import summarise_model
+from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE
 from orchestrator.report.blocks import Block, TextBlock
 from orchestrator.report.model_summary import describe_divergence, describe_model
 from orchestrator.report.tables import ReportTables

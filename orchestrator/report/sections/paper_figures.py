@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from orchestrator.analysis.laws import fit_broken_law
-from orchestrator.analysis.recipes import HeadTailPoint, RecipeGroup
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
+from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.statistics.laws import fit_broken_law
 from orchestrator.report.blocks import MOST_RECIPES, Block, Captioned, FigureBlock, MissingBlock, per_recipe
 from orchestrator.report.formatting import format_number, head_tail_name
 from orchestrator.report.plots import sampling, scaling, transfer

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from orchestrator.analysis.ranks import accuracy_by_rank
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.triage.ranks import accuracy_by_rank
 from orchestrator.report.blocks import Block, TableBlock
 from orchestrator.report.formatting import format_estimate
 

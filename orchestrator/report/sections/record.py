@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from orchestrator.analysis.cell_results import CellResult
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.report.blocks import Block, TableBlock
 from search_spaces.config.keys import as_text

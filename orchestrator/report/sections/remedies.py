@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from orchestrator.analysis.aggregates import SeedAggregate
-from orchestrator.analysis.remedies import points_with_remedies, tau_paths, under_each_remedy
-from orchestrator.analysis.study_results import StudyResults
+from orchestrator.analysis.results.aggregates import SeedAggregate
+from orchestrator.analysis.results.remedies import points_with_remedies, tau_paths, under_each_remedy
+from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, MissingBlock, TableBlock
 from orchestrator.report.formatting import DIFFERENCE_MARKS, format_difference, without_empty_columns
 from orchestrator.report.plots.remedies import plot_tau_paths

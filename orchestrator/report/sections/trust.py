@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from orchestrator.analysis.mistakes import confused_pairs
-from orchestrator.analysis.study_results import StudyResults
-from orchestrator.analysis.trust import MOST_IMAGES_TO_SETTLE
+from orchestrator.analysis.results.mistakes import confused_pairs
+from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.triage.trust import MOST_IMAGES_TO_SETTLE
 from orchestrator.report.blocks import (
     Block,
     FigureBlock,

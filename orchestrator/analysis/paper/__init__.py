@@ -1,0 +1,1 @@
+"""The questions, tables and published figures of the two papers."""

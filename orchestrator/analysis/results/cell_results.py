@@ -1,0 +1,210 @@
+"""Finished cells, as what each predicted for each test image. Every number in the report comes from these."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.analysis.results.trial_results import TrialOutput, TrialOutputReader, pooled_test_scores
+from orchestrator.planning.cells import Cell
+from orchestrator.planning.state import StudyState
+from search_spaces.splits.parts import TRAIN
+from storage.workspace.records import HistoryRow
+from storage.workspace.result_rows import HEAD_TAIL_METRICS, SHOT_METRICS
+from trainables.metrics import class_accuracies, percent, predict_among, predict_isolated
+
+# The training images of the classes that each metric covers
+SHOT_RANGES = dict(zip(SHOT_METRICS, [(101, math.inf), (20, 100), (0, 19)], strict=True))
+
+
+class ImageOutcomes(NamedTuple):
+    """Whether each test image was predicted correctly, and its weight in a metric."""
+
+    correct: np.ndarray
+    weights: np.ndarray
+
+
+@dataclass(eq=False, kw_only=True)
+class CellResult:
+    """A finished cell. Its model is its `own` trial's. Its numbers are those of its `folds`, if it has any.
+
+    Classes are in label order, and `test_rows` are rows of the collection's table.
+    """
+
+    cell: Cell
+    own: TrialOutput
+    folds: tuple[TrialOutput, ...] = ()
+    remedy_asked: str
+
+    def __post_init__(self) -> None:
+        self.trial = self.own.trial
+        self.folder = self.own.folder
+        self.result = self.own.result
+        self.subset = self.trial.subset
+        self.classes = sorted(self.subset.labels)
+        self.test_rows = self.own.test_rows
+        self.targets = self.own.test_targets
+        if self.folds:
+            self.test_rows = np.concatenate([fold.test_rows for fold in self.folds])
+            self.targets = np.concatenate(
+                [fold.columns_among(self.classes)[fold.test_targets] for fold in self.folds]
+            )
+        rank_of = {label: rank for rank, label in enumerate(self.subset.labels)}
+        self.ranks = np.array([rank_of[label] for label in self.classes])
+        self.train_counts = np.array(self.subset.counts)[self.ranks]
+        self._isolated_predictions: dict[int, np.ndarray] = {}
+
+    @property
+    def has_model(self) -> bool:
+        return self.result.has_model
+
+    @property
+    def outputs(self) -> tuple[TrialOutput, ...]:
+        return (self.own, *self.folds)
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it has test images, and a model to score each."""
+        return len(self.targets) > 0 and all(output.result.has_model for output in self.outputs)
+
+    @property
+    def has_balanced_test(self) -> bool:
+        """Whether each class that is tested has as many test images, so that the two accuracies are one."""
+        return len(set(np.bincount(self.targets)) - {0}) <= 1
+
+    @property
+    def headline_metric(self) -> str:
+        """Plain accuracy would flatter a model wherever rare classes have fewer test images."""
+        return "accuracy" if self.has_balanced_test else "class_accuracy"
+
+    @cached_property
+    def depends_on_seed(self) -> bool:
+        """False for an SVM on all its classes' images, for which the seed has nothing to draw."""
+        method = self.trial.method
+        if method.trains_on_images or method.cross_validates:
+            return True
+        return self.subset.train_images < self.trial.index.count(self.subset.labels, TRAIN)
+
+    @property
+    def outcome(self) -> str:
+        """`diverged` if any of its trials did."""
+        has_diverged = any(output.result.outcome == "diverged" for output in self.outputs)
+        return "diverged" if has_diverged else self.result.outcome
+
+    def has_remedy(self, name: str) -> bool:
+        return all(output.folder.has_remedy(name) for output in self.outputs)
+
+    @cached_property
+    def remedy(self) -> str:
+        """The remedy that really applies: for `best`, the one that validation picked."""
+        return self.folder.applied_remedy(self.remedy_asked) if self.has_model else "none"
+
+    @cached_property
+    def val_accuracy(self) -> float | None:
+        return self.folder.val_accuracy(self.result, self.remedy)
+
+    def with_remedy(self, remedy: str) -> "CellResult":
+        """Return the same cell under another remedy, which must have been fitted."""
+        return replace(self, remedy_asked=remedy)
+
+    def history(self) -> list[HistoryRow]:
+        return self.folder.history()
+
+    def ended_while_learning(self) -> bool:
+        """Say whether `max_epochs` ended a trial that chooses its best epoch, with validation loss at its lowest."""
+        training = self.trial.spec.training
+        if self.result.epochs != training.max_epochs or training.select != "best":
+            return False
+        losses = [math.inf if row.val_loss is None else row.val_loss for row in self.history()]
+        return int(np.argmin(losses)) == len(losses) - 1
+
+    def scores(self) -> np.ndarray:
+        """Read the test scores. They can be large, so they are not kept."""
+        return pooled_test_scores(self.folds or [self.own], self.classes, self.remedy_asked)
+
+    def held_out_scores(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the scores and targets to calibrate the model on: its folds', or else its validation images'."""
+        if self.folds and self.is_measured:
+            return self.scores(), self.targets
+        images = self.folder.images()
+        targets = pd.Index(self.classes).get_indexer(images["label"][images["split"] == "val"])
+        return self.folder.scores(self.remedy)["val"], targets
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        scores = self.scores()
+        if self.subset.head_classes:  # while the scores are at hand
+            self._predict_isolated(self.subset.head_classes, scores)
+        return predict_among(scores)
+
+    def _predict_isolated(self, head_classes: int, scores: np.ndarray) -> None:
+        is_head = self.ranks < head_classes
+        self._isolated_predictions[head_classes] = predict_isolated(scores, self.targets, is_head)
+
+    def is_head_image(self, head_classes: int) -> np.ndarray:
+        return (self.ranks < head_classes)[self.targets]
+
+    def outcomes(self, metric: str, head_classes: int | None = None) -> ImageOutcomes:
+        """Break a metric down by test image. `head_classes` overrides the cell's own."""
+        correct = self.predicted == self.targets
+        if metric == "class_accuracy":
+            return ImageOutcomes(correct, 1 / np.bincount(self.targets)[self.targets])
+        if metric in SHOT_RANGES:
+            fewest, most = SHOT_RANGES[metric]
+            is_in_range = (self.train_counts >= fewest) & (self.train_counts <= most)
+            return ImageOutcomes(correct, is_in_range[self.targets].astype(float))
+        if metric not in HEAD_TAIL_METRICS:
+            return ImageOutcomes(correct, np.ones(len(correct)))
+        head_classes = head_classes or self.subset.head_classes
+        if not head_classes:
+            return ImageOutcomes(correct, np.zeros(len(correct)))
+        if "isolated" in metric:
+            if head_classes not in self._isolated_predictions:
+                self._predict_isolated(head_classes, self.scores())
+            correct = self._isolated_predictions[head_classes] == self.targets
+        is_head = self.is_head_image(head_classes)
+        is_counted = is_head if metric.startswith("head") else ~is_head
+        return ImageOutcomes(correct, is_counted.astype(float))
+
+    def metric(self, name: str) -> float | None:
+        """Return a metric in percent, or nothing where it does not apply."""
+        if not self.is_measured:
+            return None
+        if name == "top1_error" and self.remedy == "none" and not self.folds:
+            return self.result.top1_error  # under `last5` it is the median of five epochs
+        if name == "top1_error":
+            return 100 - (self.metric("accuracy") or 0.0)
+        if name == "class_accuracy":
+            return float(np.nanmean(self.class_accuracies()))
+        correct, weights = self.outcomes(name)
+        return percent(correct[weights > 0])
+
+    def class_accuracies(self) -> np.ndarray:
+        if not self.is_measured:
+            return np.full(len(self.classes), np.nan)
+        return class_accuracies(self.predicted, self.targets, len(self.classes))
+
+    def most_confident_mistakes(self) -> np.ndarray:
+        """Return the positions of the misclassified test images, by how far their own class fell behind."""
+        scores = self.scores()
+        mistakes = np.flatnonzero(self.predicted != self.targets)
+        margins = scores[mistakes, self.targets[mistakes]] - scores[mistakes, self.predicted[mistakes]]
+        return mistakes[np.argsort(margins)]
+
+
+def read_cell_results(state: StudyState) -> list[CellResult]:
+    """List the finished cells, in the study's order."""
+    reader = TrialOutputReader(state)
+    return [
+        CellResult(
+            cell=cell,
+            own=reader.read(cell),
+            folds=tuple(reader.read(fold) for fold in state.folds_of(cell)),
+            remedy_asked=cell.settings.remedy,
+        )
+        for cell in state.cells()
+        if state.status(cell).name == "done"
+    ]

@@ -1,0 +1,72 @@
+"""A study's results, read from the workspace alone."""
+
+import logging
+from collections import defaultdict
+from functools import cached_property
+
+from orchestrator.analysis.results.aggregates import SeedAggregate, choose_point
+from orchestrator.analysis.results.cell_results import CellResult, read_cell_results
+from orchestrator.analysis.results.recipes import RecipeGroup, group_by_recipe
+from orchestrator.analysis.statistics.intervals import HeldOutGroups
+from orchestrator.analysis.triage.fitting import ModelTriage
+from orchestrator.planning.recorded import recorded_plan
+from orchestrator.planning.state import StudyState
+from search_spaces.config.study import Study, as_percent
+
+log = logging.getLogger("longtail.report")
+
+
+class StudyResults:
+    """All that the report, `export` and `results()` draw on."""
+
+    def __init__(self, state: StudyState) -> None:
+        self.state = state
+        self.plan = state.plan
+        self.study = state.plan.study
+        self.collection = state.plan.collection
+        self.cells = read_cell_results(state)
+        self._triages: dict[CellResult, ModelTriage] = {}
+
+    def triage(self, run: CellResult) -> ModelTriage | None:
+        """Fit a cell's triage, if it has the held-out images for that."""
+        if run not in self._triages and ModelTriage.is_possible(run):
+            precision = as_percent(self.study.trust.accept)
+            self._triages[run] = ModelTriage(run, self.collection, self.groups, precision)
+        return self._triages.get(run)
+
+    @cached_property
+    def groups(self) -> HeldOutGroups:
+        return HeldOutGroups(self.collection.table, self.collection.index.is_tested)
+
+    @cached_property
+    def points(self) -> list[SeedAggregate]:
+        """The grid points that have been measured at any seed."""
+        runs_by_point = defaultdict(list)
+        for run in self.cells:
+            if run.is_measured:
+                runs_by_point[id(run.cell.point)].append(run)
+        return [SeedAggregate(runs, self.groups) for runs in runs_by_point.values()]
+
+    @cached_property
+    def recipes(self) -> list[RecipeGroup]:
+        return group_by_recipe(self.points)
+
+    @cached_property
+    def featured(self) -> SeedAggregate | None:
+        """The model that one would use: the best of those with the most classes and images."""
+
+        def size(point: SeedAggregate) -> tuple[int, int]:
+            return point.subset.classes, point.subset.train_images
+
+        if not self.points:
+            return None
+        largest = max(map(size, self.points))
+        return choose_point([point for point in self.points if size(point) == largest])
+
+
+def read_results(study: Study) -> StudyResults:
+    """Read what has been run of a study. Neither the photographs nor the collection need still be there."""
+    state = StudyState(recorded_plan(study))
+    for damage in state.find_damage(with_models=False).values():
+        log.warning("Note: %s Until then, its trial is left out.", damage)
+    return StudyResults(state)

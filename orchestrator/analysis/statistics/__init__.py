@@ -1,0 +1,1 @@
+"""Intervals, and the laws that are fitted to errors."""

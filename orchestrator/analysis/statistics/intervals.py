@@ -1,0 +1,134 @@
+"""Estimates with 95% intervals over test groups and seeds."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import numpy as np
+import pandas as pd
+from scipy.special import betaincinv, ndtri, stdtrit
+
+from orchestrator.analysis.statistics.uncertainty import UPPER_QUANTILE, Uncertainty
+from search_spaces.splits.parts import group_keys
+
+NO_INTERVAL = (math.nan, math.nan)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its uncertainty. `ends` is its interval, where that is not symmetric."""
+
+    value: float
+    uncertainty: Uncertainty
+    ends: tuple[float, float] | None = None
+
+    @cached_property
+    def interval(self) -> tuple[float, float]:
+        """Both ends are NaN if there were too few test groups."""
+        if not self.uncertainty.has_enough_groups:
+            return NO_INTERVAL
+        if self.ends:
+            return self.ends
+        margin = self.uncertainty.variance().margin
+        return self.value - margin, self.value + margin
+
+    @property
+    def standard_error(self) -> float:
+        return (
+            math.sqrt(self.uncertainty.variance().value) if self.uncertainty.has_enough_groups else math.nan
+        )
+
+    @property
+    def can_be_judged(self) -> bool:
+        """Whether its interval covers all that could have moved it."""
+        return self.uncertainty.has_enough_groups and self.uncertainty.covers_seeds
+
+    def excludes(self, value: float) -> bool:
+        """Say whether a value lies outside the interval, by more than rounding."""
+        low, high = self.interval
+        return low > value + 1e-9 or high < value - 1e-9
+
+    def differs_from(self, value: float) -> bool:
+        return self.can_be_judged and self.excludes(value)
+
+    def transformed(self, monotone: Callable[[float], float]) -> "Estimate":
+        """Apply a rising or a falling function to the value and to both ends."""
+        low, high = sorted(monotone(end) for end in self.interval)
+        return replace(derive(monotone, self), ends=(low, high))
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value - other.value, self.uncertainty.plus(other.uncertainty.times(-1)))
+
+    def __rsub__(self, other: float) -> "Estimate":
+        low, high = self.interval
+        return Estimate(other - self.value, self.uncertainty.times(-1), (other - high, other - low))
+
+
+def derive(function: Callable[..., float], *estimates: Estimate) -> Estimate:
+    """Apply a smooth function to several estimates. Its slopes carry their uncertainty over (the delta method)."""
+    values = np.array([estimate.value for estimate in estimates])
+    steps = np.diag(1e-5 * np.maximum(np.abs(values), 1))
+    parts = []
+    for estimate, step in zip(estimates, steps, strict=True):
+        slope = (function(*(values + step)) - function(*(values - step))) / (2 * step.sum())
+        parts.append(estimate.uncertainty.times(slope))
+    return Estimate(float(function(*values)), reduce(Uncertainty.plus, parts))
+
+
+@dataclass(frozen=True)
+class SeedSpread:
+    """The mean and the sample standard deviation over seeds. One seed has no deviation."""
+
+    mean: float
+    deviation: float | None
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "SeedSpread | None":
+        if not len(values):
+            return None
+        deviation = float(np.std(values, ddof=1)) if len(values) > 1 else None
+        return cls(float(np.mean(values)), deviation)
+
+
+class HeldOutGroups:
+    """Numbers a collection's test groups, so that all cells' estimates speak of the same ones."""
+
+    def __init__(self, table: pd.DataFrame, is_tested: np.ndarray) -> None:
+        self.group_of_row = np.full(len(table), -1)
+        self.group_of_row[is_tested], _ = pd.factorize(group_keys(table[is_tested]), sort=True)
+
+    def accuracy(
+        self,
+        rows: np.ndarray,
+        correct_by_seed: Mapping[int, np.ndarray],
+        weights: np.ndarray,
+        depends_on_seed: bool = True,
+    ) -> Estimate:
+        """Estimate the mean over seeds of a weighted accuracy on some of the table's rows."""
+        seeds = sorted(correct_by_seed)
+        is_counted = weights > 0
+        groups, group_of_image = np.unique(self.group_of_row[rows][is_counted], return_inverse=True)
+        totals = np.bincount(group_of_image, weights[is_counted])
+        correct = np.array(
+            [np.bincount(group_of_image, (correct_by_seed[seed] * weights)[is_counted]) for seed in seeds]
+        )
+        value = float(100 * correct.sum() / len(seeds) / totals.sum())
+        covers_seeds = len(seeds) > 1 or not depends_on_seed
+        uncertainty = Uncertainty.of_accuracy(groups, correct, totals, seeds, covers_seeds)
+        return Estimate(value, uncertainty, _interval_of_a_share(value / 100, uncertainty))
+
+
+def _interval_of_a_share(share: float, uncertainty: Uncertainty) -> tuple[float, float]:
+    """Take the exact binomial interval for as many images as would vary as much (Korn and Graubard 1998)."""
+    variance, freedom = uncertainty.variance()
+    share = min(max(round(share, 12), 0), 1)
+    if variance > 1e-12 and 0 < share < 1:
+        widening = stdtrit(freedom, UPPER_QUANTILE) / ndtri(UPPER_QUANTILE)
+        images = share * (1 - share) / (variance / 100**2) / widening**2
+    else:  # the groups all agree, which says nothing of a kind of group that never came up
+        images = uncertainty.effective_groups
+    hits = share * images
+    low = betaincinv(hits, images - hits + 1, 1 - UPPER_QUANTILE) if share > 0 else 0.0
+    high = betaincinv(hits + 1, images - hits, UPPER_QUANTILE) if share < 1 else 1.0
+    return 100 * float(low), 100 * float(high)

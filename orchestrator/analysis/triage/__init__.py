@@ -1,0 +1,1 @@
+"""Which classes and which predictions can be trusted."""

@@ -1,0 +1,129 @@
+"""The options of `fit`: those that it is given, laid over those that its workspace remembers."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.planning.loading import Overrides, default_workspace, override_values
+from search_spaces.config.keys import as_text, flatten, within, without_sections
+from search_spaces.config.study import SOURCE_PATH_KEYS
+from search_spaces.config.yaml_text import parse_yaml
+from search_spaces.errors import BadInput
+from search_spaces.hashing import fingerprint
+from storage.fs.paths import StoragePath, decode_text, resolve_path
+from storage.fs.records import read_record
+from storage.workspace.records import FitRecord
+from trainables.backbones.sources import ModelFolder, find_source
+
+log = logging.getLogger("longtail.fit")
+
+RECORD_FILE = "fit.json"
+STUDY_FILE = "study.yaml"
+COPIES_FILE = "copies-found-by-fit.csv"
+CORRECTIONS = "collection.corrections"
+PATH_KEYS = (*(f"collection.{key}" for key in SOURCE_PATH_KEYS), "split.extend")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """`values` are by dotted key, with every path absolute. `earlier` is what the last fit here wrote down."""
+
+    collection: str
+    name: str
+    workspace: StoragePath
+    values: dict[str, Any]
+    earlier: FitRecord
+
+    def check_study_not_edited(self) -> None:
+        """Refuse to replace a study that the user has written, or has grown out of ours."""
+        file = self.workspace / STUDY_FILE
+        if file.exists() and fingerprint(decode_text(file.read(), file)) not in self.earlier.studies:
+            raise BadInput(
+                f"{file} is not as `fit` wrote it, and is left as it is. Run it with `longtail run`, give "
+                "another --workspace, or replace it with --force."
+            )
+
+
+def gather_options(
+    collection: str,
+    *,
+    model: str | None = None,
+    corrections: Sequence[str] = (),
+    workspace: str | None = None,
+    overrides: Overrides = None,
+    forget: bool = False,
+) -> FitOptions:
+    """Find the workspace, and add to its remembered options. Corrections add up, and other values are replaced."""
+    given = flatten(override_values(overrides)) | ({"model.name": model} if model else {})
+    if corrections:
+        given[CORRECTIONS] = list(corrections)
+    _check_keys(given)
+    location = resolve_path(collection)
+    name = "fit-" + re.sub(r"\.(csv|tsv|txt|jsonl?|xlsx|parquet)$", "", StoragePath(location).name)
+    set_workspace = given.pop("workspace", None)
+    folder = StoragePath(resolve_path(workspace or set_workspace or default_workspace(name)))
+    earlier = read_record(folder / RECORD_FILE, FitRecord) or _record_of_release_0_2(folder)
+    # Two collections can have one name, and so one workspace.
+    is_anothers = earlier.collection not in ("", location) and StoragePath(earlier.collection).exists()
+    remembered = {} if forget or is_anothers else earlier.options
+    given = _with_absolute_paths(given, ".")
+    values = remembered | given
+    if not set(remembered.get(CORRECTIONS, [])) <= set(values.get(CORRECTIONS, [])):
+        values[CORRECTIONS] = list(dict.fromkeys(remembered[CORRECTIONS] + given[CORRECTIONS]))
+    if added := [f"{key}={as_text(value)}" for key, value in values.items() if value != given.get(key)]:
+        log.info("Remembered from the last fit, until --forget: %s", ", ".join(added))
+    return FitOptions(collection=location, name=name[:200], workspace=folder, values=values, earlier=earlier)
+
+
+def _check_keys(values: Mapping[str, Any]) -> None:
+    for key in values:
+        is_other_experiment = within(key, "experiments") and not re.match(
+            r"experiments\.(probe|adapter)\.", key
+        )
+        if key == "method" or is_other_experiment:
+            raise BadInput(
+                f"--set {key}: fit has two experiments, probe and adapter. For others, add to the study that it "
+                "writes, and use `longtail run`."
+            )
+
+
+def _with_absolute_paths(values: Mapping[str, Any], start: str) -> dict[str, Any]:
+    """Keep the meaning of paths wherever the next fit is started, and in a study file that lies elsewhere."""
+    resolved = dict(values)
+    for key, value in values.items():
+        names_a_file = key in PATH_KEYS or key.endswith(("model.weights", "training.loss.use"))
+        if key.endswith("model.name") and isinstance(source := find_source(str(value), start), ModelFolder):
+            resolved[key] = source.path.url
+        elif key == CORRECTIONS:
+            files = value if isinstance(value, list | tuple) else [value]
+            resolved[key] = [resolve_path(str(file), start) for file in files if file]
+        elif names_a_file and value not in (None, "pretrained", "random"):
+            resolved[key] = resolve_path(str(value), start)
+    return resolved
+
+
+def _record_of_release_0_2(folder: StoragePath) -> FitRecord:
+    """That release kept no record. Its study has the options, under a first line with the fingerprint of the rest."""
+    file = folder / STUDY_FILE
+    text = decode_text(file.read(), file) if file.exists() else ""
+    first_line, _, body = text.partition("\n")
+    if f"({fingerprint(body)})" not in first_line:
+        return FitRecord()
+    document, _ = parse_yaml(body, str(file))
+    keys = flatten(document)
+    location = (
+        keys.pop("collection", None) or keys.pop("collection.path", None) or keys.pop("collection.train")
+    )
+    options = without_sections(keys, ["name", "workspace", "experiments", "split.source"])
+    options = {key: value for key, value in options.items() if value != COPIES_FILE}
+    model = {
+        key: options.pop(key) for key in ["model.name"]
+    }  # it is absolute already, and may have moved since
+    return FitRecord(
+        collection=resolve_path(location, folder.url),
+        options=_with_absolute_paths(options, folder.url) | model,
+        methods=tuple(document["experiments"]),
+        studies=(fingerprint(text),),
+    )

@@ -1,0 +1,106 @@
+"""The features and scores of a collection or a pile, for the commands that need no trial."""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.execution.machines import THIS_PROCESS, Machines
+from orchestrator.execution.preparation import feature_pieces
+from orchestrator.execution.tasks import ComputeFeatures, EncodeFiles
+from orchestrator.terminal import progress_bar
+from storage.collection.loading import inspect_samples
+from storage.collection.samples import split_sample_name
+from storage.fs.paths import ANYWHERE, StoragePath, resolve_path
+from storage.workspace.layout import Workspace
+from trainables.inference.features import FeatureExtractor
+from trainables.inference.model import TrainedModel
+
+CHUNK_SAMPLES = 256
+
+
+def store_features(
+    extractor: FeatureExtractor, images: pd.DataFrame, root: StoragePath, machines: Machines
+) -> None:
+    """Extract what the store lacks. Each piece is stored as it ends, so a stop loses little."""
+    lacking = extractor.store.lacking(images[["image", "digest"]])
+    if lacking.empty:
+        return
+    work = ComputeFeatures(replace(extractor, encoder=extractor.encoder.loaded()), root)
+    pieces = feature_pieces(lacking)
+    results = machines.run(work, pieces, _file_of(root, lacking["image"].iloc[0]))
+    done = 0
+    with progress_bar("Extracting features") as progress, closing(results):
+        progress(done, len(lacking))
+        for features, piece in zip(results, pieces, strict=True):
+            extractor.store.add(piece["digest"].tolist(), *features)
+            done += len(piece)
+            progress(done, len(lacking))
+
+
+def _file_of(root: StoragePath, sample: str) -> StoragePath:
+    return root / split_sample_name(sample)[0]
+
+
+def inspect_pile(samples: pd.Series, cache: StoragePath) -> pd.DataFrame:
+    """Give each sample, named by its whole path as `image`, its `digest` or its `problem`."""
+    with progress_bar("Checking images") as progress:
+        found = inspect_samples(ANYWHERE, samples, [cache / "digests-of-piles.parquet"], progress)
+    return pd.DataFrame(found, samples.index, columns=["digest", "problem"]).assign(image=samples)
+
+
+@dataclass(frozen=True)
+class ScoredFile:
+    """A sample's scores and digest, or the `problem` that makes it unusable."""
+
+    scores: np.ndarray | None
+    digest: str
+    problem: str
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Passes samples through a model. With a `workspace`, their features are stored there, and read if they are."""
+
+    model: TrainedModel
+    machines: Machines = THIS_PROCESS
+    workspace: str | None = None
+
+    @property
+    def precision(self) -> str:
+        return self.machines.nearest_precision(self.model.precision)
+
+    def score(self, chunks: Sequence[list[str]]) -> Generator[list[ScoredFile]]:
+        """Yield the scores of each chunk of samples, which are named by their whole paths."""
+        if not chunks:
+            return
+        with closing(self._from_store(chunks) if self.workspace else self._from_files(chunks)) as encoded:
+            for rows, digests, problems in encoded:
+                scores = iter(self.model.scores(rows) if len(rows) else ())
+                yield [
+                    ScoredFile(None if problem else next(scores), digest, problem)
+                    for digest, problem in zip(digests, problems, strict=True)
+                ]
+
+    def _from_files(self, chunks: Sequence[list[str]]) -> Generator[tuple[np.ndarray, list[str], list[str]]]:
+        """Yield each chunk's readable samples' features, and all its digests and problems."""
+        work = EncodeFiles(self.model.encoder(self.precision).loaded(), ANYWHERE)
+        with closing(self.machines.run(work, chunks, _file_of(ANYWHERE, chunks[0][0]))) as results:
+            for features, digests, problems in results:
+                yield features.rows[[not problem for problem in problems]], digests, problems
+
+    def _from_store(self, chunks: Sequence[list[str]]) -> Generator[tuple[np.ndarray, list[str], list[str]]]:
+        cache = Workspace.open(resolve_path(str(self.workspace)), create=True).cache
+        extractor = self.model.extractor(cache, self.precision)
+        images = inspect_pile(pd.Series([sample for chunk in chunks for sample in chunk], dtype=str), cache)
+        readable = images[images["problem"] == ""]
+        store_features(extractor, readable, ANYWHERE, self.machines)
+        stored = extractor.stream(readable, ANYWHERE, self.machines.worker_here())
+        start = 0
+        for chunk in chunks:
+            own = images.iloc[start : start + len(chunk)]
+            start += len(chunk)
+            rows = [next(stored) for problem in own["problem"] if not problem]
+            yield np.array(rows), own["digest"].tolist(), own["problem"].tolist()

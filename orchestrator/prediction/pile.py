@@ -1,0 +1,128 @@
+"""The images to classify: from folders, annotation files and single files, with their boxes and bursts."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pandas as pd
+import pyarrow as pa
+
+from orchestrator.planning.loading import Overrides, load_options
+from search_spaces.config.study import Source
+from search_spaces.errors import BadInput
+from storage.collection.annotations import groups_are_sites, read_annotations
+from storage.collection.bursts import bursts_from_times, exif_time
+from storage.collection.detections import Detections
+from storage.collection.readers.folders import list_images
+from storage.collection.readers.forms import FORM_BY_ENDING
+from storage.collection.samples import split_sample_name
+from storage.fs.paths import StoragePath, resolve_path
+
+COLUMNS = ["image", "url", "box", "burst", "camera", "time", "media_id"]
+
+
+@dataclass(frozen=True)
+class Pile:
+    """`frames` has a row for each image and `samples` one for each thing to classify, both with `COLUMNS`.
+
+    `image` is what the output calls a file, and `url` is where it is.
+    """
+
+    frames: pd.DataFrame
+    samples: pd.DataFrame
+    detections: Detections | None
+
+
+def pile_options(overrides: Overrides, detections: str | None, corrections: Sequence[str] = ()) -> Source:
+    """Check the `collection` keys of a command that takes a pile."""
+    flags = {"collection.detections": detections, "collection.corrections": list(corrections) or None}
+    return load_options(".", overrides, flags).collection
+
+
+def find_pile(
+    arguments: Sequence[str], options: Source, with_times: bool = False, with_bursts: bool = False
+) -> Pile:
+    """List the images. `options` are the user's `collection` keys. Times that no table gives come from EXIF."""
+    tables = [_read_argument(argument, options, is_alone=len(arguments) == 1) for argument in arguments]
+    samples = pd.concat([_with_all_columns(table) for table in tables], ignore_index=True)
+    names_several_files = _differs_within(samples, "image", "url")
+    samples["image"] = samples["image"].mask(names_several_files, samples["url"])
+    # Cameras number their own sequences, and each table names its own cameras.
+    samples["burst"] = _kept_apart(samples, "burst", by="camera")
+    samples["burst"] = _kept_apart(samples, "burst", by="table")
+    folders = samples["image"].map(posixpath.dirname).replace("", ".")
+    samples["camera"] = samples["camera"].where(samples["camera"] != "", folders)
+    samples["camera"] = _kept_apart(samples, "camera", by="table")
+    del samples["table"]
+    lacks_time = (samples["time"] == "") & (with_times or with_bursts & (samples["burst"] == ""))
+    samples.loc[lacks_time, "time"] = [exif_time(StoragePath(url)) for url in samples["url"][lacks_time]]
+    if with_bursts and len(samples):
+        bursts = samples["burst"].where(
+            samples["burst"] != "", bursts_from_times(samples["camera"], samples["time"])
+        )
+        samples["burst"] = bursts.where(bursts != "", samples["image"])
+
+    frames = (samples if samples["image"].is_unique else samples.drop_duplicates("image")).assign(box="")
+    pa.default_memory_pool().release_unused()  # the copies made above are several times the list's own size
+    if not options.detections:
+        return Pile(frames, samples, None)
+    urls = dict(zip(frames["image"], frames["url"], strict=True))
+    detections = Detections(StoragePath(options.detections), urls, options.min_confidence)
+    boxes = [list(dict.fromkeys(box for box, _ in detections.animals(image))) for image in frames["image"]]
+    return Pile(frames, frames.assign(box=boxes).explode("box").dropna(subset="box"), detections)
+
+
+def _differs_within(samples: pd.DataFrame, column: str, by: str) -> pd.Series:
+    """Mark the rows whose value in a column occurs with more than one value of another."""
+    if samples[column].is_unique or samples[by].nunique() < 2:
+        return pd.Series(False, samples.index)
+    return (samples[column] != "") & (samples.groupby(column)[by].transform("nunique") > 1)
+
+
+def _kept_apart(samples: pd.DataFrame, column: str, by: str) -> pd.Series:
+    """Put the other column's value before each id that several of those share."""
+    is_shared = _differs_within(samples, column, by)
+    return samples[column].mask(
+        is_shared, (samples[by][is_shared] + " " + samples[column][is_shared]).str.lstrip()
+    )
+
+
+def _with_all_columns(table: pd.DataFrame) -> pd.DataFrame:
+    return table.reindex(columns=[*COLUMNS, "table"], fill_value="").astype(str).fillna("")
+
+
+def _read_argument(argument: str, options: Source, is_alone: bool) -> pd.DataFrame:
+    """List one argument's samples. Names start from a folder that is alone."""
+    path = StoragePath(resolve_path(argument))
+    is_folder = path.is_folder()
+    is_camtrap_dp = is_folder and all((path / name).exists() for name in ("media.csv", "observations.csv"))
+    if is_camtrap_dp or (not is_folder and path.ending in FORM_BY_ENDING):
+        return _read_annotated(path, options).assign(table=argument)
+    if not is_folder:
+        return pd.DataFrame({"image": [argument], "url": [path.url]})
+    names = list_images(path)
+    prefix = "" if is_alone else argument.rstrip("/") + "/"
+    return pd.DataFrame(
+        {"image": [prefix + name for name in names], "url": [(path / name).url for name in names]}
+    )
+
+
+def _read_annotated(path: StoragePath, options: Source) -> pd.DataFrame:
+    columns = replace(options.columns, label="none")
+    source = replace(options, path=path.url, columns=columns, detections=None, taxonomy=None, corrections=())
+    try:
+        annotations = read_annotations(source, needs_labels=False)
+    except BadInput:
+        if columns.group:
+            raise
+        # Two columns that could be the group are no reason not to classify. Folders then stand for the cameras.
+        annotations = read_annotations(
+            replace(source, columns=replace(columns, group="none")), needs_labels=False
+        )
+    table = annotations.table[annotations.table["image"] != ""].drop_duplicates("image")
+    if "camera" not in table and groups_are_sites(annotations.columns):
+        table = table.assign(camera=table["group"])
+    names_and_boxes = [split_sample_name(sample) for sample in table["image"]]
+    names = [name for name, _ in names_and_boxes]
+    urls = [(annotations.root / name).url for name in names]
+    return table.assign(image=names, url=urls, box=[box for _, box in names_and_boxes])

@@ -1,0 +1,172 @@
+"""Classes and probabilities for the samples of a pile, a chunk at a time."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy.special import logsumexp, softmax
+
+from orchestrator.prediction.features import CHUNK_SAMPLES, ScoredFile, Scorer
+from orchestrator.prediction.pile import Pile
+from orchestrator.prediction.saved_chunks import ClassifiedChunk, SavedChunks
+from storage.collection.samples import box_shares, sample_names
+from storage.collection.writers.prediction import Prediction
+from storage.progress import ProgressCallback, ignore_progress
+from trainables.inference.triage import CANDIDATE_SEPARATOR, Triage
+
+log = logging.getLogger("longtail.predict")
+
+BOX_COLUMNS = ["x", "y", "width", "height"]
+
+
+class Predictor:
+    """Classifies a pile's samples. Unreadable files are logged, and skipped."""
+
+    def __init__(
+        self, scorer: Scorer, pile: Pile, top: int, by_burst: bool = False, triage: Triage | None = None
+    ) -> None:
+        self._scorer = scorer
+        self._triage = triage
+        self._classes = scorer.model.classes
+        self._top = min(top, np.count_nonzero(triage.frequencies) if triage else len(self._classes))
+        self._by_burst = by_burst
+        self._samples = pile.samples.sort_values("burst", kind="stable") if by_burst else pile.samples
+        self._has_boxes = pile.detections is not None or bool((pile.samples["box"] != "").any())
+        self.unreadable: dict[str, str] = {}
+        self.classified = 0
+        self.resumed = 0
+        self.decisions: Counter[str] = Counter()
+
+    def predictions(
+        self, progress: ProgressCallback = ignore_progress, saved: SavedChunks | None = None
+    ) -> Iterator[Prediction]:
+        """Yield each sample's likeliest classes, in order."""
+        done = 0
+        for chunk, size in self._classified_chunks(saved):
+            for image, problem in chunk.unreadable.items():
+                log.warning("Unreadable: %s: %s", image, problem)
+            self.unreadable |= chunk.unreadable
+            self.classified += len(chunk.predictions)
+            self.decisions.update(
+                prediction.decision for prediction in chunk.predictions if prediction.decision
+            )
+            done += size
+            if len(self._samples) > CHUNK_SAMPLES:
+                progress(done, len(self._samples))
+            yield from chunk.predictions
+
+    def _chunks(self) -> Iterator[pd.DataFrame]:
+        """Cut the samples into chunks, without cutting a burst."""
+        bursts = self._samples["burst"].to_numpy()
+        start = 0
+        while start < len(bursts):
+            end = start + CHUNK_SAMPLES
+            while self._by_burst and end < len(bursts) and bursts[end] == bursts[end - 1]:
+                end += 1
+            yield self._samples.iloc[start:end]
+            start = end
+
+    def _classified_chunks(self, saved: SavedChunks | None) -> Iterator[tuple[ClassifiedChunk, int]]:
+        """Yield each chunk with its number of samples: from what was saved, or else from the network."""
+        chunks = list(self._chunks())
+        files = [saved.file_for(samples) if saved else None for samples in chunks]
+        is_saved = [bool(file and SavedChunks.read(file)) for file in files]
+        missing = [samples for samples, is_done in zip(chunks, is_saved, strict=True) if not is_done]
+        names = [sample_names(samples["url"], samples["box"]).tolist() for samples in missing]
+        with closing(self._scorer.score(names)) as scored_chunks:
+            for samples, file, is_done in zip(chunks, files, is_saved, strict=True):
+                if file and is_done:
+                    chunk = SavedChunks.read(file)
+                    assert chunk, "it was read a moment ago"
+                    self.resumed += len(chunk.predictions)
+                else:
+                    chunk = self._classify(samples, next(scored_chunks))
+                    if file:
+                        SavedChunks.write(file, chunk)
+                yield chunk, len(samples)
+
+    def _classify(self, samples: pd.DataFrame, scored_files: Sequence[ScoredFile]) -> ClassifiedChunk:
+        """By burst, a sample's classes go by the mean probabilities of its burst."""
+        readable = []
+        unreadable = {}
+        for sample, scored in zip(
+            samples.assign(row=range(len(samples))).itertuples(), scored_files, strict=True
+        ):
+            if scored.scores is None:
+                unreadable[sample.image] = scored.problem
+            else:
+                readable.append((sample, scored.scores.astype(float)))
+        predictions = []
+        bursts = itertools.groupby(readable, lambda pair: pair[0].burst if self._by_burst else pair[0].row)
+        for _, pairs in bursts:
+            together, scores = zip(*pairs, strict=True)
+            answer = self._answer(_pooled_scores(np.array(scores)))
+            predictions += [
+                replace(answer, image=sample.image, box=sample.box, burst=sample.burst) for sample in together
+            ]
+        return ClassifiedChunk(predictions=tuple(predictions), unreadable=unreadable)
+
+    def _answer(self, scores: np.ndarray) -> Prediction:
+        """Make a prediction that does not name its sample yet."""
+        classes = self._classes
+        triaged = self._triage.apply(scores[None])[0] if self._triage else None
+        probabilities = triaged.probabilities if triaged else softmax(scores)
+        best = (triaged.order if triaged else np.argsort(-probabilities, kind="stable"))[: self._top]
+        prediction = Prediction(
+            image="",
+            box="",
+            burst="",
+            labels=tuple(classes[index] for index in best),
+            probabilities=tuple(round(float(probabilities[index]), 6) for index in best),
+        )
+        if triaged is None:
+            return prediction
+        candidates = tuple(classes[index] for index in triaged.candidates)
+        return replace(
+            prediction,
+            decision=triaged.decision,
+            candidates=candidates,
+            rank=triaged.rank,
+            taxon=triaged.taxon,
+        )
+
+    def table(self, predictions: Sequence[Prediction]) -> pd.DataFrame:
+        """Make rows of `image,predicted,probability`, the runners-up, and any box, burst and triage."""
+        columns = ["image", "predicted", "probability"]
+        for place in range(2, self._top + 1):
+            columns += [f"predicted_{place}", f"probability_{place}"]
+        rows = [
+            [
+                prediction.image,
+                *itertools.chain(*zip(prediction.labels, prediction.probabilities, strict=True)),
+            ]
+            for prediction in predictions
+        ]
+        table = pd.DataFrame(rows, columns=columns)
+        if self._has_boxes:
+            boxes = [box_shares(prediction.box or "0,0,1,1") for prediction in predictions]
+            table = table.join(pd.DataFrame(boxes, columns=BOX_COLUMNS))
+        if self._by_burst:
+            table["burst"] = [prediction.burst for prediction in predictions]
+        if self._triage:
+            table["decision"] = [prediction.decision for prediction in predictions]
+            table["candidates"] = [
+                CANDIDATE_SEPARATOR.join(prediction.candidates) for prediction in predictions
+            ]
+        if self._triage and self._triage.thresholds.ranks:
+            table["rank"] = [prediction.rank for prediction in predictions]
+            table["taxon"] = [prediction.taxon for prediction in predictions]
+        return table
+
+
+def _pooled_scores(scores: np.ndarray) -> np.ndarray:
+    """Return scores whose softmax is the mean of these rows', at their mean level."""
+    if len(scores) == 1:
+        return scores[0]
+    levels = logsumexp(scores, axis=1, keepdims=True)
+    return logsumexp(scores - levels, axis=0) - np.log(len(scores)) + levels.mean()

@@ -1,0 +1,83 @@
+"""The one way from images to features, and from features to scores, for a trial and for a finished model alike."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from search_spaces.trials import BackboneSpec, TrialSpec
+from trainables.backbones.classifier import LinearClassifier, features_of, linear_classifier_name
+from trainables.backbones.network import EncoderNetwork, to_unit_length
+from trainables.data.augment import ColourTransform
+from trainables.data.crops import Crops, load_crops
+from trainables.precision import infer
+from trainables.worker import Worker
+
+
+def image_features(
+    encoder: nn.Module,
+    backbone: BackboneSpec,
+    crops: Crops,
+    rows: np.ndarray,
+    worker: Worker,
+    dtype: torch.dtype | None,
+) -> Iterator[Tensor]:
+    """Yield the features of some crops, batch by batch, as fp32 on the worker's device."""
+    normalise = ColourTransform(backbone.mean, backbone.std).to(worker.device)
+    encoder.eval()
+    for pixels in load_crops(crops, rows, backbone.image_size, worker):
+        yield infer(encoder, normalise(pixels), dtype).flatten(1)
+
+
+@dataclass(frozen=True)
+class Head:
+    """What follows the features. With a `centre`, the classifier takes centred features of unit length."""
+
+    classifier: Callable[[Tensor], Tensor]
+    centre: Tensor | None = None
+
+    @classmethod
+    def of(cls, network: nn.Module) -> "Head":
+        """Take a network's head. One that does not end in a linear layer is all encoder."""
+        if isinstance(network, EncoderNetwork):
+            return cls(network.classifier, network.centre)
+        return cls(LinearClassifier.of(network).scores if linear_classifier_name(network) else nn.Identity())
+
+    def classifier_inputs(self, features: Tensor) -> Tensor:
+        return features if self.centre is None else to_unit_length(features, self.centre)
+
+    @torch.no_grad()
+    def scores(self, features: Tensor) -> Tensor:
+        """Score in fp32. bf16 keeps under three digits, so close classes would tie."""
+        return self.classifier(self.classifier_inputs(features))
+
+
+class BeforeHead(nn.Module):
+    """A network as an encoder: all that comes before its `Head`."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+        self._has_linear_classifier = linear_classifier_name(network) is not None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if isinstance(self.network, EncoderNetwork):
+            return self.network.encoder(inputs)
+        return features_of(self.network, inputs) if self._has_linear_classifier else self.network(inputs)
+
+
+def score_crops(
+    network: nn.Module, spec: TrialSpec, crops: Crops, classes: int, worker: Worker
+) -> np.ndarray:
+    """Score a trial's crops, each once. Each worker fills its own rows, and the sum over the workers is the whole."""
+    scores = torch.zeros(len(crops), classes)
+    if not len(crops):
+        return scores.numpy()
+    dtype = worker.shared_dtype(network, spec.training.precision)
+    own_rows = np.arange(worker.rank, len(crops), worker.world_size)
+    features = image_features(BeforeHead(network), spec.model, crops, own_rows, worker, dtype)
+    if batches := list(map(Head.of(network).scores, features)):
+        scores[own_rows] = torch.cat(batches).cpu()
+    return worker.all_reduce(scores).cpu().numpy()
