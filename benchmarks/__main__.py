@@ -8,6 +8,7 @@ from pathlib import Path
 # By name, since the GPU rows must run where only the training libraries are installed.
 ROWS = {
     "startup": "scale.startup",
+    "ray": "ray_start.patches",
     "fit": "fit.cold_and_again",
     "grid": "grid.on_camera_jpegs",
     "thumbnails": "grid.on_thumbnails",

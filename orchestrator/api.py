@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
-from os import PathLike
 from typing import Any
 
 import pandas as pd
@@ -20,16 +19,17 @@ from orchestrator.planning.state import StudyState
 from orchestrator.prediction.pile import find_pile, pile_options
 from orchestrator.prediction.predictor import Predictor
 from orchestrator.prediction.triage_options import TriageOptions
-from orchestrator.workflows.audit import AuditOutcome, audit_collection
-from orchestrator.workflows.fit import FitOutcome, fit_model
+from orchestrator.workflows.audit import audit_collection as audit
+from orchestrator.workflows.fit import fit_model as fit
 from orchestrator.workflows.predict import open_scorer
 from orchestrator.workflows.report import Outcome
-from orchestrator.workflows.review import ReviewOutcome, review_predictions
+from orchestrator.workflows.review import review_predictions as review
 from orchestrator.workflows.run import run_study
-from orchestrator.workflows.select import SelectOutcome, select_images
+from orchestrator.workflows.select import select_images as select
 from orchestrator.workflows.sweep import Sweep, open_sweep
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
+from storage.fs.paths import AnyPath, as_texts
 
 __all__ = [
     "BadInput",
@@ -44,8 +44,7 @@ __all__ = [
     "select",
     "sweep",
 ]
-Path = str | PathLike[str]
-StudyLike = Study | Path
+StudyLike = Study | AnyPath
 
 log_to_terminal()
 
@@ -54,140 +53,26 @@ def _loaded(study: StudyLike) -> Study:
     return study if isinstance(study, Study) else load_study(study)
 
 
-def _text(path: Path | None) -> str | None:
-    return None if path is None else str(path)
-
-
-def _texts(paths: Path | Sequence[Path]) -> list[str]:
-    return [str(paths)] if isinstance(paths, str | PathLike) else [str(path) for path in paths]
-
-
-def fit(
-    collection: Path,
-    output: Path,
-    *,
-    model: Path | None = None,
-    minutes: float | None = None,
-    corrections: Path | Sequence[Path] = (),
-    workspace: Path | None = None,
-    overrides: Overrides = None,
-    address: str | None = None,
-    device: str = "auto",
-    max_wait: float = DEFAULT_MAX_WAIT,
-    forget: bool = False,
-    force: bool = False,
-) -> FitOutcome:
-    """Make the best model of a collection, as `longtail fit` does. `overrides` are as for `--set`."""
-    return fit_model(
-        str(collection),
-        str(output),
-        model=_text(model),
-        minutes=minutes,
-        corrections=_texts(corrections),
-        workspace=_text(workspace),
-        overrides=overrides,
-        machines=Machines(address, ResourceLimits(device=device, max_wait=max_wait)),
-        forget=forget,
-        force=force,
-    )
-
-
-def audit(
-    collection: Path,
-    output: Path,
-    *,
-    model: Path | None = None,
-    corrections: Path | Sequence[Path] = (),
-    workspace: Path | None = None,
-    overrides: Overrides = None,
-    address: str | None = None,
-    device: str = "auto",
-    max_wait: float = DEFAULT_MAX_WAIT,
-    force: bool = False,
-) -> AuditOutcome:
-    """Find doubtful labels and copies, as `longtail audit` does."""
-    return audit_collection(
-        str(collection),
-        str(output),
-        model=_text(model),
-        corrections=_texts(corrections),
-        workspace=_text(workspace),
-        overrides=overrides,
-        machines=Machines(address, ResourceLimits(device=device, max_wait=max_wait)),
-        force=force,
-    )
-
-
-def select(
-    model: Path,
-    *pile: Path,
-    n: int,
-    output: Path,
-    corrections: Path | Sequence[Path] = (),
-    detections: Path | None = None,
-    workspace: Path | None = None,
-    overrides: Overrides = None,
-    address: str | None = None,
-    device: str = "auto",
-    max_wait: float = DEFAULT_MAX_WAIT,
-    force: bool = False,
-) -> SelectOutcome:
-    """Choose the `n` images that are most worth labelling, as `longtail select` does."""
-    return select_images(
-        str(model),
-        _texts(pile),
-        n,
-        str(output),
-        corrections=_texts(corrections),
-        detections=_text(detections),
-        workspace=_text(workspace),
-        overrides=overrides,
-        machines=Machines(address, ResourceLimits(device=device, max_wait=max_wait)),
-        force=force,
-    )
-
-
-def review(
-    predictions: Path,
-    output: Path,
-    *,
-    images: Path | None = None,
-    model: Path | None = None,
-    workspace: Path | None = None,
-    force: bool = False,
-) -> ReviewOutcome:
-    """Make the review page for what triage did not accept, as `longtail review` does."""
-    return review_predictions(
-        str(predictions),
-        str(output),
-        images=_text(images),
-        model=_text(model),
-        workspace=_text(workspace),
-        force=force,
-    )
-
-
 def predict(
-    model: Path,
-    *images: Path,
+    model: AnyPath,
+    *images: AnyPath,
     top: int = 3,
-    detections: Path | None = None,
+    detections: AnyPath | None = None,
     bursts: bool = False,
     triage: bool = False,
-    classes: Path | None = None,
-    frequencies: Path | None = None,
+    classes: AnyPath | None = None,
+    frequencies: AnyPath | None = None,
     full_decode: bool = False,
-    workspace: Path | None = None,
+    workspace: AnyPath | None = None,
     overrides: Overrides = None,
     address: str | None = None,
     device: str = "auto",
     max_wait: float = DEFAULT_MAX_WAIT,
 ) -> pd.DataFrame:
     """Return the rows that `longtail predict` writes, for images, folders or annotation files."""
-    pile = find_pile(_texts(images), pile_options(overrides, _text(detections)), with_bursts=bursts)
-    machines = Machines(address, ResourceLimits(device=device, max_wait=max_wait))
-    scorer = open_scorer(str(model), machines, _text(workspace), full_decode)
-    rules = TriageOptions(triage, _text(classes), _text(frequencies)).open(scorer.model)
+    pile = find_pile(as_texts(images), pile_options(overrides, detections), with_bursts=bursts)
+    scorer = open_scorer(model, Machines(address, device, max_wait), workspace, full_decode)
+    rules = TriageOptions(triage, classes, frequencies).open(scorer.model)
     predictor = Predictor(scorer, pile, top, bursts, rules)
     return predictor.table(list(predictor.predictions()))
 

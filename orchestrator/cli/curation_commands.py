@@ -21,7 +21,6 @@ from orchestrator.cli.options import (
     MaxWaitOption,
     StudyOverrides,
     VerboseFlag,
-    machines_of,
     resumable,
 )
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
@@ -64,7 +63,9 @@ def audit(
             corrections=corrections or (),
             workspace=workspace,
             overrides=overrides,
-            machines=machines_of(address, device, max_wait),
+            address=address,
+            device=device.value,
+            max_wait=max_wait,
             force=force,
         )
     if as_json:
@@ -95,14 +96,16 @@ def select(
     with resumable():
         chosen = select_images(
             model,
-            pile,
-            count,
-            output,
+            *pile,
+            n=count,
+            output=output,
             corrections=corrections or (),
             detections=detections,
             workspace=workspace,
             overrides=overrides,
-            machines=machines_of(address, device, max_wait),
+            address=address,
+            device=device.value,
+            max_wait=max_wait,
             force=force,
         )
     if as_json:

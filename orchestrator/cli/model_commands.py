@@ -27,7 +27,6 @@ from orchestrator.cli.options import (
     VerboseFlag,
     WorkspaceOption,
     load_named_study,
-    machines_of,
     resumable,
 )
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
@@ -69,7 +68,9 @@ def fit(
             corrections=corrections or (),
             workspace=workspace,
             overrides=overrides,
-            machines=machines_of(address, device, max_wait),
+            address=address,
+            device=device.value,
+            max_wait=max_wait,
             forget=forget,
             force=force,
         )
@@ -100,10 +101,11 @@ def evaluate(
 
     source = load_options(collection, overrides).collection
     from orchestrator.cli.evaluate import show_evaluation
+    from orchestrator.execution.machines import Machines
     from orchestrator.workflows.evaluate import evaluate_model
     from orchestrator.workflows.predict import open_scorer
 
-    scorer = open_scorer(model, machines_of(address, device, max_wait), workspace)
+    scorer = open_scorer(model, Machines(address, device.value, max_wait), workspace)
     show_evaluation(evaluate_model(scorer, source, resize, crop, part, triage), as_json)
 
 
@@ -168,6 +170,7 @@ def predict(
     """Classify images, with probabilities."""
     if as_json and not output:
         raise BadInput("--json prints a summary, so the predictions need a file. Name one with -o.")
+    from orchestrator.execution.machines import Machines
     from orchestrator.prediction.pile import pile_options
     from orchestrator.prediction.triage_options import TriageOptions
     from orchestrator.workflows.predict import open_scorer, write_predictions
@@ -175,7 +178,7 @@ def predict(
     options = pile_options(overrides, detections)
     with resumable(output is not None):
         outcome = write_predictions(
-            open_scorer(model, machines_of(address, device, max_wait), workspace, full_decode),
+            open_scorer(model, Machines(address, device.value, max_wait), workspace, full_decode),
             images,
             output,
             top,

@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from orchestrator.execution.capacity import ResourceLimits
-
 if TYPE_CHECKING:
-    from orchestrator.execution.machines import Machines
     from search_spaces.config.study import Study
 
 
@@ -101,10 +98,3 @@ JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 VerboseFlag = Annotated[
     bool, Option("--verbose", "-v", callback=_set_up_logging, help="Show the detailed log on standard error.")
 ]
-
-
-def machines_of(address: str | None, device: Device, max_wait: float) -> "Machines":
-    """Gather the options that say where a network runs."""
-    from orchestrator.execution.machines import Machines
-
-    return Machines(address, ResourceLimits(device=device.value, max_wait=max_wait))

@@ -44,13 +44,11 @@ class PileChooser:
         count: int,
     ) -> None:
         self._model = model
-        self._extractor = extractor
-        self._worker = worker
         self._pile = pile
         self._count = count
-        self._stored = extractor.store.open(pile["digest"].tolist())
+        self._features_of = extractor.open(pile, ANYWHERE, worker)
         self.summary, self._centre = self._score_pile()
-        self._labelled, self._labelled_unit = self._read_labelled(labelled)
+        self._labelled, self._labelled_unit = self._read_labelled(labelled, extractor, worker)
         originals = list(map(Original, self._labelled["url"], self._labelled["digest"]))
         comparer = PixelComparer(ANYWHERE, extractor.cache)
         self.repeats = RepeatFilter(
@@ -59,7 +57,7 @@ class PileChooser:
 
     def _score_pile(self) -> tuple[pd.DataFrame, np.ndarray]:
         """Return what choosing needs of each image's scores, and the centre of the features."""
-        rows = self._extractor.stream(self._pile, ANYWHERE, self._worker)
+        rows = map(self._features_of, range(len(self._pile)))
         summaries = []
         total = np.zeros(1)
         while block := list(itertools.islice(rows, ROWS_PER_BLOCK)):
@@ -69,33 +67,23 @@ class PileChooser:
         centre = total / len(self._pile) if own_centre is None else own_centre.numpy()
         return pd.concat(summaries, ignore_index=True), centre
 
-    def _read_labelled(self, labelled: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
+    def _read_labelled(
+        self, labelled: pd.DataFrame, extractor: FeatureExtractor, worker: Worker
+    ) -> tuple[pd.DataFrame, np.ndarray]:
         """Keep the labelled images whose features can be had."""
-        images = labelled.assign(image=labelled["url"])
         try:
-            features = (
-                self._extractor.load(images, ANYWHERE, self._worker)
-                .numpy()
-                .reshape(len(images), len(self._centre))
-            )
+            features = extractor.load(labelled.assign(image=labelled["url"]), ANYWHERE, worker).numpy()
         except OSError as problem:
             log.warning(
                 "Note: near-copies of labelled images may be chosen, since those cannot be read (%s).",
                 problem,
             )
             return labelled[:0], np.zeros((0, len(self._centre)), np.float32)
-        return labelled, unit_rows(features, self._centre)
+        return labelled, unit_rows(features.reshape(-1, len(self._centre)), self._centre)
 
     def _unit(self, rows: Sequence[int]) -> np.ndarray:
-        features = np.empty((len(rows), len(self._centre)), np.float32)
-        for position, row in enumerate(rows):
-            stored = self._stored(row)
-            features[position] = (
-                self._extractor.load(self._pile.loc[[row]], ANYWHERE, self._worker)
-                if stored is None
-                else stored
-            )
-        return unit_rows(features, self._centre)
+        features = np.array([self._features_of(row) for row in rows], np.float32)
+        return unit_rows(features.reshape(-1, len(self._centre)), self._centre)
 
     def choose(self, classes: pd.DataFrame) -> list[Pick]:
         largest = self.summary["largest_score"]

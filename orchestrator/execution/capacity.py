@@ -109,13 +109,6 @@ class Allocation:
         return Worker(device, min(MOST_THREADS, self.cores))
 
 
-def cuda_works() -> bool:
-    """Ask torch, which is imported only now: most of Ray's processes never need it."""
-    from trainables.worker import cuda_works as ask_torch
-
-    return ask_torch()
-
-
 def decide_capacity(
     nodes: Sequence[Resources], gpus_to_come: int, limits: ResourceLimits, trial_workers: Sequence[int]
 ) -> Capacity:

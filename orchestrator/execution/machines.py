@@ -3,9 +3,9 @@
 import math
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from orchestrator.execution.capacity import Allocation, ResourceLimits
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, Allocation, ResourceLimits
 from orchestrator.execution.in_process import uses_local_gpu
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.session import ray_session
@@ -19,10 +19,15 @@ from trainables.worker import Worker, usual_threads
 
 @dataclass(frozen=True)
 class Machines:
-    """The user's `--address`, with the `--device` and the `--max-wait`."""
+    """The user's `--address`, `--device` and `--max-wait`."""
 
     address: str | None = None
-    limits: ResourceLimits = field(default_factory=ResourceLimits)
+    device: str = "auto"
+    max_wait: float = DEFAULT_MAX_WAIT
+
+    @property
+    def limits(self) -> ResourceLimits:
+        return ResourceLimits(device=self.device, max_wait=self.max_wait)
 
     def has_gpus(self) -> bool:
         """Say whether the work will go to GPUs. A cluster's head seldom has one, so the cluster is asked."""
@@ -33,7 +38,7 @@ class Machines:
             from orchestrator.execution.ray.cluster import survey
             from orchestrator.execution.ray.node_checks import NodeChecker
 
-            return bool(survey(NodeChecker({}, self.limits.device, joined), self.limits, [1]).gpus)
+            return bool(survey(NodeChecker({}, self.device, joined), self.limits, [1]).gpus)
 
     def nearest_precision(self, wanted: str) -> str:
         """Name the precision that a model will run in. A cluster's nodes each decide for themselves."""
@@ -59,9 +64,9 @@ class Machines:
             from orchestrator.execution.ray.node_checks import NodeChecker
             from orchestrator.execution.ray.task_pool import TaskPool
 
-            checker = NodeChecker({"images": example}, self.limits.device, joined)
+            checker = NodeChecker({"images": example}, self.device, joined)
             capacity = survey(checker, self.limits, [1] * len(pieces))
-            wait = MachineWait(60 * self.limits.max_wait)
+            wait = MachineWait(60 * self.max_wait)
             with TaskPool(capacity, [1] * min(capacity.slots, len(pieces)), wait, checker) as pool:
                 for result in pool.run(work, pieces, math.inf):
                     if isinstance(result, JobFailure):
@@ -72,6 +77,3 @@ class Machines:
 
     def _ray_session(self) -> AbstractContextManager[bool]:
         return ray_session(self.address, user_cache() / "logs" / "ray.log", for_ray_train=False)
-
-
-THIS_PROCESS = Machines()

@@ -12,7 +12,7 @@ from search_spaces.config.study import SOURCE_PATH_KEYS
 from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
-from storage.fs.paths import StoragePath, decode_text, resolve_path
+from storage.fs.paths import AnyPath, StoragePath, as_texts, decode_text, resolve_path
 from storage.fs.records import read_record
 from storage.workspace.records import FitRecord
 from trainables.backbones.sources import ModelFolder, find_source
@@ -47,18 +47,17 @@ class FitOptions:
 
 
 def gather_options(
-    collection: str,
-    *,
-    model: str | None = None,
-    corrections: Sequence[str] = (),
-    workspace: str | None = None,
-    overrides: Overrides = None,
+    collection: AnyPath,
+    model: AnyPath | None,
+    corrections: AnyPath | Sequence[AnyPath],
+    workspace: AnyPath | None,
+    overrides: Overrides,
     forget: bool = False,
 ) -> FitOptions:
     """Find the workspace, and add to its remembered options. Corrections add up, and other values are replaced."""
-    given = flatten(override_values(overrides)) | ({"model.name": model} if model else {})
+    given = flatten(override_values(overrides)) | ({"model.name": str(model)} if model else {})
     if corrections:
-        given[CORRECTIONS] = list(corrections)
+        given[CORRECTIONS] = as_texts(corrections)
     _check_keys(given)
     location = resolve_path(collection)
     name = "fit-" + re.sub(r"\.(csv|tsv|txt|jsonl?|xlsx|parquet)$", "", StoragePath(location).name)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from orchestrator.execution.machines import THIS_PROCESS, Machines
+from orchestrator.execution.machines import Machines
 from orchestrator.execution.preparation import feature_pieces
 from orchestrator.execution.tasks import ComputeFeatures, EncodeFiles
 from orchestrator.terminal import progress_bar
 from storage.collection.loading import inspect_samples
 from storage.collection.samples import split_sample_name
-from storage.fs.paths import ANYWHERE, StoragePath, resolve_path
+from storage.fs.paths import ANYWHERE, AnyPath, StoragePath, resolve_path
 from storage.workspace.layout import Workspace
 from trainables.inference.features import FeatureExtractor
 from trainables.inference.model import TrainedModel
@@ -65,8 +65,8 @@ class Scorer:
     """Passes samples through a model. With a `workspace`, their features are stored there, and read if they are."""
 
     model: TrainedModel
-    machines: Machines = THIS_PROCESS
-    workspace: str | None = None
+    machines: Machines = Machines()
+    workspace: AnyPath | None = None
 
     @property
     def precision(self) -> str:
@@ -97,7 +97,7 @@ class Scorer:
         images = inspect_pile(pd.Series([sample for chunk in chunks for sample in chunk], dtype=str), cache)
         readable = images[images["problem"] == ""]
         store_features(extractor, readable, ANYWHERE, self.machines)
-        stored = extractor.stream(readable, ANYWHERE, self.machines.worker_here())
+        stored = map(extractor.open(readable, ANYWHERE, self.machines.worker_here()), range(len(readable)))
         start = 0
         for chunk in chunks:
             own = images.iloc[start : start + len(chunk)]

@@ -16,7 +16,7 @@ from storage.collection.detections import Detections
 from storage.collection.readers.folders import list_images
 from storage.collection.readers.forms import FORM_BY_ENDING
 from storage.collection.samples import split_sample_name
-from storage.fs.paths import StoragePath, resolve_path
+from storage.fs.paths import AnyPath, StoragePath, resolve_path
 
 COLUMNS = ["image", "url", "box", "burst", "camera", "time", "media_id"]
 
@@ -33,9 +33,12 @@ class Pile:
     detections: Detections | None
 
 
-def pile_options(overrides: Overrides, detections: str | None, corrections: Sequence[str] = ()) -> Source:
+def pile_options(overrides: Overrides, detections: AnyPath | None, corrections: Sequence[str] = ()) -> Source:
     """Check the `collection` keys of a command that takes a pile."""
-    flags = {"collection.detections": detections, "collection.corrections": list(corrections) or None}
+    flags = {
+        "collection.detections": detections and str(detections),
+        "collection.corrections": list(corrections) or None,
+    }
     return load_options(".", overrides, flags).collection
 
 

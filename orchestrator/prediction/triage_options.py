@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from search_spaces.errors import BadInput
 from storage.collection.class_lists import read_class_list, read_frequencies
-from storage.fs.paths import StoragePath, resolve_path
+from storage.fs.paths import AnyPath, StoragePath, resolve_path
 from trainables.inference.model import TrainedModel
 from trainables.inference.triage import Triage
 
@@ -17,8 +17,8 @@ class TriageOptions:
     """Whether to triage, and the files of the `classes` that occur or their `frequencies`. Either implies it."""
 
     wanted: bool = False
-    classes: str | None = None
-    frequencies: str | None = None
+    classes: AnyPath | None = None
+    frequencies: AnyPath | None = None
 
     @property
     def files(self) -> list[str]:

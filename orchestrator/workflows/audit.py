@@ -12,7 +12,8 @@ from orchestrator.curation.copies import find_copies
 from orchestrator.curation.neighbours import unit_rows
 from orchestrator.curation.review_folder import ReviewFolder
 from orchestrator.curation.review_page import Review, ReviewItem
-from orchestrator.execution.machines import THIS_PROCESS, Machines
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
+from orchestrator.execution.machines import Machines
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.fit_options import gather_options
 from orchestrator.planning.fit_study import design_fit
@@ -24,6 +25,7 @@ from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted
 from storage.collection.loading import Collection
+from storage.fs.paths import AnyPath
 from storage.workspace.layout import Workspace
 from trainables.inference.features import FeatureExtractor
 
@@ -52,25 +54,26 @@ class AuditOutcome:
 
 
 def audit_collection(
-    collection: str,
-    output: str,
+    collection: AnyPath,
+    output: AnyPath,
     *,
-    model: str | None = None,
-    corrections: Sequence[str] = (),
-    workspace: str | None = None,
+    model: AnyPath | None = None,
+    corrections: AnyPath | Sequence[AnyPath] = (),
+    workspace: AnyPath | None = None,
     overrides: Overrides = None,
-    machines: Machines = THIS_PROCESS,
+    address: str | None = None,
+    device: str = "auto",
+    max_wait: float = DEFAULT_MAX_WAIT,
     force: bool = False,
 ) -> AuditOutcome:
     """Audit a collection with the backbone and in the workspace that `fit` would use, so that they share features."""
-    options = gather_options(
-        collection, model=model, corrections=corrections, workspace=workspace, overrides=overrides
-    )
+    machines = Machines(address, device, max_wait)
+    options = gather_options(collection, model, corrections, workspace, overrides)
     design, labelled = design_fit(options, machines.has_gpus())
     study = design.study(["probe"])
     source = study.collection
     inputs = [source.path, source.train, source.val, source.test, source.taxonomy, *source.correction_files]
-    folder = ReviewFolder(output, TABLE_NAMES, inputs, force)
+    folder = ReviewFolder(str(output), TABLE_NAMES, inputs, force)
     opened = Workspace.open(study.workspace, create=True)
     with logging_to_workspace(opened):
         audit = audit_study(study, labelled, opened, machines)

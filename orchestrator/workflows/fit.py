@@ -12,8 +12,9 @@ from orchestrator.analysis.results.model_summary import ModelSummary, summarise_
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.curation.audit import Audit
 from orchestrator.curation.review_folder import with_lower_case_booleans
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
-from orchestrator.execution.machines import THIS_PROCESS, Machines
+from orchestrator.execution.machines import Machines
 from orchestrator.execution.mending import mended_state
 from orchestrator.execution.runner import Runner, RunOptions
 from orchestrator.planning.collection import SplitCollection, apply_split
@@ -33,6 +34,7 @@ from orchestrator.workflows.run import check_some_cell_can_run, compute_missing,
 from search_spaces.errors import BadInput, TrialsFailed
 from search_spaces.wording import counted, name_some
 from storage.collection.loading import with_copies_joined
+from storage.fs.paths import AnyPath
 from storage.fs.tables import write_csv
 from storage.tracking.store import Tracking
 from storage.workspace.layout import Workspace
@@ -64,15 +66,17 @@ class FitOutcome:
 
 
 def fit_model(
-    collection: str,
-    output: str,
+    collection: AnyPath,
+    output: AnyPath,
     *,
-    model: str | None = None,
+    model: AnyPath | None = None,
     minutes: float | None = None,
-    corrections: Sequence[str] = (),
-    workspace: str | None = None,
+    corrections: AnyPath | Sequence[AnyPath] = (),
+    workspace: AnyPath | None = None,
     overrides: Overrides = None,
-    machines: Machines = THIS_PROCESS,
+    address: str | None = None,
+    device: str = "auto",
+    max_wait: float = DEFAULT_MAX_WAIT,
     forget: bool = False,
     force: bool = False,
 ) -> FitOutcome:
@@ -80,15 +84,9 @@ def fit_model(
     if minutes is not None and minutes < 0:
         raise BadInput(f"minutes is at least 0, not {minutes}.")
     deadline = math.inf if minutes is None else time.time() + 60 * minutes
-    options = gather_options(
-        collection,
-        model=model,
-        corrections=corrections,
-        workspace=workspace,
-        overrides=overrides,
-        forget=forget,
-    )
-    folder = check_export_folder(output, Workspace.open(options.workspace.url), force)
+    machines = Machines(address, device, max_wait)
+    options = gather_options(collection, model, corrections, workspace, overrides, forget)
+    folder = check_export_folder(str(output), Workspace.open(options.workspace.url), force)
     if not force:
         options.check_study_not_edited()
     has_gpus = machines.has_gpus()
@@ -116,7 +114,7 @@ def fit_model(
         outcome = conclude(results, recorder)
         if outcome.unrecorded:
             log.warning("%s", outcome.unrecorded)
-    return _describe(export, output, design, audit, outcome.report, note)
+    return _describe(export, str(output), design, audit, outcome.report, note)
 
 
 def _keeping_copies_together(design: FitStudy, audit: Audit, workspace: Workspace) -> FitStudy:

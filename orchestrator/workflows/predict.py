@@ -23,7 +23,7 @@ from search_spaces.wording import counted
 from storage.collection.writers import camtrap_dp, megadetector
 from storage.collection.writers.prediction import Prediction
 from storage.fs.outputs import OutputFile, real_path
-from storage.fs.paths import StoragePath, resolve_path, user_cache
+from storage.fs.paths import AnyPath, StoragePath, resolve_path, user_cache
 from storage.fs.records import read_record, write_record
 from storage.fs.tables import csv_text
 from storage.progress import ignore_progress
@@ -85,9 +85,11 @@ def _note_inputs(predictions: StoragePath, folder: StoragePath | None, pile: Pil
         write_record(_inputs_file(predictions), inputs)
 
 
-def open_scorer(name: str, machines: Machines, workspace: str | None, full_decode: bool = False) -> Scorer:
+def open_scorer(
+    name: AnyPath, machines: Machines, workspace: AnyPath | None, full_decode: bool = False
+) -> Scorer:
     """Open a model, with how it is to decode JPEGs and where it is to run."""
-    model = TrainedModel(name)
+    model = TrainedModel(str(name))
     if full_decode:
         model.backbone = replace(model.backbone, decode="full")
     return Scorer(model, machines, workspace)

@@ -13,7 +13,7 @@ from search_spaces.errors import BadInput
 from storage.collection.named_images import read_columns
 from storage.collection.readers.locating import folders_that_hold
 from storage.collection.samples import box_text, sample_names
-from storage.fs.paths import StoragePath, is_url, resolve_path
+from storage.fs.paths import AnyPath, StoragePath, is_url, resolve_path
 from trainables.inference.model import TrainedModel
 from trainables.inference.origin import NO_IMAGES
 from trainables.inference.triage import ACCEPT, CANDIDATE_SEPARATOR, UNKNOWN
@@ -32,17 +32,17 @@ class ReviewOutcome:
 
 
 def review_predictions(
-    predictions: str,
-    output: str,
+    predictions: AnyPath,
+    output: AnyPath,
     *,
-    images: str | None = None,
-    model: str | None = None,
-    workspace: str | None = None,
+    images: AnyPath | None = None,
+    model: AnyPath | None = None,
+    workspace: AnyPath | None = None,
     force: bool = False,
 ) -> ReviewOutcome:
     """Write the page. Unless they are given, the images' folder and the model are those that `predict` had."""
     file = StoragePath(resolve_path(predictions))
-    folder = ReviewFolder(output, [], [file.url], force)
+    folder = ReviewFolder(str(output), [], [file.url], force)
     table = read_columns(file, ["image", "predicted"], OPTIONAL_COLUMNS)
     if (table["decision"] == "").all():
         raise BadInput(f"{predictions} has no decisions. `longtail predict --triage` writes them.")
@@ -56,7 +56,7 @@ def review_predictions(
     classes = sorted({*table["predicted"], *(name for item in items for name in item.candidates)})
     labelled = NO_IMAGES
     if model := model or recalled.model:
-        trained = TrainedModel(model)
+        trained = TrainedModel(str(model))
         classes = trained.classes
         labelled = trained.origin(workspace).labelled
     folder.write({}, Review(kind="review", items=items, classes=classes, labelled=labelled))

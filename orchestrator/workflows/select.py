@@ -13,7 +13,8 @@ from orchestrator.curation.review_page import Review, ReviewItem
 from orchestrator.curation.selection import (
     Pick,
 )
-from orchestrator.execution.machines import THIS_PROCESS, Machines
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
+from orchestrator.execution.machines import Machines
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.loading import Overrides, default_workspace
 from orchestrator.prediction.features import inspect_pile, store_features
@@ -22,7 +23,7 @@ from search_spaces.errors import BadInput
 from storage.collection.corrections import read_corrections
 from storage.collection.samples import sample_names
 from storage.fs.checksums import check_files
-from storage.fs.paths import ANYWHERE, StoragePath, resolve_path
+from storage.fs.paths import ANYWHERE, AnyPath, StoragePath, as_texts, resolve_path
 from storage.fs.tables import read_csv_as_text
 from storage.workspace.layout import Workspace
 from trainables.backbones.model_files import SavedModel
@@ -49,26 +50,32 @@ class SelectOutcome:
 
 
 def select_images(
-    model: str,
-    arguments: Sequence[str],
-    count: int,
-    output: str,
-    *,
-    corrections: Sequence[str] = (),
-    detections: str | None = None,
-    workspace: str | None = None,
+    model: AnyPath,
+    *images: AnyPath,
+    n: int,
+    output: AnyPath,
+    corrections: AnyPath | Sequence[AnyPath] = (),
+    detections: AnyPath | None = None,
+    workspace: AnyPath | None = None,
     overrides: Overrides = None,
-    machines: Machines = THIS_PROCESS,
+    address: str | None = None,
+    device: str = "auto",
+    max_wait: float = DEFAULT_MAX_WAIT,
     force: bool = False,
 ) -> SelectOutcome:
-    """Write `selected.csv` and the page. The pile's features stay in the workspace, for the next round."""
-    if count < 1:
-        raise BadInput(f"The number of images to select is at least 1, not {count}.")
-    options = pile_options(overrides, detections, corrections)
-    trained = TrainedModel(model)
+    """Choose the `n` images that are most worth labelling, and write `selected.csv` and the page.
+
+    The pile's features stay in the workspace, for the next round.
+    """
+    arguments = as_texts(images)
+    machines = Machines(address, device, max_wait)
+    if n < 1:
+        raise BadInput(f"The number of images to select is at least 1, not {n}.")
+    options = pile_options(overrides, detections, as_texts(corrections))
+    trained = TrainedModel(str(model))
     classes = _read_classes(trained.saved)
     inputs = [*map(resolve_path, arguments), trained.saved.folder.url, *options.correction_files]
-    folder = ReviewFolder(output, [SELECTED_FILE], inputs, force)
+    folder = ReviewFolder(str(output), [SELECTED_FILE], inputs, force)
     samples = find_pile(arguments, options).samples.reset_index(drop=True)
     if samples.empty:
         raise BadInput(f"There is no image in {', '.join(arguments)}.")
@@ -88,7 +95,7 @@ def select_images(
         repeats = int((~is_decided).sum()) - len(pile)
         if len(pile):
             chooser = PileChooser(
-                trained, extractor, machines.worker_here(), pile, origin.labelled, min(count, len(pile))
+                trained, extractor, machines.worker_here(), pile, origin.labelled, min(n, len(pile))
             )
             pile = pile.join(chooser.summary)
             picks = chooser.choose(classes)

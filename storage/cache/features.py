@@ -1,6 +1,6 @@
 """The feature store: each image's features under one backbone and its preprocessing, computed once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,12 +47,8 @@ class FeatureStore:
         marks = [name for name in self.folder.names() if name.startswith(PRECISION_MARK)]
         return " and ".join(mark.removeprefix(PRECISION_MARK) for mark in marks) or None
 
-    def read(self, digests: Sequence[str]) -> Iterator[np.ndarray | None]:
-        """Yield each image's features, or nothing for those that are absent or damaged."""
-        return map(self.open(digests), range(len(digests)))
-
     def open(self, digests: Sequence[str]) -> Callable[[int], np.ndarray | None]:
-        """Look these images up once, and return a function that reads the one at any position."""
+        """Look these images up once, and return a function that reads the one at any position, if it is sound."""
         lookup = ShardLookup.find(self.folder, digests)
         lookup.fetch()
 

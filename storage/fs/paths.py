@@ -8,7 +8,7 @@ import posixpath
 import re
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,6 +28,8 @@ PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
 REMOTE_THREADS = 16
 DELETE_IT = "delete it, and `longtail run` writes it again"
 MAKE_IT_AGAIN = "make it again: `longtail run` mends a workspace, and `export` or `fit` an exported model"
+
+AnyPath = str | os.PathLike[str]
 
 
 class StorageError(OSError):
@@ -71,9 +73,9 @@ def redact(text: str) -> str:
     )
 
 
-def resolve_path(location: str, base: str = ".") -> str:
+def resolve_path(location: AnyPath, base: str = ".") -> str:
     """Turn what a user typed into a URL or an absolute path, starting from `base` if it is relative."""
-    location = location.removeprefix("file://")
+    location = os.fspath(location).removeprefix("file://")
     if location.startswith("memory://"):
         raise BadInput(f"{location}: memory:// is private to one process. Use a folder or a bucket.")
     if redact(location) != location:
@@ -88,6 +90,11 @@ def resolve_path(location: str, base: str = ".") -> str:
         scheme, _, path = base.partition("://")
         return f"{scheme}://{posixpath.normpath(posixpath.join(path, location))}"
     return Path(os.path.abspath(os.path.join(base, location))).as_posix()
+
+
+def as_texts(paths: AnyPath | Sequence[AnyPath]) -> list[str]:
+    """List one path or several, as text."""
+    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
 
 
 def user_cache() -> Path:

@@ -1,6 +1,6 @@
 """An encoder's features: computed from the originals, and kept in the feature store."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -87,18 +87,29 @@ class FeatureExtractor:
         self.store.add(images["digest"].tolist(), *features)
         return features.rows
 
-    def stream(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> Iterator[np.ndarray]:
-        """Yield each image's row in turn, from a store that has been filled. A damaged one is extracted again."""
-        for position, row in enumerate(self.store.read(images["digest"].tolist())):
-            yield self.extract(images.iloc[[position]], root, worker)[0] if row is None else row
+    def open(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> Callable[[int], np.ndarray]:
+        """Extract what the store lacks, and return a function that reads the row of the image at any position."""
+        lacking = self.store.lacking(images)
+        for start in range(0, len(lacking), SHARD_FEATURES):
+            self.extract(lacking.iloc[start : start + SHARD_FEATURES], root, worker)
+        stored: Callable[[int], np.ndarray | None] = self.store.open(images["digest"].tolist())
+
+        def read(position: int) -> np.ndarray:
+            nonlocal stored
+            if (row := stored(position)) is None:  # its shard was damaged, and has left the store
+                stored = self.open(images, root, worker)
+                return read(position)
+            return row
+
+        return read
 
     def load(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> Tensor:
-        """Return a row for each image, extracting those that the store lacks or has damaged."""
-        features = np.empty((len(images), 0), np.float32)
-        for position, row in self._rows(images, root, worker):
-            if not features.size:  # the first row tells the width
-                features = np.empty((len(images), len(row)), np.float32)
-            features[position] = row
+        """Return a row for each image."""
+        read = self.open(images, root, worker)
+        width = len(read(0)) if len(images) else 0
+        features = np.empty((len(images), width), np.float32)
+        for position in range(len(images)):
+            features[position] = read(position)
         return torch.from_numpy(features)
 
     def load_parts(self, data: TrialData, worker: Worker) -> dict[str, Tensor]:
@@ -111,16 +122,3 @@ class FeatureExtractor:
         if not by_part["train"].isfinite().all():
             raise ValueError(NOT_FINITE)
         return by_part
-
-    def _rows(
-        self, images: pd.DataFrame, root: StoragePath, worker: Worker
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        missing = []
-        for position, row in enumerate(self.store.read(images["digest"].tolist())):
-            if row is None:
-                missing.append(position)
-            else:
-                yield position, row
-        for start in range(0, len(missing), SHARD_FEATURES):
-            positions = missing[start : start + SHARD_FEATURES]
-            yield from zip(positions, self.extract(images.iloc[positions], root, worker), strict=True)

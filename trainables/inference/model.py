@@ -14,7 +14,7 @@ from search_spaces.methods import METHODS
 from search_spaces.trials import BackboneSpec
 from storage.cache.features import FeatureStore
 from storage.fs.checksums import check_files, checksum_of
-from storage.fs.paths import MAKE_IT_AGAIN, DamagedFile, StoragePath, resolve_path
+from storage.fs.paths import MAKE_IT_AGAIN, AnyPath, DamagedFile, StoragePath, resolve_path
 from storage.fs.records import read_record
 from storage.fs.tables import read_parquet
 from storage.workspace.trial_folder import TrialFolder
@@ -156,7 +156,7 @@ class TrainedModel:
             return set(read_parquet(self.folder / SEEN_FILE)["digest"])
         return set(digests_seen_by(self._trial)["digest"]) if self._trial else set()
 
-    def origin(self, workspace: str | None) -> ModelOrigin:
+    def origin(self, workspace: AnyPath | None) -> ModelOrigin:
         """Find the workspace that made it, and the photographs of its classes."""
         return find_origin(self.saved, workspace)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from storage.collection.corrections import DROPPED
-from storage.fs.paths import StoragePath, resolve_path
+from storage.fs.paths import AnyPath, StoragePath, resolve_path
 from storage.workspace.layout import Workspace
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.model_files import SavedModel
@@ -26,7 +26,7 @@ class ModelOrigin:
     images_root: str = "."
 
 
-def find_origin(model: SavedModel, workspace: str | None) -> ModelOrigin:
+def find_origin(model: SavedModel, workspace: AnyPath | None) -> ModelOrigin:
     """Look for the model's trial: in the workspace given, or else around the model and under `runs/`."""
     runs = StoragePath(resolve_path("runs"))
     around = [model.folder.parent, model.folder.parent.parent.parent]

@@ -66,7 +66,10 @@ def _scaled_objective(inputs: Tensor, targets: Tensor, decay: Tensor, scales: Te
 
 
 def minimise(objective: Objective, point: Tensor, tolerance: float) -> Tensor:
-    """Minimise a smooth convex function by L-BFGS, halving each step until the loss falls."""
+    """Minimise a smooth convex function by L-BFGS, halving each step until the loss falls.
+
+    torch's own shrinks its first step, which undoes our scaling. It is slower, and stalls at a rough tolerance.
+    """
     loss, gradient = objective(point)
     history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=REMEMBERED_STEPS)
     for _ in range(MOST_ITERATIONS):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import ray
 
-from orchestrator.execution.capacity import cuda_works
 from orchestrator.execution.ray.session import on_node
 from search_spaces.errors import BadInput
 from storage.fs.paths import StorageError, StoragePath
@@ -39,7 +38,11 @@ def _can_see(file: StoragePath) -> bool:
 
 def _inspect_node(files: Mapping[str, StoragePath], has_gpu: bool) -> NodeReport:
     unseen = tuple(what for what, file in files.items() if not _can_see(file))
-    return NodeReport(unseen, lacks_cuda=has_gpu and not cuda_works())
+    if not has_gpu:
+        return NodeReport(unseen)
+    from trainables.worker import cuda_works  # only now, since torch takes seconds to import
+
+    return NodeReport(unseen, lacks_cuda=not cuda_works())
 
 
 class NodeChecker:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.train.torch import TorchConfig
 
-from orchestrator.execution.capacity import cuda_works
+from trainables.worker import cuda_works
 
 TorchBackend: Any = TorchConfig().backend_cls
 
