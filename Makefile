@@ -2,7 +2,7 @@ PYTHON ?= python3
 CLUSTER ?= cluster.yaml
 BIN := .venv/bin
 
-.PHONY: install demo weights test lint wheel-check faults bench gpu docs tutorials dist cluster-up cluster-check
+.PHONY: install demo weights test quick lint wheel-check faults bench gpu docs tutorials dist cluster-up cluster-check
 
 install: .venv/.installed
 
@@ -21,6 +21,10 @@ weights: install
 # Two processes share the cores, so torch's idle threads must sleep and not spin.
 test: lint weights
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+# The tests that need no Ray, no browser and no download, without those that walk through whole commands many times.
+quick: install
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 -m 'not ray and not slow' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

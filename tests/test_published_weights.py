@@ -9,6 +9,8 @@ from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from storage.fs.paths import StoragePath
 from tests.published_weights import is_downloaded
 
+pytestmark = pytest.mark.slow
+
 INCEPTION = "timm/inception_v3.tv_in1k"
 RESNET = "timm/resnet18.a1_in1k"
 MODELS = {

@@ -12,7 +12,7 @@ from storage.fs.paths import StoragePath
 from tests.orchestrator.owner import TINY_FIT, TINY_FLAGS, scene, write_scenes
 from trainables.inference.features import FeatureExtractor
 
-pytestmark = pytest.mark.usefixtures("without_page")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_page")]
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ from storage.images import centre_crop, decode
 from tests.storage.test_readers import rows, write
 from tests.support import picture
 
+pytestmark = pytest.mark.slow
+
 LEFT = [0.0, 0.25, 0.25, 0.5]
 RIGHT = [0.75, 0.25, 0.25, 0.5]
 SPECIES = ["Strix aluco", "Strix uralensis", "Pica pica"]

@@ -11,7 +11,7 @@ import orchestrator
 from tests.orchestrator.conftest import BASE
 from tests.support import write_images
 
-pytestmark = pytest.mark.usefixtures("without_mlflow", "without_page")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_mlflow", "without_page")]
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 SMALL_NETWORK = BASE["model"] | {"args": {"channels": [4, 4, 4, 4], "stem_width": 4}}

@@ -13,6 +13,8 @@ import orchestrator
 from docs import generate
 from tests.support import write_images
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 # No download, and seconds in place of minutes.

@@ -16,7 +16,7 @@ from storage.fs.paths import StoragePath
 from tests.pretended_gpu import pretending
 from tests.support import picture, write_images
 
-pytestmark = pytest.mark.usefixtures("hub_cache", "here")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hub_cache", "here")]
 QUICK_ADAPTER = {"training.max_epochs": 1, "split.folds": 2}
 
 

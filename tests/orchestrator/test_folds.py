@@ -13,6 +13,8 @@ from trainables.posthoc.remedies import fit_remedies
 from trainables.trial import run_trial
 from trainables.worker import Worker
 
+pytestmark = pytest.mark.slow
+
 FOLDS = {"folds": 3, "val": 2}
 PROBE = {"method": "probe"}
 

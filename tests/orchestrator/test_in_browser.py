@@ -16,7 +16,7 @@ from tests.orchestrator.owner import TINY_FIT, scene, write_scenes
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 EVIL = '=</script><img src=x onerror="alert(1)">, é'
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,8 @@ from orchestrator.analysis.statistics.intervals import HeldOutGroups
 from orchestrator.report.formatting import format_difference, format_estimate
 from tests.support import table_of
 
+pytestmark = pytest.mark.slow
+
 
 def held_out(group_sizes):
     table = table_of({"a": {f"g{number:04}": size for number, size in enumerate(group_sizes)}})

@@ -14,6 +14,8 @@ from storage.fs.paths import StoragePath
 from tests.servers import runs_in
 from trainables.inference.features import Encoder
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 
 

@@ -16,6 +16,8 @@ from tests.servers import runs_in
 from tests.support import picture
 from trainables.finetune.loop import TrainingLoop
 
+pytestmark = pytest.mark.slow
+
 UNIFORM = {"shape": "uniform", "classes": 3, "images": 7}
 ODD_MODES = {"L": "jpg", "CMYK": "JPG", "RGBA": "png", "P": "gif", "I;16": "tif", "RGB": "webp"}
 

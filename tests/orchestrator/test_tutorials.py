@@ -14,6 +14,8 @@ from docs import tutorials
 from orchestrator.cli.demo import write_demo
 from storage.fs.paths import StoragePath
 
+pytestmark = pytest.mark.slow
+
 MODEL_PAGE, STUDY_PAGE = (page.read_text() for page in tutorials.PAGES)
 TINY = "{name: test_resnet, weights: random, image_size: 32}"
 # Lines that a command prints whatever the network is, by how they begin.

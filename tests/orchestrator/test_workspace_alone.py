@@ -10,6 +10,8 @@ import timm
 import orchestrator
 from tests.support import picture
 
+pytestmark = pytest.mark.slow
+
 SKEWED = {"shape": "head_tail", "classes": 4, "head_classes": 2, "head_images": 9, "tail_images": 2}
 OWN_LOSS = """import torch
 class Plain(torch.nn.CrossEntropyLoss):

@@ -15,15 +15,16 @@ class TrialData:
         self.folder = folder
         self.spec = folder.spec()
         self.images_root = StoragePath(self.spec.images_root)
-        self._images = folder.images()
+        images = folder.images()
+        self._images = {part: images[images["split"] == part] for part in ("train", "val", "test")}
         self.classes: list[str] = sorted(self.images("train")["label"].unique())
         class_index = pd.Index(self.classes)
         self.targets: dict[str, np.ndarray] = {
-            part: class_index.get_indexer(self.images(part)["label"]) for part in ("train", "val", "test")
+            part: class_index.get_indexer(rows["label"]) for part, rows in self._images.items()
         }
 
     def images(self, part: str) -> pd.DataFrame:
-        return self._images[self._images["split"] == part]
+        return self._images[part]
 
     @property
     def class_counts(self) -> np.ndarray:
