@@ -21,6 +21,7 @@ ROWS = {
     "memory": "scale.memory",
     "checking": "scale.checking",
     "curation": "curation.growth",
+    "related": "related.growth",
     "gpu": "throughput.on_gpu",
     "gpu-frozen": "frozen.on_gpu",
     "gpu-svm": "svm.on_gpu",

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from orchestrator.planning.cautions import describe_leak
-from orchestrator.planning.collection import protecting_sites, read_collection
+from orchestrator.planning.cautions import NO_GROUPS, describe_groups, describe_leak
+from orchestrator.planning.collection import read_collection, with_scope
 from orchestrator.planning.loading import load_options
 from orchestrator.terminal import show, show_table
 from search_spaces.config.study import Split
-from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput
 from search_spaces.splits.split import split_collection
 from search_spaces.templates.sizes import largest_splits
@@ -45,9 +44,7 @@ def check_collection(path: str, overrides: Sequence[str], annotations_only: bool
     if "split" in collection.table:
         _show_own_split(collection.table, settings.split)
     classes = collection.table["label"].nunique()
-    split = protecting_sites(
-        replace(settings.split, source="drawn", folds=None), collection, parse_overrides(overrides)
-    )
+    split = with_scope(replace(settings.split, source="drawn", folds=None), collection)
     for size, filled in largest_splits(collection.table, split).items():
         show(
             f"Largest split that {filled:,} of {classes:,} classes can fill: test {size.test}, val {size.val}."
@@ -64,6 +61,7 @@ def _summary(collection: Collection) -> dict[str, Any]:
         "images": len(collection.table),
         "classes": int(collection.table["label"].nunique()),
         "groups": len(_group_sizes(collection.table)),
+        "grouped_by": [grouping.by for grouping in collection.groupings],
         "excluded": collection.excluded.to_dict("records"),
         "read_as": collection.read_as,
         "columns": collection.columns,
@@ -82,14 +80,12 @@ def _show_reading(collection: Collection, annotations_only: bool) -> None:
         f"{len(table):,} usable images, {table['label'].nunique():,} classes, {len(groups):,} groups.{unopened}"
     )
     if len(groups):
-        ungrouped = len(table) - groups.sum()
-        show(
-            f"Images per group: median {groups.median():g}, most {groups.max():,}; {ungrouped:,} images have none."
-        )
+        show(describe_groups(table, collection.groupings))
+        show(f"Images per group: median {groups.median():g}, most {groups.max():,}.")
     else:
-        show("Without groups, a split cannot keep one photographer or site to one side.")
-        if collection.columns:
-            show("If a column says who or what made each image, add --set collection.columns.group=NAME.")
+        show(NO_GROUPS)
+    if collection.clues:
+        show("`fit` and `run` also look for related images in a network's features.")
 
 
 def _some_rows(table: pd.DataFrame) -> pd.DataFrame:

@@ -4,12 +4,16 @@ import json
 import logging
 from dataclasses import asdict
 
+import pandas as pd
+
 from orchestrator.analysis.triage.promise import Decided, PromiseCheck
 from orchestrator.terminal import show, show_table
 from orchestrator.workflows.evaluate import Errors, Evaluation
 from search_spaces.wording import counted
 
 log = logging.getLogger("longtail.evaluate")
+
+MOST_CLASSES = 25
 
 
 def show_evaluation(evaluation: Evaluation, as_json: bool) -> None:
@@ -19,22 +23,39 @@ def show_evaluation(evaluation: Evaluation, as_json: bool) -> None:
     if evaluation.seen:
         warning = f"the model was trained or chosen on {evaluation.seen:,} of these images, so the error is too low."
         if evaluation.unseen_errors:
-            warning += f" Without them, {_describe(evaluation.unseen_errors)}."
+            warning += f" Without them: {_describe(evaluation.unseen_errors)}."
         log.warning("Warning: %s", warning)
     if as_json:
         excluded = evaluation.excluded.to_dict("records")
-        errors = (
-            asdict(evaluation.errors)
-            if evaluation.errors
-            else {"images": 0, "top1_error": None, "top5_error": None}
-        )
+        no_errors = {"images": 0, "class_accuracy": None, "top1_error": None, "top5_error": None}
+        errors = asdict(evaluation.errors) if evaluation.errors else no_errors
         triage = {"triage": asdict(evaluation.triage)} if evaluation.triage else {}
-        show(json.dumps({**errors, "seen": evaluation.seen, "excluded": excluded, **triage}))
+        show(
+            json.dumps(
+                {
+                    **errors,
+                    "classes": evaluation.classes.to_dict("records"),
+                    "seen": evaluation.seen,
+                    "excluded": excluded,
+                    **triage,
+                }
+            )
+        )
         return
     if evaluation.errors:
         show(_describe(evaluation.errors))
+        _show_classes(evaluation.classes)
     if evaluation.triage:
         _show_promise(evaluation.triage)
+
+
+def _show_classes(classes: pd.DataFrame) -> None:
+    show()
+    show_table(
+        ["class", "images", "accuracy", "most often taken for"], classes[:MOST_CLASSES].to_numpy().tolist()
+    )
+    if len(classes) > MOST_CLASSES:
+        show(f"These are the weakest of {len(classes):,} classes. -o FILE writes them all.")
 
 
 def _show_promise(check: PromiseCheck) -> None:
@@ -67,4 +88,7 @@ def _row(name: str, decided: Decided) -> list[object]:
 
 def _describe(errors: Errors) -> str:
     images = counted(errors.images, "image")
-    return f"{images}: top-1 error {errors.top1_error:.2f}%, top-5 error {errors.top5_error:.2f}%"
+    return (
+        f"Class-averaged accuracy {errors.class_accuracy:.1f}% on {images}: "
+        f"top-1 error {errors.top1_error:.2f}%, top-5 error {errors.top5_error:.2f}%"
+    )

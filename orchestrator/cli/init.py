@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from orchestrator.planning.collection import read_collection
+from orchestrator.planning.cautions import describe_groups
+from orchestrator.planning.collection import read_collection, with_scope
 from orchestrator.planning.loading import load_options
 from orchestrator.planning.study_text import collection_keys, path_as_written
 from orchestrator.rendering import render
@@ -50,9 +51,11 @@ def write_study(
     design = None
     if template is None:
         index = choose_split(
-            collection.table, split, size_is_fixed="split.test" in user_keys or "split.val" in user_keys
+            collection.table,
+            with_scope(split, collection),
+            size_is_fixed="split.test" in user_keys or "split.val" in user_keys,
         )
-        split = index.split
+        split = replace(index.split, scope=split.scope)
         design = scale_design(index, for_cpu)
     text = render(
         f"{template or 'scaled'}.yaml.j2",
@@ -67,17 +70,13 @@ def write_study(
     file.write(text)
     for note in collection.notes:
         log.warning("Note: %s", note)
-    if collection.groups_are_sites:
-        log.info(
-            "The groups look like camera sites: each stays on one side for all classes, and whole frames are scored."
-        )
+    if collection.groupings:
+        log.info("%s", describe_groups(collection.table, collection.groupings))
     show(f"Wrote {output}. Next: longtail plan {output}")
 
 
 def _suggested_split_keys(collection: Collection, template: str | None) -> dict[str, Any]:
     keys = dict(TEMPLATE_SPLITS.get(template, {}))
-    if collection.groups_are_sites:
-        keys["scope"] = "collection"
     if template in ("large-batch", "cifar100-lt") and "split" in collection.table:
         keys["source"] = "given"
     return keys

@@ -80,6 +80,9 @@ def fit(
 def evaluate(
     model: ModelArgument,
     collection: CollectionArgument,
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="Write a row for each class.")
+    ] = None,
     resize: Annotated[int | None, Option(min=8, help="Resize the shorter side to this.")] = None,
     crop: Annotated[int | None, Option(min=8, help="Then take a centre crop of this side.")] = None,
     part: Annotated[
@@ -93,10 +96,11 @@ def evaluate(
     address: AddressOption = None,
     device: DeviceOption = Device.auto,
     max_wait: MaxWaitOption = DEFAULT_MAX_WAIT,
+    force: ForceFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
-    """Measure a model's top-1 and top-5 error."""
+    """Measure a model's accuracy, over all classes and in each."""
     from orchestrator.planning.loading import load_options
 
     source = load_options(collection, overrides).collection
@@ -106,7 +110,7 @@ def evaluate(
     from orchestrator.workflows.predict import open_scorer
 
     scorer = open_scorer(model, Machines(address, device.value, max_wait), workspace)
-    show_evaluation(evaluate_model(scorer, source, resize, crop, part, triage), as_json)
+    show_evaluation(evaluate_model(scorer, source, resize, crop, part, triage, output, force), as_json)
 
 
 def export(

@@ -8,11 +8,10 @@ from typing import Any
 import pandas as pd
 
 from orchestrator.planning.cautions import collection_warnings
-from orchestrator.planning.collection import apply_split, protecting_sites, read_collection
+from orchestrator.planning.collection import apply_split, read_collection
 from orchestrator.planning.loading import load_options
 from orchestrator.terminal import show
 from search_spaces.config.study import SOURCE_PATH_KEYS
-from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput
 from search_spaces.splits.split import split_manifest
 from search_spaces.wording import counted
@@ -39,9 +38,7 @@ def write_split(
 
     if file.ending in ("xlsx", "json", "jsonl"):
         raise BadInput(f"{output}: a split is written as CSV, or as Parquet if the name ends in .parquet.")
-    user_keys = {key for key, value in flags.items() if value is not None} | set(parse_overrides(overrides))
-    unsplit = read_collection(settings, annotations_only)
-    collection = apply_split(unsplit, protecting_sites(settings.split, unsplit, user_keys))
+    collection = apply_split(read_collection(settings, annotations_only), settings.split)
     for warning in collection_warnings(collection):
         log.warning("Note: %s", warning)
     manifest = split_manifest(collection.table).astype(str)

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.curation.copies import PixelComparer
-from orchestrator.curation.neighbours import unit_rows
 from orchestrator.curation.repeats import RepeatFilter
 from orchestrator.curation.selection import (
     Pick,
@@ -17,6 +16,7 @@ from orchestrator.curation.selection import (
     strange_clusters,
     summarise_scores,
 )
+from search_spaces.related.neighbours import unit_rows
 from storage.cache.images import Original
 from storage.fs.paths import ANYWHERE
 from trainables.inference.features import FeatureExtractor

@@ -1,15 +1,16 @@
 """Near-copies in a collection. Features find the candidates, and pixels confirm them."""
 
-import logging
 from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
 import pandas as pd
 from PIL import Image
+from scipy.cluster.hierarchy import DisjointSet
 
-from orchestrator.curation.neighbours import nearest_neighbours
 from orchestrator.curation.pixel_match import KEPT_SIDE, Match, match_pixels, small_grey
+from search_spaces.related.groups import LARGEST_CHAIN, group_numbers, links_that_can_hold
+from search_spaces.related.neighbours import nearest_neighbours
 from storage.cache.images import Original, originals_of
 from storage.collection.duplicates import DUPLICATE_COLUMNS
 from storage.collection.loading import Collection
@@ -18,12 +19,11 @@ from storage.fs.tables import read_parquet, write_parquet
 from storage.images import UnusableImage, decode
 from storage.progress import ProgressCallback, ignore_progress
 
-log = logging.getLogger("longtail.audit")
-
 NEIGHBOURS = 5
 # Pairs are checked from the most alike down, until so many in a row are no copies.
 MISSES_PER_IMAGE = 0.15
 MISSES_RANGE = (30, 2000)
+LARGEST_CHAIN_OF_COPIES = 0.5
 NO_MATCH = Match(0.0, np.inf)
 
 
@@ -34,7 +34,7 @@ class PixelComparer:
     """
 
     def __init__(self, root: StoragePath, cache: StoragePath) -> None:
-        self._file = cache / "pixel-matches.parquet"
+        self._file = cache / "pixel-matches-2.parquet"
         self._matches: dict[str, Match] = {}
         with suppress(OSError):
             self._matches = {
@@ -78,39 +78,51 @@ def find_copies(
     thorough: bool = True,
     progress: ProgressCallback = ignore_progress,
 ) -> pd.DataFrame:
-    """Make `duplicates.csv`. A search that is not thorough skips the pairs that could not cross a drawn split."""
+    """Make `duplicates.csv`. A search that is not thorough skips the pairs that could no longer cross a drawn split."""
     table = collection.table
     pairs = candidate_pairs(unit)
-    if not thorough:
-        first, second = (table.iloc[rows].reset_index(drop=True) for rows in pairs.T)
-        pairs = pairs[~_share_group(first, second) | (first["label"] != second["label"])]
     most_misses = int(np.clip(MISSES_PER_IMAGE * len(table), *MISSES_RANGE))
     originals = originals_of(table)
+    labels = table["label"].to_numpy()
+    groups = group_numbers(table["group"]).tolist()
+    joined = DisjointSet(groups)
     comparer = PixelComparer(collection.root, cache)
     similarities: dict[int, float] = {}
-    last_hit = -1
-    most_pairs = most_misses + (len(table) if thorough else len(table) // 10)
+    misses = 0
     for number, (row, other_row) in enumerate(pairs):
-        if number - last_hit > most_misses:
+        if misses > most_misses:
             break
-        if number == most_pairs:
-            advice = "" if thorough else " `longtail audit` looks further."
-            log.warning(
-                "Note: only the %s likeliest pairs were compared, and there may be more copies.%s",
-                f"{number:,}",
-                advice,
-            )
-            break
+        if (
+            not thorough
+            and labels[row] == labels[other_row]
+            and joined.connected(groups[row], groups[other_row])
+        ):
+            continue
         match = comparer.compare(originals[row], originals[other_row])
+        misses += 1
         if match.is_copy:
             similarities[number] = round(min(match.similarity, 1.0), 4)
-            last_hit = number
-        progress(number + 1, min(len(pairs), most_pairs, last_hit + 1 + most_misses))
+            joined.merge(groups[row], groups[other_row])
+            misses = 0
+        progress(number + 1, min(len(pairs), number + 2 + most_misses - misses))
     comparer.save()
     confirmed = pairs[list(similarities)]
     near = _describe(table.iloc[confirmed[:, 0]], table.iloc[confirmed[:, 1]], list(similarities.values()))
     copies = pd.concat([_identical_pairs(collection.identical), near], ignore_index=True)
     return copies.sort_values("similarity", ascending=False, kind="stable", ignore_index=True)
+
+
+def copies_that_can_stay_together(collection: Collection, copies: pd.DataFrame) -> pd.DataFrame:
+    """Leave out the weakest pairs of any chain that would join most of the groups."""
+    table = collection.table
+    rows = pd.Index(table["image"]).get_indexer(copies[["image", "other"]].to_numpy().ravel()).reshape(-1, 2)
+    is_used = (rows >= 0).all(axis=1)
+    # A still scene recurs from stretch to stretch, as it will in later frames.
+    has_order = any(grouping.is_order for grouping in collection.groupings)
+    holds = np.ones(len(copies), bool)
+    largest = LARGEST_CHAIN if has_order else LARGEST_CHAIN_OF_COPIES
+    holds[is_used] = links_that_can_hold(table["group"], table["label"], rows[is_used], largest)
+    return copies[holds]
 
 
 def _identical_pairs(identical: pd.DataFrame) -> pd.DataFrame:

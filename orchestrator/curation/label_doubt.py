@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.sparse import csr_array
 from scipy.stats import median_abs_deviation
 
-from orchestrator.curation.neighbours import unit_rows
+from search_spaces.related.neighbours import unit_rows
 
 SHRINKAGE = 0.7
 # How much of a typical image is its class, for each part that is its own. A mean of few images is noisy by this.

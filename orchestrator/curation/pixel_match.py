@@ -1,4 +1,4 @@
-"""Whether two pictures are one photograph: saved again, resized, brightened, mirrored or cropped.
+"""Whether two pictures are one photograph: saved again, resized, brightened, mirrored, cropped or turned a little.
 
 One is laid over the other wherever it fits best, and their fine detail is compared. A hash would miss the crops.
 """
@@ -19,6 +19,10 @@ CROP_SHARES = np.geomspace(1, 0.45, 15)
 WORTH_A_CLOSER_LOOK = 0.8
 # Of a box's left, top, right and bottom: two shifts, a change of scale, and each edge alone.
 BOX_MOVES = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-1, -1, 1, 1], *np.eye(4)])
+# The turns that are tried first, in degrees, and the box of a picture that none of them empties.
+TURNS = (-18, -13, -8, -3, 3, 8, 13, 18)
+MIDDLE = np.array([0.2, 0.2, 0.8, 0.8])
+WORTH_TURNING_FINELY = 0.5
 # Most copies pass 0.97. Two products of one shape on a plain background often pass 0.85, by their outlines alone.
 LEAST_SIMILARITY = 0.93
 # Two frames of a fixed camera agree everywhere but at the animal. So no patch may differ by more than this, as a
@@ -62,8 +66,32 @@ def match_pixels(first: Image.Image, second: Image.Image) -> Match:
     )
     if whole.similarity > 0.95:
         return whole
+    if (turned := _match_turned(first, second)).is_copy:
+        return turned
     placement = max(_search(first, second), _search(second, first), key=lambda found: found.correlation)
     return max(whole, _refine(placement)) if placement.correlation >= WORTH_A_CLOSER_LOOK else whole
+
+
+def _match_turned(first: Image.Image, second: Image.Image) -> Match:
+    """Turn one about its centre, and compare the middles, since the corners of a turned picture are blank."""
+    if abs(first.width - second.width) + abs(first.height - second.height) > 4:
+        return Match(0.0, np.inf)
+
+    def middle(picture: Image.Image) -> np.ndarray:
+        return _detail(picture, np.tile(picture.size, 2) * MIDDLE)
+
+    wanted = [middle(second)]
+    wanted.append(wanted[0][:, ::-1])
+
+    def match_at(degrees: float) -> tuple[Match, float]:
+        turned = middle(first.rotate(degrees, Image.Resampling.BILINEAR))
+        return max(_compare(turned, other) for other in wanted), degrees
+
+    best, degrees = max(map(match_at, TURNS))
+    if best.similarity > WORTH_TURNING_FINELY:
+        for step in (2, 1, 0.5):
+            best, degrees = max((best, degrees), match_at(degrees - step), match_at(degrees + step))
+    return best
 
 
 def _search(outer: Image.Image, inner: Image.Image) -> _Placement:

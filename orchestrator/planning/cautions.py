@@ -1,14 +1,20 @@
 """What a user should know about a split collection before trusting its numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
 from orchestrator.planning.collection import SplitCollection
+from search_spaces.related.grouping import Grouping
 from search_spaces.splits.parts import FEWEST_TEST_GROUPS, group_keys, leaked_test_images
 from search_spaces.wording import counted, name_some
 
 WHO_TAKES_THEM = "`longtail fit` trains on them, and a study does so only where dataset.shape is all."
+NO_GROUPS = (
+    "No image has a group, and none was found to be related to another. If some share a photographer, a site or "
+    "a subject, the split is unprotected against that. Name it with collection.columns.group or "
+    "collection.group_pattern."
+)
 
 
 def collection_warnings(collection: SplitCollection) -> Iterator[str]:
@@ -17,28 +23,15 @@ def collection_warnings(collection: SplitCollection) -> Iterator[str]:
     yield from collection.notes
     if len(collection.excluded):
         yield f"Excluded: {counted(len(collection.excluded), 'image')}. `longtail check` gives the reasons."
-    ungrouped = int((table["group"] == "").sum())
-    if ungrouped == len(table):
-        yield "The images have no group, so the split is unprotected: one photographer or site can be on both sides."
-    elif ungrouped:
-        yield (
-            f"Without a group: {counted(ungrouped, 'image')}. Each can be on the other side of the split from "
-            "its photographer's or its site's other images."
-        )
+    if not collection.has_groups:
+        yield NO_GROUPS
+    elif collection.groupings:
+        yield describe_groups(table, collection.groupings)
     if collection.split.source == "given":
         if collection.has_groups:
             yield describe_leak(table)
     elif collection.has_own_split:
         yield "The collection has a split of its own, which is not used. Set split.source: given to use it."
-    if (
-        collection.groups_are_sites
-        and collection.split.source != "given"
-        and collection.split.scope == "class"
-    ):
-        yield (
-            "The groups look like camera sites, and one site can train on one class and test another. "
-            "Set split.scope: collection to keep each site on one side."
-        )
     test_groups = group_keys(table[collection.index.is_tested]).nunique()
     if collection.has_groups and 0 < test_groups < FEWEST_TEST_GROUPS:
         yield f"The test images come from only {counted(test_groups, 'group')}, too few to give intervals."
@@ -47,6 +40,18 @@ def collection_warnings(collection: SplitCollection) -> Iterator[str]:
         yield (
             _describe_untested_classes(classes) if collection.split.folds else _describe_thin_classes(classes)
         )
+
+
+def describe_groups(table: pd.DataFrame, groupings: Sequence[Grouping]) -> str:
+    """Say what keeps images together, and how many groups that leaves."""
+    is_grouped = table["group"] != ""
+    groups = counted(table["group"][is_grouped].nunique(), "group")
+    text = (
+        f"Images are kept together by {', and by '.join(each.by for each in groupings)}. That leaves {groups}"
+    )
+    if not is_grouped.all():
+        text += f", and {counted(int((~is_grouped).sum()), 'image')} without a group"
+    return f"{text}."
 
 
 def _describe_untested_classes(classes: pd.DataFrame) -> str:

@@ -1,24 +1,29 @@
 """A study's collection, checked and split: from the images themselves, or from the workspace's record of them."""
 
 import logging
-from collections.abc import Container
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
+from orchestrator.planning.related import with_recorded_finding
 from orchestrator.terminal import progress_bar
 from search_spaces.config.study import Columns, Source, Split, Study, StudySettings
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
+from search_spaces.related.grouping import Grouping
 from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.split import split_collection
 from storage.collection.annotations import read_annotations
-from storage.collection.loading import Collection, load_collection
+from storage.collection.loading import Collection, load_collection, with_copies_joined
+from storage.collection.origins import origin_folders
 from storage.fs.paths import StoragePath, user_cache
 from storage.workspace.layout import Workspace
 from storage.workspace.records import CollectionRecord
 
 log = logging.getLogger("longtail.planning")
+
+FeatureLook = Callable[[Collection], Collection]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +38,7 @@ class SplitCollection:
     has_own_split: bool
     groups_are_sites: bool = False
     taxonomy: dict[str, dict[str, str]] = field(default_factory=dict)
+    groupings: tuple[Grouping, ...] = ()
 
     @property
     def id(self) -> str:
@@ -52,9 +58,12 @@ class SplitCollection:
 
 
 def read_collection(
-    settings: StudySettings, annotations_only: bool = False, workspace: Workspace | None = None
+    settings: StudySettings,
+    annotations_only: bool = False,
+    workspace: Workspace | None = None,
+    look_at_features: FeatureLook | None = None,
 ) -> Collection:
-    """Read and check a collection. Its digests are kept in the workspace if there is one, or else for this user."""
+    """Read, check and group a collection. Its digests are kept in the workspace if there is one, or for this user."""
     source = settings.collection
     caches = [StoragePath(str(user_cache())) / f"digests/{fingerprint(source.location)}.parquet"]
     if workspace and workspace.exists():
@@ -62,9 +71,10 @@ def read_collection(
     earlier = _read_earlier_split(settings.split)
     with progress_bar("Checking images") as progress:
         collection = load_collection(
-            source,
+            replace(source, duplicates=None),
             annotations_only=annotations_only,
             caches=caches,
+            origins=origin_folders(workspace.path if workspace else None),
             # A new copy of a held-out image must not displace it.
             preferred_copies=None if earlier is None else earlier["image"],
             progress=progress,
@@ -76,7 +86,11 @@ def read_collection(
         len(collection.table),
         len(collection.excluded),
     )
-    return collection
+    if workspace:
+        collection = with_recorded_finding(collection, workspace)
+    if look_at_features:
+        collection = look_at_features(collection)
+    return with_copies_joined(collection, source.duplicates)
 
 
 def _read_earlier_split(split: Split) -> pd.DataFrame | None:
@@ -88,23 +102,21 @@ def _read_earlier_split(split: Split) -> pd.DataFrame | None:
     return read_annotations(Source(path=split.extend, form="manifest", columns=columns)).table
 
 
-def read_and_split(
-    settings: StudySettings, annotations_only: bool = False, workspace: Workspace | None = None
-) -> SplitCollection:
-    """Read, check and split a collection."""
-    return apply_split(read_collection(settings, annotations_only, workspace), settings.split)
-
-
-def protecting_sites(split: Split, collection: Collection, user_keys: Container[str]) -> Split:
-    """Keep each camera site on one side for all classes, unless the user has chosen a scope."""
-    if not collection.groups_are_sites or "split.scope" in user_keys:
+def with_scope(split: Split, collection: Collection) -> Split:
+    """Keep each group on one side for all classes, unless it is a photographer or the user has chosen a scope."""
+    if split.scope:
         return split
-    log.info("The groups look like camera sites, so each stays on one side for all classes.")
+    table = collection.table
+    is_class_enough = all(grouping.class_by_class for grouping in collection.groupings)
+    # Where no group has two classes, both scopes protect alike, and this one fills more classes.
+    if is_class_enough or table[table["group"] != ""].groupby("group")["label"].nunique().max() == 1:
+        return replace(split, scope="class")
     return replace(split, scope="collection")
 
 
 def apply_split(collection: Collection, split: Split) -> SplitCollection:
     """Split a collection that has been read."""
+    split = with_scope(split, collection)
     table = split_collection(collection.table, split, _read_earlier_split(split))
     return SplitCollection(
         index=SplitIndex(table, split),
@@ -115,6 +127,7 @@ def apply_split(collection: Collection, split: Split) -> SplitCollection:
         has_own_split="split" in collection.table,
         groups_are_sites=collection.groups_are_sites,
         taxonomy=collection.taxonomy,
+        groupings=collection.groupings,
     )
 
 
@@ -128,6 +141,7 @@ def record_collection(collection: SplitCollection, workspace: Workspace) -> None
         split=collection.split,
         groups_are_sites=collection.groups_are_sites,
         taxonomy=collection.taxonomy,
+        groupings=collection.groupings,
     )
     workspace.collection(collection.id).write(collection.table, collection.excluded, record)
 
@@ -140,7 +154,7 @@ def read_recorded_collection(workspace: Workspace, collection_id: str, study: St
         read_as="the workspace recorded it",
         notes=(),
         has_own_split=False,
-        split=study.split,
+        split=replace(study.split, scope=study.split.scope or "class"),
     )
     return SplitCollection(
         index=SplitIndex(folder.table(), record.split),
@@ -151,4 +165,5 @@ def read_recorded_collection(workspace: Workspace, collection_id: str, study: St
         has_own_split=record.has_own_split,
         groups_are_sites=record.groups_are_sites,
         taxonomy=record.taxonomy,
+        groupings=record.groupings,
     )

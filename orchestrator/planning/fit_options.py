@@ -8,10 +8,10 @@ from typing import Any
 
 from orchestrator.planning.loading import Overrides, default_workspace, override_values
 from search_spaces.config.keys import as_text, flatten, within, without_sections
-from search_spaces.config.study import SOURCE_PATH_KEYS
+from search_spaces.config.study import SOURCE_LIST_KEYS, SOURCE_PATH_KEYS
 from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.errors import BadInput
-from search_spaces.hashing import fingerprint
+from search_spaces.hashing import digest, fingerprint
 from storage.fs.paths import AnyPath, StoragePath, as_texts, decode_text, resolve_path
 from storage.fs.records import read_record
 from storage.workspace.records import FitRecord
@@ -23,6 +23,7 @@ RECORD_FILE = "fit.json"
 STUDY_FILE = "study.yaml"
 COPIES_FILE = "copies-found-by-fit.csv"
 CORRECTIONS = "collection.corrections"
+LIST_KEYS = tuple(f"collection.{key}" for key in SOURCE_LIST_KEYS)
 PATH_KEYS = (*(f"collection.{key}" for key in SOURCE_PATH_KEYS), "split.extend")
 
 
@@ -35,6 +36,14 @@ class FitOptions:
     workspace: StoragePath
     values: dict[str, Any]
     earlier: FitRecord
+
+    def save_corrections(self) -> dict[str, str]:
+        """Copy each file of corrections into the workspace, and return the copies' names."""
+        saved = {}
+        for file in map(StoragePath, self.values.get(CORRECTIONS, [])):
+            saved[file.url] = _name_of_copy(file)
+            (self.workspace / saved[file.url]).write(file.read())
+        return saved
 
     def check_study_not_edited(self) -> None:
         """Refuse to replace a study that the user has written, or has grown out of ours."""
@@ -62,18 +71,49 @@ def gather_options(
     location = resolve_path(collection)
     name = "fit-" + re.sub(r"\.(csv|tsv|txt|jsonl?|xlsx|parquet)$", "", StoragePath(location).name)
     set_workspace = given.pop("workspace", None)
-    folder = StoragePath(resolve_path(workspace or set_workspace or default_workspace(name)))
-    earlier = read_record(folder / RECORD_FILE, FitRecord) or _record_of_release_0_2(folder)
-    # Two collections can have one name, and so one workspace.
-    is_anothers = earlier.collection not in ("", location) and StoragePath(earlier.collection).exists()
-    remembered = {} if forget or is_anothers else earlier.options
+    chosen = workspace or set_workspace
+    folder = StoragePath(resolve_path(chosen)) if chosen else _own_workspace(name, location)
+    earlier = _read_record(folder)
+    remembered = {} if forget or _is_anothers(earlier, location) else _remembered_options(earlier, folder)
     given = _with_absolute_paths(given, ".")
     values = remembered | given
-    if not set(remembered.get(CORRECTIONS, [])) <= set(values.get(CORRECTIONS, [])):
-        values[CORRECTIONS] = list(dict.fromkeys(remembered[CORRECTIONS] + given[CORRECTIONS]))
+    for key in set(LIST_KEYS) & set(remembered) & set(given):
+        values[key] = [path for path in remembered[key] if path not in given[key]] + given[key]
     if added := [f"{key}={as_text(value)}" for key, value in values.items() if value != given.get(key)]:
         log.info("Remembered from the last fit, until --forget: %s", ", ".join(added))
     return FitOptions(collection=location, name=name[:200], workspace=folder, values=values, earlier=earlier)
+
+
+def _read_record(folder: StoragePath) -> FitRecord:
+    return read_record(folder / RECORD_FILE, FitRecord) or _record_of_release_0_2(folder)
+
+
+def _is_anothers(record: FitRecord, location: str) -> bool:
+    """A collection that is no longer where it was has moved here."""
+    return record.collection not in ("", location) and StoragePath(record.collection).exists()
+
+
+def _own_workspace(name: str, location: str) -> StoragePath:
+    """Give a second collection of the same name a workspace of its own."""
+    usual = StoragePath(resolve_path(default_workspace(name)))
+    second = StoragePath(f"{usual.url}-{fingerprint(location)[:6]}")
+    return second if second.exists() or _is_anothers(_read_record(usual), location) else usual
+
+
+def _name_of_copy(file: StoragePath) -> str:
+    return f"corrections/{digest(file.read())[:16]}.{file.ending}"
+
+
+def _remembered_options(record: FitRecord, folder: StoragePath) -> dict[str, Any]:
+    """Lose no label when a file of corrections has gone, or the next round's has been saved over it."""
+    files = []
+    for file in map(StoragePath, record.options.get(CORRECTIONS, [])):
+        copy = record.saved_corrections.get(file.url)
+        if copy and not (file.is_file() and _name_of_copy(file) == copy):
+            files.append((folder / copy).url)
+        if file.is_file() or not copy:
+            files.append(file.url)
+    return record.options | {CORRECTIONS: list(dict.fromkeys(files))} if files else record.options
 
 
 def _check_keys(values: Mapping[str, Any]) -> None:
@@ -95,7 +135,7 @@ def _with_absolute_paths(values: Mapping[str, Any], start: str) -> dict[str, Any
         names_a_file = key in PATH_KEYS or key.endswith(("model.weights", "training.loss.use"))
         if key.endswith("model.name") and isinstance(source := find_source(str(value), start), ModelFolder):
             resolved[key] = source.path.url
-        elif key == CORRECTIONS:
+        elif key in LIST_KEYS:
             files = value if isinstance(value, list | tuple) else [value]
             resolved[key] = [resolve_path(str(file), start) for file in files if file]
         elif names_a_file and value not in (None, "pretrained", "random"):
@@ -116,10 +156,10 @@ def _record_of_release_0_2(folder: StoragePath) -> FitRecord:
         keys.pop("collection", None) or keys.pop("collection.path", None) or keys.pop("collection.train")
     )
     options = without_sections(keys, ["name", "workspace", "experiments", "split.source"])
-    options = {key: value for key, value in options.items() if value != COPIES_FILE}
-    model = {
-        key: options.pop(key) for key in ["model.name"]
-    }  # it is absolute already, and may have moved since
+    its_own = [("collection.duplicates", COPIES_FILE), ("split.scope", "class")]
+    options = {key: value for key, value in options.items() if (key, value) not in its_own}
+    # This is absolute already, and may have moved since.
+    model = {"model.name": options.pop("model.name")}
     return FitRecord(
         collection=resolve_path(location, folder.url),
         options=_with_absolute_paths(options, folder.url) | model,

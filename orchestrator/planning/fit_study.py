@@ -62,13 +62,14 @@ class FitStudy:
             options=options.values,
             methods=tuple(methods),
             studies=(*present, fingerprint(text)),
+            saved_corrections=options.save_corrections(),
         )
         write_record(options.workspace / RECORD_FILE, record)
         self.file.write(text)
 
 
 def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collection]:
-    """Check the options, read the collection, and choose the backbone and the folds. Copies are not joined yet."""
+    """Check the options, read the collection, and choose the backbone. Copies are not joined yet."""
     collection_values = {key: value for key, value in options.values.items() if within(key, "collection")}
     source = load_options(options.collection, collection_values).collection
     keys: dict[str, Any] = {
@@ -86,8 +87,8 @@ def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collectio
         workspace=Workspace.open(study.workspace),
     )
 
-    has_groups = (collection.table["group"] != "").any()
-    design = design.with_keys({"split": {"scope": "collection" if has_groups else "class"}})
+    if collection.groupings:  # folds test every image anyway, so even a photographer may as well keep to one
+        design = design.with_keys({"split": {"scope": "collection"}})
     if "training.batch_size" not in options.values:
         batch_size = _adapter_batch_size(len(collection.table))
         design = design.with_keys({"experiments": {"adapter": {"training": {"batch_size": batch_size}}}})

@@ -6,7 +6,7 @@ from functools import cached_property
 from orchestrator.planning.backbone_cautions import backbone_warnings
 from orchestrator.planning.cautions import collection_warnings
 from orchestrator.planning.cells import Cell, CellFactory, trials_of
-from orchestrator.planning.collection import SplitCollection, read_and_split
+from orchestrator.planning.collection import FeatureLook, SplitCollection, apply_split, read_collection
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.searches import PlannedSearch
 from search_spaces.config.study import Study
@@ -40,13 +40,20 @@ class Plan:
         return [*collection_warnings(self.collection), *backbone_warnings(trials)]
 
 
-def make_plan(study: Study, annotations_only: bool = False, may_be_offline: bool = False) -> Plan:
+def make_plan(
+    study: Study,
+    annotations_only: bool = False,
+    may_be_offline: bool = False,
+    look_at_features: FeatureLook | None = None,
+) -> Plan:
     """Plan a study on its collection as it is now. This starts no Ray and trains nothing.
 
     With `may_be_offline`, a cell whose backbone cannot be looked up is short, rather than an error.
     """
     workspace = Workspace.open(study.workspace)
-    collection = read_and_split(study, annotations_only, workspace)
+    collection = apply_split(
+        read_collection(study, annotations_only, workspace, look_at_features), study.split
+    )
     inputs = InputResolver(study.folder, workspace.resolved_inputs(), may_be_offline=may_be_offline)
     return plan_on(collection, study, workspace, inputs)
 

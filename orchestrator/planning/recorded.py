@@ -7,7 +7,8 @@ import numpy as np
 
 from orchestrator.planning.collection import (
     SplitCollection,
-    read_and_split,
+    apply_split,
+    read_collection,
     read_recorded_collection,
     record_collection,
 )
@@ -36,7 +37,7 @@ def recorded_plan(study: Study) -> Plan:
         return make_plan(study)
     inputs = InputResolver(study.folder, workspace.resolved_inputs(), as_recorded=True)
     try:
-        present = read_and_split(study, workspace=workspace)
+        present = apply_split(read_collection(study, workspace=workspace), study.split)
     except (BadInput, OSError) as problem:
         log.debug("The collection cannot be read: %s", problem)
         collection = read_recorded_collection(workspace, latest_run.collection, study)

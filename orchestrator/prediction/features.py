@@ -48,7 +48,7 @@ def inspect_pile(samples: pd.Series, cache: StoragePath) -> pd.DataFrame:
     """Give each sample, named by its whole path as `image`, its `digest` or its `problem`."""
     with progress_bar("Checking images") as progress:
         found = inspect_samples(ANYWHERE, samples, [cache / "digests-of-piles.parquet"], progress)
-    return pd.DataFrame(found, samples.index, columns=["digest", "problem"]).assign(image=samples)
+    return found[["digest", "problem"]].assign(image=samples)
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from orchestrator.planning.loading import Overrides, load_options
 from search_spaces.config.study import Source
-from search_spaces.errors import BadInput
 from storage.collection.annotations import groups_are_sites, read_annotations
 from storage.collection.bursts import bursts_from_times, exif_time
 from storage.collection.detections import Detections
+from storage.collection.origins import origin_columns
 from storage.collection.readers.folders import list_images
 from storage.collection.readers.forms import FORM_BY_ENDING
 from storage.collection.samples import split_sample_name
@@ -25,12 +25,14 @@ COLUMNS = ["image", "url", "box", "burst", "camera", "time", "media_id"]
 class Pile:
     """`frames` has a row for each image and `samples` one for each thing to classify, both with `COLUMNS`.
 
-    `image` is what the output calls a file, and `url` is where it is.
+    `image` is what the output calls a file, and `url` is where it is. `origins` is what its tables say of where each
+    file was taken, by its whole path.
     """
 
     frames: pd.DataFrame
     samples: pd.DataFrame
     detections: Detections | None
+    origins: pd.DataFrame
 
 
 def pile_options(overrides: Overrides, detections: AnyPath | None, corrections: Sequence[str] = ()) -> Source:
@@ -48,6 +50,8 @@ def find_pile(
     """List the images. `options` are the user's `collection` keys. Times that no table gives come from EXIF."""
     tables = [_read_argument(argument, options, is_alone=len(arguments) == 1) for argument in arguments]
     samples = pd.concat([_with_all_columns(table) for table in tables], ignore_index=True)
+    origins = pd.concat([table[["url", *origin_columns(table)]] for table in tables], ignore_index=True)
+    origins = origins.fillna("").drop_duplicates("url").rename(columns={"url": "image"})
     names_several_files = _differs_within(samples, "image", "url")
     samples["image"] = samples["image"].mask(names_several_files, samples["url"])
     # Cameras number their own sequences, and each table names its own cameras.
@@ -68,11 +72,11 @@ def find_pile(
     frames = (samples if samples["image"].is_unique else samples.drop_duplicates("image")).assign(box="")
     pa.default_memory_pool().release_unused()  # the copies made above are several times the list's own size
     if not options.detections:
-        return Pile(frames, samples, None)
+        return Pile(frames, samples, None, origins)
     urls = dict(zip(frames["image"], frames["url"], strict=True))
     detections = Detections(StoragePath(options.detections), urls, options.min_confidence)
     boxes = [list(dict.fromkeys(box for box, _ in detections.animals(image))) for image in frames["image"]]
-    return Pile(frames, frames.assign(box=boxes).explode("box").dropna(subset="box"), detections)
+    return Pile(frames, frames.assign(box=boxes).explode("box").dropna(subset="box"), detections, origins)
 
 
 def _differs_within(samples: pd.DataFrame, column: str, by: str) -> pd.Series:
@@ -113,15 +117,7 @@ def _read_argument(argument: str, options: Source, is_alone: bool) -> pd.DataFra
 def _read_annotated(path: StoragePath, options: Source) -> pd.DataFrame:
     columns = replace(options.columns, label="none")
     source = replace(options, path=path.url, columns=columns, detections=None, taxonomy=None, corrections=())
-    try:
-        annotations = read_annotations(source, needs_labels=False)
-    except BadInput:
-        if columns.group:
-            raise
-        # Two columns that could be the group are no reason not to classify. Folders then stand for the cameras.
-        annotations = read_annotations(
-            replace(source, columns=replace(columns, group="none")), needs_labels=False
-        )
+    annotations = read_annotations(source, needs_labels=False)
     table = annotations.table[annotations.table["image"] != ""].drop_duplicates("image")
     if "camera" not in table and groups_are_sites(annotations.columns):
         table = table.assign(camera=table["group"])

@@ -9,7 +9,7 @@ from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.rendering import render
 from orchestrator.report.formatting import format_rows
-from orchestrator.report.model_summary import describe_divergence, describe_model
+from orchestrator.report.model_summary import describe_divergence, describe_model, describe_reach
 from orchestrator.report.triage_summary import NO_TRIAGE, curve_table, describe_triage, triage_curve
 from storage.collection.samples import BOX_MARK
 from storage.fs.paths import StoragePath
@@ -33,6 +33,7 @@ def write_model_card(
     write_csv(folder / "classes.csv", classes)
     triage = results.triage(run)
     curve = curve_table(triage_curve(triage)) if triage else pd.DataFrame()
+    summary = summarise_model(run, results)
     card = render(
         "model_card.md.j2",
         name=results.study.name,
@@ -40,7 +41,8 @@ def write_model_card(
         spec=run.trial.spec,
         backbone=open_backbone(run.trial.spec.model),
         is_layered=is_layered(read_model_config(folder)),
-        summary=describe_model(summarise_model(run, results.groups)),
+        summary=describe_model(summary),
+        reach=describe_reach(summary),
         collection=results.collection,
         split=_describe_split(results.collection),
         has_boxes=bool(results.collection.table["image"].str.contains(BOX_MARK, regex=False).any()),

@@ -7,6 +7,8 @@ from orchestrator.analysis.results.model_summary import ClassRange, ModelSummary
 from orchestrator.analysis.statistics.intervals import Estimate
 from search_spaces.wording import counted, name_some
 
+GAP_WORTH_SAYING = 1
+
 
 def describe_model(summary: ModelSummary) -> list[str]:
     """Say how accurate a model is, on which classes, and what could not be measured."""
@@ -20,8 +22,7 @@ def describe_model(summary: ModelSummary) -> list[str]:
         else f"{tested} of the test split"
     )
     sentences = [f"Class-averaged accuracy: {_with_interval(summary.class_accuracy)}, on {where}."]
-    if run.folds:
-        sentences[0] += " The model itself trains on all folds, so this estimate tends to be a little low."
+    sentences.append(describe_reach(summary))
     if summary.common and summary.rare:
         sentences.append(f"Common classes: {_describe_range(summary.common)}.")
         sentences.append(f"Rare classes: {_describe_range(summary.rare)}.")
@@ -32,6 +33,21 @@ def describe_model(summary: ModelSummary) -> list[str]:
             f"({name_some(summary.unmeasured, 3)})."
         )
     return sentences
+
+
+def describe_reach(summary: ModelSummary) -> str:
+    """Say which images an accuracy holds for. Where keeping relatives together lowers it, give the other figure too."""
+    text = f"That is for {summary.holds_for}"
+    if summary.grouped_by:
+        groups = counted(summary.groups, "group")
+        text += f": images were kept together by {', and by '.join(summary.grouped_by)}, in {groups}"
+    ungrouped = summary.run.result.ungrouped_class_accuracy
+    if ungrouped and summary.class_accuracy and ungrouped >= summary.class_accuracy.value + GAP_WORTH_SAYING:
+        text += (
+            f". Random folds would have said {ungrouped:.1f}%, which holds only for images whose relatives the "
+            "model has trained on"
+        )
+    return f"{text}."
 
 
 def describe_divergence(run: CellResult) -> str | None:

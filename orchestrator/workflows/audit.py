@@ -4,12 +4,10 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
 
 from orchestrator.curation.audit import LABEL_COLUMNS, Audit, audit_labels
 from orchestrator.curation.copies import find_copies
-from orchestrator.curation.neighbours import unit_rows
 from orchestrator.curation.review_folder import ReviewFolder
 from orchestrator.curation.review_page import Review, ReviewItem
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
@@ -19,15 +17,16 @@ from orchestrator.planning.fit_options import gather_options
 from orchestrator.planning.fit_study import design_fit
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.loading import Overrides
-from orchestrator.prediction.features import store_features
+from orchestrator.planning.related import settle_by_features
+from orchestrator.prediction.related import backbone_features
 from orchestrator.terminal import progress_bar
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
+from search_spaces.related.neighbours import unit_rows
 from search_spaces.wording import counted
 from storage.collection.loading import Collection
 from storage.fs.paths import AnyPath
 from storage.workspace.layout import Workspace
-from trainables.inference.features import FeatureExtractor
 
 log = logging.getLogger("longtail.audit")
 
@@ -76,7 +75,7 @@ def audit_collection(
     folder = ReviewFolder(str(output), TABLE_NAMES, inputs, force)
     opened = Workspace.open(study.workspace, create=True)
     with logging_to_workspace(opened):
-        audit = audit_study(study, labelled, opened, machines)
+        labelled, audit = audit_study(study, labelled, opened, machines)
         for note in labelled.notes:
             log.warning("Note: %s", note)
         tables = [audit.labels[LABEL_COLUMNS], audit.duplicates, audit.twins]
@@ -86,21 +85,19 @@ def audit_collection(
 
 def audit_study(
     study: Study, collection: Collection, workspace: Workspace, machines: Machines, thorough: bool = True
-) -> Audit:
-    """Audit a collection by the features of the backbone of a study's first cell."""
+) -> tuple[Collection, Audit]:
+    """Settle a collection's groups and audit it, by the features of the backbone of a study's first cell."""
     if collection.table["label"].nunique() < 2:
         raise BadInput(f"{study.collection.location} has one class, and a model needs two.")
     backbone = InputResolver(study.folder, workspace.resolved_inputs()).backbone(study.points[0].settings)
-    extractor = FeatureExtractor.of_backbone(backbone, workspace.cache)
-    store_features(extractor, collection.table, collection.root, machines)
-    features = extractor.load(collection.table, collection.root, machines.worker_here()).numpy()
-    if not np.isfinite(features).all():
-        raise BadInput("The network's features are not finite. Check model.weights.")
+    features = backbone_features(backbone, collection.table, collection.root, workspace, machines)
+    if collection.clues and backbone.weights != "random":
+        collection = settle_by_features(collection, features, workspace)
     unit = unit_rows(features, centre=features.mean(axis=0))
     del features
     with progress_bar("Comparing similar images") as progress:
         duplicates = find_copies(collection, unit, workspace.cache, thorough, progress)
-    return audit_labels(collection.table, unit, duplicates)
+    return collection, audit_labels(collection.table, unit, duplicates)
 
 
 def _review(collection: Collection, audit: Audit) -> Review:

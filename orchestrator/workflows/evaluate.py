@@ -1,4 +1,4 @@
-"""Top-1 and top-5 error of a model on a collection."""
+"""A model's class-averaged accuracy on a collection, and its top-1 and top-5 error."""
 
 import itertools
 import logging
@@ -17,7 +17,9 @@ from search_spaces.trials import BackboneSpec
 from search_spaces.wording import name_some
 from storage.collection.annotations import read_annotations
 from storage.collection.loading import check_unusable_share
+from storage.fs.outputs import OutputFile
 from storage.fs.paths import StoragePath
+from storage.fs.tables import csv_text
 from trainables.backbones.imagenet import SYNSET, match_labels
 from trainables.backbones.libraries import open_backbone
 from trainables.inference.model import TrainedModel
@@ -25,22 +27,30 @@ from trainables.inference.triage import Triage
 
 log = logging.getLogger("longtail.evaluate")
 
+CLASS_COLUMNS = ["label", "images", "accuracy", "taken_for"]
+
 
 @dataclass(frozen=True)
 class Errors:
     """A model's errors on some images, in percent."""
 
     images: int
+    class_accuracy: float
     top1_error: float
     top5_error: float
 
     @classmethod
-    def of(cls, true_class_ranks: pd.Series) -> "Errors":
-        """Count errors from the place, counted from 0, that each image's own class has among its scores."""
-        images = len(true_class_ranks)
-        top1_error = 100 * int((true_class_ranks >= 1).sum()) / images
-        top5_error = 100 * int((true_class_ranks >= 5).sum()) / images
-        return cls(images, top1_error, top5_error)
+    def of(cls, scored: pd.DataFrame) -> "Errors | None":
+        """Count errors from the `rank`, counted from 0, that each image's `target` has among its scores."""
+        ranks = scored["rank"]
+        if ranks.empty:
+            return None
+        return cls(
+            images=len(ranks),
+            class_accuracy=100 * float((ranks == 0).groupby(scored["target"]).mean().mean()),
+            top1_error=100 * int((ranks >= 1).sum()) / len(ranks),
+            top5_error=100 * int((ranks >= 5).sum()) / len(ranks),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +58,7 @@ class Evaluation:
     """`seen` counts the images that trained or chose the model. `unseen_errors` and `triage` leave those out."""
 
     errors: Errors | None  # None if, under triage, no image is of a class that the model has
+    classes: pd.DataFrame  # `label`, `images`, `accuracy`, and the class that it is most often `taken_for`
     triage: PromiseCheck | None
     seen: int
     unseen_errors: Errors | None
@@ -61,8 +72,13 @@ def evaluate_model(
     crop: int | None,
     part: str | None,
     with_triage: bool = False,
+    output: str | None = None,
+    force: bool = False,
 ) -> Evaluation:
     """Score each image once, against all of the model's classes. Identical files stay, as benchmarks count them."""
+    file = OutputFile(output) if output else None
+    if file:
+        file.check([source.location, *source.correction_files], force, looks_like_ours=lambda: False)
     annotations = read_annotations(source)
     labelled = annotations.table[
         (annotations.table["label"] != "") & (annotations.table["reason"] == "")
@@ -77,14 +93,28 @@ def evaluate_model(
     check_unusable_share(table, annotations.root, source.max_excluded if len(scored) else 0)
     is_seen = scored["digest"].isin(model.seen_digests())
     is_of_a_class = scored["target"] != NOT_A_CLASS
-    unseen_ranks = scored["rank"][is_of_a_class & ~is_seen]
+    classes = _by_class(scored[is_of_a_class], model.classes)
+    if file:
+        file.write([csv_text(classes).encode()])
     return Evaluation(
-        errors=Errors.of(scored["rank"][is_of_a_class]) if is_of_a_class.any() else None,
+        errors=Errors.of(scored[is_of_a_class]),
+        classes=classes,
         triage=check_promise(scored[~is_seen], triage.thresholds) if triage else None,
         seen=int(is_seen.sum()),
-        unseen_errors=Errors.of(unseen_ranks) if len(unseen_ranks) else None,
+        unseen_errors=Errors.of(scored[is_of_a_class & ~is_seen]),
         excluded=table.loc[table["reason"] != "", ["image", "reason"]],
     )
+
+
+def _by_class(scored: pd.DataFrame, classes: list[str]) -> pd.DataFrame:
+    """Make a row for each class that has images, the weakest first."""
+    rows = []
+    for target, own in scored.groupby("target"):
+        mistakes = own["predicted"][own["rank"] > 0]
+        taken_for = classes[mistakes.mode().iloc[0]] if len(mistakes) else ""
+        rows.append((classes[target], len(own), 100 * (1 - len(mistakes) / len(own)), taken_for))
+    table = pd.DataFrame(rows, columns=CLASS_COLUMNS)
+    return table.sort_values(["accuracy", "images"], ascending=[True, False], ignore_index=True)
 
 
 def _match_targets(table: pd.DataFrame, classes: list[str]) -> pd.Series:
@@ -115,6 +145,7 @@ def _score(scorer: Scorer, table: pd.DataFrame, root: StoragePath, triage: Triag
         for scored, target in zip(itertools.chain.from_iterable(scored_chunks), table["target"], strict=True):
             row = {
                 "rank": -1,
+                "predicted": -1 if scored.scores is None else int(scored.scores.argmax()),
                 "digest": scored.digest,
                 "reason": scored.problem,
                 "decision": "",

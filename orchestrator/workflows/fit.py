@@ -7,10 +7,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pandas as pd
+
 from orchestrator.analysis.results.collecting import collect_table
 from orchestrator.analysis.results.model_summary import ModelSummary, summarise_model
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.curation.audit import Audit
+from orchestrator.curation.copies import copies_that_can_stay_together
 from orchestrator.curation.review_folder import with_lower_case_booleans
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
@@ -33,7 +36,7 @@ from orchestrator.workflows.report import conclude, open_recorder
 from orchestrator.workflows.run import check_some_cell_can_run, compute_missing, holding_workspace
 from search_spaces.errors import BadInput, TrialsFailed
 from search_spaces.wording import counted, name_some
-from storage.collection.loading import with_copies_joined
+from storage.collection.loading import Collection, with_copies_joined
 from storage.fs.paths import AnyPath
 from storage.fs.tables import write_csv
 from storage.tracking.store import Tracking
@@ -52,6 +55,10 @@ class FitOutcome:
     class_accuracy: float | None
     class_accuracy_low: float | None
     class_accuracy_high: float | None
+    accuracy_is_for: str
+    grouped_by: tuple[str, ...]
+    groups: int
+    ungrouped_class_accuracy: float | None  # what folds that ignore the groups would have stated
     common_class_accuracy: float | None
     rare_class_accuracy: float | None
     unmeasured_classes: tuple[str, ...]
@@ -97,9 +104,10 @@ def fit_model(
         # The store in the workspace takes seconds to start, and `longtail ui` fills it in when it is wanted.
         tracking = Tracking.of(study.tracking_uri, opened.path)
         recorder = open_recorder(study, opened) if tracking and not tracking.folder else None
-        audit = audit_study(study, labelled, opened, machines, thorough=False)
-        if study.collection.duplicates is None:
-            design = _keeping_copies_together(design, audit, opened)
+        labelled, audit = audit_study(study, labelled, opened, machines, thorough=False)
+        on_copies = None
+        if study.collection.duplicates is None and study.collection.finds_related and len(audit.duplicates):
+            design, on_copies = _keeping_copies_together(design, labelled, audit.duplicates)
         labelled = with_copies_joined(labelled, design.study(["probe"]).collection.duplicates)
         fitting = _Fitting(design, apply_split(labelled, study.split), opened, machines, recorder, lock_lost)
         results = fitting.run_probe()
@@ -114,15 +122,19 @@ def fit_model(
         outcome = conclude(results, recorder)
         if outcome.unrecorded:
             log.warning("%s", outcome.unrecorded)
-    return _describe(export, str(output), design, audit, outcome.report, note)
+    return _describe(export, str(output), design, audit, outcome.report, [on_copies, note])
 
 
-def _keeping_copies_together(design: FitStudy, audit: Audit, workspace: Workspace) -> FitStudy:
+def _keeping_copies_together(
+    design: FitStudy, collection: Collection, copies: pd.DataFrame
+) -> tuple[FitStudy, str]:
     """Write the copies beside the study, and name them in it, so that `longtail run` deals the same folds."""
-    if audit.duplicates.empty:
-        return design
-    write_csv(workspace.path / COPIES_FILE, with_lower_case_booleans(audit.duplicates))
-    return design.with_keys({"collection": {"duplicates": COPIES_FILE}})
+    kept = copies_that_can_stay_together(collection, copies)
+    write_csv(design.options.workspace / COPIES_FILE, with_lower_case_booleans(kept))
+    text = f"Pairs of copies found: {len(copies):,}. Each is kept in one fold"
+    if len(kept) < len(copies):
+        text += f", except {len(copies) - len(kept):,} that would have joined too many groups"
+    return design.with_keys({"collection": {"duplicates": COPIES_FILE}}), f"{text}."
 
 
 @dataclass(frozen=True)
@@ -205,12 +217,12 @@ def _describe_contest(results: StudyResults) -> str:
 
 
 def _describe(
-    export: Export, output: str, design: FitStudy, audit: Audit, report: str, note: str | None
+    export: Export, output: str, design: FitStudy, audit: Audit, report: str, notes: Sequence[str | None]
 ) -> FitOutcome:
     run = export.run
-    summary = summarise_model(run, export.results.groups)
+    summary = summarise_model(run, export.results)
     triage = export.results.triage(run)
-    notes = [describe_acceptance(triage.outcome) if triage else None, _describe_audit(audit, design), note]
+    notes = [describe_acceptance(triage.outcome) if triage else None, _describe_audit(audit), *notes]
     accuracy = summary.class_accuracy
     low, high = accuracy.interval if accuracy else (math.nan, math.nan)
     opening = (
@@ -224,6 +236,10 @@ def _describe(
         class_accuracy=accuracy.value if accuracy else None,
         class_accuracy_low=None if math.isnan(low) else low,
         class_accuracy_high=None if math.isnan(high) else high,
+        accuracy_is_for=summary.holds_for,
+        grouped_by=summary.grouped_by,
+        groups=summary.groups,
+        ungrouped_class_accuracy=run.result.ungrouped_class_accuracy,
         common_class_accuracy=summary.common.class_accuracy.value if summary.common else None,
         rare_class_accuracy=summary.rare.class_accuracy.value if summary.rare else None,
         unmeasured_classes=summary.unmeasured,
@@ -238,16 +254,13 @@ def _describe(
     )
 
 
-def _describe_audit(audit: Audit, design: FitStudy) -> str:
+def _describe_audit(audit: Audit) -> str:
     flagged = int(audit.labels["flagged"].sum())
-    text = (
+    return (
         f"Labels that look wrong: {flagged:,}. `longtail audit` shows them."
         if flagged
         else "No label looks wrong."
     )
-    if design.keys["collection"].get("duplicates") == COPIES_FILE:
-        text += f" Pairs of copies: {len(audit.duplicates):,}, and none lies in two folds."
-    return text
 
 
 def _advise(summary: ModelSummary, results: StudyResults) -> str:

@@ -20,6 +20,7 @@ from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.wording import counted
+from storage.collection.origins import origin_folders, remember_origins
 from storage.collection.writers import camtrap_dp, megadetector
 from storage.collection.writers.prediction import Prediction
 from storage.fs.outputs import OutputFile, real_path
@@ -83,6 +84,7 @@ def _note_inputs(predictions: StoragePath, folder: StoragePath | None, pile: Pil
     )
     with suppress(OSError):
         write_record(_inputs_file(predictions), inputs)
+        remember_origins(pile.origins, origin_folders())
 
 
 def open_scorer(

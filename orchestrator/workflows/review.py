@@ -11,6 +11,7 @@ from orchestrator.prediction.predictor import BOX_COLUMNS
 from orchestrator.workflows.predict import recall_inputs
 from search_spaces.errors import BadInput
 from storage.collection.named_images import read_columns
+from storage.collection.origins import origin_folders, recall_origins, remember_origins
 from storage.collection.readers.locating import folders_that_hold
 from storage.collection.samples import box_text, sample_names
 from storage.fs.paths import AnyPath, StoragePath, is_url, resolve_path
@@ -58,7 +59,11 @@ def review_predictions(
     if model := model or recalled.model:
         trained = TrainedModel(str(model))
         classes = trained.classes
-        labelled = trained.origin(workspace).labelled
+        origin = trained.origin(workspace)
+        labelled = origin.labelled
+        if origin.workspace:
+            origins = recall_origins(urls, origin_folders()).reset_index()
+            remember_origins(origins, origin_folders(StoragePath(origin.workspace)))
     folder.write({}, Review(kind="review", items=items, classes=classes, labelled=labelled))
     return ReviewOutcome(
         images=len(table), to_review=len(items), shown=min(len(items), MOST_ITEMS), page=str(folder.page)

@@ -5,12 +5,14 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.execution.events import Listener
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.listeners.progress import ProgressDisplay
 from orchestrator.execution.listeners.status_file import StatusFileWriter
+from orchestrator.execution.machines import Machines
 from orchestrator.execution.mending import mended_state
 from orchestrator.execution.runner import Runner, RunOptions
 from orchestrator.logs import logging_to_workspace
@@ -19,6 +21,7 @@ from orchestrator.planning.costs import TimeEstimator
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.recorded import record_plan
 from orchestrator.planning.state import StudyState
+from orchestrator.prediction.related import look_for_relatives
 from orchestrator.workflows.report import Outcome, conclude, open_recorder
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -37,13 +40,21 @@ def run_study(study: Study, options: RunOptions) -> Outcome:
     deadline = options.deadline_from_now()
     check_before_running(study, options)
     with holding_workspace(study.workspace) as (workspace, lock_lost):
-        state = mended_state(make_plan(study), options.only)
+        state = plan_to_run(study, workspace, options)
         for warning in state.plan.warnings:
             log.warning("Note: %s", warning)
         check_some_cell_can_run(state, options.only)
         recorder = open_recorder(study, workspace)
         compute_missing(state, Runner(state, options, deadline, lock_lost), recorder)
         return conclude(StudyResults(state), recorder, only=options.only)
+
+
+def plan_to_run(study: Study, workspace: Workspace, options: RunOptions) -> StudyState:
+    """Plan a study on its final groups, which features have a say in, and mend what is damaged."""
+    address = None if options.in_process else options.address
+    machines = Machines(address, options.limits.device, options.limits.max_wait)
+    look = partial(look_for_relatives, study=study, workspace=workspace, machines=machines)
+    return mended_state(make_plan(study, look_at_features=look), options.only)
 
 
 @contextmanager

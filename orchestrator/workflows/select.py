@@ -21,6 +21,7 @@ from orchestrator.prediction.features import inspect_pile, store_features
 from orchestrator.prediction.pile import find_pile, pile_options
 from search_spaces.errors import BadInput
 from storage.collection.corrections import read_corrections
+from storage.collection.origins import origin_folders, remember_origins
 from storage.collection.samples import sample_names
 from storage.fs.checksums import check_files
 from storage.fs.paths import ANYWHERE, AnyPath, StoragePath, as_texts, resolve_path
@@ -76,7 +77,8 @@ def select_images(
     classes = _read_classes(trained.saved)
     inputs = [*map(resolve_path, arguments), trained.saved.folder.url, *options.correction_files]
     folder = ReviewFolder(str(output), [SELECTED_FILE], inputs, force)
-    samples = find_pile(arguments, options).samples.reset_index(drop=True)
+    found = find_pile(arguments, options)
+    samples = found.samples.reset_index(drop=True)
     if samples.empty:
         raise BadInput(f"There is no image in {', '.join(arguments)}.")
     origin = trained.origin(workspace)
@@ -102,6 +104,8 @@ def select_images(
             repeats += chooser.repeats.turned_down
         items = [_item(pick, pile.loc[pick.row], trained.classes) for pick in picks]
         rows = [(item.image, item.candidates[0], item.reason) for item in items]
+        is_chosen = found.origins["image"].isin(pile["url"].iloc[[pick.row for pick in picks]])
+        remember_origins(found.origins[is_chosen], origin_folders(opened.path))
         folder.write(
             {SELECTED_FILE: pd.DataFrame(rows, columns=["image", "predicted", "reason"])},
             Review(kind="select", items=items, classes=trained.classes, labelled=origin.labelled),

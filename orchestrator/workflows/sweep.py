@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.analysis.results.study_results import StudyResults
-from orchestrator.execution.mending import mended_state
 from orchestrator.execution.runner import Runner, RunOptions
-from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
 from orchestrator.workflows.report import Outcome, conclude, open_recorder
 from orchestrator.workflows.run import (
     check_before_running,
     check_some_cell_can_run,
     holding_workspace,
+    plan_to_run,
     record_run,
 )
 from search_spaces.config.study import Study
@@ -35,7 +34,7 @@ def open_sweep(study: Study, options: RunOptions) -> Iterator[Sweep]:
     """Lock the workspace and prepare the trials. Afterwards, fit their remedies and write the report."""
     check_before_running(study, options)
     with holding_workspace(study.workspace) as (workspace, lock_lost):
-        state = mended_state(make_plan(study), options.only)
+        state = plan_to_run(study, workspace, options)
         check_some_cell_can_run(state, options.only)
         recorder = open_recorder(study, workspace)
         runner = Runner(state, options, options.deadline_from_now(), lock_lost)

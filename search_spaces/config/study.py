@@ -18,9 +18,16 @@ class Columns(Section):
 
     image: str | None = setting(None, "The header of the images' paths.")
     label: str | None = setting(None, "The header of the labels.")
-    group: str | None = setting(None, "The header of the groups, or `none` to use no groups.")
+    group: str | tuple[str, ...] | None = setting(
+        None, "The header of the groups, or a list of them. `none` uses no groups, and looks for none."
+    )
     split: str | None = setting(None, "The header of the collection's own split, or `none`.")
     burst: str | None = setting(None, "The header of the bursts' ids, or `none`.")
+
+    @property
+    def group_headers(self) -> tuple[str, ...]:
+        headers = (self.group,) if isinstance(self.group, str) else self.group or ()
+        return () if self.group == "none" else headers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +46,22 @@ class Source(Section):
     form: Form | None = setting(None, "The collection's form; by default recognised from the path.")
     columns: Columns = setting(Columns, "A manifest's headers.")
     level: int | None = setting(None, "Which folder level holds the classes, counted from 1.", ge=1)
+    group_level: int | None = setting(None, "Which folder level names the groups, counted from 1.", ge=1)
+    group_pattern: str | None = setting(
+        None, "A regular expression on an image's path, whose first capture is its group."
+    )
+    find_related: bool = setting(
+        True,
+        "Also keep together the images that folders, names, times, pixels or features show to be related.",
+    )
     missing: tuple[str, ...] = setting((), "Labels and groups to take as empty, such as `[NA]`.")
     taxonomy: str | None = setting(None, "A table of `label` and its higher ranks.")
     detections: str | None = setting(None, "MegaDetector's JSON. Each animal's box then counts as an image.")
     corrections: str | tuple[str, ...] = setting(
         (), "One or more `corrections.csv`, applied in order. The originals are never changed."
+    )
+    moved_to: str | tuple[str, ...] = setting(
+        (), "One or more folders in which to look for images that are no longer where a correction says."
     )
     duplicates: str | None = setting(
         None, "An audit's `duplicates.csv`. Copies then stay on one side of every split and fold."
@@ -58,19 +76,29 @@ class Source(Section):
         return self.path or self.train or ""
 
     @property
+    def finds_related(self) -> bool:
+        return self.find_related and self.columns.group != "none"
+
+    @property
     def correction_files(self) -> tuple[str, ...]:
-        files = (self.corrections,) if isinstance(self.corrections, str) else self.corrections
-        return tuple(filter(None, files))
+        return self.listed("corrections")
+
+    def listed(self, key: str) -> tuple[str, ...]:
+        """Return the paths of a key that takes one or more."""
+        paths = getattr(self, key)
+        return tuple(filter(None, (paths,) if isinstance(paths, str) else paths))
 
     def changed_paths(self, change: Callable[[str], str]) -> dict[str, Any]:
         """Apply a function to every path that is set, and return the keys' new values."""
         paths = {key: change(path) for key in SOURCE_PATH_KEYS if (path := getattr(self, key))}
-        corrections = tuple(map(change, self.correction_files))
-        return paths | {"corrections": corrections} if corrections else paths
+        return paths | {
+            key: tuple(map(change, self.listed(key))) for key in SOURCE_LIST_KEYS if self.listed(key)
+        }
 
 
-# The keys of `collection` whose value is one path.
+# The keys of `collection` whose value is one path, and those that take several.
 SOURCE_PATH_KEYS = ("path", "train", "val", "test", "images_root", "taxonomy", "detections", "duplicates")
+SOURCE_LIST_KEYS = ("corrections", "moved_to")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +118,10 @@ class Split(Section):
     max_share: float = setting(0.5, "The largest share of the groups that may be held out.", gt=0, le=1)
     seed: int = setting(0, "The seed that breaks ties between groups and between images.", ge=0, lt=2**32)
     holdout: Literal["smallest", "random"] = setting("smallest", "Which of a class's groups are held out.")
-    scope: Literal["class", "collection"] = setting(
-        "class", "Keep a group on one side within each class, or for all classes, as camera sites need."
+    scope: Literal["class", "collection"] | None = setting(
+        None,
+        "Keep a group on one side within each class, or for all classes. By default only photographers are held out "
+        "class by class.",
     )
     keep_unused: bool = setting(False, "Add a held-out group's remaining images to its part.")
     source: Literal["drawn", "given"] | None = setting(

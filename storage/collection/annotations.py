@@ -2,38 +2,47 @@
 
 import os
 import posixpath
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
+from search_spaces.related.named import names_sites
 from storage.collection.bursts import name_bursts, notes_on_times
 from storage.collection.corrections import apply_corrections
 from storage.collection.detections import leave_out_non_animals, with_detected_boxes
 from storage.collection.readers.forms import read_form
-from storage.collection.readers.table import RANKS, Annotations, check_row_limit, join_parts, shared_folder
+from storage.collection.readers.table import (
+    HINT,
+    OTHER_GROUP,
+    RANKS,
+    Annotations,
+    check_row_limit,
+    join_parts,
+    shared_folder,
+)
+from storage.collection.related import groups_from_paths
 from storage.collection.samples import BOX, sample_names
 from storage.collection.spelling import spelling_notes, unify_groups, unify_labels
 from storage.collection.taxonomy import own_taxonomy, read_taxonomy
 from storage.fs.paths import StoragePath
 from storage.fs.tables import may_contain
 
-SITE_HEADER = re.compile(r"(?i)site|location|camera|station|deployment")
-
 
 def groups_are_sites(columns: Mapping[str, str]) -> bool:
     """Say whether the groups look like camera sites, going by the header of their column."""
-    return bool(SITE_HEADER.search(columns.get("group", "")))
+    return names_sites(columns.get("group", ""))
 
 
-def read_annotations(source: Source, needs_labels: bool = True) -> Annotations:
+def read_annotations(
+    source: Source, needs_labels: bool = True, origins: Sequence[StoragePath] = ()
+) -> Annotations:
     """Read a collection without opening an image. `source` holds absolute paths.
 
     The table has a row for each sample, whose `image` names its box too. It always has `label`, `group`, `burst`
-    and `reason`.
+    and `reason`. `origins` are folders that know where the images which corrections add were taken.
     """
     annotations = read_form(StoragePath(source.path), source) if source.path else _read_parts(source)
     origin = StoragePath(source.location)
@@ -43,18 +52,22 @@ def read_annotations(source: Source, needs_labels: bool = True) -> Annotations:
     table["image"], root = _make_relative(table["image"], root, root_is_given=source.images_root is not None)
     has_sites = groups_are_sites(annotations.columns)
     table = _with_boxes(table, source, root, has_sites)
-    table["burst"] = name_bursts(table, has_sites)
     table["image"] = sample_names(table["image"], table.pop("box"))
     correction_notes: tuple[str, ...] = ()
     if source.correction_files:
-        table, correction_notes = apply_corrections(table, root, source.correction_files)
-        table["group"] = unify_groups(table["group"])
+        table, correction_notes = apply_corrections(table, root, source, origins)
+    table, columns = _with_groups(table, annotations.columns, source)
+    # Whatever the user says, the boxes of one frame stay together.
+    wants_bursts = source.columns.group != "none" or source.columns.burst or not needs_labels
+    table["burst"] = name_bursts(
+        table if wants_bursts else table[["image", "group"]], groups_are_sites(columns)
+    )
     if needs_labels and (table["label"] == "").all():
         raise BadInput(
             f"{origin} has no labels. A study needs a class for each image; `predict` takes it as it is."
         )
 
-    notes = (*annotations.notes, *spelling_notes(table), *_notes_on_groups(table, annotations.columns))
+    notes = (*annotations.notes, *spelling_notes(table), *_notes_on_groups(table, columns))
     notes += correction_notes
     if has_sites or "camera" in table:
         notes += notes_on_times(table)
@@ -63,7 +76,7 @@ def read_annotations(source: Source, needs_labels: bool = True) -> Annotations:
         taxonomy, taxonomy_notes = read_taxonomy(StoragePath(source.taxonomy), table["label"].unique())
         notes += taxonomy_notes
     table = table.drop(columns=list(RANKS), errors="ignore")
-    return replace(annotations, table=table, root=root, notes=notes, taxonomy=taxonomy)
+    return replace(annotations, table=table, root=root, columns=columns, notes=notes, taxonomy=taxonomy)
 
 
 def _read_parts(source: Source) -> Annotations:
@@ -86,10 +99,24 @@ def _tidy(annotations: Annotations, source: Source, root: StoragePath) -> pd.Dat
     if not annotations.is_listed:
         _refuse_line_breaks(table, origin, root)
         table["image"] = _tidy_paths(table["image"], root)
-    for name in ("label", "group", "burst"):
-        if source.missing and name in table:
+    for name in table.columns:
+        if source.missing and name.startswith(("label", "group", "burst", HINT)):
             table[name] = table[name].mask(table[name].isin(source.missing), "")
-    return table.assign(label=unify_labels(table["label"]), group=unify_groups(table["group"]))
+    return table.assign(label=unify_labels(table["label"]))
+
+
+def _with_groups(
+    table: pd.DataFrame, columns: dict[str, str], source: Source
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """Add the groups that the user finds in the paths, and spell each in one way. `none` takes all away."""
+    if source.columns.group == "none":
+        table = table.drop(columns=[name for name in table if name.startswith((OTHER_GROUP, HINT))])
+        return table.assign(group=""), {role: header for role, header in columns.items() if role != "group"}
+    for key, values in groups_from_paths(table["image"], source).items():
+        table[OTHER_GROUP + key if "group" in columns else "group"] = values
+        columns = {"group": key} | columns
+    unified = {name: unify_groups(table[name]) for name in table if name.startswith("group")}
+    return table.assign(**unified), columns
 
 
 def _refuse_line_breaks(table: pd.DataFrame, origin: StoragePath, root: StoragePath) -> None:

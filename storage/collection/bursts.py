@@ -3,33 +3,43 @@
 from contextlib import suppress
 
 import pandas as pd
-from PIL import ExifTags
+from PIL import ExifTags, Image
 
-from storage.collection.samples import read_image_file
+from search_spaces.related.implied import LONGEST_GAP_SECONDS
+from storage.collection.samples import BOX_MARK, read_image_file
 from storage.fs.paths import StoragePath
+from storage.fs.tables import may_contain
 from storage.images import open_image
 
-LONGEST_GAP = pd.Timedelta(seconds=60)
+LONGEST_GAP = pd.Timedelta(seconds=LONGEST_GAP_SECONDS)
 LONGEST_USUAL_BURST = 50
 # Many tables give only the day, which says nothing of bursts.
 TIME_OF_DAY = r"\d:\d\d"
+TIME_ALONE = r"\s*\d\d?:\d\d[\d:.]*\s*([AaPp][Mm])?$"
 
 
 def parse_times(texts: pd.Series) -> pd.Series:
-    """Read times as ISO 8601 or EXIF writes them. Any other text gives no time."""
+    """Read times as ISO 8601, EXIF or people write them. A text without a day and a time of day gives none."""
     dashed = texts.str.replace(r"^(\d{4})[:/](\d\d)[:/]", r"\1-\2-", regex=True)
-    times = pd.to_datetime(
-        dashed.where(dashed.str.contains(TIME_OF_DAY)), format="ISO8601", errors="coerce", utc=True
-    )
+    written = dashed.where(dashed.str.contains(TIME_OF_DAY) & ~dashed.str.match(TIME_ALONE))
+    times = pd.to_datetime(written, format="ISO8601", errors="coerce", utc=True).dt.as_unit("s")
+    typed = written[times.isna()].dropna()
+    return times.fillna(_parse_typed_times(typed)) if len(typed) else times
+
+
+def _parse_typed_times(texts: pd.Series) -> pd.Series:
+    """Read 01/02/2024 in one way for the whole table: day first, unless some date can only be month first."""
+    is_month_first = texts.str.match(r"\d\d?[-/.](1[3-9]|[23]\d)[-/.]").any()
+    times = pd.to_datetime(texts, format="mixed", dayfirst=not is_month_first, errors="coerce", utc=True)
     return times.dt.as_unit("s")
 
 
 def notes_on_times(table: pd.DataFrame) -> tuple[str, ...]:
-    """Point out times that give no bursts. A date such as 01/02/2024 could be read in two ways, so it is not read."""
+    """Point out times that give no bursts."""
     if "time" not in table:
         return ()
     written = table["time"][(table["time"] != "") & (table["burst"] == "")]
-    unread = written[parse_times(written).isna() & ~written.str.fullmatch(r"\d{4}-\d\d-\d\d")]
+    unread = written[parse_times(written).isna() & ~written.str.fullmatch(r"\d+[-/.]\d+[-/.]\d+")]
     if unread.empty:
         return ()
     return (
@@ -37,13 +47,22 @@ def notes_on_times(table: pd.DataFrame) -> tuple[str, ...]:
     )
 
 
-def exif_time(file: StoragePath) -> str:
-    """Return when a photograph was taken, with its offset from UTC if the camera noted one; or else nothing."""
-    with suppress(Exception):  # the file's fault will be named when it is decoded
-        exif = open_image(read_image_file(file)).getexif()
+def exif_origin(image: Image.Image) -> tuple[str, str]:
+    """Return when a photograph was taken, with any offset from UTC, and by which camera. Either may be empty."""
+    with suppress(Exception):  # damaged EXIF does not make a good picture unusable
+        exif = image.getexif()
         details = exif.get_ifd(ExifTags.IFD.Exif)
         taken = details.get(ExifTags.Base.DateTimeOriginal) or exif.get(ExifTags.Base.DateTime, "")
-        return f"{taken}{details.get(ExifTags.Base.OffsetTimeOriginal, '')}".strip("\0 ")
+        time = f"{taken}{details.get(ExifTags.Base.OffsetTimeOriginal, '')}"
+        camera = str(details.get(ExifTags.Base.BodySerialNumber, ""))
+        return time.strip("\0 "), camera.strip("\0 ")
+    return "", ""
+
+
+def exif_time(file: StoragePath) -> str:
+    """Return when a file's photograph was taken, or else nothing."""
+    with suppress(Exception):  # the file's fault will be named when it is decoded
+        return exif_origin(open_image(read_image_file(file)))[0]
     return ""
 
 
@@ -72,4 +91,7 @@ def name_bursts(table: pd.DataFrame, groups_are_sites: bool) -> pd.Series:
             bursts = named
     if "time" in table and (bursts == "").any():
         bursts = bursts.where(bursts != "", bursts_from_times(cameras, table["time"]))
-    return bursts.mask((bursts == "") & (table["box"] != ""), table["image"]).astype(str)
+    if may_contain(table["image"], BOX_MARK):
+        frames = table["image"].str.rpartition(BOX_MARK)[0]
+        bursts = bursts.where(bursts != "", frames)
+    return bursts.astype(str)

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted, name_some
 from storage.collection.named_images import ImageFinder, read_columns
+from storage.collection.origins import ORIGIN_COLUMNS, groups_by_folder, recall_origins
 from storage.collection.samples import MACHINE_LABEL, split_sample_name
 from storage.collection.spelling import compared_form
 from storage.fs.paths import StoragePath
@@ -20,8 +22,8 @@ ADDED = "added"
 
 
 def read_corrections(file: StoragePath) -> pd.DataFrame:
-    """Read `image`, `label` and `group`."""
-    table = read_columns(file, ["image", "label"], optional=["group"])
+    """Read `image` and `label`, and any columns that say where an image was taken."""
+    table = read_columns(file, ["image", "label"], optional=ORIGIN_COLUMNS)
     for value in table.to_numpy().ravel().tolist():
         if "\n" in value:
             raise BadInput(f"{file}: {value[:80]!r} spans lines. Look for a stray quotation mark.")
@@ -33,42 +35,62 @@ def read_corrections(file: StoragePath) -> pd.DataFrame:
 
 
 def apply_corrections(
-    table: pd.DataFrame, root: StoragePath, files: Sequence[str]
+    table: pd.DataFrame, root: StoragePath, source: Source, origins: Sequence[StoragePath]
 ) -> tuple[pd.DataFrame, tuple[str, ...]]:
     """Return the table as corrected, with notes on what that did. Of two rows for one image, the later holds."""
     rows_of: dict[str, list[int]] = defaultdict(list)
     for row, sample in enumerate(table["image"].tolist()):
-        file, box = split_sample_name(sample)
+        frame, box = split_sample_name(sample)
         rows_of[sample].append(row)
         if box:  # a row that names a whole frame stands for all its boxes
-            rows_of[file].append(row)
+            rows_of[frame].append(row)
     finder = ImageFinder(rows_of, root)
 
-    notes = []
-    labels: dict[str, str] = {}
-    groups: dict[str, str] = {}
-    for path in map(StoragePath, files):
-        unmatched = []
-        for typed, label, group in read_corrections(path).itertuples(index=False):
-            image = finder.name_of(typed)
-            if image not in rows_of and not (root / split_sample_name(image)[0]).is_file():
-                unmatched.append(typed)
-                continue
-            labels.pop(image, None)  # so that it moves to the end
-            labels[image] = label
-            groups[image] = group or groups.get(image, "")
-        if unmatched:
-            notes.append(
-                f"{path} has {counted(len(unmatched), 'row')} with no such image, and so with no effect: "
-                f"{name_some(unmatched, 10)}. Paths are absolute, or start from {root}."
+    def find(typed: str) -> str | None:
+        for path in (typed, *_moved_paths(typed, source.listed("moved_to"))):
+            image = finder.name_of(path)
+            if image in rows_of or (root / split_sample_name(image)[0]).is_file():
+                return image
+        return None
+
+    changes: dict[str, dict[str, str]] = {}
+    for file in map(StoragePath, source.correction_files):
+        lost = []
+        rows = read_corrections(file)
+        known_origins = recall_origins(
+            [split_sample_name(name)[0] for name in rows["image"]], origins
+        ).to_dict("index")
+        for row in rows.to_dict("records"):
+            typed = row.pop("image")
+            if image := find(typed):
+                origin = {} if image in rows_of else known_origins.get(split_sample_name(typed)[0], {})
+                earlier = changes.pop(image, origin)  # so that it moves to the end
+                changes[image] = earlier | {
+                    name: value for name, value in row.items() if value or name == "label"
+                }
+            elif row["label"]:
+                lost.append(typed)
+        if lost:
+            raise BadInput(
+                f"{file} labels {counted(len(lost), 'image')} that cannot be found: {name_some(lost)}. Paths are "
+                f"absolute, or start from {root}. If the files have moved, add --set collection.moved_to=FOLDER. "
+                "If they are gone, take their rows out."
             )
 
-    new_images = [image for image in labels if image not in rows_of]
+    new_images = [image for image in changes if image not in rows_of]
     rows_of |= {image: [len(table) + number] for number, image in enumerate(new_images)}
-    rows = [(row, label, groups[image]) for image, label in labels.items() for row in rows_of[image]]
-    changes = pd.DataFrame(rows, columns=["row", "label", "group"]).drop_duplicates("row", keep="last")
-    corrected = _with_changes(_with_new_rows(table, new_images), changes.set_index("row"), len(table))
-    return corrected, (*notes, *_describe_effects(corrected))
+    by_row = {row: change for image, change in changes.items() for row in rows_of[image]}
+    corrected = _with_changes(_with_new_rows(table, new_images), by_row, len(table))
+    ungrouped = corrected["image"][len(table) :][corrected["group"] == ""]
+    corrected.loc[ungrouped.index, "group"] = groups_by_folder(ungrouped, corrected["group"])
+    return corrected, tuple(_describe_effects(corrected))
+
+
+def _moved_paths(typed: str, folders: Sequence[str]) -> Iterator[str]:
+    """Yield where an image may be now, keeping as much of the end of its path as possible."""
+    parts = typed.replace("\\", "/").strip("/").split("/")
+    for start in range(len(parts)):
+        yield from ("/".join([folder.rstrip("/"), *parts[start:]]) for folder in folders)
 
 
 def _with_new_rows(table: pd.DataFrame, images: Sequence[str]) -> pd.DataFrame:
@@ -77,11 +99,15 @@ def _with_new_rows(table: pd.DataFrame, images: Sequence[str]) -> pd.DataFrame:
     return pd.concat([table, new_rows.reindex(columns=table.columns, fill_value="")], ignore_index=True)
 
 
-def _with_changes(table: pd.DataFrame, changes: pd.DataFrame, old_rows: int) -> pd.DataFrame:
+def _with_changes(table: pd.DataFrame, changes: dict[int, dict[str, str]], old_rows: int) -> pd.DataFrame:
     spellings = {compared_form(label): label for label in table["label"].unique()}
-    columns = {name: table[name].tolist() for name in ("label", "group", "reason")}
-    columns["correction"] = [""] * len(table)
-    for row, typed, group in changes.itertuples():
+    changed = {name for change in changes.values() for name in change}
+    columns = {
+        name: table[name].tolist() if name in table else [""] * len(table)
+        for name in sorted({"label", "reason", "correction", *changed})
+    }
+    for row, change in changes.items():
+        typed = change["label"]
         label = spellings.setdefault(compared_form(typed), typed)
         if not label:
             columns["reason"][row] = DROPPED
@@ -92,8 +118,8 @@ def _with_changes(table: pd.DataFrame, changes: pd.DataFrame, old_rows: int) -> 
             columns["correction"][row] = CONFIRMED if label == columns["label"][row] else RELABELLED
         if columns["correction"][row] != CONFIRMED or columns["reason"][row] == MACHINE_LABEL:
             columns["reason"][row] = ""
-        columns["label"][row] = label
-        columns["group"][row] = group or columns["group"][row]
+        for name, value in (change | {"label": label}).items():
+            columns[name][row] = value or columns[name][row]
     return table.assign(**columns)
 
 

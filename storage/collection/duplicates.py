@@ -3,22 +3,22 @@
 import numpy as np
 import pandas as pd
 
+from search_spaces.related.grouping import LIKE_THESE, Grouping
+from search_spaces.related.groups import connected
 from search_spaces.wording import name_some
 from storage.collection.named_images import ImageFinder, read_columns
 from storage.fs.paths import StoragePath
 
 DUPLICATE_COLUMNS = ["image", "other", "similarity", "same_label", "same_group"]
+COPIES = Grouping(by="copies", holds_for=LIKE_THESE, class_by_class=True)
 
 
 def connected_sets(pairs: list[tuple[str, str]]) -> dict[str, str]:
     """Map each name to the first, in sorted order, of all that it is linked to."""
     if not pairs:
         return {}
-    from scipy.sparse import coo_array, csgraph  # only now, since most collections have no copies
-
     numbers, names = pd.factorize(np.array(pairs, object).ravel(), sort=True)
-    links = coo_array((np.ones(len(pairs)), numbers.reshape(-1, 2).T), shape=(len(names), len(names)))
-    _, sets = csgraph.connected_components(links, directed=False)
+    sets = connected(len(names), numbers.reshape(-1, 2))
     _, first_of_set = np.unique(sets, return_index=True)
     return dict(zip(names, names[first_of_set[sets]], strict=True))
 

@@ -1,4 +1,4 @@
-"""Opening every image once, to learn its digest and whether it can be used."""
+"""Opening every image once, to learn its digest, whether it can be used, and what may relate it to others."""
 
 import os
 import posixpath
@@ -8,8 +8,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pandas as pd
+from PIL import Image
 
 from search_spaces.hashing import digest
+from search_spaces.related.looks import COLOUR_SIDE, GREY_SIDE
+from storage.collection.bursts import exif_origin
 from storage.collection.samples import read_image_file
 from storage.fs.paths import StorageError, StoragePath, is_url
 from storage.fs.tables import read_parquet, write_parquet
@@ -30,12 +33,16 @@ class Inspection(NamedTuple):
     stamp: str
     digest: str
     problem: str
+    thumbnail: bytes = b""
+    # From its EXIF
+    taken: str = ""
+    taken_by: str = ""
 
 
 def inspect_images(
     root: StoragePath, images: Sequence[str], caches: Sequence[StoragePath], progress: ProgressCallback
 ) -> pd.DataFrame:
-    """Return each image's `digest` and `problem`. Only files that changed are read; the first cache is kept current."""
+    """Return each image's `Inspection`. Only files that changed are read; the first cache is kept current."""
     in_first_cache = _read_caches(caches[:1])
     known = _read_caches(caches[1:]) | in_first_cache
     inspections: list[Inspection] = []
@@ -56,12 +63,12 @@ def inspect_images(
             pool.shutdown(cancel_futures=True)
             if caches:
                 _update_cache(caches[0], in_first_cache, inspections)
-    return pd.DataFrame(inspections, columns=Inspection._fields)[["digest", "problem"]]
+    return pd.DataFrame(inspections, columns=Inspection._fields).drop(columns=["url", "stamp"])
 
 
 def _inspect(file: StoragePath, stamp: str, earlier: Inspection | None) -> Inspection:
     # A file that could not be decoded is tried again, since a plugin may have been installed since.
-    if earlier and stamp and earlier.stamp == stamp and not earlier.problem:
+    if earlier and stamp and earlier.stamp == stamp and earlier.thumbnail:
         return earlier
     try:
         data = read_image_file(file)
@@ -77,7 +84,16 @@ def _inspect(file: StoragePath, stamp: str, earlier: Inspection | None) -> Inspe
         if file.on_the_web:
             return earlier or unreadable
         raise  # a bucket's bad moment must not become an exclusion, which would change the split
-    return Inspection(file.url, stamp, digest(data), _decoding_problem(data))
+    try:
+        image = decode(data, at_least=2 * GREY_SIDE)
+    except UnusableImage as problem:
+        return Inspection(file.url, stamp, digest(data), str(problem))
+    return Inspection(file.url, stamp, digest(data), "", _thumbnail(image), *exif_origin(image))
+
+
+def _thumbnail(image: Image.Image) -> bytes:
+    small = image.resize((GREY_SIDE, GREY_SIDE), Image.Resampling.BILINEAR, reducing_gap=3)
+    return small.convert("L").tobytes() + small.reduce(GREY_SIDE // COLOUR_SIDE).tobytes()
 
 
 def _describe_missing(file: StoragePath) -> str:
@@ -88,21 +104,13 @@ def _describe_missing(file: StoragePath) -> str:
     return "missing"
 
 
-def _decoding_problem(data: bytes) -> str:
-    try:
-        decode(data, at_least=1)
-    except UnusableImage as problem:
-        return str(problem)
-    return ""
-
-
 def _read_caches(caches: Sequence[StoragePath]) -> dict[str, Inspection]:
     known: dict[str, Inspection] = {}
     for cache in caches:
         with suppress(FileNotFoundError, StorageError):  # a damaged cache is rebuilt
             table = read_parquet(cache)
-            rows = zip(*(table[name].tolist() for name in Inspection._fields), strict=True)
-            known |= {inspection.url: inspection for inspection in map(Inspection._make, rows)}
+            rows = zip(*(table[name].tolist() for name in Inspection._fields if name in table), strict=True)
+            known |= {row[0]: Inspection(*row) for row in rows}
     return known
 
 

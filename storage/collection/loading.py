@@ -14,9 +14,13 @@ import pyarrow.compute as pc
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.hashing import hash_texts
+from search_spaces.related.grouping import Grouping
+from search_spaces.related.implied import Clues
 from storage.collection.annotations import groups_are_sites, read_annotations
-from storage.collection.duplicates import join_copies
+from storage.collection.corrections import DROPPED
+from storage.collection.duplicates import COPIES, join_copies
 from storage.collection.inspection import inspect_images
+from storage.collection.related import gather_clues, settle_groups
 from storage.collection.samples import (
     EMPTY_FRAME,
     MACHINE_LABEL,
@@ -35,6 +39,7 @@ class Collection:
     """`table` has `image`, `label`, `group`, `image_hash`, `digest`, and perhaps `split`, `burst` and others.
 
     `excluded` gives a `reason`. `identical` has the rows, usable or not, of files that have the bytes of another.
+    `groupings` say what its groups rest on. It has `clues` for as long as its features are still to be looked at.
     """
 
     table: pd.DataFrame
@@ -45,6 +50,8 @@ class Collection:
     columns: dict[str, str]
     notes: tuple[str, ...]
     taxonomy: dict[str, dict[str, str]]
+    groupings: tuple[Grouping, ...]
+    clues: Clues | None
 
     @property
     def groups_are_sites(self) -> bool:
@@ -56,13 +63,14 @@ def load_collection(
     *,
     annotations_only: bool = False,
     caches: Sequence[StoragePath] = (),
+    origins: Sequence[StoragePath] = (),
     preferred_copies: pd.Series | None = None,
     progress: ProgressCallback = ignore_progress,
 ) -> Collection:
     """Read and check a collection. Of identical images, one in `preferred_copies` is the one that stays."""
-    annotations = read_annotations(source)
+    annotations = read_annotations(source, origins=origins)
     # A row is usable for as long as its `reason` is empty.
-    table = _sort_and_hash(annotations.table.filter(COLUMNS))
+    table = _sort_and_hash(annotations.table.drop(columns="media_id", errors="ignore"))
     table.loc[(table["label"] == "") & (table["reason"] == ""), "reason"] = "no label"
     has_no_image = table["image"] == ""
     table.loc[has_no_image, "reason"] = "a row labelled " + table["label"][has_no_image] + " names no image"
@@ -71,33 +79,37 @@ def load_collection(
         _exclude_repeats(table, "image", is_preferred)
 
     usable = table["reason"] == ""
-    identical = table[:0].assign(digest="")
+    identical = table[:0].filter(COLUMNS).assign(digest="")
     if annotations_only:
         table["digest"] = _as_hex(table["image_hash"].to_numpy())
     elif usable.any():
-        table["digest"] = ""
-        table.loc[usable, ["digest", "reason"]] = inspect_samples(
-            annotations.root, table["image"][usable], caches, progress
-        )
+        opened = usable | (table["reason"] == DROPPED)
+        found = inspect_samples(annotations.root, table["image"][opened], caches, progress)
+        table = table.join(found.drop(columns="problem")).fillna({"digest": ""})
+        table.loc[usable, "reason"] = found["problem"]
         check_unusable_share(table[usable], annotations.root, source.max_excluded)
-        _relabel_identical_files(table)
+        _correct_identical_files(table)
         readable = table[table["reason"] == ""]
-        identical = readable[readable["digest"].duplicated(keep=False)]
+        identical = readable[readable["digest"].duplicated(keep=False)].filter([*COLUMNS, "digest"])
         _exclude_repeats(table, "digest", is_preferred)
 
     usable = table["reason"] == ""
     if not usable.any():
         raise BadInput(f"No image is usable. For example, {table['image'][0]}: {table['reason'][0]}.")
-    kept, burst_notes = _settle_bursts(table[usable].drop(columns="reason").reset_index(drop=True))
+    kept = _with_bursts_of_several(table[usable].drop(columns="reason").reset_index(drop=True))
+    clues = gather_clues(kept[:0] if annotations_only else kept)
+    groups = settle_groups(kept, annotations.columns.get("group", "group"), clues, source)
     collection = Collection(
-        table=kept,
+        table=kept.filter([*COLUMNS, "image_hash", "digest"]).assign(group=groups.names),
         excluded=table.loc[~usable, ["image", "reason"]].drop_duplicates(ignore_index=True),
         identical=identical,
         root=annotations.root,
         read_as=annotations.read_as,
         columns=annotations.columns,
-        notes=annotations.notes + burst_notes + _count_left_out(table["reason"]),
+        notes=annotations.notes + groups.notes + _count_left_out(table["reason"]),
         taxonomy=annotations.taxonomy,
+        groupings=groups.groupings,
+        clues=clues if source.finds_related and not annotations_only else None,
     )
     return with_copies_joined(collection, source.duplicates)
 
@@ -108,7 +120,8 @@ def with_copies_joined(collection: Collection, duplicates: str | None) -> Collec
         return collection
     excluded = collection.excluded["image"]
     table, notes = join_copies(collection.table, excluded, collection.root, StoragePath(duplicates))
-    return replace(collection, table=table, notes=collection.notes + notes)
+    groupings = (*collection.groupings, COPIES) if "copies" in table else collection.groupings
+    return replace(collection, table=table, notes=collection.notes + notes, groupings=groupings)
 
 
 def _sort_and_hash(table: pd.DataFrame) -> pd.DataFrame:
@@ -128,33 +141,33 @@ def _as_hex(hashes: np.ndarray) -> pd.Series:
 
 def inspect_samples(
     root: StoragePath, samples: pd.Series, caches: Sequence[StoragePath], progress: ProgressCallback
-) -> list[tuple[str, str]]:
-    """Return each sample's digest and problem. A file is opened once, however many boxes it has."""
-    files_and_boxes = [split_sample_name(sample) for sample in samples.tolist()]
-    files = list(dict.fromkeys(file for file, _ in files_and_boxes))
-    found = dict(zip(files, inspect_images(root, files, caches, progress).to_numpy().tolist(), strict=True))
-    return [(sample_digest(found[file][0], box), found[file][1]) for file, box in files_and_boxes]
+) -> pd.DataFrame:
+    """Return each sample's `digest` and `problem`, and what else its file shows. A file is opened only once."""
+    files, boxes = zip(*map(split_sample_name, samples.tolist()), strict=True)
+    numbers, distinct = pd.factorize(pd.Series(files, dtype=object))
+    found = inspect_images(root, distinct.tolist(), caches, progress).iloc[numbers].set_axis(samples.index)
+    return found.assign(digest=list(map(sample_digest, found["digest"].tolist(), boxes)))
 
 
-def _relabel_identical_files(table: pd.DataFrame) -> None:
-    """Let a correction reach a file's identical copies. Else it would be under two labels, and be left out."""
+def _correct_identical_files(table: pd.DataFrame) -> None:
+    """Let a correction reach a file's identical copies. Else a dropped image would stay, under another name."""
     if "correction" in table:
+        is_untouched = (table["correction"] == "") & (table["reason"] == "")
+        table.loc[
+            is_untouched & table["digest"].isin(table["digest"][table["reason"] == DROPPED]), "reason"
+        ] = DROPPED
         corrected = table[(table["correction"] != "") & (table["reason"] == "")]
         labels = table["digest"].map(dict(zip(corrected["digest"], corrected["label"], strict=True)))
         table["label"] = table["label"].mask(labels.notna() & (table["correction"] == ""), labels)
 
 
-def _settle_bursts(table: pd.DataFrame) -> tuple[pd.DataFrame, tuple[str, ...]]:
-    """Keep only the bursts of several samples. Where a sample has no group, its burst is its group."""
+def _with_bursts_of_several(table: pd.DataFrame) -> pd.DataFrame:
     in_burst = (table["burst"] != "") & table["burst"].duplicated(keep=False)
-    if not in_burst.any():
-        return table.drop(columns="burst"), ()
-    stands_in = in_burst & (table["group"] == "")
-    table = table.assign(
-        burst=table["burst"].where(in_burst, ""), group=table["group"].mask(stands_in, table["burst"])
+    return (
+        table.assign(burst=table["burst"].where(in_burst, ""))
+        if in_burst.any()
+        else table.drop(columns="burst")
     )
-    note = "Without a photographer or a site, each burst or frame is a group. One site can still be on both sides."
-    return table, (note,) if stands_in.any() else ()
 
 
 def _count_left_out(reasons: pd.Series) -> tuple[str, ...]:

@@ -10,7 +10,14 @@ from search_spaces.errors import BadInput
 from storage.fs.paths import REMOTE_THREADS, DamagedFile, StoragePath
 from storage.fs.records import read_record, write_record
 from storage.workspace.collection_folder import CollectionFolder
-from storage.workspace.records import ResolvedInputs, RunRecord, SearchRecord, TrialResult, WorkspaceRecord
+from storage.workspace.records import (
+    RelatedRecord,
+    ResolvedInputs,
+    RunRecord,
+    SearchRecord,
+    TrialResult,
+    WorkspaceRecord,
+)
 from storage.workspace.trial_folder import TrialFolder
 
 FORMAT = 1
@@ -109,6 +116,14 @@ class Workspace:
 
     def collection(self, collection_id: str) -> CollectionFolder:
         return CollectionFolder(self.path / "collections" / collection_id)
+
+    def related(self, record_id: str) -> RelatedRecord | None:
+        with suppress(DamagedFile):  # the next run looks again
+            return read_record(self.path / "related" / f"{record_id}.json", RelatedRecord)
+        return None
+
+    def write_related(self, record_id: str, record: RelatedRecord) -> None:
+        write_record(self.path / "related" / f"{record_id}.json", record)
 
     def search(self, search_id: str) -> SearchRecord:
         return read_record(self.path / "searches" / f"{search_id}.json", SearchRecord) or SearchRecord()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from search_spaces.config.study import SelectionMetric, Split
+from search_spaces.related.grouping import Grouping
 from search_spaces.trials import BackboneSpec
 
 TrialOutcome = Literal["complete", "pruned", "diverged"]
@@ -71,6 +72,8 @@ class TrainingSummary:
     penalty_at_end: bool | None = None
     val_accuracy: float | None = None
     top1_error: float | None = None  # under `last5`, the median of five epochs
+    # A probe's cross-validated class accuracy when the folds take no notice of the groups
+    ungrouped_class_accuracy: float | None = None
     search: str | None = None  # the search that pruned it
     timings: Timings
 
@@ -185,6 +188,16 @@ class CollectionRecord:
     split: Split
     groups_are_sites: bool = False
     taxonomy: dict[str, dict[str, str]] = field(default_factory=dict)
+    groupings: tuple[Grouping, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelatedRecord:
+    """`related/<id>.json`: a collection's groups once its features were looked at. `names` is empty if none changed."""
+
+    groupings: tuple[Grouping, ...]
+    notes: tuple[str, ...]
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,3 +227,5 @@ class FitRecord:
     methods: tuple[str, ...] = ()
     # The fingerprints of the study that it wrote, and of the one before, which a kill in between leaves there.
     studies: tuple[str, ...] = ()
+    # For each file of corrections, the workspace's copy of it as it was then.
+    saved_corrections: dict[str, str] = field(default_factory=dict)

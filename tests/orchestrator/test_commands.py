@@ -41,7 +41,7 @@ def test_a_split_file_is_a_manifest_that_gives_the_same_split(command, tmp_path)
     write_manifest("m.csv", 3, 12, 2)
     options = ["--annotations-only", "--test", 4, "--val", 2]
     assert command("split", "m.csv", "-o", "a.csv", *options)[0] == 0
-    command("split", "a.csv", "-o", "b.csv", *options)
+    command("split", "a.csv", "-o", "b.csv", *options, "--scope", "class")
     command("split", "a.csv", "-o", "c.csv", "--annotations-only", "--source", "given")
     command("split", "m.csv", "-o", "d.csv", "--annotations-only", "--extend", "a.csv", "--seed", 5)
     (text,) = {(tmp_path / f"{name}.csv").read_text() for name in "abcd"}
@@ -69,8 +69,11 @@ def test_init_writes_a_study_that_the_collection_can_fill(command, classes, grou
 def test_init_knows_camera_sites(command):
     write_manifest("m.csv", 4, 20, 6, group="Location")
     command("init", "m.csv", "--annotations-only")
-    study = load_study("study.yaml")
-    assert (study.split.scope, study.points[0].settings.model.eval_crop) == ("collection", "full")
+    plan = planned("study.yaml", annotations_only=True).plan
+    assert (plan.collection.split.scope, plan.study.points[0].settings.model.eval_crop) == (
+        "collection",
+        "full",
+    )
 
 
 def test_the_templates_have_the_published_sizes(command, images):

@@ -11,9 +11,9 @@ from sklearn.neighbors import NearestNeighbors
 from benchmarks.photos import photo
 from orchestrator.analysis.results.collecting import give_to_neediest
 from orchestrator.curation.label_doubt import doubt_labels, twin_classes
-from orchestrator.curation.neighbours import nearest_neighbours, unit_rows
 from orchestrator.curation.pixel_match import match_pixels, small_grey
 from orchestrator.curation.selection import choose_images, strange_clusters, summarise_scores
+from search_spaces.related.neighbours import nearest_neighbours, unit_rows
 
 COUNTS = np.geomspace(40, 2, 60).round().astype(int)
 
@@ -60,7 +60,7 @@ def test_neighbours_are_scikit_learns_and_the_index_finds_the_copies(monkeypatch
     unit[:100] = unit_rows(unit[100:200] + 0.02 * features_of(np.arange(100), seed=1))
     expected = NearestNeighbors(n_neighbors=3, metric="cosine").fit(unit).kneighbors()[1]
     assert (nearest_neighbours(unit, 3).rows == expected).mean() > 0.999
-    monkeypatch.setattr("orchestrator.curation.neighbours.MOST_FOR_EXACT_SEARCH", 1000)
+    monkeypatch.setattr(nearest_neighbours, "__defaults__", (1000,))
     assert nearest_neighbours(unit, 3).rows[:100, 0].tolist() == list(range(100, 200))
 
 

@@ -80,7 +80,7 @@ def test_fit_reads_its_collection_once_and_advises_as_its_report_does(images, mo
     readings = []
     monkeypatch.setattr(
         "storage.collection.loading.read_annotations",
-        lambda source: readings.append(source) or read_annotations(source),
+        lambda source, **options: readings.append(source) or read_annotations(source, **options),
     )
     fitted = orchestrator.fit(images, "model", minutes=10, overrides=QUICK_ADAPTER)
     neediest = pd.read_csv(Path(fitted.report).with_name("collect.csv"))["label"][:3]

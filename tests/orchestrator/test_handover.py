@@ -55,7 +55,7 @@ def test_an_export_reproduces_its_cell_after_the_workspace_is_gone(
     _, out, err = command("evaluate", tmp_path / "model", photos, "--json")
     assert json.loads(out)["seen"] == 22 + 12
     assert "on 34 of these images" in err
-    assert "Without them, 46 images" in err
+    assert "on 46 images" in " ".join(err.split())
 
     served = (
         import_mlflow()

@@ -78,10 +78,8 @@ def test_names_match_however_their_accents_are_composed(photos):
     assert len(set(labels.values())) == 2
 
 
-def test_a_row_that_matches_nothing_is_named(photos):
-    collection = corrected(photos, "image,label\nc0/gone.png,c1\n")
-    assert len(collection.table) == 6
-    assert "'c0/gone.png'" in collection.notes[0]
+def test_dropping_an_image_that_is_gone_changes_nothing(photos):
+    assert len(corrected(photos, "image,label\nc0/gone.png,\n").table) == 6
 
 
 @pytest.mark.parametrize(

@@ -246,13 +246,28 @@ def test_a_text_file_of_commas_without_a_header_needs_its_label_named(tmp_path):
     assert read(file, columns=Columns(label="2")).table["label"].tolist() == ["4", "5"]
 
 
-def test_a_column_that_may_be_the_group_is_pointed_out(tmp_path):
-    file = write(tmp_path, {"m.csv": "image,label,sender_id\n1,owl,7\n"}) / "m.csv"
-    assert "'sender_id'" in read(file).notes[0]
+def test_a_column_that_names_a_unit_is_the_group(tmp_path):
+    file = write(tmp_path, {"m.csv": "image,label,sender_id\n1,owl,7\n2,owl,7\n3,jay,8\n"}) / "m.csv"
+    assert read(file).table["group"].tolist() == ["7", "7", "8"]
+
+
+@pytest.mark.parametrize(
+    ("header", "times"),
+    [
+        ("datetime", ["31/01/2024 23:59:50", "01/02/2024 00:00:10", "02/01/2024 00:00:20"]),
+        ("datetime", ["1/31/2024 11:59:50 PM", "2/1/2024 12:00:10 AM", "1/2/2024 12:00:20 AM"]),
+        ("timestamp", ["31.01.2024 23:59:50", "01.02.2024 00:00:10", "02.01.2024 00:00:20"]),
+        ("Date,Time", ["31-Jan-2024,23:59:50", "1 February 2024,00:00:10", "2 Jan 24,00:00:20"]),
+    ],
+)
+def test_times_as_people_type_them_give_bursts(tmp_path, header, times):
+    rows = "".join(f"{number},owl,a,{time}\n" for number, time in enumerate(times))
+    file = write(tmp_path, {"m.csv": f"image,label,site,{header}\n{rows}"}) / "m.csv"
+    assert read(file).table["burst"].factorize()[0].tolist() == [0, 0, 1]
 
 
 def test_times_that_are_not_read_get_a_warning(tmp_path):
-    file = write(tmp_path, {"m.csv": "image,label,site,datetime\n1,owl,a,01/02/2024 10:00\n"}) / "m.csv"
+    file = write(tmp_path, {"m.csv": "image,label,site,datetime\n1,owl,a,at dusk\n"}) / "m.csv"
     assert "give no bursts" in read(file).notes[0]
 
 

@@ -13,9 +13,12 @@ from trainables.backbones.network import to_unit_length
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
 from trainables.inference.forward import Head
-from trainables.linear.probe_choice import choose_classifier, fit_candidates
+from trainables.linear.probe_choice import accuracy_without_groups, choose_classifier, fit_candidates
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.worker import Worker
+
+# With fewer images in groups, as with a few copies, folds that ignore them would say the same.
+LEAST_GROUPED_SHARE = 0.1
 
 
 def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterable[HistoryRow]:
@@ -41,7 +44,12 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterable[H
 
     selected = SelectedModel(classifier.as_layers() | {"centre": centre}, score("val"), score("test"))
     has_validation_part = len(selected.val_scores) > 0
+    images = data.images("train")
+    ungrouped = None
+    if not len(selected.test_scores) and (images["group"] != "").mean() >= LEAST_GROUPED_SHARE:
+        ungrouped = accuracy_without_groups(features["train"], targets, images, choice.candidate)
     summary = TrainingSummary(
+        ungrouped_class_accuracy=ungrouped,
         classifier=choice.candidate.classifier,
         shrinkage=choice.candidate.shrinkage,
         penalty=choice.candidate.penalty,

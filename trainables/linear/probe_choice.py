@@ -12,6 +12,7 @@ from torch import Tensor
 from search_spaces.config.settings import Probe
 from search_spaces.config.study import Split
 from search_spaces.splits.folds import NO_FOLD, deal_folds
+from search_spaces.splits.parts import group_keys
 from storage.workspace.records import HistoryRow
 from trainables.backbones.classifier import LinearClassifier
 from trainables.backbones.network import to_unit_length
@@ -21,6 +22,7 @@ from trainables.metrics import class_accuracy, predict_among
 from trainables.temperature import fit_temperature
 
 INNER_FOLDS = 3
+RANDOM_FOLDS = 5
 SHRINKAGES = (0.2, 0.5, 0.8)
 PENALTIES = (10.0, 100.0, 1000.0)
 # In standard errors. With five rivals, one of them often leads by a single standard error through chance alone.
@@ -116,6 +118,19 @@ def choose_classifier(
             HistoryRow(**vars(candidate), val_accuracy=accuracies[candidate]) for candidate in candidates
         ),
     )
+
+
+def accuracy_without_groups(
+    features: Tensor, targets: Tensor, images: pd.DataFrame, candidate: Candidate
+) -> float | None:
+    """Cross-validate on random folds, and average over the classes that folds by group can measure too."""
+    group_counts = group_keys(images).groupby(images["label"]).transform("nunique").to_numpy()
+    folds = deal_folds(images.assign(image=images["digest"], group=""), Split(folds=RANDOM_FOLDS))
+    folds[group_counts < 2] = NO_FOLD
+    if not folds.any():
+        return None
+    scores, tested_targets = _cross_validate(features, targets, folds, [candidate])
+    return class_accuracy(scores[candidate], tested_targets)
 
 
 def _sample(targets: np.ndarray) -> np.ndarray:

@@ -195,6 +195,12 @@ class CellResult:
         return mistakes[np.argsort(margins)]
 
 
+def count_that_halves(counts: np.ndarray) -> int:
+    """Find the largest count of a rare class. Classes of one size stay together."""
+    sizes, classes = np.unique(counts, return_counts=True)
+    return int(sizes[np.abs(classes.cumsum() - len(counts) / 2).argmin()])
+
+
 def read_cell_results(state: StudyState) -> list[CellResult]:
     """List the finished cells, in the study's order."""
     reader = TrialOutputReader(state)

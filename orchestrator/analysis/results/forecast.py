@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
-from orchestrator.analysis.results.model_summary import count_that_halves
+from orchestrator.analysis.results.cell_results import count_that_halves
 from orchestrator.analysis.results.recipes import RecipeGroup
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.statistics.intervals import Estimate

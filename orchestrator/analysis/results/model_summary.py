@@ -1,11 +1,14 @@
 """What an owner wants to know of one model: how good it is, on common and on rare classes, and what is unknown."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from orchestrator.analysis.results.cell_results import CellResult
-from orchestrator.analysis.statistics.intervals import Estimate, HeldOutGroups
+from orchestrator.analysis.results.cell_results import CellResult, count_that_halves
+from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.statistics.intervals import Estimate
+from search_spaces.related.grouping import what_a_figure_is_for
+from search_spaces.related.groups import count_groups
 
 
 @dataclass(frozen=True)
@@ -27,33 +30,42 @@ class ModelSummary:
     common: ClassRange | None = None
     rare: ClassRange | None = None
     unmeasured: tuple[str, ...]
+    # Which images the accuracy holds for, what kept images together, and in how many groups
+    holds_for: str
+    grouped_by: tuple[str, ...]
+    groups: int
 
 
-def summarise_model(run: CellResult, groups: HeldOutGroups) -> ModelSummary:
+def summarise_model(run: CellResult, results: StudyResults) -> ModelSummary:
     """Sum up one cell's test images, or those of its folds."""
+    collection = results.collection
+    is_given = collection.split.source == "given"
+    unmeasured = ModelSummary(
+        run=run,
+        unmeasured=tuple(run.classes),
+        holds_for="the collection's own test images"
+        if is_given
+        else what_a_figure_is_for(collection.groupings),
+        grouped_by=() if is_given else tuple(grouping.by for grouping in collection.groupings),
+        groups=count_groups(collection.table["group"]),
+    )
     if not run.is_measured:
-        return ModelSummary(run=run, unmeasured=tuple(run.classes))
+        return unmeasured
     is_measured = np.bincount(run.targets, minlength=len(run.classes)) > 0
     correct, weights = run.outcomes("class_accuracy")
 
     def class_range(is_included: np.ndarray) -> ClassRange:
         counts = run.train_counts[is_included]
-        estimate = groups.accuracy(
+        estimate = results.groups.accuracy(
             run.test_rows, {run.cell.seed: correct}, weights * is_included[run.targets]
         )
         return ClassRange(len(counts), int(counts.min()), int(counts.max()), estimate)
 
     is_common = is_measured & (run.train_counts > count_that_halves(run.train_counts[is_measured]))
-    return ModelSummary(
-        run=run,
+    return replace(
+        unmeasured,
         class_accuracy=class_range(is_measured).class_accuracy,
         common=class_range(is_common) if is_common.any() else None,
         rare=class_range(is_measured & ~is_common) if is_common.any() else None,
         unmeasured=tuple(np.array(run.classes)[~is_measured].tolist()),
     )
-
-
-def count_that_halves(counts: np.ndarray) -> int:
-    """Find the largest count of a rare class. Classes of one size stay together."""
-    sizes, classes = np.unique(counts, return_counts=True)
-    return int(sizes[np.abs(classes.cumsum() - len(counts) / 2).argmin()])

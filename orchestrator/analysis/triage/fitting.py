@@ -7,8 +7,7 @@ from functools import cache, cached_property
 import numpy as np
 import pandas as pd
 
-from orchestrator.analysis.results.cell_results import CellResult
-from orchestrator.analysis.results.model_summary import count_that_halves
+from orchestrator.analysis.results.cell_results import CellResult, count_that_halves
 from orchestrator.analysis.statistics.intervals import Estimate, HeldOutGroups
 from orchestrator.analysis.triage.calibration import fit_calibration
 from orchestrator.analysis.triage.thresholds import (

@@ -25,7 +25,7 @@ def the_answer(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
     run = results.featured.best_run if results.featured else next(iter(results.cells), None)
     if run is None:
         return
-    sentences = describe_model(summarise_model(run, results.groups))
+    sentences = describe_model(summarise_model(run, results))
     yield TextBlock(
         "How good it is",
         [_describe_choice(results, run), *sentences, *filter(None, [describe_divergence(run)])],

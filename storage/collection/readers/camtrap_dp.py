@@ -60,9 +60,6 @@ def read_camtrap_dp(path: StoragePath, source: Source) -> Annotations:
         }
     )
     columns = {"image": "filePath", "label": "scientificName", "group": "locationID"}
-    if source.columns.group == "none":
-        table["group"] = ""
-        del columns["group"]
     return Annotations(
         table.join(_ranks(table["label"], folder)), folder, "a Camtrap DP package", columns, notes
     )

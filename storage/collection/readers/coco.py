@@ -10,6 +10,7 @@ from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.wording import name_some
 from storage.collection.readers.columns import images_root
+from storage.collection.readers.group_columns import found_groups
 from storage.collection.readers.locating import locate_images
 from storage.collection.readers.other_tools import refuse_other_json
 from storage.collection.readers.sheets import cell_text
@@ -23,7 +24,18 @@ from storage.collection.readers.table import (
 from storage.collection.samples import box_text
 from storage.fs.paths import StoragePath, decode_text
 
-USUAL_GROUP_KEYS = ("rights_holder", "location")
+# The keys of an image that say nothing of its group, or are read for another purpose.
+OWN_KEYS = {
+    "id",
+    "file_name",
+    "width",
+    "height",
+    "license",
+    "seq_id",
+    "datetime",
+    "frame_num",
+    "seq_num_frames",
+}
 
 
 def read_json(path: StoragePath) -> Any:
@@ -41,20 +53,20 @@ def read_coco(path: StoragePath, source: Source) -> Annotations:
     if not isinstance(document, dict) or not isinstance(document.get("images"), list):
         raise BadInput(f"{path} is not COCO-style JSON: it needs images, annotations and categories.")
     try:
-        group_key = _choose_group_key(document["images"], source, path)
-        table = _join(document, group_key, path)
+        table = _join(document, path)
+        others = _other_keys(document["images"], source).iloc[table.pop("number")].set_axis(table.index)
     except (KeyError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
         raise BadInput(
             f"{path} is not COCO-style JSON: an entry lacks a field or is no object ({error})."
         ) from None
     table["image"] = locate_images(table["image"], images_root(path, source), path)
     columns = {"image": "file_name", "label": "category_id"}
-    if group_key:
-        columns["group"] = group_key
-    return Annotations(table, path.parent, "COCO-style JSON", columns)
+    groups = found_groups(others, path, source, table["label"], taken=())
+    columns |= {"group": groups.header} if groups.header else {}
+    return Annotations(table.assign(**groups.texts), path.parent, "COCO-style JSON", columns)
 
 
-def _join(document: dict[str, Any], group_key: str | None, path: StoragePath) -> pd.DataFrame:
+def _join(document: dict[str, Any], path: StoragePath) -> pd.DataFrame:
     # An entry that is merely there twice is no conflict.
     files = {(cell_text(image["id"]), cell_text(image["file_name"])) for image in document["images"]}
     refuse_repeated_ids(pd.Series(sorted(image_id for image_id, _ in files)), "image ids", path)
@@ -64,13 +76,13 @@ def _join(document: dict[str, Any], group_key: str | None, path: StoragePath) ->
         annotations_of[cell_text(annotation["image_id"])].append(annotation)
 
     rows = []
-    for image in document["images"]:
-        about = (cell_text(image["file_name"]), cell_text(image.get(group_key)))
+    for number, image in enumerate(document["images"]):
+        about = (cell_text(image["file_name"]), number)
         when = (cell_text(image.get("seq_id")), cell_text(image.get("datetime")))
         annotations = annotations_of.get(cell_text(image["id"]), [])
         seen = {(cell_text(annotation["category_id"]), _box(annotation, image)) for annotation in annotations}
         rows += [(*about, *when, *category_and_box) for category_and_box in sorted(seen) or [("", "")]]
-    table = pd.DataFrame(rows, columns=["image", "group", "burst", "time", "category", "box"])
+    table = pd.DataFrame(rows, columns=["image", "number", "burst", "time", "category", "box"])
     if categories.empty:
         return table.rename(columns={"category": "label"})
     if unlisted := sorted(set(table["category"]) - set(categories.index) - {""}):
@@ -106,14 +118,7 @@ def _box(annotation: dict[str, Any], image: dict[str, Any]) -> str:
     return box_text(float(value) / side for value, side in zip(annotation["bbox"], sides, strict=True))
 
 
-def _choose_group_key(images: list[dict[str, object]], source: Source, path: StoragePath) -> str | None:
-    named = source.columns.group
-    wanted = [named] if named else USUAL_GROUP_KEYS
-    found = [key for key in wanted if any(key in image for image in images)]
-    if len(found) > 1:
-        raise BadInput(
-            f"{path}: the group could be {' or '.join(found)}. Set collection.columns.group to one."
-        )
-    if not found and named not in (None, "none"):
-        raise BadInput(f"{path}: no image has {named!r}, which collection.columns.group names.")
-    return found[0] if found else None
+def _other_keys(images: list[dict[str, Any]], source: Source) -> pd.DataFrame:
+    keys = sorted(set().union(*images) - OWN_KEYS.difference(source.columns.group_headers))
+    columns = {key: [cell_text(image.get(key)) for image in images] for key in keys}
+    return pd.DataFrame(columns, range(len(images)), dtype=str)

@@ -1,16 +1,16 @@
 """Choosing the columns of a table: those that the user names, else by their headers and by what they hold."""
 
-import re
 from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
 from search_spaces.config.study import Columns, Source
 from search_spaces.errors import BadInput
-from search_spaces.wording import did_you_mean, name_some
+from search_spaces.wording import did_you_mean
+from storage.collection.readers.group_columns import found_groups, given_groups
 from storage.collection.readers.locating import holds_images, locate_images
 from storage.collection.readers.sheets import header_key
-from storage.collection.readers.table import RANKS, Annotations
+from storage.collection.readers.table import HINT, RANKS, Annotations
 from storage.fs.paths import StoragePath
 from storage.fs.tables import unescape_formulas
 
@@ -19,20 +19,14 @@ USUAL_HEADERS = {
     "relativepath url imageurl",
     "label": "label class classname classlabel labelname species speciesname category categoryname taxon "
     "scientificname commonname",
-    "group": "group photographer site siteid sitename location locationid camera cameraid station observer "
-    "recordist recordedby rightsholder author creator deploymentid",
     "split": "split subset partition",
 }
 # These need no setting: the first that is present is taken.
 OPTIONAL_HEADERS = {
     "burst": "burst burstid sequenceid seqid eventid",
-    "time": "datetime timestamp datetimeoriginal datecaptured",
+    "time": "datetime timestamp datetimeoriginal datecaptured datetaken takenat capturedat capturetime time",
     "box": "box",
 }
-# These are only pointed out, since taking them would change the split of a study that has run.
-POSSIBLE_GROUP = re.compile(
-    r"(?i)user|sender|owner|uploader|contributor|photographer|patient|site|camera|trap|station"
-)
 MOST_COLUMNS_PROBED = 8
 
 
@@ -77,6 +71,17 @@ def take_columns(
         present = [key for key in usual.split() if key in header_of and key not in taken]
         if present:
             texts[role] = sheet.iloc[:, header_of[present[0]]]
+    used = {*columns.values(), *(text.name for text in texts.values())}
+    if "date" in header_of and "time" in texts and header_key(texts["time"].name) == "time":
+        texts["time"] = sheet.iloc[:, header_of["date"]] + " " + texts["time"]
+    if "group" in known:
+        groups = given_groups(sheet, path, source, known["group"])
+    else:
+        groups = found_groups(sheet, path, source, texts.get("label", texts["image"]), used)
+    texts |= groups.texts
+    columns |= {"group": groups.header} if groups.header else {}
+    if "burst" in texts and not source.columns.burst:  # ids that are not taken for bursts may still be groups
+        texts[HINT + texts["burst"].name] = texts["burst"]
     if source.columns.burst:
         header = _choose_column("burst", sheet, path, source)
         texts["burst"] = sheet[header] if header else pd.Series("", sheet.index)
@@ -84,21 +89,7 @@ def take_columns(
         {role: unescape_formulas(text.astype(str).str.strip()) for role, text in texts.items()}
     )
     table["image"] = locate_images(table["image"], images_root(path, source), path)
-    notes = (
-        () if "group" in columns or source.columns.group else _notes_on_possible_groups(sheet.columns, taken)
-    )
-    return Annotations(table, path.parent, read_as, columns, notes)
-
-
-def _notes_on_possible_groups(headers: Iterable[str], taken: set[str]) -> tuple[str, ...]:
-    possible = [
-        header for header in headers if POSSIBLE_GROUP.search(header) and header_key(header) not in taken
-    ]
-    if not possible:
-        return ()
-    return (
-        f"If {name_some(possible)} says who or what made each image, set collection.columns.group to it.",
-    )
+    return Annotations(table, path.parent, read_as, columns)
 
 
 def _choose_column(role: str, sheet: pd.DataFrame, path: StoragePath, source: Source) -> str | None:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
+from storage.collection.readers.group_columns import given_groups
 from storage.collection.readers.sheets import only_pictures
 from storage.collection.readers.table import (
     RANKS,
@@ -32,22 +33,22 @@ def read_darwin_core(path: StoragePath, source: Source) -> Annotations:
     occurrences, media = _read_tables(path)
     named = source.columns
     label = named.label or ("species" if "species" in occurrences else "scientificName")
-    group = named.group or ("recordedBy" if "recordedBy" in occurrences else "none")
-    occurrence_columns = {"label": label} if group == "none" else {"label": label, "group": group}
     image_column = named.image or next((term for term in IMAGE_TERMS if term in media), "identifier")
-    _require_columns(path, "occurrence.txt", occurrences, [KEY, *occurrence_columns.values()])
+    _require_columns(path, "occurrence.txt", occurrences, [KEY, label])
     _require_columns(path, "multimedia.txt", media, [KEY, image_column])
     notes: tuple[str, ...] = ()
     if "type" in media:
         pictures, notes = only_pictures(media["type"], {"stillimage", "image", ""})
         media = media[pictures]
-    wanted = occurrence_columns | {rank: rank for rank in RANKS if rank in occurrences}
-    occurrences = occurrences.drop_duplicates([KEY, *occurrence_columns.values()])
-    refuse_repeated_ids(occurrences[KEY], "occurrence ids", path)
-    by_id = occurrences.set_index(KEY)
-    joined = {role: media[KEY].map(by_id[header]) for role, header in wanted.items()}
-    table = pd.DataFrame({"image": media[image_column], **joined}).fillna("")
-    columns = {"image": image_column, **occurrence_columns}
+    groups = given_groups(occurrences, path, source, "recordedBy" if "recordedBy" in occurrences else None)
+    about = pd.DataFrame(
+        {KEY: occurrences[KEY], "label": occurrences[label], **groups.texts}
+    ).drop_duplicates()
+    refuse_repeated_ids(about[KEY], "occurrence ids", path)
+    about = about.join(occurrences.filter(RANKS)).set_index(KEY)
+    table = pd.DataFrame({"image": media[image_column], KEY: media[KEY]}).join(about, on=KEY)
+    table = table.drop(columns=KEY).fillna("")
+    columns = {"image": image_column, "label": label} | ({"group": groups.header} if groups.header else {})
     return Annotations(table, path.folder(), "a Darwin Core archive", columns, notes)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from search_spaces.config.study import Source
-from storage.collection.readers.columns import accepted_headers, images_root, take_columns
+from storage.collection.readers.columns import images_root, take_columns
 from storage.collection.readers.locating import folders_that_hold
 from storage.collection.readers.sheets import header_key, read_sheet
 from storage.collection.readers.table import RANKS, Annotations
@@ -104,7 +104,7 @@ def read_timelapse(sheet: pd.DataFrame, path: StoragePath, source: Source) -> An
     )
     table = annotations.table.assign(camera=folders)
     sites = folders.str.partition("/")[0] if len(folders) else folders
-    has_own_groups = source.columns.group or header.keys() & accepted_headers("group", source.columns)
+    has_own_groups = source.columns.group or "group" in annotations.columns
     if has_own_groups or "label" not in table or sites.groupby(table["label"]).nunique().max() < 2:
         return replace(annotations, table=table)
     columns = annotations.columns | {"group": "the site's folder in RelativePath"}

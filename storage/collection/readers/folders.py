@@ -83,7 +83,7 @@ def read_folders(folder: StoragePath, source: Source) -> Annotations:
     if levels.part is not None:
         table["split"] = [part_named(name) or "unused" for name in folders(levels.part)]
         read_as += f", under {', '.join(sorted(folders_at(paths, levels.part)))}"
-    if levels.station is not None and source.columns.group != "none":
+    if levels.station is not None:
         table["group"] = folders(levels.station)
         columns["group"] = "station folders"
     notes = (levels.note,) if levels.note else ()

@@ -8,6 +8,7 @@ import pandas as pd
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from storage.collection.readers.folders import list_images
+from storage.collection.readers.group_columns import given_groups
 from storage.collection.readers.sheets import header_key, only_pictures
 from storage.collection.readers.table import Annotations
 from storage.fs.paths import StoragePath
@@ -28,7 +29,6 @@ def read_export(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annot
 
     numbers = columns_for("image", CATALOG_HEADER)
     labels = columns_for("label", "parentspecies", "commonname", "scientificname", "species")
-    groups = columns_for("group", "recordist")
     if not (numbers and labels):
         raise BadInput(f"{path} is not a Macaulay Library export: it needs ML Catalog Number and a species.")
     notes: tuple[str, ...] = ()
@@ -41,11 +41,10 @@ def read_export(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annot
     root = StoragePath(source.images_root) if source.images_root else path.parent
     files = {_catalog_number(posixpath.basename(name)): name for name in reversed(list_images(root))}
     images = [files.get(number, f"{number}.jpg") for number in map(_catalog_number, sheet[numbers[0]])]
-    table = pd.DataFrame({"image": images, "label": label})
+    groups = given_groups(sheet, path, source, headers.get("recordist"))
+    table = pd.DataFrame({"image": images, "label": label, **groups.texts})
     columns = {"image": numbers[0], "label": ", else ".join(labels)}
-    if groups:
-        table["group"] = sheet[groups[0]]
-        columns["group"] = groups[0]
+    columns |= {"group": groups.header} if groups.header else {}
     return Annotations(table, root, "a Macaulay Library export", columns, notes)
 
 

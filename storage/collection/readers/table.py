@@ -13,14 +13,17 @@ from storage.fs.paths import StoragePath
 
 MAX_ROWS = 20_000_000
 RANKS = ("kingdom", "phylum", "class", "order", "family", "genus")
+# Before a header, in a column's name: a further column of groups, and one that may turn out to be that.
+OTHER_GROUP = "group: "
+HINT = "hint: "
 
 
 @dataclass(frozen=True)
 class Annotations:
     """A table of text with a row for each `image` and `label`. Images start from `root`.
 
-    It may also have `group`, `split`, `box`, `burst`, `time`, `camera`, the `reason` why a row is left out, and
-    higher ranks under their own names.
+    It may also have `group`, `split`, `box`, `burst`, `time`, `camera`, the `reason` why a row is left out,
+    higher ranks under their own names, and columns of `OTHER_GROUP` and `HINT`.
     """
 
     table: pd.DataFrame

@@ -27,10 +27,12 @@ def unit_rows(features: np.ndarray, centre: np.ndarray | float = 0.0) -> np.ndar
     return centred
 
 
-def nearest_neighbours(unit: np.ndarray, count: int) -> Neighbours:
+def nearest_neighbours(
+    unit: np.ndarray, count: int, most_for_exact_search: int = MOST_FOR_EXACT_SEARCH
+) -> Neighbours:
     """Find each row's nearest rows, other than itself."""
     with_itself = min(count + 1, len(unit))
-    search = _search_all_pairs if len(unit) <= MOST_FOR_EXACT_SEARCH else _search_nearby_cells
+    search = _search_all_pairs if len(unit) <= most_for_exact_search else _search_nearby_cells
     rows, similarities = search(unit, with_itself)
     is_no_neighbour = (rows == np.arange(len(unit))[:, None]) | (rows < 0)
     similarities = np.where(is_no_neighbour, -np.inf, similarities)

@@ -1,0 +1,50 @@
+"""Computing the features in which a collection's related images are looked for."""
+
+import logging
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.execution.machines import Machines
+from orchestrator.planning.inputs import InputResolver
+from orchestrator.planning.related import sample_shows_relatives, sample_to_look_at, settle_by_features
+from orchestrator.prediction.features import store_features
+from search_spaces.config.study import Study
+from search_spaces.errors import BadInput
+from search_spaces.trials import BackboneSpec
+from storage.collection.loading import Collection
+from storage.fs.paths import StoragePath
+from storage.workspace.layout import Workspace
+from trainables.inference.features import NOT_FINITE, FeatureExtractor
+
+log = logging.getLogger("longtail.planning")
+
+
+def backbone_features(
+    backbone: BackboneSpec, images: pd.DataFrame, root: StoragePath, workspace: Workspace, machines: Machines
+) -> np.ndarray:
+    """Return a row for each image. Trials on the same frozen backbone find them stored."""
+    extractor = FeatureExtractor.of_backbone(backbone, workspace.cache)
+    store_features(extractor, images, root, machines)
+    features = extractor.load(images, root, machines.worker_here()).numpy()
+    if not np.isfinite(features).all():
+        raise BadInput(NOT_FINITE)
+    return features
+
+
+def look_for_relatives(
+    collection: Collection, study: Study, workspace: Workspace, machines: Machines
+) -> Collection:
+    """Look at a sample's features, and at all only if it shows relatives. An untrained network's show nothing."""
+    pretrained = [point.settings for point in study.points if point.settings.model.weights != "random"]
+    if collection.clues is None or not pretrained:
+        return collection
+    settings = max(pretrained, key=lambda settings: settings.method_info.freezes_backbone)
+    backbone = InputResolver(study.folder, workspace.resolved_inputs()).backbone(settings).frozen()
+    log.info("Looking for related images, in the features of %s.", backbone.name)
+    rows = sample_to_look_at(collection)
+    features = backbone_features(backbone, collection.table.iloc[rows], collection.root, workspace, machines)
+    if not sample_shows_relatives(collection, rows, features):
+        return settle_by_features(collection, None, workspace)
+    features = backbone_features(backbone, collection.table, collection.root, workspace, machines)
+    return settle_by_features(collection, features, workspace)

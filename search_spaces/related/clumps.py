@@ -1,0 +1,140 @@
+"""Classes that fall into tight clumps, as shots of one scene and views of one thing do.
+
+With a class's mean taken away, independent images are about as like their nearest neighbour as they are unlike their
+farthest. Relatives add only to the likeness. So the far side is the null, whatever made the vectors.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from search_spaces.related.groups import connected, group_numbers
+from search_spaces.related.looks import Looks, classes_to_test, within_class
+from search_spaces.related.neighbours import nearest_neighbours, unit_rows
+
+SMALLEST_CLASS = 6
+# Large clumps show among a few images of a class, and small ones only among all. Each scale is how many images
+# are looked at together, and the rank of the neighbour that the nearest must stand out from.
+SCALES = ((30, 15), (None, 10))
+# By how much, in cosines. Thumbnails of plain things are often alike by chance, so they need more.
+LEAST_LEAD_IN_FEATURES = 0.4
+LEAST_LEAD_IN_PIXELS = 0.6
+# The share of the images that must have such a neighbour. Independent ones reach about half of it.
+LEAST_SHARE = 0.18
+# Two clumps are one if their images' mean squared distance is under this share of that within a class.
+CLUMP_DISTANCE = 0.9
+MOST_CLUSTERED = 2000
+NEIGHBOURS_TRIED = 4
+# A class with no more images may well be all one scene, so its own spread is no measure.
+LARGEST_RARE_CLASS = 12
+
+
+def _means(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Average the rows that have each number."""
+    from scipy.sparse import csr_array
+
+    shares = (1 / np.bincount(numbers)[numbers]).astype(values.dtype)
+    return np.asarray(csr_array((shares, (numbers, np.arange(len(numbers))))) @ values)
+
+
+def is_clumped(classes: list[np.ndarray], names: pd.Series, looks: Looks) -> bool:
+    """Say whether many of the present groups have a neighbour that stands out."""
+    numbers = group_numbers(names)
+    least_lead = LEAST_LEAD_IN_FEATURES if looks.are_features else LEAST_LEAD_IN_PIXELS
+    leads: list[list[np.ndarray]] = [[] for _ in SCALES]
+    for rows, quota in classes_to_test(classes, SMALLEST_CLASS):
+        vectors = _means(looks.of(rows), pd.factorize(numbers[rows])[0])
+        if len(vectors) < SMALLEST_CLASS:
+            continue
+        for found, (together, rank) in zip(leads, SCALES, strict=True):
+            samples = np.array_split(vectors, -(-len(vectors) // together) if together else 1)
+            found += [_leads(sample, quota, rank) for sample in samples[: quota // len(samples[0]) + 1]]
+    return any(found and _are_many(np.concatenate(found), least_lead) for found in leads)
+
+
+def _leads(vectors: np.ndarray, quota: int, rank: int) -> np.ndarray:
+    """Measure how far each nearest neighbour stands out, less how far the farthest does."""
+    unit = within_class(vectors)
+    cosines = unit[:quota] @ unit.T
+    np.fill_diagonal(cosines, np.inf)
+    rank = min(rank, len(unit) // 2)
+    rising = np.partition(cosines, [0, rank - 1, -rank - 1, -2], axis=1)
+    return (rising[:, -2] - rising[:, -rank - 1]) - (rising[:, rank - 1] - rising[:, 0])
+
+
+def _are_many(leads: np.ndarray, least_lead: float) -> bool:
+    """Count the leads, less those that chance gave the other way. Among few images, ask for three standard errors."""
+    share = (leads > least_lead).mean() - (leads < -least_lead).mean()
+    usual = LEAST_SHARE / 2
+    return bool(share >= max(LEAST_SHARE, usual + 3 * np.sqrt(2 * usual / len(leads))))
+
+
+def scaled_to_classes(classes: list[np.ndarray], looks: Looks) -> np.ndarray:
+    """Return all the vectors, scaled so that half the squared distance between two of one class is about 1.
+
+    A class that is far tighter than the others stays so, and comes out as one clump.
+    """
+    vectors = np.empty((sum(map(len, classes)), looks.of(classes[0][:1]).shape[1]), np.float32)
+    for rows in classes:
+        vectors[rows] = looks.of(rows)
+    spreads = np.array([vectors[rows].var(axis=0).sum() for rows in classes])
+    usual = max(np.average(spreads, weights=list(map(len, classes))), 1e-12)
+    vectors -= vectors.mean(axis=0)
+    for rows, spread in zip(classes, spreads, strict=True):
+        own = spread if len(rows) > LARGEST_RARE_CLASS and spread > usual / 4 else usual
+        mean = vectors[rows].mean(axis=0)
+        vectors[rows] = mean / usual**0.5 + (vectors[rows] - mean) / own**0.5
+    return vectors
+
+
+class _Clumps(NamedTuple):
+    """Each clump's first row, its mean vector, and the mean of its vectors' squared lengths."""
+
+    rows: np.ndarray
+    means: np.ndarray
+    squares: np.ndarray
+
+    def joined(self, numbers: np.ndarray) -> "_Clumps":
+        _, firsts = np.unique(numbers, return_index=True)
+        return _Clumps(self.rows[firsts], _means(self.means, numbers), _means(self.squares, numbers))
+
+
+def links_within_clumps(classes: list[np.ndarray], names: pd.Series, looks: Looks) -> np.ndarray:
+    """Cluster the present groups by average linkage, and list a pair of rows for each merge, the closest first.
+
+    Labels play no part in it. If each class were clustered by itself, a held-out clump would leave a hole that only
+    other classes fill, and the accuracy could fall below chance.
+    """
+    from scipy.cluster.hierarchy import linkage
+    from scipy.spatial.distance import squareform
+
+    vectors = scaled_to_classes(classes, looks)
+    images = _Clumps(np.arange(len(vectors)), vectors, np.einsum("ij,ij->i", vectors, vectors))
+    clumps = images.joined(group_numbers(names))
+    links = [np.empty((0, 2), int)]
+    while len(clumps.rows) > MOST_CLUSTERED:
+        pairs, clumps = _join_nearest(clumps)
+        links.append(pairs)
+    if len(clumps.rows) > 1:
+        distances = (clumps.squares[:, None] + clumps.squares) / 2 - clumps.means @ clumps.means.T
+        tree = linkage(squareform(distances.clip(min=0).astype(float), checks=False), "average")
+        row_of = clumps.rows.tolist()
+        for first in tree[:, 0].astype(int):
+            row_of.append(row_of[first])
+        links.append(np.array(row_of)[tree[tree[:, 2] < CLUMP_DISTANCE, :2].astype(int)])
+    return np.concatenate(links)
+
+
+def _join_nearest(clumps: _Clumps) -> tuple[np.ndarray, _Clumps]:
+    """Join each clump to its nearest, which at least halves their number. One that has none close by is finished."""
+    near = nearest_neighbours(unit_rows(clumps.means), NEIGHBOURS_TRIED, most_for_exact_search=MOST_CLUSTERED)
+    lengths = np.linalg.norm(clumps.means, axis=1)
+    products = near.similarities * lengths[:, None] * lengths[near.rows]
+    distances = (clumps.squares[:, None] + clumps.squares[near.rows]) / 2 - products
+    nearest = distances.min(axis=1)
+    own = np.argsort(nearest, kind="stable")[: (nearest < CLUMP_DISTANCE).sum()]
+    pairs = np.column_stack([own, near.rows[own, distances[own].argmin(axis=1)]])
+    numbers = connected(len(nearest), pairs)
+    has_grown = np.bincount(numbers) > 1
+    return clumps.rows[pairs], _Clumps(*(values[has_grown] for values in clumps.joined(numbers)))

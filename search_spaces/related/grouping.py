@@ -1,0 +1,25 @@
+"""What a collection's groups rest on, and so which images an accuracy holds for."""
+
+from dataclasses import dataclass
+
+NEW_SCENES = "new scenes or subjects"
+LIKE_THESE = "more photographs like these"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grouping:
+    """One thing that keeps images together. An accuracy that is measured under it holds for `holds_for`."""
+
+    by: str
+    holds_for: str
+    # Whether `split.scope: class` is enough for it.
+    class_by_class: bool = False
+    is_order: bool = False
+
+
+def what_a_figure_is_for(groupings: tuple[Grouping, ...]) -> str:
+    """Name the images that an accuracy holds for, if it was measured with these groupings kept whole."""
+    kinds = list(dict.fromkeys(grouping.holds_for for grouping in groupings))
+    if orders := [grouping.holds_for for grouping in groupings if grouping.is_order]:
+        return orders[0]
+    return " and ".join(kind for kind in kinds if kind != LIKE_THESE) or LIKE_THESE

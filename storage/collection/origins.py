@@ -1,0 +1,58 @@
+"""Where the images of a pile were taken. A correction that adds one of them brings its site, burst and time along."""
+
+import time
+from collections.abc import Collection, Sequence
+
+import pandas as pd
+
+from search_spaces.hashing import digest
+from storage.collection.readers.table import OTHER_GROUP
+from storage.fs.paths import StoragePath, user_cache
+from storage.fs.tables import parquet_bytes, read_parquet
+
+ORIGIN_COLUMNS = ("group", "burst", "time", "camera")
+MOST_FOLDER_LEVELS = 3
+
+
+def origin_columns(table: pd.DataFrame) -> list[str]:
+    """Name those of a table's columns that say where its images come from."""
+    return [name for name in table if name in ORIGIN_COLUMNS or name.startswith(OTHER_GROUP)]
+
+
+def origin_folders(workspace: StoragePath | None = None) -> list[StoragePath]:
+    """The user's own folder serves all their workspaces. A workspace's goes to other machines with it."""
+    return [parent / "origins" for parent in (StoragePath(str(user_cache())), workspace) if parent]
+
+
+def remember_origins(origins: pd.DataFrame, folders: Sequence[StoragePath]) -> None:
+    """Keep a table whose `image` is each file's whole path. No earlier one is replaced."""
+    known = origins[(origins.drop(columns="image") != "").any(axis=1)]
+    if known.empty:
+        return
+    data = parquet_bytes(known)
+    ending = f"-{digest(data)[:16]}.parquet"
+    for folder in folders:
+        if not any(name.endswith(ending) for name in folder.names()):
+            (folder / f"{time.time_ns()}{ending}").write(data)
+
+
+def recall_origins(images: Collection[str], folders: Sequence[StoragePath]) -> pd.DataFrame:
+    """Return the latest that these folders know of some files, indexed by their whole paths."""
+    files = {
+        name: folder / name for folder in folders for name in folder.names() if name.endswith(".parquet")
+    }
+    tables = [pd.DataFrame({"image": pd.Series(dtype=str)})]
+    for name in sorted(files):
+        table = read_parquet(files[name])
+        tables.append(table[table["image"].isin(images)])
+    return pd.concat(tables).drop_duplicates("image", keep="last").fillna("").astype(str).set_index("image")
+
+
+def groups_by_folder(images: pd.Series, groups: pd.Series) -> pd.Series:
+    """Give images their groups by their folders, if the folders at some level bear the names of known groups."""
+    known = set(groups.str.casefold()) - {""}
+    for level in range(1, 1 + MOST_FOLDER_LEVELS):
+        folders = images.str.extract(f"([^/]*)(?:/[^/]*){{{level}}}$", expand=False).fillna("")
+        if folders.str.casefold().isin(known).any():
+            return folders
+    return pd.Series("", images.index, dtype=str)

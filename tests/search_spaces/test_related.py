@@ -1,0 +1,93 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from search_spaces.related.finding import find_related
+from search_spaces.related.groups import Groups, join, links_that_can_hold
+from search_spaces.related.implied import Clues
+from search_spaces.related.looks import Looks
+from search_spaces.related.named import names_a_unit, names_photographers
+
+
+def groups_found(features, labels, rng):
+    names = [f"{number:032x}" for number in rng.integers(2**62, size=len(labels))]
+    table = pd.DataFrame({"image": names, "label": labels.astype(str), "digest": names})
+    empty = pd.Series("", table.index, dtype=str)
+    clues = Clues(pd.DataFrame(index=table.index), np.full(len(table), np.nan), empty)
+    return find_related(table, Groups(empty), clues, Looks.of_features(features.astype(np.float32)))
+
+
+def views(scenes, rng):
+    return rng.normal(size=(scenes.max() + 1, 64))[scenes] + 0.3 * rng.normal(size=(len(scenes), 64))
+
+
+@pytest.mark.parametrize("width", [8, 64, 512])
+@pytest.mark.parametrize("size", [8, 30, 400])
+def test_independent_features_are_not_clumped(width, size):
+    rng = np.random.default_rng([width, size])
+    labels = np.arange(10).repeat(size)
+    features = (
+        rng.normal(size=(10, width))[labels]
+        + rng.normal(size=(len(labels), width)) / np.arange(1, width + 1) ** 0.5
+    )
+    assert groups_found(features, labels, rng).groupings == ()
+
+
+@pytest.mark.parametrize(("clumps", "size"), [(3, 40), (10, 3), (200, 4), (700, 4)])
+def test_clumps_of_any_size_are_kept_whole(clumps, size):
+    rng = np.random.default_rng(clumps)
+    scenes = np.arange(3 * clumps).repeat(size)
+    names = groups_found(views(scenes, rng), scenes % 3, rng).names
+    assert (names != "").all()
+    assert (names.groupby(scenes).nunique() == 1).mean() > 0.99
+    assert names.nunique() >= 5
+
+
+def test_a_rare_class_of_one_scene_is_one_group():
+    rng = np.random.default_rng(0)
+    scenes = np.arange(41).repeat(5)
+    names = groups_found(views(scenes, rng), scenes // 20, rng).names
+    assert names[scenes == 40].nunique() == 1
+
+
+def test_joining_keeps_both_whole_and_the_first_names():
+    own = pd.Series(["b", "b", "a", "", "", "", ""])
+    others = pd.Series(["", "x", "x", "x", "y", "y", "z"])
+    assert join(own, others).tolist() == ["a", "a", "a", "a", "y", "y", ""]
+
+
+def test_a_chain_breaks_at_its_weakest_links():
+    names = pd.Series([f"g{row // 2}" for row in range(40)])
+    labels = pd.Series(["a", "b"] * 20)
+    chain = np.array([[2 * group, 2 * group + 2] for group in range(7)])
+    assert links_that_can_hold(names, labels, chain).tolist() == [True] * 3 + [False] + [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("header", "is_unit"),
+    [
+        ("patient_id", True),
+        ("PatientID", True),
+        ("source video", True),
+        ("wafer_no", True),
+        ("patient_age", False),
+        ("license_id", False),
+        ("category_id", False),
+        ("humid", False),
+    ],
+)
+def test_which_headers_name_a_unit(header, is_unit):
+    values = pd.Series(np.arange(100) // 5).astype(str)
+    assert names_a_unit(header, values, pd.Series(["a", "b"] * 50)) == is_unit
+
+
+def test_an_id_of_the_class_is_no_unit():
+    labels = pd.Series(np.arange(100) // 5).astype(str)
+    assert not names_a_unit("synset_id", "n" + labels, labels)
+
+
+@pytest.mark.parametrize(
+    "header", ["photographers.txt", "rights_holder", "recordedBy", "user_login", "Recordist"]
+)
+def test_each_reader_s_photographers_are_known_as_such(header):
+    assert names_photographers(header)
