@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         run,
         select,
         sweep,
+        tally,
     )
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "run",
     "select",
     "sweep",
+    "tally",
 ]
 
 

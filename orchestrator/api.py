@@ -27,6 +27,7 @@ from orchestrator.workflows.review import review_predictions as review
 from orchestrator.workflows.run import run_study
 from orchestrator.workflows.select import select_images as select
 from orchestrator.workflows.sweep import Sweep, open_sweep
+from orchestrator.workflows.tally import tally_predictions as tally
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from storage.fs.paths import AnyPath, as_texts
@@ -43,6 +44,7 @@ __all__ = [
     "run",
     "select",
     "sweep",
+    "tally",
 ]
 StudyLike = Study | AnyPath
 
@@ -70,7 +72,7 @@ def predict(
     max_wait: float = DEFAULT_MAX_WAIT,
 ) -> pd.DataFrame:
     """Return the rows that `longtail predict` writes, for images, folders or annotation files."""
-    pile = find_pile(as_texts(images), pile_options(overrides, detections), with_bursts=bursts)
+    pile = find_pile(as_texts(images), pile_options(overrides, detections), needs_bursts=bursts)
     scorer = open_scorer(model, Machines(address, device, max_wait), workspace, full_decode)
     rules = TriageOptions(triage, classes, frequencies).open(scorer.model)
     predictor = Predictor(scorer, pile, top, bursts, rules)

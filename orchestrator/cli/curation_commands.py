@@ -17,6 +17,7 @@ from orchestrator.cli.options import (
     DeviceOption,
     FitWorkspaceOption,
     ForceFlag,
+    Format,
     JsonFlag,
     MaxWaitOption,
     StudyOverrides,
@@ -26,16 +27,22 @@ from orchestrator.cli.options import (
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 
 FolderOption = Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
+PredictionsArgument = Annotated[str, Argument(metavar="PREDICTIONS", help="The file of `predict --triage`.")]
+ImagesOption = Annotated[
+    str | None, Option(metavar="FOLDER", help="Where its paths start.  [default: as for predict]")
+]
 ModelWorkspaceOption = Annotated[
     str | None, Option(metavar="URL", help="The workspace that made the model.  [default: found under runs/]")
 ]
 
 
-def _show_page(lines: list[str], page: str) -> None:
+def _show_page(lines: list[str], page: str, command: str = "fit") -> None:
     from orchestrator.terminal import show
 
     show("\n".join(["", *lines, "", f"Review: {page}"]))
-    show("Then:   save corrections.csv on that page, and give it to `longtail fit` with --corrections.")
+    show(
+        f"Then:   save corrections.csv on that page, and give it to `longtail {command}` with --corrections."
+    )
 
 
 def audit(
@@ -121,11 +128,13 @@ def select(
 
 
 def review(
-    predictions: Annotated[str, Argument(metavar="PREDICTIONS", help="The CSV file of `predict --triage`.")],
+    predictions: PredictionsArgument,
     output: FolderOption,
-    images: Annotated[
-        str | None, Option(metavar="FOLDER", help="Where its paths start.  [default: as for predict]")
-    ] = None,
+    sample: Annotated[
+        int, Option(min=0, metavar="N", help="Also show this many accepted predictions, drawn at random.")
+    ] = 100,
+    corrections: CorrectionsOption = None,
+    images: ImagesOption = None,
     model: Annotated[
         str | None, Option("--model", metavar="MODEL", help="Gives the classes.  [default: as for predict]")
     ] = None,
@@ -134,16 +143,58 @@ def review(
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
-    """Make a page to decide on the predictions that triage did not accept."""
+    """Make a page to decide on the predictions that triage did not accept, and to check the others."""
     from orchestrator.workflows.review import review_predictions
 
     made = review_predictions(
-        predictions, output, images=images, model=model, workspace=workspace, force=force
+        predictions,
+        output,
+        sample=sample,
+        corrections=corrections or (),
+        images=images,
+        model=model,
+        workspace=workspace,
+        force=force,
     )
     if as_json:
         print(json.dumps(asdict(made)))
         return
-    lines = [f"Not accepted: {made.to_review:,} of {made.images:,} predictions."]
-    if made.shown < made.to_review:
-        lines.append(f"The page shows the first {made.shown:,}. For the others, split the file.")
-    _show_page(lines, made.page)
+    lines = [
+        f"Of {made.images:,} predictions, {made.to_review:,} need a look, and {made.sampled:,} more are a sample."
+    ]
+    if made.disputed:
+        lines.append(f"The page starts with {made.disputed:,} on which your files disagree.")
+    if made.shown < made.disputed + made.sampled + made.to_review:
+        lines.append(f"It shows the first {made.shown:,}. For the next, review again with --corrections.")
+    _show_page(lines, made.page, "tally")
+
+
+def tally(
+    predictions: PredictionsArgument,
+    output: FolderOption,
+    corrections: CorrectionsOption = None,
+    folders: Annotated[bool, Option("--folders", help="Also sort links to the images by class.")] = False,
+    copy: Annotated[bool, Option("--copy", help="Sort copies in place of links.")] = False,
+    output_format: Annotated[
+        Format, Option("--format", help="Also write the labels in this format.")
+    ] = Format.csv,
+    images: ImagesOption = None,
+    force: ForceFlag = False,
+    as_json: JsonFlag = False,
+    verbose: VerboseFlag = False,
+) -> None:
+    """Write every image's final label, and count each class."""
+    from orchestrator.cli.tally import show_tally
+    from orchestrator.workflows.tally import tally_predictions
+
+    counted = tally_predictions(
+        predictions,
+        output,
+        corrections=corrections or (),
+        folders=folders,
+        copy=copy,
+        output_format=output_format.value,
+        images=images,
+        force=force,
+    )
+    show_tally(counted, as_json)

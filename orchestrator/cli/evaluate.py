@@ -42,11 +42,11 @@ def show_evaluation(evaluation: Evaluation, as_json: bool) -> None:
             )
         )
         return
+    if evaluation.triage:
+        _show_promise(evaluation.triage)
     if evaluation.errors:
         show(_describe(evaluation.errors))
         _show_classes(evaluation.classes)
-    if evaluation.triage:
-        _show_promise(evaluation.triage)
 
 
 def _show_classes(classes: pd.DataFrame) -> None:
@@ -59,21 +59,38 @@ def _show_classes(classes: pd.DataFrame) -> None:
 
 
 def _show_promise(check: PromiseCheck) -> None:
-    if check.weighted and check.as_given:
-        show(f"\nTriage of {counted(check.images, 'image')} that the model has not seen, in percent:")
-        rows = [_row("at the collection's frequencies", check.weighted), _row("as given", check.as_given)]
-        show_table(
-            ["classes", "accept", "review", "unknown", "precision", "interval", "among candidates"], rows
-        )
-        promise = f"The promise of {check.promised:g}% precision is {check.verdict}."
-        show(promise if check.verdict else "No image was accepted.")
-    elif not check.other_images:
-        show("The model has seen all these images, so they cannot check its triage.")
+    if check.overall is None:
+        show("The model has seen all these images, so they cannot check its triage.\n")
+        return
+    show(_describe_promise(check, check.overall))
     if check.other_images:
         show(
             f"Of {counted(check.other_images, 'image')} of other classes, {check.others_unknown:.1f}% were called "
-            f"unknown, and {check.others_accepted:.1f}% were accepted. The promise does not cover those."
+            f"unknown, and {check.others_accepted:.1f}% passed the thresholds. Those count as wrong."
         )
+    rows = [_row("all", check.overall)]
+    if check.weighted and check.as_given:
+        rows += [
+            _row("of its classes", check.as_given),
+            _row("at the collection's frequencies", check.weighted),
+        ]
+    show("\nThe images that the model has not seen, in percent:")
+    show_table(["images", "accept", "review", "unknown", "precision", "interval", "among candidates"], rows)
+    show()
+
+
+def _describe_promise(check: PromiseCheck, overall: Decided) -> str:
+    if overall.precision is None:
+        return "No image was accepted, since none passed the model's thresholds."
+    if check.held_back:
+        return (
+            f"No image is accepted: {overall.unknown:.0f}% are unknown, so they are unlike the model's collection. Of "
+            f"those that pass the thresholds and are held back for review, {overall.precision:.1f}% were right."
+        )
+    return (
+        f"Of all that was accepted, {overall.precision:.1f}% was right. "
+        f"The promise of {check.promised:g}% precision is {check.verdict}."
+    )
 
 
 def _row(name: str, decided: Decided) -> list[object]:

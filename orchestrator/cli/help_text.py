@@ -8,13 +8,14 @@ EXAMPLES_BY_TASK = {
     "From your photographs to a model": {
         "fit": "longtail fit photos/ -o model",
         "predict": "longtail predict model new-photos/ --triage -o predictions.csv",
+        "review": "longtail review predictions.csv -o to-review",
+        "tally": "longtail tally predictions.csv -o final --corrections corrections.csv",
         "evaluate": "longtail evaluate model held-out/ --triage",
     },
     "Improving a collection": {
         "check": "longtail check photos/",
         "audit": "longtail audit photos/ -o audit",
         "select": "longtail select model new-photos/ -n 100 -o to-label",
-        "review": "longtail review predictions.csv -o to-review",
         "split": "longtail split photos/ -o split.csv --test 15 --val 5",
     },
     "Running a study": {

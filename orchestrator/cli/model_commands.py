@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from enum import StrEnum
 from typing import Annotated
 
 from typer import Argument, Option
@@ -18,6 +17,7 @@ from orchestrator.cli.options import (
     DeviceOption,
     FitWorkspaceOption,
     ForceFlag,
+    Format,
     JsonFlag,
     MaxWaitOption,
     ModelArgument,
@@ -31,8 +31,6 @@ from orchestrator.cli.options import (
 )
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 from search_spaces.errors import BadInput
-
-Format = StrEnum("Format", {"csv": "csv", "megadetector": "megadetector", "camtrap_dp": "camtrap-dp"})
 
 
 def fit(

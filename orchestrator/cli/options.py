@@ -77,6 +77,7 @@ DetectionsOption = Annotated[
 AddressOption = Annotated[
     str | None, Option(metavar="RAY", help="Compute on this Ray cluster: host:port, or auto.")
 ]
+Format = StrEnum("Format", {"csv": "csv", "megadetector": "megadetector", "camtrap_dp": "camtrap-dp"})
 Device = StrEnum("Device", ["auto", "gpu", "cpu"])
 DeviceOption = Annotated[
     Device,

@@ -20,6 +20,11 @@ class Audit:
     duplicates: pd.DataFrame
     twins: pd.DataFrame
 
+    @property
+    def best_examples(self) -> pd.DataFrame:
+        """The images that are not flagged, the least doubtful first."""
+        return self.labels[~self.labels["flagged"]][::-1]
+
 
 def audit_labels(table: pd.DataFrame, unit: np.ndarray, duplicates: pd.DataFrame) -> Audit:
     """Judge the labels of a collection of two classes or more."""

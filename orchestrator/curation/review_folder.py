@@ -1,16 +1,17 @@
-"""The folder that `audit`, `select` and `review` write: their tables, and the review page."""
+"""The folder that `audit`, `select`, `review` and `tally` write: their tables, and the review page."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
-from orchestrator.curation.review_page import PAGE_FILE, PICTURES_FOLDER, Review, write_review_page
+from orchestrator.curation.review_page import PAGE_FILE, Review, write_review_page
+from orchestrator.curation.review_pictures import PICTURES_FOLDER
 from orchestrator.terminal import progress_bar
 from search_spaces.errors import BadInput
 from storage.fs.checksums import checksum_of, read_checksums
 from storage.fs.outputs import real_path, replacing_files_in
 from storage.fs.paths import StoragePath, resolve_path
-from storage.fs.tables import write_csv
+from storage.fs.tables import csv_text
 
 
 class ReviewFolder:
@@ -43,12 +44,14 @@ class ReviewFolder:
                     "replace it with --force."
                 )
 
-    def write(self, tables: Mapping[str, pd.DataFrame], review: Review) -> None:
+    def write(self, files: Mapping[str, pd.DataFrame | str], review: Review | None) -> None:
         with replacing_files_in(self.path, force=self._force) as staging:
-            for name, table in tables.items():
-                write_csv(staging / name, with_lower_case_booleans(table))
-            with progress_bar("Making the page") as progress:
-                write_review_page(staging, review, progress)
+            for name, content in files.items():
+                text = content if isinstance(content, str) else csv_text(with_lower_case_booleans(content))
+                (staging / name).write(text)
+            if review:
+                with progress_bar("Making the page") as progress:
+                    write_review_page(staging, review, progress)
 
 
 def with_lower_case_booleans(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,31 +1,34 @@
 """The review page: one file that opens offline, beside a folder of the pictures that it shows."""
 
-import io
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import pandas as pd
+from PIL import Image
 
+from orchestrator.curation.review_pictures import Pictures, write_picture, write_sample_pictures
 from orchestrator.rendering import render
 from search_spaces.hashing import fingerprint
-from storage.collection.samples import read_sample
+from storage.collection.origins import ORIGIN_COLUMNS
+from storage.collection.samples import split_sample_name
 from storage.fs.paths import StoragePath
-from storage.images import UnusableImage, decode
 from storage.progress import ProgressCallback
+from storage.workspace.examples import Examples
 
 PAGE_FILE = "index.html"
-PICTURES_FOLDER = "pictures"
 MOST_ITEMS = 5000
-LARGE_SIDE = 900
-EXAMPLE_SIDE = 240
-EXAMPLES_PER_CLASS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReviewItem:
-    """An image to decide on. `image` is what `corrections.csv` will call it, and `url` is where it is."""
+    """An image to decide on. `image` is what `corrections.csv` will call it, and `url` is where it is.
+
+    Enter records `suggested`, if there is one. The `candidates` are one click away.
+    """
 
     image: str
     url: str
@@ -33,69 +36,53 @@ class ReviewItem:
     suggested: str = ""
     candidates: tuple[str, ...] = ()
     reason: str
-    group: str  # items with the same text here are offered one label together
+    group: str  # items with the same text here are shown together
+    is_disputed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Review:
-    """What a page shows. `labelled` has the `url` and `label` of images to take examples from, the best first."""
+    """What a page shows. `origins`, by whole path, go into its corrections. `left_out` counts items that it lacks."""
 
     kind: Literal["audit", "select", "review"]
     items: Sequence[ReviewItem]
     classes: Sequence[str]
-    labelled: pd.DataFrame
+    examples: Examples | None = None
+    origins: pd.DataFrame = field(default_factory=pd.DataFrame)
+    left_out: int = 0
 
 
 def write_review_page(folder: StoragePath, review: Review, progress: ProgressCallback) -> None:
     """Write the page and its pictures."""
     items = review.items[:MOST_ITEMS]
-    examples = _examples(review.labelled, items)
-    sides = {url: EXAMPLE_SIDE for urls in examples.values() for url in urls}
-    sides |= {item.url: LARGE_SIDE for item in items}
-    pictures = _write_pictures(folder, sides, progress)
+    urls = list(dict.fromkeys(item.url for item in items))
+    pictures: dict[str, Pictures] = {}
+    with ThreadPoolExecutor() as pool:
+        for url, written in zip(urls, pool.map(partial(write_sample_pictures, folder), urls), strict=True):
+            pictures[url] = written
+            progress(len(pictures), len(urls))
+    examples = defaultdict(list)
+    if review.examples:
+        named = {name for item in items for name in (item.label, item.suggested, *item.candidates)}
+        for label, digest, pixels in review.examples.pictures(
+            named, {own.digest for own in pictures.values()}
+        ):
+            examples[label].append(write_picture(folder, f"{digest}-example", Image.fromarray(pixels)))
+    origins = review.origins.filter(ORIGIN_COLUMNS).to_dict("index")
     data = {
         "kind": review.kind,
-        # The browser keeps the decisions under this name, so they outlive a reload but never meet another page.
-        "id": fingerprint([review.kind, [(item.url, item.label, item.suggested) for item in items]]),
-        "leftOut": len(review.items) - len(items),
+        "leftOut": review.left_out + len(review.items) - len(items),
         "classes": list(review.classes),
-        "examples": [
-            [label, [pictures[url] for url in urls if pictures[url]]] for label, urls in examples.items()
+        "examples": list(examples.items()),
+        "items": [
+            vars(item)
+            | vars(pictures[item.url])
+            | {
+                # The browser keeps a decision under this key. So it serves any page about the same photograph.
+                "key": fingerprint([item.image, pictures[item.url].digest, item.label, item.is_disputed]),
+                "origin": origins.get(split_sample_name(item.url)[0], {}),
+            }
+            for item in items
         ],
-        "items": [vars(item) | {"url": pictures[item.url]} for item in items],
     }
     (folder / PAGE_FILE).write(render("review.html.j2", data=data))
-
-
-def _examples(labelled: pd.DataFrame, items: Sequence[ReviewItem]) -> dict[str, list[str]]:
-    """Pick a few images of each class that the page names. None is itself under review."""
-    named = {name for item in items for name in (item.label, item.suggested, *item.candidates)}
-    usable = labelled[labelled["label"].isin(named) & ~labelled["url"].isin([item.url for item in items])]
-    return dict(usable.groupby("label").head(EXAMPLES_PER_CLASS).groupby("label")["url"].agg(list))
-
-
-def _write_pictures(
-    folder: StoragePath, sides: Mapping[str, int], progress: ProgressCallback
-) -> dict[str, str]:
-    """Write a small JPEG of each image, and return its path in the folder, or nothing if it cannot be read."""
-
-    def write(url: str) -> str:
-        try:
-            data, digest = read_sample(StoragePath(url))
-            picture = decode(data, at_least=sides[url] * 2 // 3)
-        except (OSError, UnusableImage):
-            return ""
-        picture.thumbnail((sides[url], sides[url]))
-        encoded = io.BytesIO()
-        picture.save(encoded, "JPEG", quality=85)
-        # Browsers go by the bytes. With no image's ending, this folder is never taken for a class.
-        name = f"{PICTURES_FOLDER}/{digest}-{sides[url]}.preview"
-        (folder / name).write(encoded.getvalue())
-        return name
-
-    pictures = {}
-    with ThreadPoolExecutor() as pool:
-        for url, name in zip(sides, pool.map(write, sides), strict=True):
-            pictures[url] = name
-            progress(len(pictures), len(sides))
-    return pictures

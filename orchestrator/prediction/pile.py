@@ -45,7 +45,7 @@ def pile_options(overrides: Overrides, detections: AnyPath | None, corrections: 
 
 
 def find_pile(
-    arguments: Sequence[str], options: Source, with_times: bool = False, with_bursts: bool = False
+    arguments: Sequence[str], options: Source, needs_times: bool = False, needs_bursts: bool = False
 ) -> Pile:
     """List the images. `options` are the user's `collection` keys. Times that no table gives come from EXIF."""
     tables = [_read_argument(argument, options, is_alone=len(arguments) == 1) for argument in arguments]
@@ -61,13 +61,11 @@ def find_pile(
     samples["camera"] = samples["camera"].where(samples["camera"] != "", folders)
     samples["camera"] = _kept_apart(samples, "camera", by="table")
     del samples["table"]
-    lacks_time = (samples["time"] == "") & (with_times or with_bursts & (samples["burst"] == ""))
-    samples.loc[lacks_time, "time"] = [exif_time(StoragePath(url)) for url in samples["url"][lacks_time]]
-    if with_bursts and len(samples):
-        bursts = samples["burst"].where(
-            samples["burst"] != "", bursts_from_times(samples["camera"], samples["time"])
-        )
-        samples["burst"] = bursts.where(bursts != "", samples["image"])
+    if needs_times or (needs_bursts and (samples["burst"] == "").any()):
+        samples = with_exif_times(samples)
+    if needs_bursts:
+        samples = with_bursts(samples)
+        samples["burst"] = samples["burst"].where(samples["burst"] != "", samples["image"])
 
     frames = (samples if samples["image"].is_unique else samples.drop_duplicates("image")).assign(box="")
     pa.default_memory_pool().release_unused()  # the copies made above are several times the list's own size
@@ -77,6 +75,22 @@ def find_pile(
     detections = Detections(StoragePath(options.detections), urls, options.min_confidence)
     boxes = [list(dict.fromkeys(box for box, _ in detections.animals(image))) for image in frames["image"]]
     return Pile(frames, frames.assign(box=boxes).explode("box").dropna(subset="box"), detections, origins)
+
+
+def with_exif_times(samples: pd.DataFrame) -> pd.DataFrame:
+    """Ask the files for the times that no table gave."""
+    pairs = zip(samples["time"], samples["url"], strict=True)
+    return samples.assign(
+        time=pd.Series([time or exif_time(StoragePath(url)) for time, url in pairs], samples.index, dtype=str)
+    )
+
+
+def with_bursts(samples: pd.DataFrame) -> pd.DataFrame:
+    """Add the bursts that times show, where no table named one."""
+    if samples.empty:
+        return samples
+    by_times = bursts_from_times(samples["camera"], samples["time"])
+    return samples.assign(burst=samples["burst"].where(samples["burst"] != "", by_times))
 
 
 def _differs_within(samples: pd.DataFrame, column: str, by: str) -> pd.Series:

@@ -2,6 +2,8 @@
 
 import itertools
 import logging
+import pickle
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -17,7 +19,15 @@ from orchestrator.prediction.saved_chunks import ClassifiedChunk, SavedChunks
 from storage.collection.samples import box_shares, sample_names
 from storage.collection.writers.prediction import Prediction
 from storage.progress import ProgressCallback, ignore_progress
-from trainables.inference.triage import CANDIDATE_SEPARATOR, Triage
+from trainables.inference.triage import (
+    ACCEPT,
+    CANDIDATE_SEPARATOR,
+    REVIEW,
+    UNKNOWN,
+    UNKNOWN_SHARE,
+    Triage,
+    is_unusual,
+)
 
 log = logging.getLogger("longtail.predict")
 
@@ -41,11 +51,47 @@ class Predictor:
         self.classified = 0
         self.resumed = 0
         self.decisions: Counter[str] = Counter()
+        self.held_back = 0
 
     def predictions(
         self, progress: ProgressCallback = ignore_progress, saved: SavedChunks | None = None
     ) -> Iterator[Prediction]:
-        """Yield each sample's likeliest classes, in order."""
+        """Yield each sample's likeliest classes, in order. Triage must see the whole pile before it accepts any."""
+        if not self._triage:
+            for predictions in self._counted_chunks(progress, saved):
+                yield from predictions
+            return
+        with tempfile.TemporaryFile() as spool:
+            chunks = 0
+            for predictions in self._counted_chunks(progress, saved):
+                pickle.dump(predictions, spool)
+                chunks += 1
+            self._hold_back_if_unusual()
+            spool.seek(0)
+            for _ in range(chunks):
+                for prediction in pickle.load(spool):
+                    is_held_back = self.held_back and prediction.decision == ACCEPT
+                    yield replace(prediction, decision=REVIEW, held_back=True) if is_held_back else prediction
+
+    def _hold_back_if_unusual(self) -> None:
+        if not is_unusual(self.decisions[UNKNOWN], self.classified):
+            return
+        self.held_back = self.decisions.pop(ACCEPT, 0)
+        self.decisions[REVIEW] += self.held_back
+        text = (
+            f"Note: {self.decisions[UNKNOWN] / self.classified:.0%} of these images are unknown, where about "
+            f"{UNKNOWN_SHARE:.0%} would be usual. So they are unlike the model's collection."
+        )
+        if self.held_back:
+            text += (
+                f" The {self.held_back:,} that it would have accepted are held back for review. `longtail review` "
+                "shows a sample of them, and `longtail tally` accepts them if that bears the model out."
+            )
+        log.warning("%s", text)
+
+    def _counted_chunks(
+        self, progress: ProgressCallback, saved: SavedChunks | None
+    ) -> Iterator[Sequence[Prediction]]:
         done = 0
         for chunk, size in self._classified_chunks(saved):
             for image, problem in chunk.unreadable.items():
@@ -58,7 +104,7 @@ class Predictor:
             done += size
             if len(self._samples) > CHUNK_SAMPLES:
                 progress(done, len(self._samples))
-            yield from chunk.predictions
+            yield chunk.predictions
 
     def _chunks(self) -> Iterator[pd.DataFrame]:
         """Cut the samples into chunks, without cutting a burst."""
@@ -161,6 +207,8 @@ class Predictor:
         if self._triage and self._triage.thresholds.ranks:
             table["rank"] = [prediction.rank for prediction in predictions]
             table["taxon"] = [prediction.taxon for prediction in predictions]
+        if self.held_back:
+            table["held_back"] = ["true" if prediction.held_back else "false" for prediction in predictions]
         return table
 
 

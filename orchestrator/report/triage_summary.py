@@ -16,16 +16,15 @@ def describe_acceptance(outcome: TriageOutcome) -> str:
     """Say how many images need no look."""
     if outcome.precision is None:
         return (
-            f"No prediction can be accepted unseen at {outcome.promised:g}% precision: the model is not that sure, "
-            "or there are too few held-out images to show it. A lower trust.accept may allow some."
+            f"No prediction is accepted unseen: no thresholds reached {outcome.promised:g}% precision on images that "
+            "did not set them. The model is not that sure, or there are too few images to show it. A lower "
+            "trust.accept, or a higher trust.escape, may allow some."
         )
-    text = (
-        f"{outcome.accepted:.0f}% of images need no look: triage accepts them at a promised precision of "
+    share = f"{outcome.accepted:.0f}%" if outcome.accepted >= 1 else "Under 1%"
+    return (
+        f"{share} of images need no look: triage accepts them at a promised precision of "
         f"{outcome.promised:g}%, and {format_estimate(outcome.precision, unit='%')} of those were right."
     )
-    if outcome.precision.value < outcome.promised and outcome.precision.excludes(outcome.promised):
-        text += " That falls clearly short of the promise."
-    return text
 
 
 def describe_triage(triage: ModelTriage) -> list[str]:
@@ -33,6 +32,10 @@ def describe_triage(triage: ModelTriage) -> list[str]:
     outcome = triage.outcome
     bases = Counter(triage.fitted.bases)
     sentences = [describe_acceptance(outcome)]
+    if outcome.precision:
+        sentences.append(
+            f"Averaged over the classes, {outcome.escapes:.1f}% of a class's images were accepted under a wrong name."
+        )
     if outcome.rare_images and outcome.precision:
         sentences.append(
             f"Of {counted(outcome.rare_images, 'image')} of rare classes, {outcome.rare_accepted_as_common:,} would "

@@ -1,219 +1,181 @@
-// Only the present item is ever in the document, so the page is as quick with thousands of items as with ten.
-const MOST_MATCHES = 8;
-const MOST_MEMBERS = 18;
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const items = data.items;
-const examples = new Map(data.examples);
-const decisions = new Decisions(data.id);
-const search = byId("search");
-
-let position = firstUndecided();
-let matches = [];
-let highlighted = 0;
-let members = new Map(); // the positions of the like items on show, and whether each is ticked
-
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
+// What keys and clicks do. Every decision goes through `decide`, which takes only images that are in view.
+// A click that comes sooner than this after an image has appeared was meant for the one before.
+const SETTLE_MILLISECONDS = 350;
+const zoom = new Zoom(byId("zoom"));
+let shownAt = -Infinity;
 
 function firstUndecided(from = 0) {
   while (from < items.length && decisions.labels.has(from)) from += 1;
   return from;
 }
 
-// What is typed finds a class whatever its case, accents and underscores.
-const foldedNames = new Map();
-function fold(text) {
-  if (!foldedNames.has(text)) {
-    foldedNames.set(text, text.normalize("NFD").replace(/\p{Diacritic}/gu, "").replace(/[\s_]+/g, " ").toLowerCase());
-  }
-  return foldedNames.get(text);
-}
-
-function findMatches() {
-  const typed = search.value.trim();
-  if (!typed) return [];
-  const wanted = fold(typed);
-  const words = wanted.split(" ");
-  const known = [...new Set([...data.classes, ...decisions.labels.values()])];
-  const place = (label) => [label === typed, fold(label) === wanted, fold(label).startsWith(wanted), true].indexOf(true);
-  const found = known.filter((label) => words.every((word) => fold(label).includes(word)) && label);
-  const best = found.sort((a, b) => place(a) - place(b)).slice(0, MOST_MATCHES).map((label) => ({ label }));
-  return known.includes(typed) ? best : [...best, { label: typed, isNew: true }];
-}
-
-function chosenLabel() {
-  return matches.length ? matches[highlighted].label : items[position].suggested;
-}
-
-// Drawing
-
-function classBlock(role, label) {
-  const pictures = (examples.get(label) ?? []).map((src) => element("img", { src, alt: "" }));
-  return [
-    element("h2", {}, element("span", { className: "role" }, `${role} `), label),
-    element("div", { className: "strip" }, ...pictures),
-  ];
-}
-
-function drawChoices() {
-  const item = items[position];
-  const rows = matches.map((match, index) => {
-    const text = match.isNew ? `New class: ${match.label}` : match.label;
-    return element("li", { role: "option", ariaSelected: index === highlighted, onclick: () => decide(match.label) }, text);
-  });
-  byId("matches").replaceChildren(...rows);
-  const label = chosenLabel();
-  const others = item.candidates.filter((candidate) => candidate !== label).slice(0, 2);
-  byId("classes").replaceChildren(
-    ...(item.label ? classBlock("Labelled", item.label) : []),
-    ...(label ? classBlock(matches.length ? "Typed" : "Suggested", label) : []),
-    ...others.flatMap((candidate) => classBlock("Or", candidate)),
-  );
-  byId("accept").disabled = byId("accept-group").disabled = !label;
-}
-
-function drawGroup() {
-  const isAlike = (other) => other !== position && items[other].group === items[position].group;
-  const alike = [...items.keys()].filter((other) => isAlike(other) && !decisions.labels.has(other));
-  members = new Map(alike.slice(0, MOST_MEMBERS).map((other) => [other, true]));
-  const pictures = [...members.keys()].map((other) => {
-    const { url, image } = items[other];
-    const picture = element("img", { src: url, alt: image, title: image, role: "checkbox", ariaChecked: true });
-    picture.onclick = () => {
-      members.set(other, !members.get(other));
-      picture.ariaChecked = members.get(other);
-    };
-    return picture;
-  });
-  byId("members").replaceChildren(...pictures);
-  byId("group").hidden = !pictures.length;
-}
-
-function describeDecision(item, label) {
-  if (!label) return "Decided: left out";
-  return label === item.label ? `Decided: stays ${label}` : `Decided: ${label}`;
-}
-
-function drawHeader() {
-  const count = (number) => number.toLocaleString("en");
-  const place = position < items.length ? `Image ${count(position + 1)} of ${count(items.length)}. ` : "";
-  const leftOut = data.leftOut ? ` ${count(data.leftOut)} more did not fit on this page.` : "";
-  byId("progress").textContent = `${place}${count(decisions.labels.size)} decided.${leftOut}`;
-  byId("undo").disabled = !decisions.steps.length;
-  byId("save").classList.toggle("unsaved", !decisions.isSaved);
-  byId("warning").hidden = decisions.canKeep;
-  byId("warning").textContent = "This browser does not keep your decisions. Save them before you leave the page.";
-}
-
-function drawEnd() {
-  const undecided = items.length - decisions.labels.size;
-  const done = items.length ? "Every image is decided." : "There is nothing to review.";
-  byId("end-title").textContent = undecided ? `That was the last image. You skipped ${undecided}.` : done;
-  byId("resume").hidden = !undecided;
-}
-
 function goTo(next) {
   position = Math.min(Math.max(next, 0), items.length);
   search.value = "";
   matches = [];
-  const item = items[position];
-  byId("item").hidden = !item;
-  byId("end").hidden = Boolean(item);
+  shownAt = performance.now();
+  byId("item").hidden = position === items.length;
+  byId("end").hidden = position < items.length;
   drawHeader();
-  if (!item) return drawEnd();
-  byId("picture").src = item.url;
-  byId("name").textContent = item.image;
-  byId("reason").textContent = item.reason;
-  byId("decision").hidden = !decisions.labels.has(position);
-  byId("decision").textContent = describeDecision(item, decisions.labels.get(position));
-  drawChoices();
-  drawGroup();
-  search.focus({ preventScroll: true });
+  if (position < items.length) drawItem();
+  else drawEnd();
+  // A button keeps the focus, so that Enter presses it again and nothing else.
+  if (!document.activeElement.matches("button:enabled")) search.focus();
 }
 
-// Acting
+function isInView(picture) {
+  const { left, top, right, bottom, height } = picture.getBoundingClientRect();
+  const isInWindow = left >= 0 && top >= 0 && right <= innerWidth && bottom <= innerHeight && height >= 24;
+  return isInWindow && picture.complete && picture.naturalWidth > 0 && !document.querySelector("dialog[open]");
+}
 
-function decide(label, others = []) {
-  decisions.decide(label, [position, ...others]);
+function decide(label, members = []) {
+  if (label === undefined || !isInView(byId("picture"))) return;
+  const seen = members.filter((member) => isInView(member.firstChild));
+  const positions = [position, ...seen.map((member) => Number(member.value))];
+  decisions.change(positions.map((each) => [each, label]));
+  tell(`Just decided: ${describe(items[position], label)}${seen.length ? `, for ${positions.length} images` : ""}.`, { positions });
   goTo(firstUndecided(position + 1));
 }
 
-function accept(withGroup) {
-  const ticked = [...members.keys()].filter((other) => members.get(other));
-  if (chosenLabel()) decide(chosenLabel(), withGroup ? ticked : []);
-}
-
-function highlight(step) {
-  highlighted = (highlighted + step + matches.length) % matches.length;
+function showMatches(list, first) {
+  matches = list;
+  highlighted = first;
   drawChoices();
 }
 
-function save() {
-  const file = new Blob([decisions.asCsv(items)], { type: "text/csv" });
-  element("a", { href: URL.createObjectURL(file), download: "corrections.csv" }).click();
-  decisions.keep(true);
-  drawHeader();
+function tick(members, isTicked) {
+  for (const member of members) member.ariaChecked = isTicked;
+  drawGroupButton();
 }
 
-const actions = {
-  accept: () => accept(false),
-  "accept-group": () => accept(true),
-  reject: () => decide(items[position].label),
+async function loadFiles() {
+  for (const file of [...byId("file").files]) {
+    try {
+      const rows = readCsv(await file.text());
+      const disputed = decisions.merge(rows);
+      const text = disputed ? ` It disagrees on ${count(disputed)}, which are open again.` : "";
+      tell(`Loaded ${file.name}. Rows: ${count(rows.length)}.${text}`, { isWarning: disputed > 0 });
+    } catch (error) {
+      tell(`${file.name} was not loaded: ${error.message}.`, { isWarning: true });
+      break;
+    }
+  }
+  byId("file").value = "";
+  goTo([...decisions.disputes.keys()].find((each) => !decisions.labels.has(each)) ?? firstUndecided());
+}
+
+const deciding = {
+  accept: () => decide(chosenLabel()),
+  "accept-group": () => chosenLabel() && decide(chosenLabel(), tickedMembers()),
+  keep: () => decide(items[position].label || undefined),
   drop: () => decide(""),
+};
+const actions = {
   skip: () => goTo(position + 1),
   back: () => goTo(position - 1),
   resume: () => goTo(firstUndecided()),
-  undo: () => decisions.steps.length && goTo(decisions.undo()),
-  save,
+  "tick-all": () => tick(byId("members").children, true),
+  load: () => byId("file").click(),
+  "close-saving": () => byId("saving").close(),
+  undo() {
+    if (!decisions.steps.length) return;
+    goTo(decisions.undo());
+    tell("Undone.");
+  },
+  save() {
+    drawDecided();
+    byId("saving").showModal();
+  },
+  download() {
+    const file = new Blob([decisions.asCsv()], { type: "text/csv" });
+    element("a", { href: URL.createObjectURL(file), download: "corrections.csv" }).click();
+    decisions.isSaved = true;
+    byId("saving").close();
+    tell("Saved corrections.csv to your downloads.");
+    drawHeader();
+  },
 };
 
-// Letters and digits are left for typing, so no class's name can set off an action.
-function actionOf(event) {
-  if (event.ctrlKey || event.metaKey) {
-    return { z: search.value ? null : actions.undo, s: actions.save }[event.key.toLowerCase()];
-  }
-  if (event.altKey || event.isComposing) return null;
-  if (position === items.length) return { Enter: actions.resume, ArrowLeft: actions.back }[event.key];
-  if (event.key === "Enter") return event.shiftKey ? actions["accept-group"] : actions.accept;
-  if (matches.length) {
-    return { ArrowDown: () => highlight(1), ArrowUp: () => highlight(-1), Escape: () => goTo(position) }[event.key];
-  }
-  const keys = { ArrowDown: actions.reject, ArrowRight: actions.skip, ArrowLeft: actions.back, Delete: actions.drop };
-  return keys[event.key];
+// The mouse
+
+// `detail` counts the clicks in quick succession, and is 0 when a key pressed the button.
+function onDecidingClick(id, action) {
+  byId(id).onclick = (event) => {
+    const isTooSoon = event.detail > 1 || (event.detail === 1 && performance.now() - shownAt < SETTLE_MILLISECONDS);
+    const target = event.target.closest("button, li");
+    if (target && !isTooSoon) action(target);
+  };
 }
 
 for (const [id, action] of Object.entries(actions)) byId(id).onclick = action;
+for (const [id, action] of Object.entries(deciding)) onDecidingClick(id, action);
+onDecidingClick("classes", (button) => decide(button.value));
+onDecidingClick("matches", (row) => decide(matches[row.value].label));
+byId("members").onclick = (event) => {
+  const member = event.target.closest("button");
+  if (member) tick([member], member.ariaChecked !== "true");
+};
+byId("decided").onclick = (event) => {
+  const row = event.target.closest("button");
+  if (!row) return;
+  byId("saving").close();
+  goTo(Number(row.value));
+};
+byId("saving").onclose = () => byId("decided").replaceChildren();
+byId("stage").onclick = byId("stage").onwheel = (event) => {
+  const { naturalWidth, naturalHeight, width, height } = byId("picture");
+  if (!naturalWidth || byId("zoom").open) return;
+  const scale = Math.min(width / naturalWidth, height / naturalHeight);
+  const share = (offset, room, length) => 0.5 + (offset - room / 2) / (length * scale);
+  zoom.open(items[position], share(event.offsetX, width, naturalWidth), share(event.offsetY, height, naturalHeight));
+};
+byId("file").onchange = loadFiles;
+search.onclick = () => search.value || showMatches(matches.length ? [] : findMatches(), -1);
+search.oninput = () => showMatches(search.value.trim() ? findMatches() : [], 0);
+
+// The keyboard
+
+// Letters, digits and the keys that edit text or scroll never decide anything.
+function actionOf(event) {
+  const withControl = event.ctrlKey || event.metaKey;
+  const key = event.key.toLowerCase();
+  if (event.isComposing || byId("zoom").open) return null;
+  if (withControl && key === "s") return byId("saving").open ? actions.download : actions.save;
+  if (byId("saving").open) return null;
+  if (withControl) return search.value ? null : { z: actions.undo, a: actions["tick-all"] }[key];
+  if (position === items.length) return { arrowleft: actions.back }[key];
+  if (event.altKey) return { KeyK: deciding.keep, KeyX: deciding.drop }[event.code];
+  if (key === "enter" && event.shiftKey) return deciding["accept-group"];
+  if (key === "enter") return event.target.matches("button") ? null : deciding.accept;
+  if (!matches.length) return search.value ? null : { arrowright: actions.skip, arrowleft: actions.back }[key];
+  return {
+    arrowdown: () => showMatches(matches, (highlighted + 1) % matches.length),
+    arrowup: () => showMatches(matches, (Math.max(highlighted, 0) + matches.length - 1) % matches.length),
+    escape: () => ((search.value = ""), showMatches([], -1)),
+  }[key];
+}
 
 document.addEventListener("keydown", (event) => {
   const action = actionOf(event);
-  if (action) {
-    event.preventDefault();
-    // A key that is held down may page through the images, but decides only once.
-    if (!event.repeat || action === actions.skip || action === actions.back) action();
-  } else if (event.key.length === 1 && !event.ctrlKey && !event.metaKey) {
-    search.focus({ preventScroll: true });
-  }
+  // A key that is held down may move about, but decides only once.
+  const isHeld = event.repeat && (event.key === "Enter" || Object.values(deciding).includes(action));
+  if (action || isHeld) event.preventDefault();
+  if (action && !isHeld) action();
+  const isTyping = event.key.length === 1 && event.key !== " " && !(event.ctrlKey || event.metaKey);
+  if (!action && isTyping) search.focus();
 });
 
-search.addEventListener("input", () => {
-  matches = findMatches();
-  highlighted = 0;
-  drawChoices();
-});
-
-// The same page in another tab has decided something.
+// A page in another tab has decided something. This one stays at its image.
 window.addEventListener("storage", (event) => {
-  if (event.key !== decisions.key) return;
-  decisions.load();
-  goTo(position);
+  if (!event.key?.startsWith(decisions.prefix)) return;
+  decisions.recall();
+  drawHeader();
 });
 
 window.addEventListener("beforeunload", (event) => {
   if (!decisions.canKeep && !decisions.isSaved) event.preventDefault();
 });
 
-goTo(position);
+tell(decisions.labels.size ? "This browser had kept earlier decisions on these images." : "Each button says what it will record.");
+goTo(firstUndecided());

@@ -1,60 +1,87 @@
-// The decisions so far, as a list of steps that the browser keeps. A step gives one label to some items.
-// An empty label drops them.
+// The decisions so far. The browser keeps each under its item's key. An empty label leaves the image out.
 class Decisions {
-  constructor(pageId) {
-    this.key = `longtail-review-${pageId}`;
+  constructor(kind, items) {
+    this.prefix = `longtail-${kind}-`;
+    this.items = items;
+    this.labels = new Map(); // by position
+    this.disputes = new Map(); // by position, the labels of loaded files that disagree
+    this.otherRows = new Map(); // loaded rows of images that this page does not have, which are saved again
+    this.steps = []; // for undoing, what each step's positions had before
+    this.isSaved = true;
     this.canKeep = true;
-    this.load();
+    this.recall();
   }
 
-  load() {
-    let kept = null;
+  recall() {
     try {
-      kept = JSON.parse(localStorage.getItem(this.key));
-    } catch {
-      this.canKeep = false;
-    }
-    this.steps = kept?.steps ?? [];
-    this.isSaved = kept?.isSaved ?? true;
-    this.replay();
-  }
-
-  replay() {
-    this.labels = new Map(this.steps.flatMap(([label, positions]) => positions.map((position) => [position, label])));
-  }
-
-  keep(isSaved) {
-    this.isSaved = isSaved;
-    try {
-      localStorage.setItem(this.key, JSON.stringify({ steps: this.steps, isSaved }));
+      this.items.forEach((item, position) => {
+        const label = localStorage.getItem(this.prefix + item.key);
+        if (label === null) this.labels.delete(position);
+        else this.labels.set(position, label);
+      });
+      this.isSaved = !this.labels.size;
     } catch {
       this.canKeep = false;
     }
   }
 
-  decide(label, positions) {
-    this.steps.push([label, positions]);
-    for (const position of positions) this.labels.set(position, label);
-    this.keep(false);
+  set(position, label) {
+    if (label === undefined) this.labels.delete(position);
+    else this.labels.set(position, label);
+    this.isSaved = false;
+    try {
+      const key = this.prefix + this.items[position].key;
+      if (label === undefined) localStorage.removeItem(key);
+      else localStorage.setItem(key, label);
+    } catch {
+      this.canKeep = false;
+    }
+  }
+
+  // Takes pairs of a position and its new label, as one step.
+  change(pairs) {
+    this.steps.push(pairs.map(([position]) => [position, this.labels.get(position)]));
+    for (const [position, label] of pairs) this.set(position, label);
   }
 
   // Returns the position of the first item of the step that was taken back.
   undo() {
-    const [, positions] = this.steps.pop();
-    this.replay();
-    this.keep(false);
-    return positions[0];
+    const before = this.steps.pop();
+    for (const [position, label] of before) this.set(position, label);
+    return before[0][0];
   }
 
-  asCsv(items) {
-    const rows = [...this.labels].sort(([a], [b]) => a - b).map(([position, label]) => [items[position].image, label]);
-    return [["image", "label"], ...rows].map((row) => `${row.map(csvCell).join(",")}\n`).join("");
+  // Adds the rows of a saved file. An image on which it disagrees with the page is open again. Returns how many are.
+  merge(rows) {
+    const positionOf = new Map(this.items.map((item, position) => [item.image, position]));
+    const changes = new Map();
+    for (const row of rows) {
+      const position = positionOf.get(row.image);
+      const own = this.labels.get(position);
+      if (position === undefined) {
+        this.otherRows.set(row.image, row);
+      } else if (own === undefined ? !this.disputes.has(position) : own === row.label) {
+        changes.set(position, row.label);
+      } else {
+        const labels = [...(this.disputes.get(position) ?? []), own ?? row.label, row.label];
+        this.disputes.set(position, [...new Set(labels)]);
+        changes.set(position, undefined);
+      }
+    }
+    if (changes.size) this.change([...changes]);
+    return [...changes.values()].filter((label) => label === undefined).length;
   }
-}
 
-// As in all of Longtail's tables, an apostrophe keeps a spreadsheet from running text as a formula.
-function csvCell(text) {
-  const isNumber = /^[-+]?\d+(\.\d+)?([eE][-+]?\d+)?$/.test(text);
-  const safe = /^'*[=+\-@\t\r]/.test(text) && !isNumber ? `'${text}` : text;
-  return /[",\r\n]/.test(safe) ? `"${safe.replaceAll('"', '""')}"` : safe;
+  inOrder() {
+    return [...this.labels].sort(([a], [b]) => a - b);
+  }
+
+  asCsv() {
+    const own = this.inOrder().map(([position, label]) => {
+      const item = this.items[position];
+      const settles = item.is_disputed || this.disputes.has(position) ? "true" : "";
+      return { image: item.image, label, ...item.origin, settles };
+    });
+    return writeCsv([...this.otherRows.values(), ...own]);
+  }
 }

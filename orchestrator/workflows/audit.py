@@ -26,6 +26,7 @@ from search_spaces.related.neighbours import unit_rows
 from search_spaces.wording import counted
 from storage.collection.loading import Collection
 from storage.fs.paths import AnyPath
+from storage.workspace.examples import Examples
 from storage.workspace.layout import Workspace
 
 log = logging.getLogger("longtail.audit")
@@ -79,7 +80,7 @@ def audit_collection(
         for note in labelled.notes:
             log.warning("Note: %s", note)
         tables = [audit.labels[LABEL_COLUMNS], audit.duplicates, audit.twins]
-        folder.write(dict(zip(TABLE_NAMES, tables, strict=True)), _review(labelled, audit))
+        folder.write(dict(zip(TABLE_NAMES, tables, strict=True)), _review(labelled, audit, opened))
     return _describe(audit, folder)
 
 
@@ -100,29 +101,29 @@ def audit_study(
     return collection, audit_labels(collection.table, unit, duplicates)
 
 
-def _review(collection: Collection, audit: Audit) -> Review:
+def _review(collection: Collection, audit: Audit, workspace: Workspace) -> Review:
     """Show the flagged images, then the other copies under two labels, then the next most doubtful."""
     labels = audit.labels.assign(url=[(collection.root / image).url for image in audit.labels["image"]])
     label_of = dict(zip(collection.identical["image"], collection.identical["label"], strict=True))
     label_of |= dict(zip(labels["image"], labels["label"], strict=True))
     conflicts = audit.duplicates[~audit.duplicates["same_label"]]
     flagged_images = set(labels["image"][labels["flagged"]])
+    table = collection.table
+    decided = set(table["image"][table["correction"] != ""]) if "correction" in table else set()
     copies = [
         ReviewItem(
             image=image,
             url=(collection.root / image).url,
             label=label_of[image],
-            suggested=label_of[other],
+            candidates=(label_of[other],),
             reason=f"It is a copy of {other}, which has another label.",
             group=f"copy {pair[0]}",
         )
         for pair in zip(conflicts["image"], conflicts["other"], strict=True)
         for image, other in (pair, pair[::-1])
-        if other not in flagged_images  # a label that looks wrong is no suggestion
+        if other not in flagged_images and image not in decided  # a label that looks wrong is no suggestion
     ]
-    unflagged = labels[~labels["flagged"]]
-    if "correction" in collection.table:
-        unflagged = unflagged[collection.table["correction"][unflagged.index] == ""]
+    unflagged = labels[~labels["flagged"] & ~labels["image"].isin(decided)]
     items: dict[str, ReviewItem] = {}
     for item in (
         *_label_items(labels[labels["flagged"]]),
@@ -134,7 +135,7 @@ def _review(collection: Collection, audit: Audit) -> Review:
         kind="audit",
         items=list(items.values()),
         classes=sorted(set(label_of.values())),
-        labelled=labels[::-1],
+        examples=Examples(audit.best_examples, collection.root, workspace),
     )
 
 
@@ -145,7 +146,8 @@ def _label_items(labels: pd.DataFrame) -> Iterator[ReviewItem]:
             image=row.image,
             url=row.url,
             label=row.label,
-            suggested=row.suggested,
+            suggested=row.suggested if row.flagged else row.label,
+            candidates=(row.suggested,),
             reason=flagged
             if row.flagged
             else "Not flagged, and probably right. It is among the next most doubtful.",

@@ -14,7 +14,9 @@ from orchestrator.analysis.results.model_summary import ModelSummary, summarise_
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.curation.audit import Audit
 from orchestrator.curation.copies import copies_that_can_stay_together
-from orchestrator.curation.review_folder import with_lower_case_booleans
+from orchestrator.curation.decisions import disputed_items
+from orchestrator.curation.review_folder import ReviewFolder, with_lower_case_booleans
+from orchestrator.curation.review_page import Review
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.machines import Machines
@@ -36,10 +38,12 @@ from orchestrator.workflows.report import conclude, open_recorder
 from orchestrator.workflows.run import check_some_cell_can_run, compute_missing, holding_workspace
 from search_spaces.errors import BadInput, TrialsFailed
 from search_spaces.wording import counted, name_some
+from storage.collection.disagreements import describe_disagreements
 from storage.collection.loading import Collection, with_copies_joined
 from storage.fs.paths import AnyPath
 from storage.fs.tables import write_csv
 from storage.tracking.store import Tracking
+from storage.workspace.examples import Examples
 from storage.workspace.layout import Workspace
 
 log = logging.getLogger("longtail.fit")
@@ -105,6 +109,7 @@ def fit_model(
         tracking = Tracking.of(study.tracking_uri, opened.path)
         recorder = open_recorder(study, opened) if tracking and not tracking.folder else None
         labelled, audit = audit_study(study, labelled, opened, machines, thorough=False)
+        on_disputes = _offer_disagreements(labelled, opened)
         on_copies = None
         if study.collection.duplicates is None and study.collection.finds_related and len(audit.duplicates):
             design, on_copies = _keeping_copies_together(design, labelled, audit.duplicates)
@@ -112,6 +117,7 @@ def fit_model(
         fitting = _Fitting(design, apply_split(labelled, study.split), opened, machines, recorder, lock_lost)
         results = fitting.run_probe()
         export = write_export(results, choose_cell(results, "probe"), folder, force=force)
+        Examples(audit.best_examples, labelled.root, opened).keep(results.collection.id)
         note = None
         may_train = has_gpus if minutes is None else minutes > 0
         # An adapter that has finished costs nothing, and may be the better model.
@@ -122,7 +128,17 @@ def fit_model(
         outcome = conclude(results, recorder)
         if outcome.unrecorded:
             log.warning("%s", outcome.unrecorded)
-    return _describe(export, str(output), design, audit, outcome.report, [on_copies, note])
+    return _describe(export, str(output), design, audit, outcome.report, [on_copies, note, on_disputes])
+
+
+def _offer_disagreements(collection: Collection, workspace: Workspace) -> str | None:
+    """Make a page for the images on which the files of corrections disagree, and say where it is."""
+    if not collection.disputed:
+        return None
+    items = disputed_items(collection.disputed, lambda image: (collection.root / image).url)
+    folder = ReviewFolder((workspace.path / "disagreements").url, [], [], force=True)
+    folder.write({}, Review(kind="review", items=items, classes=collection.table["label"].unique().tolist()))
+    return f"{describe_disagreements(collection.disputed)} Settle them on {folder.page}, and fit again with that file."
 
 
 def _keeping_copies_together(

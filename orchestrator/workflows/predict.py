@@ -6,12 +6,12 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
 from orchestrator.execution.machines import Machines
 from orchestrator.prediction.features import CHUNK_SAMPLES, Scorer
 from orchestrator.prediction.pile import Pile, find_pile
+from orchestrator.prediction.predictions_file import PredictInputs, note_inputs
 from orchestrator.prediction.predictor import Predictor
 from orchestrator.prediction.saved_chunks import SavedChunks
 from orchestrator.prediction.triage_options import NO_TRIAGE, TriageOptions
@@ -20,12 +20,10 @@ from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.wording import counted
-from storage.collection.origins import origin_folders, remember_origins
 from storage.collection.writers import camtrap_dp, megadetector
 from storage.collection.writers.prediction import Prediction
-from storage.fs.outputs import OutputFile, real_path
-from storage.fs.paths import AnyPath, StoragePath, resolve_path, user_cache
-from storage.fs.records import read_record, write_record
+from storage.fs.outputs import OutputFile
+from storage.fs.paths import AnyPath, StoragePath, resolve_path
 from storage.fs.tables import csv_text
 from storage.progress import ignore_progress
 from trainables.inference.model import TrainedModel
@@ -36,7 +34,7 @@ log = logging.getLogger("longtail.predict")
 CLASSIFIER_NAME = "Longtail on "
 OWN_HEADER = re.compile(
     rb"image,predicted,probability(,predicted_\d+,probability_\d+)*(,x,y,width,height)?(,burst)?"
-    rb"(,decision,candidates(,rank,taxon)?)?\n"
+    rb"(,decision,candidates(,rank,taxon)?(,held_back)?)?\n"
 )
 
 
@@ -48,43 +46,9 @@ class PredictOutcome:
     resumed: int
     unreadable: dict[str, str]
     decisions: dict[str, int]
+    held_back: int
     decode: str
     output: str | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class PredictInputs:
-    """What a file of predictions was made from. It is kept in the user's cache, for `review`."""
-
-    model: str | None = None
-    roots: tuple[str, ...] = ()
-
-
-def _inputs_file(predictions: StoragePath) -> StoragePath:
-    return (
-        StoragePath(str(user_cache())) / "outputs" / f"{fingerprint(real_path(predictions).url)}-inputs.json"
-    )
-
-
-def recall_inputs(predictions: StoragePath) -> PredictInputs:
-    """Return what `predict` noted of a file, without a model that has gone since."""
-    with suppress(OSError):
-        if inputs := read_record(_inputs_file(predictions), PredictInputs):
-            return (
-                inputs if inputs.model and StoragePath(inputs.model).exists() else replace(inputs, model=None)
-            )
-    return PredictInputs()
-
-
-def _note_inputs(predictions: StoragePath, folder: StoragePath | None, pile: Pile) -> None:
-    ends = pile.frames.iloc[[0, -1]]
-    roots = [url.removesuffix(image) for image, url in zip(ends["image"], ends["url"], strict=True)]
-    inputs = PredictInputs(
-        model=folder.url if folder else None, roots=(*filter(None, roots), resolve_path("."))
-    )
-    with suppress(OSError):
-        write_record(_inputs_file(predictions), inputs)
-        remember_origins(pile.origins, origin_folders())
 
 
 def open_scorer(
@@ -113,7 +77,7 @@ def write_predictions(
     model = scorer.model
     stdout = sys.stdout  # as it is before a cluster is joined, which sends Ray's own output elsewhere
     triage = triage_options.open(model)
-    pile = find_pile(arguments, options, with_times=output_format == "camtrap-dp", with_bursts=by_burst)
+    pile = find_pile(arguments, options, needs_times=output_format == "camtrap-dp", needs_bursts=by_burst)
     file = OutputFile(output) if output else None
     saved = None
     if file and not file.is_stream:
@@ -151,13 +115,20 @@ def write_predictions(
             stdout.writelines(texts)
     if file and saved:
         saved.remove()
-        _note_inputs(file.path, model.folder, pile)
+        noted = PredictInputs(
+            model=model.folder.url if model.folder else None,
+            precision=triage.thresholds.precision if triage else PredictInputs.precision,
+            detections=options.detections,
+            min_confidence=options.min_confidence,
+        )
+        note_inputs(file.path, noted, pile)
     log.info("%s", _describe_counts(predictor, pile))
     return PredictOutcome(
         classified=predictor.classified,
         resumed=predictor.resumed,
         unreadable=predictor.unreadable,
         decisions=dict(predictor.decisions),
+        held_back=predictor.held_back,
         decode=model.backbone.decode,
         output=output,
     )

@@ -104,11 +104,17 @@ def select_images(
             repeats += chooser.repeats.turned_down
         items = [_item(pick, pile.loc[pick.row], trained.classes) for pick in picks]
         rows = [(item.image, item.candidates[0], item.reason) for item in items]
-        is_chosen = found.origins["image"].isin(pile["url"].iloc[[pick.row for pick in picks]])
-        remember_origins(found.origins[is_chosen], origin_folders(opened.path))
+        origins = found.origins[found.origins["image"].isin(pile["url"].iloc[[pick.row for pick in picks]])]
+        remember_origins(origins, origin_folders(opened.path))
         folder.write(
             {SELECTED_FILE: pd.DataFrame(rows, columns=["image", "predicted", "reason"])},
-            Review(kind="select", items=items, classes=trained.classes, labelled=origin.labelled),
+            Review(
+                kind="select",
+                items=items,
+                classes=trained.classes,
+                examples=origin.examples,
+                origins=origins.set_index("image"),
+            ),
         )
     return SelectOutcome(
         images=len(samples),

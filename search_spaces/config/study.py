@@ -172,6 +172,12 @@ class Trust(Section):
         gt=0,
         le=100,
     )
+    escape: float = setting(
+        5.0,
+        "The most of a class's images that may be accepted under a wrong name, in percent, averaged over the classes.",
+        gt=0,
+        le=100,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

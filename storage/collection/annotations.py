@@ -11,7 +11,7 @@ from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.related.named import names_sites
 from storage.collection.bursts import name_bursts, notes_on_times
-from storage.collection.corrections import apply_corrections
+from storage.collection.corrections import Corrected, apply_corrections
 from storage.collection.detections import leave_out_non_animals, with_detected_boxes
 from storage.collection.readers.forms import read_form
 from storage.collection.readers.table import (
@@ -53,9 +53,10 @@ def read_annotations(
     has_sites = groups_are_sites(annotations.columns)
     table = _with_boxes(table, source, root, has_sites)
     table["image"] = sample_names(table["image"], table.pop("box"))
-    correction_notes: tuple[str, ...] = ()
-    if source.correction_files:
-        table, correction_notes = apply_corrections(table, root, source, origins)
+    corrected = (
+        apply_corrections(table, root, source, origins) if source.correction_files else Corrected(table)
+    )
+    table = corrected.table
     table, columns = _with_groups(table, annotations.columns, source)
     # Whatever the user says, the boxes of one frame stay together.
     wants_bursts = source.columns.group != "none" or source.columns.burst or not needs_labels
@@ -68,7 +69,7 @@ def read_annotations(
         )
 
     notes = (*annotations.notes, *spelling_notes(table), *_notes_on_groups(table, columns))
-    notes += correction_notes
+    notes += corrected.notes
     if has_sites or "camera" in table:
         notes += notes_on_times(table)
     taxonomy = own_taxonomy(table)
@@ -76,7 +77,15 @@ def read_annotations(
         taxonomy, taxonomy_notes = read_taxonomy(StoragePath(source.taxonomy), table["label"].unique())
         notes += taxonomy_notes
     table = table.drop(columns=list(RANKS), errors="ignore")
-    return replace(annotations, table=table, root=root, columns=columns, notes=notes, taxonomy=taxonomy)
+    return replace(
+        annotations,
+        table=table,
+        root=root,
+        columns=columns,
+        notes=notes,
+        taxonomy=taxonomy,
+        disputed=corrected.disputed,
+    )
 
 
 def _read_parts(source: Source) -> Annotations:

@@ -1,13 +1,15 @@
 """`collection.corrections`: decisions that relabel, add and drop images. The originals are never touched."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted, name_some
+from storage.collection.disagreements import Decision, describe_disagreements, find_disagreements
 from storage.collection.named_images import ImageFinder, read_columns
 from storage.collection.origins import ORIGIN_COLUMNS, groups_by_folder, recall_origins
 from storage.collection.samples import MACHINE_LABEL, split_sample_name
@@ -21,10 +23,18 @@ RELABELLED = "relabelled"
 ADDED = "added"
 
 
+class Corrected(NamedTuple):
+    """A table as corrected, notes on what that did, and the images on which the files disagree."""
+
+    table: pd.DataFrame
+    notes: tuple[str, ...] = ()
+    disputed: Mapping[str, list[Decision]] = {}
+
+
 def read_corrections(file: StoragePath) -> pd.DataFrame:
     """Read `image` and `label`, and any columns that say where an image was taken."""
-    table = read_columns(file, ["image", "label"], optional=ORIGIN_COLUMNS)
-    for value in table.to_numpy().ravel().tolist():
+    table = read_columns(file, ["image", "label"], optional=(*ORIGIN_COLUMNS, "settles"))
+    for value in table.drop(columns="image").to_numpy().ravel().tolist():
         if "\n" in value:
             raise BadInput(f"{file}: {value[:80]!r} spans lines. Look for a stray quotation mark.")
     if (table["image"] == "").any():
@@ -36,8 +46,8 @@ def read_corrections(file: StoragePath) -> pd.DataFrame:
 
 def apply_corrections(
     table: pd.DataFrame, root: StoragePath, source: Source, origins: Sequence[StoragePath]
-) -> tuple[pd.DataFrame, tuple[str, ...]]:
-    """Return the table as corrected, with notes on what that did. Of two rows for one image, the later holds."""
+) -> Corrected:
+    """Correct a table. Of two rows for one image, the later holds."""
     rows_of: dict[str, list[int]] = defaultdict(list)
     for row, sample in enumerate(table["image"].tolist()):
         frame, box = split_sample_name(sample)
@@ -54,6 +64,7 @@ def apply_corrections(
         return None
 
     changes: dict[str, dict[str, str]] = {}
+    decisions = []
     for file in map(StoragePath, source.correction_files):
         lost = []
         rows = read_corrections(file)
@@ -62,7 +73,9 @@ def apply_corrections(
         ).to_dict("index")
         for row in rows.to_dict("records"):
             typed = row.pop("image")
+            settles = bool(row.pop("settles"))
             if image := find(typed):
+                decisions.append(Decision(image, compared_form(row["label"]), file.url, settles))
                 origin = {} if image in rows_of else known_origins.get(split_sample_name(typed)[0], {})
                 earlier = changes.pop(image, origin)  # so that it moves to the end
                 changes[image] = earlier | {
@@ -74,7 +87,7 @@ def apply_corrections(
             raise BadInput(
                 f"{file} labels {counted(len(lost), 'image')} that cannot be found: {name_some(lost)}. Paths are "
                 f"absolute, or start from {root}. If the files have moved, add --set collection.moved_to=FOLDER. "
-                "If they are gone, take their rows out."
+                "If they are gone, take their rows out. A name that spans lines comes from a stray quotation mark."
             )
 
     new_images = [image for image in changes if image not in rows_of]
@@ -83,7 +96,9 @@ def apply_corrections(
     corrected = _with_changes(_with_new_rows(table, new_images), by_row, len(table))
     ungrouped = corrected["image"][len(table) :][corrected["group"] == ""]
     corrected.loc[ungrouped.index, "group"] = groups_by_folder(ungrouped, corrected["group"])
-    return corrected, tuple(_describe_effects(corrected))
+    disputed = find_disagreements(decisions)
+    notes = (*_describe_effects(corrected), *([describe_disagreements(disputed)] if disputed else []))
+    return Corrected(corrected, notes, disputed)
 
 
 def _moved_paths(typed: str, folders: Sequence[str]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """A collection: its usable images with their digests, and what was excluded and why."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,9 +15,11 @@ from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.hashing import hash_texts
 from search_spaces.related.grouping import Grouping
+from search_spaces.related.groups import count_groups
 from search_spaces.related.implied import Clues
 from storage.collection.annotations import groups_are_sites, read_annotations
 from storage.collection.corrections import DROPPED
+from storage.collection.disagreements import Decision
 from storage.collection.duplicates import COPIES, join_copies
 from storage.collection.inspection import inspect_images
 from storage.collection.related import gather_clues, settle_groups
@@ -52,6 +54,7 @@ class Collection:
     taxonomy: dict[str, dict[str, str]]
     groupings: tuple[Grouping, ...]
     clues: Clues | None
+    disputed: Mapping[str, list[Decision]]
 
     @property
     def groups_are_sites(self) -> bool:
@@ -109,6 +112,7 @@ def load_collection(
         notes=annotations.notes + groups.notes + _count_left_out(table["reason"]),
         taxonomy=annotations.taxonomy,
         groupings=groups.groupings,
+        disputed=annotations.disputed,
         clues=clues if source.finds_related and not annotations_only else None,
     )
     return with_copies_joined(collection, source.duplicates)
@@ -120,7 +124,8 @@ def with_copies_joined(collection: Collection, duplicates: str | None) -> Collec
         return collection
     excluded = collection.excluded["image"]
     table, notes = join_copies(collection.table, excluded, collection.root, StoragePath(duplicates))
-    groupings = (*collection.groupings, COPIES) if "copies" in table else collection.groupings
+    has_joined = count_groups(table["group"]) < count_groups(collection.table["group"])
+    groupings = (*collection.groupings, COPIES) if has_joined else collection.groupings
     return replace(collection, table=table, notes=collection.notes + notes, groupings=groupings)
 
 

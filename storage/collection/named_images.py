@@ -10,6 +10,7 @@ import pandas as pd
 from search_spaces.errors import BadInput
 from search_spaces.wording import name_some
 from storage.collection.readers.sheets import header_key, read_sheet
+from storage.collection.samples import split_sample_name
 from storage.fs.paths import StoragePath, is_url
 from storage.fs.tables import unescape_formulas
 
@@ -19,7 +20,8 @@ def read_columns(file: StoragePath, needed: Sequence[str], optional: Sequence[st
     if not file.is_file():
         raise BadInput(f"There is no file {file}.")
     sheet = read_sheet(file, lambda cells: sum(header_key(cell) in needed for cell in cells))
-    keys = [header_key(header) for header in sheet.columns]
+    name_of = {header_key(name): name for name in (*needed, *optional)}
+    keys = [name_of.get(header_key(header)) for header in sheet.columns]
     for name in (*needed, *optional):
         if keys.count(name) > 1 or (name in needed and name not in keys):
             raise BadInput(
@@ -29,7 +31,11 @@ def read_columns(file: StoragePath, needed: Sequence[str], optional: Sequence[st
     def column(name: str) -> pd.Series:
         if name not in keys:
             return pd.Series("", sheet.index, dtype=str)
-        return unescape_formulas(sheet.iloc[:, keys.index(name)].astype(str).str.strip())
+        texts = sheet.iloc[:, keys.index(name)].astype(str)
+        # A file's name may really start with a space.
+        return unescape_formulas(
+            texts.mask(texts.str.strip() == "", "") if name == "image" else texts.str.strip()
+        )
 
     table = pd.DataFrame({name: column(name) for name in (*needed, *optional)})
     return table[(table != "").any(axis=1)].reset_index(drop=True)
@@ -47,7 +53,8 @@ class ImageFinder:
         """Spell a path as the collection does, whether or not it has that image."""
         if path in self._images:
             return path
-        path = path.replace("\\", "/").removeprefix("file://")
+        if not (self._root.local and os.path.isfile((self._root / split_sample_name(path)[0]).url)):
+            path = path.strip().replace("\\", "/").removeprefix("file://")
         if not is_url(path):
             path = posixpath.normpath(path)
         if self._root.local and os.path.isabs(path) and not path.startswith(f"{self._root.url}/"):

@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator import cli
 from orchestrator.execution.ray.session import join_cluster
+from tests.orchestrator.browser import browser, page  # noqa: F401
 from tests.servers import MlflowServer, s3_server, two_nodes
 
 FRAGILE_LOSS = """import os, torch

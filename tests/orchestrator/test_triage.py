@@ -9,35 +9,83 @@ import pandas as pd
 import pytest
 
 import orchestrator
-from orchestrator.analysis.triage.calibration import fit_calibration
-from orchestrator.analysis.triage.thresholds import fit_thresholds, gather_evidence, weigh_to_frequencies
+from orchestrator.analysis.triage.thresholds import Promise
 from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE, judge_classes
 from search_spaces.config.study import Trust
 from storage.tracking.store import import_mlflow
 from tests.orchestrator.owner import TINY_FIT, write_scenes
+from tests.orchestrator.simulated_piles import COUNTS, FREQUENCIES, simulate, thresholds_for
 from trainables.inference.triage import HigherRank, Triage
-
-COUNTS = np.geomspace(300, 10, 20).round().astype(int)
-FREQUENCIES = COUNTS / COUNTS.sum()
-
-
-def simulate(rng, counts, strength=3.0):
-    """Scores of a model that confuses the two classes of each genus most."""
-    targets = np.repeat(np.arange(len(counts)), counts)
-    scores = rng.normal(size=(len(targets), len(counts)))
-    scores[np.arange(len(targets)), targets] += strength + 1
-    scores[np.arange(len(targets)), targets ^ 1] += strength - 1
-    return scores, targets
 
 
 def fitted_triage(rng, **options):
-    scores, targets = simulate(rng, COUNTS)
-    calibration = fit_calibration(
-        scores, targets, weigh_to_frequencies(targets, FREQUENCIES), COUNTS, FREQUENCIES
-    )
     ranks = [HigherRank(name="genus", taxa=tuple(f"g{index // 2}" for index in range(len(COUNTS))))]
-    evidence = gather_evidence(scores, targets, calibration, ranks)
-    return Triage(fit_thresholds(evidence, calibration, ranks, COUNTS, 95).thresholds, **options)
+    return Triage(thresholds_for(*simulate(rng, COUNTS), COUNTS, ranks=ranks), **options)
+
+
+def decided(triage, scores):
+    images = triage.apply(scores)
+    return np.array([image.order[0] for image in images]), np.array(
+        [image.decision == "accept" for image in images]
+    )
+
+
+def a_line_of_good_parts(rng, counts):
+    """Half of the defects look good. A model that has learnt the frequencies calls all of those good."""
+    targets = np.repeat(np.arange(len(counts)), counts)
+    scores = rng.normal(size=(len(targets), len(counts)))
+    scores[np.arange(len(targets)), targets] += np.where(targets == 0, 4, rng.uniform(0, 6, len(targets)))
+    scores[:, 0] += 2
+    return scores, targets
+
+
+@pytest.mark.parametrize("escape", [0.05, 0.02])
+def test_on_a_line_that_is_99_percent_good_few_defects_escape(escape):
+    rng = np.random.default_rng(0)
+    counts = np.array([19_800, 100, 60, 40])
+    escaped = []
+    accepted = []
+    for _ in range(5):
+        triage = Triage(thresholds_for(*a_line_of_good_parts(rng, counts), counts, Promise(0.95, escape)))
+        scores, targets = a_line_of_good_parts(rng, [1000] * 4)
+        predicted, is_accepted = decided(triage, scores)
+        escaped.append((is_accepted & (predicted != targets)).mean())
+        accepted.append(is_accepted[targets == 0].mean())
+    assert max(escaped) <= escape
+    assert np.mean(accepted) > 0.2
+
+
+def test_a_weak_model_keeps_its_promise_or_accepts_nothing():
+    rng = np.random.default_rng(1)
+    hits = []
+    for _ in range(12):
+        triage = Triage(thresholds_for(*simulate(rng, COUNTS // 3, strength=1.2), COUNTS // 3))
+        scores, targets = simulate(rng, COUNTS, strength=1.2)
+        predicted, is_accepted = decided(triage, scores)
+        hits += (predicted == targets)[is_accepted].tolist()
+    assert np.mean(hits or [True]) >= 0.93
+
+
+def test_classes_that_were_not_measured_are_rivals_and_are_never_accepted():
+    """At a new site, the model does not recognise the six classes that it saw at only one."""
+    rng = np.random.default_rng(0)
+    counts = np.full(20, 60)
+    scores, targets = simulate(rng, counts)
+    thresholds = thresholds_for(scores[targets < 14], targets[targets < 14], counts)
+    scores, targets = simulate(rng, 5 * counts)
+    scores[targets >= 14, targets[targets >= 14]] -= 4
+    scores[targets >= 14, targets[targets >= 14] - 14] += 2
+    predicted, is_accepted = decided(Triage(thresholds), scores)
+    assert thresholds.accept_from[14:] == (None,) * 6
+    assert (predicted == targets)[is_accepted].mean() >= 0.93
+
+
+def test_no_runner_up_is_likelier_than_the_prediction():
+    rng = np.random.default_rng(0)
+    scores, _ = simulate(rng, COUNTS, strength=1)
+    images = fitted_triage(rng).apply(scores)
+    assert [image.order[0] for image in images] == scores.argmax(axis=1).tolist()
+    assert all((np.diff(image.probabilities[image.order]) <= 0).all() for image in images)
 
 
 def test_the_promises_hold_on_new_images():
@@ -76,7 +124,7 @@ def test_an_image_of_no_class_is_seldom_accepted():
 def test_other_frequencies_follow_bayes_and_a_list_rules_classes_out():
     scores = np.zeros((1, len(COUNTS)))
     scores[0, :2] = 4
-    (usual,) = fitted_triage(np.random.default_rng(0)).apply(scores)
+    (usual,) = fitted_triage(np.random.default_rng(0), frequencies=FREQUENCIES).apply(scores)
     (shifted,) = fitted_triage(
         np.random.default_rng(0), frequencies=FREQUENCIES * ([1, 10] + [1] * 18)
     ).apply(scores)
@@ -127,7 +175,7 @@ def test_a_perfect_models_recall_is_reliable_and_short_evidence_is_counted():
 def model(tmp_path, monkeypatch, without_page):
     monkeypatch.chdir(tmp_path)
     write_scenes(tmp_path / "photos", [40, 30, 20, 10])
-    write_scenes(tmp_path / "new", [6] * 5, first=100)
+    write_scenes(tmp_path / "new", [6, 6, 6, 6, 2], first=100)
     (tmp_path / "ranks.csv").write_text("label,genus\nc0,a\nc1,a\nc2,b\nc3,b\n")
     overrides = TINY_FIT["overrides"] | {"collection.taxonomy": "ranks.csv"}
     orchestrator.fit("photos", "model", model="test_resnet", overrides=overrides)
@@ -140,7 +188,7 @@ def test_predict_evaluate_and_mlflow_agree(model, command):
     known = table[~table["image"].str.startswith("c4")]
     assert (known["decision"] == "accept").mean() > 0.5
     checked = json.loads(command("evaluate", model, "new", "--triage", "--json")[1])["triage"]
-    assert (checked["verdict"], checked["images"], checked["other_images"]) == ("kept", 24, 6)
+    assert (checked["verdict"], checked["images"], checked["other_images"]) == ("kept", 24, 2)
     assert checked["as_given"]["accepted"] == pytest.approx(100 * (known["decision"] == "accept").mean())
     assert "is kept" in command("evaluate", model, "new", "--triage")[1]
 
@@ -156,6 +204,17 @@ def test_predict_evaluate_and_mlflow_agree(model, command):
     )
 
 
+def test_a_pile_that_is_unlike_the_collection_is_held_back(model, command):
+    write_scenes(Path("odd"), [8, 8, 0, 0, 30], first=100)
+    _, _, err = command("predict", model, "odd", "--triage", "-o", "odd.csv")
+    table = pd.read_csv("odd.csv")
+    checked = json.loads(command("evaluate", model, "odd", "--triage", "--json")[1])["triage"]
+    assert "accept" not in set(table["decision"])
+    assert f"The {table['held_back'].sum()} that it would have accepted" in " ".join(err.split())
+    assert checked["held_back"]
+    assert checked["overall"]["accepted"] == pytest.approx(100 * table["held_back"].mean())
+
+
 def test_lists_of_classes_and_frequencies_as_users_save_them(model, command):
     Path("region.txt").write_bytes("\ufeffc1\r\n\r\n c2 \r\nunicorn\r\n".encode())
     Path("counts.csv").write_text("Species;Count\nc1;3\nc2;0.5\n")
@@ -169,7 +228,7 @@ def test_lists_of_classes_and_frequencies_as_users_save_them(model, command):
 def test_a_study_with_validation_images_exports_thresholds(
     study, run_here, command, images, tmp_path, method
 ):
-    file = study({"a": {"method": method}}, split={"test": 1, "val": 6}, trust={"accept": 70})
+    file = study({"a": {"method": method}}, split={"test": 1, "val": 6}, trust={"accept": 70, "escape": 30})
     run_here(file)
     command("export", file, "a", "-o", tmp_path / "model")
     decided = orchestrator.predict(tmp_path / "model", images, triage=True)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from storage.collection.corrections import DROPPED
 from storage.fs.paths import AnyPath, StoragePath, resolve_path
+from storage.workspace.examples import Examples
 from storage.workspace.layout import Workspace
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.model_files import SavedModel
@@ -24,6 +25,10 @@ class ModelOrigin:
     labelled: pd.DataFrame
     dropped: tuple[str, ...] = ()
     images_root: str = "."
+    examples: Examples | None = None
+
+
+NO_ORIGIN = ModelOrigin(None, NO_IMAGES)
 
 
 def find_origin(model: SavedModel, workspace: AnyPath | None) -> ModelOrigin:
@@ -58,4 +63,5 @@ def _read_origin(workspace: Workspace, trial: TrialFolder) -> ModelOrigin:
         labelled=table[["label", "digest"]].assign(url=[(root / image).url for image in table["image"]]),
         dropped=tuple((root / image).url for image in excluded["image"][excluded["reason"] == DROPPED]),
         images_root=root.url,
+        examples=Examples.recall(workspace, spec.collection, root),
     )

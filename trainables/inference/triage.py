@@ -15,6 +15,9 @@ REVIEW = "review"
 UNKNOWN = "unknown"
 MOST_CANDIDATES = 20
 CANDIDATE_SEPARATOR = "; "
+# This share of the collection's own images is called unknown. A pile with three times as many is unlike it.
+UNKNOWN_SHARE = 0.05
+UNUSUAL_SHARE = 0.15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +67,27 @@ class Thresholds:
     unknown_below: float  # a largest raw score
     review_below: float  # a somewhat higher one, under which nothing is accepted
     candidates_from: float  # a lift
+    even_from: float = 0.0  # the least probability to accept, if all classes were equally common
     ranks: tuple[HigherRank, ...] = ()  # from the lowest up
 
-    def decide(self, predicted: np.ndarray, probability: np.ndarray, largest_score: np.ndarray) -> np.ndarray:
+    def decide(
+        self,
+        predicted: np.ndarray,
+        probability: np.ndarray,
+        even_probability: np.ndarray,
+        largest_score: np.ndarray,
+    ) -> np.ndarray:
         accept_from = np.array([np.inf if value is None else value for value in self.accept_from])
         is_sure = (probability >= accept_from[predicted]) & (largest_score >= self.review_below)
+        is_sure &= even_probability >= self.even_from
         decisions = np.where(is_sure, ACCEPT, REVIEW)
         return np.where(largest_score < self.unknown_below, UNKNOWN, decisions)
+
+
+def is_unusual(unknown: int, images: int) -> bool:
+    """Say whether a pile has so many unknown images that the promise has no ground. Chance must not explain them."""
+    beyond_chance = UNKNOWN_SHARE * images + 4 * (UNKNOWN_SHARE * images) ** 0.5 + 1
+    return bool(unknown > max(UNUSUAL_SHARE * images, beyond_chance))
 
 
 class Triaged(NamedTuple):
@@ -88,7 +105,7 @@ class Triage:
     """Applies thresholds where classes are as frequent as in the collection, or as `frequencies` says.
 
     The predicted class is the model's own choice among those that are `allowed`, so that a rare class is not passed
-    over for being rare. Only given `frequencies` change that choice.
+    over for being rare. Its probabilities are the model's own too. Only given `frequencies` change both.
     """
 
     def __init__(
@@ -116,15 +133,18 @@ class Triage:
         merit = np.where(is_allowed, probabilities, -1) if self.has_own_frequencies else allowed_scores
         orders = np.argsort(-merit, axis=1, kind="stable")[:, : is_allowed.sum()]
         predicted = orders[:, 0]
-        decisions = thresholds.decide(
-            predicted, probabilities[np.arange(len(scores)), predicted], allowed_scores.max(axis=1)
-        )
+        rows = np.arange(len(scores))
         lifts = thresholds.calibration.lifts(scores, is_allowed)
+        even_probability = lifts[rows, predicted] / (lifts * is_allowed).sum(axis=1)
+        largest_scores = allowed_scores.max(axis=1)
+        decisions = thresholds.decide(
+            predicted, probabilities[rows, predicted], even_probability, largest_scores
+        )
+        odds = np.exp(allowed_scores.astype(float) - largest_scores[:, None])
+        shown = probabilities if self.has_own_frequencies else odds / odds.sum(axis=1, keepdims=True)
         taxa = self._lowest_sure_taxa(probabilities, decisions)
         return [
-            Triaged(
-                orders[row], probabilities[row], str(decisions[row]), self._candidates(lifts[row]), *taxa[row]
-            )
+            Triaged(orders[row], shown[row], str(decisions[row]), self._candidates(lifts[row]), *taxa[row])
             for row in range(len(scores))
         ]
 

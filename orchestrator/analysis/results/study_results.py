@@ -11,7 +11,7 @@ from orchestrator.analysis.statistics.intervals import HeldOutGroups
 from orchestrator.analysis.triage.fitting import ModelTriage
 from orchestrator.planning.recorded import recorded_plan
 from orchestrator.planning.state import StudyState
-from search_spaces.config.study import Study, as_percent
+from search_spaces.config.study import Study
 
 log = logging.getLogger("longtail.report")
 
@@ -30,8 +30,7 @@ class StudyResults:
     def triage(self, run: CellResult) -> ModelTriage | None:
         """Fit a cell's triage, if it has the held-out images for that."""
         if run not in self._triages and ModelTriage.is_possible(run):
-            precision = as_percent(self.study.trust.accept)
-            self._triages[run] = ModelTriage(run, self.collection, self.groups, precision)
+            self._triages[run] = ModelTriage(run, self.collection, self.groups, self.study.trust)
         return self._triages.get(run)
 
     @cached_property

@@ -1,7 +1,7 @@
 """A model's triage, and what it buys, measured on images that neither the model nor its thresholds have seen."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -10,16 +10,15 @@ import pandas as pd
 from orchestrator.analysis.results.cell_results import CellResult, count_that_halves
 from orchestrator.analysis.statistics.intervals import Estimate, HeldOutGroups
 from orchestrator.analysis.triage.calibration import fit_calibration
-from orchestrator.analysis.triage.thresholds import (
-    FittedThresholds,
-    decisions_on,
-    fit_thresholds,
-    gather_evidence,
-    weigh_to_frequencies,
-)
+from orchestrator.analysis.triage.evidence import gather_evidence, weigh_to_frequencies
+from orchestrator.analysis.triage.judging import escapes, prove_thresholds
+from orchestrator.analysis.triage.thresholds import FittedThresholds, Promise, ThresholdFitter, decisions_on
 from orchestrator.planning.collection import SplitCollection
-from search_spaces.splits.parts import VAL
+from search_spaces.config.study import Trust, as_percent
+from search_spaces.splits.parts import VAL, group_keys
 from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN, HigherRank, Thresholds
+
+VALIDATION_FOLDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +28,8 @@ class TriageOutcome:
     promised: float
     accepted: float
     unknown: float
-    precision: Estimate | None  # None if nothing was accepted
+    precision: Estimate | None  # None if nothing is accepted
+    escapes: float  # of a class's images, averaged over the classes
     rare_images: int
     rare_accepted_as_common: int
     accepted_by_class: np.ndarray
@@ -41,22 +41,30 @@ class TriageOutcome:
 
 
 class ModelTriage:
-    """Under folds, each fold is judged by the others' thresholds. Else the test images are, by validation's."""
+    """Thresholds are proven across the folds, or else across parts of the validation images.
+
+    Shares are those of the thresholds that an export carries. Their precision is that across the folds, or else that
+    on the test images.
+    """
 
     def __init__(
-        self, run: CellResult, collection: SplitCollection, groups: HeldOutGroups, precision: float
+        self, run: CellResult, collection: SplitCollection, groups: HeldOutGroups, trust: Trust
     ) -> None:
         self.run = run
         self._groups = groups
-        self._precision = precision
-        self.outcome_at = cache(self._measure)
+        self._trust = trust
+        self._settle_at = cache(self._settle)
         images = collection.index.classes["images"][run.classes].to_numpy()
         frequencies = images / images.sum()
-        self._ranks = _higher_ranks(run.classes, collection.taxonomy)
         scores, targets = run.held_out_scores()
         weights = weigh_to_frequencies(targets, frequencies)
-        self._calibration = fit_calibration(scores, targets, weights, run.train_counts, frequencies)
-        self._evidence = gather_evidence(scores, targets, self._calibration, self._ranks)
+        self._fitter = ThresholdFitter(
+            calibration=fit_calibration(scores, targets, weights, run.train_counts, frequencies),
+            ranks=_higher_ranks(run.classes, collection.taxonomy),
+            train_counts=run.train_counts,
+            is_measured=np.bincount(targets, minlength=len(run.classes)) > 0,
+        )
+        self._evidence = gather_evidence(scores, targets, self._fitter.calibration, self._fitter.ranks)
 
     @staticmethod
     def is_possible(run: CellResult) -> bool:
@@ -67,38 +75,62 @@ class ModelTriage:
             not run.subset.validates_on_head and run.trial.index.count(run.classes, VAL) > 0
         )
 
-    def _fit(self, evidence: pd.DataFrame, precision: float) -> FittedThresholds:
-        return fit_thresholds(evidence, self._calibration, self._ranks, self.run.train_counts, precision)
-
-    @cached_property
+    @property
     def fitted(self) -> FittedThresholds:
         """What an export carries."""
-        return self._fit(self._evidence, self._precision)
+        return self._settle_at(as_percent(self._trust.accept))[0]
+
+    @property
+    def outcome(self) -> TriageOutcome:
+        return self.outcome_at(as_percent(self._trust.accept))
+
+    def outcome_at(self, precision: float) -> TriageOutcome:
+        return self._settle_at(precision)[1]
 
     @cached_property
-    def outcome(self) -> TriageOutcome:
-        return self.outcome_at(self._precision)
+    def _folds(self) -> np.ndarray:
+        """The fold of each row of the evidence. Validation images are dealt out by group."""
+        run = self.run
+        if run.folds:
+            folds = np.repeat(np.arange(len(run.folds)), [len(fold.test_rows) for fold in run.folds])
+        else:
+            folds = (
+                pd.factorize(group_keys(run.folder.images().query("split == 'val'")))[0] % VALIDATION_FOLDS
+            )
+        return folds[self._evidence["image"]]
 
     @cached_property
     def _tested(self) -> pd.DataFrame:
-        run = self.run
-        if run.folds:
+        if self.run.folds:
             return self._evidence
-        return gather_evidence(run.scores(), run.targets, self._calibration, self._ranks)
+        return gather_evidence(
+            self.run.scores(), self.run.targets, self._fitter.calibration, self._fitter.ranks
+        )
 
-    def _judge_tested(self, precision: float) -> pd.DataFrame:
+    def _settle(self, precision: float) -> tuple[FittedThresholds, TriageOutcome]:
+        promise = Promise(precision / 100, self._trust.escape / 100)
+        fitted, is_accepted = prove_thresholds(self._fitter, self._evidence, self._folds, promise)
         if not self.run.folds:
-            return _judged(self._tested, self._fit(self._evidence, precision).thresholds)
-        folds = np.repeat(np.arange(len(self.run.folds)), [len(fold.test_rows) for fold in self.run.folds])
-        parts = [
-            _judged(self._tested[folds == fold], self._fit(self._tested[folds != fold], precision).thresholds)
-            for fold in np.unique(folds)
-        ]
-        return pd.concat(parts)
+            is_accepted = decisions_on(self._tested, fitted.thresholds) == ACCEPT
+            measured = self._precision_of(is_accepted)
+            if measured is None or (measured.value < precision and measured.excludes(precision)):
+                fitted = fitted.accepting_nothing()
+                is_accepted = np.zeros_like(is_accepted)
+        thresholds = self._fitter.with_ranks(fitted.thresholds, self._evidence, promise.precision)
+        fitted = fitted._replace(thresholds=replace(thresholds, precision=precision))
+        return fitted, self._measure(fitted.thresholds, is_accepted)
 
-    def _measure(self, precision: float) -> TriageOutcome:
+    def _precision_of(self, is_accepted: np.ndarray) -> Estimate | None:
+        if not is_accepted.any():
+            return None
+        tested = self._tested
+        correct = {self.run.cell.seed: tested["correct"].to_numpy()}
+        weights = tested["weight"].to_numpy() * is_accepted
+        return self._groups.accuracy(self.run.test_rows[tested["image"]], correct, weights)
+
+    def _measure(self, thresholds: Thresholds, is_accepted_elsewhere: np.ndarray) -> TriageOutcome:
         run = self.run
-        judged = self._judge_tested(precision)
+        judged = _judged(self._tested[: len(run.targets)], thresholds)
         weights = judged["weight"].to_numpy()
         is_accepted = (judged["decision"] == ACCEPT).to_numpy()
         is_reviewed = (judged["decision"] == REVIEW).to_numpy()
@@ -111,19 +143,16 @@ class ModelTriage:
             total = (weights * among).sum()
             return float(100 * (weights * among) @ np.asarray(is_so) / total) if total else 0.0
 
-        measured_precision = None
-        if is_accepted.any():
-            correct = {run.cell.seed: judged["correct"].to_numpy()}
-            measured_precision = self._groups.accuracy(run.test_rows, correct, weights * is_accepted)
         is_rare_as_common = is_rare[run.targets] & ~is_rare[judged["predicted"]]
         accepted_images = np.bincount(run.targets, is_accepted, len(run.classes))
         return TriageOutcome(
-            promised=precision,
+            promised=thresholds.precision,
             accepted=share(is_accepted),
             unknown=share(judged["decision"] == UNKNOWN),
-            precision=measured_precision,
+            precision=self._precision_of(is_accepted_elsewhere),
+            escapes=100 * escapes(self._tested, is_accepted_elsewhere),
             rare_images=int(is_rare[run.targets].sum()),
-            rare_accepted_as_common=int((is_accepted & is_rare_as_common).sum()),
+            rare_accepted_as_common=int((is_accepted_elsewhere[: len(judged)] & is_rare_as_common).sum()),
             accepted_by_class=100 * accepted_images / np.where(test_images, test_images, np.nan),
             candidates_hold_truth=share(judged["is_candidate"]),
             mean_candidates=float(np.average(judged["candidates"], weights=weights)),

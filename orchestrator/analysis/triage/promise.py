@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.analysis.statistics.intervals import HeldOutGroups
-from orchestrator.analysis.triage.thresholds import weigh_to_frequencies
-from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN, Thresholds
+from orchestrator.analysis.triage.evidence import weigh_to_frequencies
+from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN, Thresholds, is_unusual
 
 NOT_A_CLASS = -1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decided:
-    """What triage made of some images of the model's classes. All is in percent, and None where it does not apply."""
+    """What triage made of some images. All is in percent, and None where it does not apply."""
 
     accepted: float
     review: float
@@ -29,11 +29,16 @@ class Decided:
 
 @dataclass(frozen=True, kw_only=True)
 class PromiseCheck:
-    """The promise is for classes as frequent as in the model's collection, so `weighted` decides the `verdict`."""
+    """`overall` has every image, and decides the `verdict`. The next two have only those of the model's classes.
+
+    If the images are `held_back`, as an unusual pile is, none is accepted. The figures say what would have been.
+    """
 
     promised: float
     images: int
     verdict: Literal["kept", "not shown to be broken", "broken"] | None
+    held_back: bool
+    overall: Decided | None
     weighted: Decided | None
     as_given: Decided | None
     # Images of classes that the model does not have, and the percentages of them that were accepted or called unknown
@@ -51,10 +56,13 @@ def check_promise(images: pd.DataFrame, thresholds: Thresholds) -> PromiseCheck:
         frequencies = np.array(thresholds.calibration.frequencies)
         weighted = _count(known, weigh_to_frequencies(known["target"].to_numpy(), frequencies))
         as_given = _count(known, np.ones(len(known)))
+    overall = _count(images.reset_index(drop=True), np.ones(len(images))) if len(images) else None
     return PromiseCheck(
         promised=thresholds.precision,
         images=len(known),
-        verdict=_verdict(weighted, thresholds.precision),
+        verdict=_verdict(overall, thresholds.precision),
+        held_back=is_unusual(int((images["decision"] == UNKNOWN).sum()), len(images)),
+        overall=overall,
         weighted=weighted,
         as_given=as_given,
         other_images=len(others),

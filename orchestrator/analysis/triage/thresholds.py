@@ -1,16 +1,15 @@
 """Fitting the thresholds of triage, on images that the scoring model did not train on."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.special import bdtr
 
-from trainables.inference.triage import MOST_CANDIDATES, REVIEW, Calibration, HigherRank, Thresholds
+from trainables.inference.triage import REVIEW, UNKNOWN_SHARE, Calibration, HigherRank, Thresholds
 
-UNKNOWN_SHARE = 0.05
 # Many images of other classes score just above the unknown ones, and with a high probability. So these get a look too.
 UNFAMILIAR_SHARE = 0.1
 CANDIDATE_COVERAGE = 0.9
@@ -20,52 +19,19 @@ PREDICTIONS_PER_THRESHOLD = 200
 LEAST_ACCEPTED = 0.5
 # A class leaves a shared threshold if chance would make it do so badly less often than this.
 TOO_UNLIKELY = 0.05
-SCORES_PER_BLOCK = 1 << 22
 
 Basis = Literal["own", "shared", "none"]
 
 
-def weigh_to_frequencies(targets: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
-    """Weigh images so that classes are as frequent as in the collection."""
-    return frequencies[targets] / np.bincount(targets)[targets]
+class Promise(NamedTuple):
+    """The least precision of accepted predictions, and the most escapes averaged over classes. Both are shares."""
 
+    precision: float
+    escape: float
 
-def gather_evidence(
-    scores: np.ndarray, targets: np.ndarray, calibration: Calibration, ranks: Sequence[HigherRank]
-) -> pd.DataFrame:
-    """Reduce each image's scores to the few numbers that thresholds go by."""
-    rows_per_block = max(1, SCORES_PER_BLOCK // scores.shape[1])
-    blocks = [slice(start, start + rows_per_block) for start in range(0, len(scores), rows_per_block)]
-    evidence = pd.concat([_evidence(scores[block], targets[block], calibration, ranks) for block in blocks])
-    return evidence.reset_index(drop=True).assign(
-        weight=weigh_to_frequencies(targets, np.array(calibration.frequencies))
-    )
-
-
-def _evidence(
-    scores: np.ndarray, targets: np.ndarray, calibration: Calibration, ranks: Sequence[HigherRank]
-) -> pd.DataFrame:
-    rows = np.arange(len(scores))
-    predicted = scores.argmax(axis=1)
-    probabilities = calibration.probabilities(scores)
-    lifts = probabilities / np.array(calibration.frequencies)
-    most = min(MOST_CANDIDATES, lifts.shape[1])
-    largest_lifts = -np.partition(-lifts, most - 1, axis=1)[:, :most]
-    own_lift = lifts[rows, targets]
-    columns = {
-        "target": targets,
-        "predicted": predicted,
-        "correct": predicted == targets,
-        "probability": probabilities[rows, predicted],
-        "largest_score": scores.max(axis=1),
-        # A class that no list would be long enough for is never a candidate.
-        "own_lift": np.where(own_lift >= largest_lifts.min(axis=1), own_lift, -1),
-        "largest_lifts": list(largest_lifts),
-    }
-    for rank in ranks:
-        taxa, columns[f"{rank.name} probability"] = rank.likeliest(probabilities)
-        columns[f"{rank.name} correct"] = taxa == np.array(rank.taxa)[targets]
-    return pd.DataFrame(columns)
+    def tightened(self, factor: float) -> "Promise":
+        """Allow only this share of the mistakes."""
+        return Promise(1 - factor * (1 - self.precision), factor * self.escape)
 
 
 class FittedThresholds(NamedTuple):
@@ -74,47 +40,95 @@ class FittedThresholds(NamedTuple):
     thresholds: Thresholds
     bases: list[Basis]
 
+    def accepting_nothing(self) -> "FittedThresholds":
+        classes = len(self.bases)
+        return FittedThresholds(replace(self.thresholds, accept_from=(None,) * classes), ["none"] * classes)
 
-def fit_thresholds(
-    evidence: pd.DataFrame,
-    calibration: Calibration,
-    ranks: Sequence[HigherRank],
-    train_counts: np.ndarray,
-    precision: float,
-) -> FittedThresholds:
-    """Choose every threshold from one table of evidence. `precision` is in percent."""
-    weights = evidence["weight"].to_numpy()
-    usual_weight = float(weights @ weights / weights.sum())
-    unknown_below = _low_quantile(evidence["largest_score"].to_numpy(), weights, UNKNOWN_SHARE)
-    review_below = _low_quantile(evidence["largest_score"].to_numpy(), weights, UNFAMILIAR_SHARE)
-    familiar = evidence[evidence["largest_score"] >= review_below]
-    rule = _PrecisionRule(precision / 100, usual_weight)
-    accept_from, bases = _accept_from(familiar, train_counts, rule)
-    thresholds = Thresholds(
-        precision=precision,
-        calibration=calibration,
-        accept_from=tuple(accept_from),
-        unknown_below=unknown_below,
-        review_below=review_below,
-        candidates_from=max(
-            0.0, _low_quantile(evidence["own_lift"].to_numpy(), weights, 1 - CANDIDATE_COVERAGE)
-        ),
-    )
-    unsure = evidence[decisions_on(evidence, thresholds) == REVIEW]
-    fitted_ranks = []
-    for rank in ranks:
-        probability = unsure[f"{rank.name} probability"]
-        sure_from = rule.lowest_threshold(probability, unsure[f"{rank.name} correct"], unsure["weight"])
-        fitted_ranks.append(replace(rank, sure_from=sure_from))
-        unsure = unsure if sure_from is None else unsure[probability < sure_from]
-    return FittedThresholds(replace(thresholds, ranks=tuple(fitted_ranks)), bases)
+
+@dataclass(frozen=True, kw_only=True)
+class ThresholdFitter:
+    """What stays the same for one model, whichever of its held-out images set the thresholds."""
+
+    calibration: Calibration
+    ranks: Sequence[HigherRank]
+    train_counts: np.ndarray
+    is_measured: np.ndarray
+
+    def fit(self, evidence: pd.DataFrame, aim: Promise) -> FittedThresholds:
+        """Choose every threshold from one table of evidence."""
+        known = evidence[~evidence["is_stand_in"]]
+        weights = known["weight"].to_numpy()
+        largest_scores = known["largest_score"].to_numpy()
+        review_below = _low_quantile(largest_scores, weights, UNFAMILIAR_SHARE)
+        rule = _PrecisionRule(aim.precision, usual_weight(weights))
+        can_be_accepted = (evidence["largest_score"] >= review_below) & self.is_measured[
+            evidence["predicted"]
+        ]
+        accept_from, bases = self._accept_from(evidence[can_be_accepted], rule)
+        is_sure = can_be_accepted & (evidence["probability"] >= accept_from[evidence["predicted"]])
+        even_from = _even_from(evidence, is_sure.to_numpy(), aim)
+        thresholds = Thresholds(
+            precision=100 * aim.precision,
+            calibration=self.calibration,
+            accept_from=tuple(None if np.isnan(value) else float(value) for value in accept_from),
+            even_from=even_from or 0.0,
+            unknown_below=_low_quantile(largest_scores, weights, UNKNOWN_SHARE),
+            review_below=review_below,
+            candidates_from=max(
+                0.0, _low_quantile(known["own_lift"].to_numpy(), weights, 1 - CANDIDATE_COVERAGE)
+            ),
+        )
+        fitted = FittedThresholds(thresholds, bases)
+        return fitted.accepting_nothing() if even_from is None else fitted
+
+    def with_ranks(self, thresholds: Thresholds, evidence: pd.DataFrame, precision: float) -> Thresholds:
+        """Add, from the lowest rank up, the probability from which an image to review gets a sure name there."""
+        known = evidence[~evidence["is_stand_in"]]
+        rule = _PrecisionRule(precision, usual_weight(known["weight"].to_numpy()))
+        unsure = known[decisions_on(known, thresholds) == REVIEW]
+        ranks = []
+        for rank in self.ranks:
+            probability = unsure[f"{rank.name} probability"]
+            columns = (probability, unsure[f"{rank.name} correct"], unsure["weight"])
+            sure_from = rule.lowest_threshold(*(column.to_numpy() for column in columns))
+            ranks.append(replace(rank, sure_from=sure_from))
+            unsure = unsure if sure_from is None else unsure[probability < sure_from]
+        return replace(thresholds, ranks=tuple(ranks))
+
+    def _accept_from(self, evidence: pd.DataFrame, rule: "_PrecisionRule") -> tuple[np.ndarray, list[Basis]]:
+        classes = len(self.train_counts)
+        names = ("predicted", "probability", "correct", "weight", "is_stand_in")
+        predicted, probability, correct, weight, is_stand_in = (evidence[name].to_numpy() for name in names)
+
+        def threshold_of(rows: np.ndarray) -> float | None:
+            return rule.lowest_threshold(probability[rows], correct[rows], weight[rows])
+
+        accept_from = np.full(classes, np.nan)
+        is_shared = np.zeros(classes, bool)
+        predictions = np.bincount(predicted[~is_stand_in], minlength=classes)
+        for band in _bands_of_like_classes(predictions, self.train_counts):
+            accept_from[band] = threshold_of(np.isin(predicted, band))
+            is_shared[band] = len(band) > 1
+        is_accepted = (probability >= accept_from[predicted]) & ~is_stand_in
+        accepted = np.bincount(predicted[is_accepted], minlength=classes)
+        hits = np.bincount(predicted[is_accepted & correct], minlength=classes)
+        does_clearly_worse = (hits < accepted - 1) & (bdtr(hits, accepted, rule.precision) < TOO_UNLIKELY)
+        for index in np.flatnonzero(is_shared & does_clearly_worse):
+            accept_from[index] = threshold_of(predicted == index)
+            is_shared[index] = False
+        accept_from[~self.is_measured] = np.nan
+        return accept_from, np.select([np.isnan(accept_from), is_shared], ["none", "shared"], "own").tolist()
+
+
+def usual_weight(weights: np.ndarray) -> float:
+    """Return the weight of an image that is drawn by weight."""
+    return float(weights @ weights / weights.sum())
 
 
 def decisions_on(evidence: pd.DataFrame, thresholds: Thresholds) -> np.ndarray:
     """Decide for each row of evidence."""
-    return thresholds.decide(
-        *(evidence[name].to_numpy() for name in ("predicted", "probability", "largest_score"))
-    )
+    names = ("predicted", "probability", "even_probability", "largest_score")
+    return thresholds.decide(*(evidence[name].to_numpy() for name in names))
 
 
 def _low_quantile(values: np.ndarray, weights: np.ndarray, share: float) -> float:
@@ -129,40 +143,29 @@ class _PrecisionRule(NamedTuple):
 
     precision: float
     usual_weight: float
+    most_mistakes: float = np.inf
 
-    def lowest_threshold(self, probability: pd.Series, correct: pd.Series, weight: pd.Series) -> float | None:
-        order = np.argsort(-probability.to_numpy(), kind="stable")
-        probabilities = probability.to_numpy()[order]
-        weights = weight.to_numpy()[order]
-        hits = np.cumsum(weights * correct.to_numpy()[order])
-        is_precise = hits >= self.precision * (np.cumsum(weights) + self.usual_weight) - 1e-12
+    def lowest_threshold(
+        self, probability: np.ndarray, correct: np.ndarray, weight: np.ndarray, least: float = LEAST_ACCEPTED
+    ) -> float | None:
+        order = np.argsort(-probability, kind="stable")
+        probabilities = probability[order]
+        hits = np.cumsum((weight * correct)[order])
+        total = np.cumsum(weight[order]) + self.usual_weight
+        is_precise = (hits >= self.precision * total - 1e-12) & (total - hits <= self.most_mistakes + 1e-12)
         ends_a_tie = np.diff(probabilities, append=-1) < 0
-        passing = probabilities[is_precise & ends_a_tie & (probabilities >= LEAST_ACCEPTED)]
+        passing = probabilities[is_precise & ends_a_tie & (probabilities >= least)]
         return float(passing[-1]) if len(passing) else None
 
-    def threshold_of(self, evidence: pd.DataFrame) -> float | None:
-        return self.lowest_threshold(evidence["probability"], evidence["correct"], evidence["weight"])
 
-
-def _accept_from(
-    evidence: pd.DataFrame, train_counts: np.ndarray, rule: _PrecisionRule
-) -> tuple[list[float | None], list[Basis]]:
-    classes = len(train_counts)
-    predicted = evidence["predicted"].to_numpy()
-    accept_from = np.full(classes, np.nan)
-    is_shared = np.zeros(classes, bool)
-    for band in _bands_of_like_classes(np.bincount(predicted, minlength=classes), train_counts):
-        accept_from[band] = rule.threshold_of(evidence[np.isin(predicted, band)])
-        is_shared[band] = len(band) > 1
-    is_accepted = evidence["probability"].to_numpy() >= accept_from[predicted]
-    accepted = np.bincount(predicted[is_accepted], minlength=classes)
-    hits = np.bincount(predicted[is_accepted & evidence["correct"].to_numpy()], minlength=classes)
-    does_clearly_worse = (hits < accepted - 1) & (bdtr(hits, accepted, rule.precision) < TOO_UNLIKELY)
-    for index in np.flatnonzero(is_shared & does_clearly_worse):
-        accept_from[index] = rule.threshold_of(evidence[predicted == index])
-        is_shared[index] = False
-    bases: list[Basis] = np.select([np.isnan(accept_from), is_shared], ["none", "shared"], "own").tolist()
-    return [None if np.isnan(value) else float(value) for value in accept_from], bases
+def _even_from(evidence: pd.DataFrame, is_sure: np.ndarray, aim: Promise) -> float | None:
+    """Keep the promise where all classes are equally common too, so that a rare one cannot hide among a common one."""
+    weights = evidence["even_weight"].to_numpy()
+    rule = _PrecisionRule(aim.precision, usual_weight(weights), most_mistakes=aim.escape * weights.sum())
+    sure = evidence[is_sure]
+    return rule.lowest_threshold(
+        sure["even_probability"].to_numpy(), sure["correct"].to_numpy(), weights[is_sure], least=0
+    )
 
 
 def _bands_of_like_classes(predictions: np.ndarray, train_counts: np.ndarray) -> list[np.ndarray]:

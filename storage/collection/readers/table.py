@@ -9,6 +9,7 @@ import pandas as pd
 
 from search_spaces.errors import BadInput
 from search_spaces.wording import name_some
+from storage.collection.disagreements import Decision
 from storage.fs.paths import StoragePath
 
 MAX_ROWS = 20_000_000
@@ -35,6 +36,7 @@ class Annotations:
     is_listed: bool = False
     # For each label, its name at each higher rank.
     taxonomy: dict[str, dict[str, str]] = field(default_factory=dict)
+    disputed: Mapping[str, list[Decision]] = field(default_factory=dict)
 
 
 def join_parts(parts: Mapping[str, Annotations], keep_paths: bool = False) -> Annotations:

@@ -1,4 +1,4 @@
-"""Camtrap DP 1.0's table of observations, with each marked as made by a machine."""
+"""Camtrap DP 1.0's table of observations, with each marked as made by a machine or by a person."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -72,18 +72,21 @@ def observations(
         classifiedBy=classifier,
         classificationTimestamp=datetime.now(UTC).strftime(TIME_FORMAT),
     )
+    is_persons = table.get("by_person", pd.Series(False, table.index)).eq(True)
+    table.loc[is_persons, ["classificationMethod", "classifiedBy"]] = ["human", ""]
     return table.reindex(columns=COLUMNS).astype({"count": "Int64"})
 
 
 def _observe(prediction: Prediction) -> dict[str, Any]:
-    label = prediction.labels[0]
-    observation_type = TYPE_BY_NAME.get(header_key(label), "animal")
-    row = {
+    row: dict[str, Any] = {
         "image": prediction.image,
-        "observationType": observation_type,
-        "scientificName": label if observation_type == "animal" else None,
-        "classificationProbability": prediction.probabilities[0],
+        "observationType": "unclassified",
+        "by_person": prediction.decided_by == "person",
     }
+    if prediction.labels:
+        row["observationType"] = TYPE_BY_NAME.get(header_key(prediction.labels[0]), "animal")
+        row["scientificName"] = prediction.labels[0] if row["observationType"] == "animal" else None
+        row["classificationProbability"] = None if row["by_person"] else prediction.probabilities[0]
     if prediction.decision:
         tags = {"decision": prediction.decision, prediction.rank: prediction.taxon}
         row["observationTags"] = " | ".join(f"{key}:{value}" for key, value in tags.items() if value)

@@ -29,6 +29,8 @@ def results_json(
         keys: dict[str, Any] = {"classifications": [[category_of[label], share] for label, share in ranked]}
         if prediction.decision:
             keys |= {"decision": prediction.decision, "candidates": list(prediction.candidates)}
+        if prediction.decided_by:
+            keys["decided_by"] = prediction.decided_by
         classifications[prediction.image][prediction.box] = keys
     document = (
         _classify_detections(detections, classifications) if detections else _own(classifications, unreadable)
@@ -51,7 +53,7 @@ def _classify_detections(
         if entry.setdefault("detections", None) is None:
             entry["failure"] = entry.get("failure") or "The detector gave no result"
         for detection in entry["detections"] or []:
-            for key in ("classifications", "decision", "candidates"):
+            for key in ("classifications", "decision", "candidates", "decided_by"):
                 detection.pop(key, None)
             detection.update(category=str(detection["category"]), conf=float(detection["conf"]))
     for image, by_box in classifications.items():

@@ -14,6 +14,9 @@ class Prediction:
     probabilities: tuple[float, ...]
     # Only under triage
     decision: str | None = None
+    held_back: bool = False  # it passed the thresholds, but its pile is unusual
     candidates: tuple[str, ...] = ()
     rank: str = ""
     taxon: str = ""
+    # Only in a tally, where `labels` has the final label, if there is one
+    decided_by: str | None = None

@@ -1,0 +1,224 @@
+"""The end of the loop: the final label of every image of a pile, and how many of each class there are."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.analysis.triage.counts import Precision, estimate_counts, measure_precision
+from orchestrator.analysis.triage.sample import mark_sample
+from orchestrator.curation.class_folders import sort_into_folders
+from orchestrator.curation.decisions import disputed_items, read_decisions
+from orchestrator.curation.review_folder import ReviewFolder
+from orchestrator.curation.review_page import Review
+from orchestrator.prediction.pile import COLUMNS, with_bursts, with_exif_times
+from orchestrator.prediction.predictions_file import PredictionsFile
+from orchestrator.prediction.predictor import BOX_COLUMNS
+from search_spaces.errors import BadInput
+from search_spaces.wording import counted
+from storage.collection.detections import Detections
+from storage.collection.disagreements import describe_disagreements, find_disagreements
+from storage.collection.writers import camtrap_dp, megadetector
+from storage.collection.writers.prediction import Prediction
+from storage.fs.paths import AnyPath, StoragePath, as_texts, resolve_path
+from trainables.inference.triage import ACCEPT
+
+log = logging.getLogger("longtail.tally")
+
+MODEL, PERSON, NOBODY = "model", "person", "nobody"
+FILE_OF_FORMAT = {"csv": None, "megadetector": "labels.json", "camtrap-dp": "observations.csv"}
+OWN_FILES = ("labels.csv", "counts.csv", "labels.json", "observations.csv")
+CLASS_FOLDERS = "by-class"
+CLASSIFIER_NAME = "Longtail"
+# A sample bears the model out if it reaches the promise, and its interval ends at most so many points below.
+LEEWAY = 7
+FRAMES_ASKED_FOR_EXIF = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class TallyOutcome:
+    """How many images the model, a person and nobody decided. The precision is that of the accepted, on this pile."""
+
+    images: int
+    by_model: int
+    by_person: int
+    undecided: int
+    disputed: int
+    sampled: int
+    precision: float | None
+    precision_low: float | None
+    precision_high: float | None
+    counts: tuple[dict[str, object], ...]
+    output: str
+    summary: tuple[str, ...]
+
+
+def tally_predictions(
+    predictions: AnyPath,
+    output: AnyPath,
+    *,
+    corrections: AnyPath | Sequence[AnyPath] = (),
+    folders: bool = False,
+    copy: bool = False,
+    output_format: str = "csv",
+    images: AnyPath | None = None,
+    force: bool = False,
+) -> TallyOutcome:
+    """Write `labels.csv` and `counts.csv`, from a file of predictions and the decisions of its review."""
+    if output_format not in FILE_OF_FORMAT:
+        raise BadInput(f"The format is one of {', '.join(FILE_OF_FORMAT)}, not {output_format!r}.")
+    files = [resolve_path(file) for file in as_texts(corrections)]
+    folder = ReviewFolder(str(output), OWN_FILES, [resolve_path(predictions), *files], force)
+    predicted = PredictionsFile(predictions, images)
+    frames = _frames(predicted)
+    decisions = read_decisions(predicted.table, predicted.root, files)
+    pile = predicted.table.rename(columns={"predicted_2": "rival"})
+    pile["burst"] = pile["burst"].where(
+        pile["burst"] != "", pile["image"].map(frames.set_index("image")["burst"])
+    )
+    pile["event"] = pile["burst"].where(pile["burst"] != "", pile["image"])
+    pile["checked"] = pile["sample"].map({decision.image: decision.label for decision in decisions}).astype(str)
+    pile["in_sample"] = mark_sample(pile, pile["checked"].notna())
+
+    precision = measure_precision(pile[pile["stratum"] == ACCEPT])
+    stands, verdict = _predictions_that_stand(pile, precision, predicted.inputs.precision)
+    pile["decided_by"] = np.select([pile["checked"].notna(), stands], [PERSON, MODEL], NOBODY)
+    pile["label"] = pile["checked"].fillna(pile["predicted"].where(stands, "")).astype(str)
+    counts = _count(pile)
+    box_columns = BOX_COLUMNS if (pile["box"] != "").any() else []
+    outputs: dict[str, pd.DataFrame | str] = {
+        "labels.csv": pile[["image", "label", "decided_by", *box_columns]],
+        "counts.csv": counts,
+    }
+    if name := FILE_OF_FORMAT[output_format]:
+        outputs[name] = _for_camera_traps(output_format, pile, frames, predicted)
+
+    disputed = find_disagreements(decisions)
+    page = None
+    summary = [verdict]
+    if disputed:
+        urls = dict(zip(pile["sample"], predicted.whole_paths(pile["sample"]), strict=True))
+        page = Review(
+            kind="review", items=disputed_items(disputed, urls.__getitem__), classes=counts["label"].tolist()
+        )
+        summary.append(
+            f"{describe_disagreements(disputed)} Settle them on {folder.page}, and give that file last."
+        )
+    if folders or copy:
+        labelled = pile[pile["label"] != ""]
+        sort_into_folders(
+            labelled.assign(url=predicted.whole_paths(labelled["image"])), folder.path / CLASS_FOLDERS, copy
+        )
+    folder.write(outputs, page)
+
+    deciders = pile["decided_by"].value_counts()
+    return TallyOutcome(
+        images=len(pile),
+        by_model=int(deciders.get(MODEL, 0)),
+        by_person=int(deciders.get(PERSON, 0)),
+        undecided=int(deciders.get(NOBODY, 0)),
+        disputed=len(disputed),
+        sampled=precision.checked if precision else 0,
+        precision=precision.value if precision else None,
+        precision_low=precision.low if precision else None,
+        precision_high=precision.high if precision else None,
+        counts=tuple(counts.to_dict("records")),
+        output=str(folder.path),
+        summary=tuple(summary),
+    )
+
+
+def _frames(predicted: PredictionsFile) -> pd.DataFrame:
+    """List the pile's frames, with their times and bursts as far as tables or files say."""
+    frames = predicted.noted_frames()
+    if frames is None:
+        frames = (
+            predicted.table[["image", "burst"]]
+            .drop_duplicates("image")
+            .reindex(columns=COLUMNS, fill_value="")
+        )
+        frames["camera"] = frames["image"].str.rpartition("/")[0].replace("", ".")
+    if predicted.root:
+        frames["url"] = predicted.whole_paths(frames["image"])
+        some = frames.iloc[:: len(frames) // FRAMES_ASKED_FOR_EXIF + 1]
+        if (with_exif_times(some)["time"] != "").any():
+            frames = with_exif_times(frames)
+    frames["burst"] = frames["burst"].mask(frames["burst"] == frames["image"], "")
+    return with_bursts(frames)
+
+
+def _predictions_that_stand(
+    pile: pd.DataFrame, precision: Precision | None, promised: float
+) -> tuple[pd.Series, str]:
+    """Mark the predictions that become labels unless a person has decided, and say why."""
+    is_sure = pile["stratum"] == ACCEPT
+    held_back = counted(int(pile["held_back"].sum()), "prediction")
+    if not is_sure.any():
+        return is_sure, "The model accepted no prediction."
+    if precision is None:
+        text = "No sample of the accepted predictions has been checked, so their precision on this pile is not known."
+        return is_sure & ~pile["held_back"], text
+    text = (
+        f"The accepted predictions are {precision.value:.1f}% right on this pile (95% interval {precision.low:.1f} to "
+        f"{precision.high:.1f}), by a sample of {precision.checked:,}."
+    )
+    if pile["held_back"].any():
+        if precision.value >= promised and precision.low >= promised - LEEWAY:
+            return (
+                is_sure,
+                f"{text} That bears the model out, so the {held_back} that it held back are accepted.",
+            )
+        return is_sure & ~pile["held_back"], (
+            f"{text} That does not show the promised {promised:g}%, so the {held_back} stay held back. "
+            "`longtail review` with a larger --sample shows more of them."
+        )
+    if precision.high >= promised:
+        return is_sure, text
+    is_mistake = is_sure & pile["in_sample"] & (pile["checked"] != pile["predicted"])
+    return is_sure & ~pile["predicted"].isin(pile["predicted"][is_mistake]), (
+        f"{text} That breaks the promise of {promised:g}%, so the classes in which it found a mistake are not "
+        "accepted. `longtail review` with a larger --sample shows more of them."
+    )
+
+
+def _count(pile: pd.DataFrame) -> pd.DataFrame:
+    counts = estimate_counts(pile)
+    counts.insert(0, "images", pile["label"].value_counts().reindex(counts.index, fill_value=0))
+    if (pile["burst"] != "").any():
+        counts["events"] = pile.groupby("label")["event"].nunique().reindex(counts.index, fill_value=0)
+    counts = counts[counts.index.isin(pile["predicted"]) | (counts["estimate_high"] > 0)]
+    return counts.rename_axis("label").reset_index().sort_values("estimate", ascending=False, kind="stable")
+
+
+def _for_camera_traps(
+    output_format: str, pile: pd.DataFrame, frames: pd.DataFrame, predicted: PredictionsFile
+) -> pd.DataFrame | str:
+    inputs = predicted.inputs
+    detections = None
+    if inputs.detections and predicted.noted_frames() is not None:
+        urls = dict(zip(frames["image"], frames["url"], strict=True))
+        detections = Detections(StoragePath(inputs.detections), urls, inputs.min_confidence)
+    final = []
+    for row in pile.itertuples():
+        unlabelled = Prediction(
+            image=row.image,
+            box=row.box,
+            burst=row.burst,
+            labels=(),
+            probabilities=(),
+            decided_by=row.decided_by,
+        )
+        probability = float(row.probability or 1) if row.decided_by == MODEL else 1.0
+        final.append(
+            replace(unlabelled, labels=(row.label,), probabilities=(probability,))
+            if row.label
+            else unlabelled
+        )
+    if output_format == "megadetector":
+        classes = sorted(set(pile["label"]) - {""})
+        return megadetector.results_json(final, {}, detections, classes, CLASSIFIER_NAME)
+    for note in camtrap_dp.check_times(frames):
+        log.warning("Note: %s", note)
+    return camtrap_dp.observations(final, frames, detections, CLASSIFIER_NAME)
