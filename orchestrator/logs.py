@@ -37,6 +37,13 @@ class _TerminalHandler(logging.Handler):
         error_console().print(self.format(record), soft_wrap=True)
 
 
+class _FileHandler(logging.StreamHandler[IO[str]]):
+    """Loses a line in silence when the disk is full. The command's own error will name the file that mattered."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+
 _terminal = _TerminalHandler()
 
 
@@ -56,7 +63,7 @@ def logging_to_workspace(workspace: "Workspace") -> Iterator[None]:
         yield
         return
     with _open_to_append(workspace.logs / LOG_FILE) as file:
-        handler = logging.StreamHandler(file)
+        handler = _FileHandler(file)
         handler.setFormatter(_SafeFormatter(DETAILED_FORMAT))
         log.addHandler(handler)
         try:
@@ -76,10 +83,16 @@ def _open_to_append(file: "StoragePath") -> Iterator[IO[str]]:
         if file.local:
             with suppress(OSError):
                 Path(file.parent.url).mkdir(exist_ok=True)
-                stream = stack.enter_context(open(file.url, "a", encoding="utf-8", errors="replace"))
+                stream = open(file.url, "a", encoding="utf-8", errors="replace")  # noqa: SIM115
+                stack.callback(_close, stream)
         else:  # a bucket's files cannot grow, so the new lines are added at the end
             stack.callback(_append_in_bucket, file, stream)
         yield stream
+
+
+def _close(stream: IO[str]) -> None:
+    with suppress(OSError):  # on a full disk, closing fails as writing did
+        stream.close()
 
 
 def _append_in_bucket(file: "StoragePath", lines: IO[str]) -> None:

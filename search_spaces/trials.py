@@ -42,6 +42,7 @@ class BackboneSpec:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     decode: Literal["reduced", "full"] = "reduced"
+    pixel_range: tuple[float, ...] = ()
     weights_file: str | None = None
     library: str = "timm"
     revision: str | None = None  # the commit, if `name` is a Hugging Face repository
@@ -52,6 +53,8 @@ class BackboneSpec:
         left_out = ["weights_file"] if self.config else ["weights_file", "library", "revision", "config"]
         if self.decode == "reduced":  # the default, which ids leave out
             left_out.append("decode")
+        if not self.pixel_range:
+            left_out.append("pixel_range")
         return without_sections(vars(self), left_out)
 
     def frozen(self) -> "BackboneSpec":
@@ -167,7 +170,7 @@ def _simplify_training(training: Training, classes_are_equal: bool) -> Training:
     training = replace(training, schedule=Schedule(kind=kind, **used))
     if classes_are_equal:
         training = replace(training, sampling="natural")
-    if training.augment.padding is not None:
+    if training.augment.padding is not None or training.augment.whole:
         augment = replace(training.augment, area=Augment().area, aspect=Augment().aspect)
         training = replace(training, augment=augment)
     has_nothing_to_climb = training.warmup != "from_zero" and training.batch_size <= (

@@ -6,11 +6,12 @@ An exported model carries a copy of this file for MLflow, so it imports nothing 
 import io
 import math
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageFile, ImageOps
 
 MAX_PIXELS = 200_000_000
 # Pillow knows more formats, but some of them run other programs.
@@ -20,6 +21,12 @@ HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", 
 # An image that is longer than this many times its width is not resized as a whole.
 LONGEST_ASPECT = 32
 
+# For images of more than 8 bits: the values that are black and white. With none, the file format's own range holds.
+PixelRange = Sequence[float] | Literal["own"]
+OWN_RANGE: PixelRange = "own"
+# A key of a decoded image's `info`: the darkest and the brightest of such values, and whether they had 16 bits.
+DEPTH = "longtail depth"
+
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
@@ -28,7 +35,7 @@ class UnusableImage(Exception):
     """These bytes cannot be shown as a picture. The message is the reason."""
 
 
-def decode(data: bytes, at_least: int | None = None) -> Image.Image:
+def decode(data: bytes, at_least: int | None = None, pixel_range: PixelRange = ()) -> Image.Image:
     """Return upright RGB. With `at_least`, a JPEG may be decoded smaller, down to that shorter side."""
     if not data:
         raise UnusableImage("empty file")
@@ -39,7 +46,9 @@ def decode(data: bytes, at_least: int | None = None) -> Image.Image:
             raise UnusableImage(too_large)
         if at_least:
             image.draft(None, (at_least, at_least))
-        return as_upright_rgb(image)
+        if pixel_range and _raw_mode(image).startswith("RGB;16"):
+            return _decode_deep_colour(data, pixel_range)
+        return as_upright_rgb(image, pixel_range)
     except UnusableImage:
         raise
     except Image.DecompressionBombError:
@@ -50,7 +59,7 @@ def decode(data: bytes, at_least: int | None = None) -> Image.Image:
         raise UnusableImage(f"truncated or damaged: {error}") from None
 
 
-def open_image(data: bytes) -> Image.Image:
+def open_image(data: bytes) -> ImageFile.ImageFile:
     """Read an image's header."""
     if data[4:12] not in HEIC_BRANDS or b"avif" in data[:40]:
         return Image.open(io.BytesIO(data), formats=FORMATS)
@@ -61,17 +70,21 @@ def open_image(data: bytes) -> Image.Image:
     return HeifImageFile(io.BytesIO(data))
 
 
-def as_upright_rgb(image: Image.Image) -> Image.Image:
-    """Apply the EXIF rotation, and convert. Damaged EXIF does not make a good picture unusable."""
+def upright(image: Image.Image) -> Image.Image:
+    """Apply the EXIF rotation. Damaged EXIF does not make a good picture unusable."""
     image.load()
     with suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
-    return _as_rgb(image)
+    return image
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def as_upright_rgb(image: Image.Image, pixel_range: PixelRange = ()) -> Image.Image:
+    """Turn an image upright, and convert it."""
+    image = upright(image)
     if image.mode.startswith(("I", "F")):
-        image = _scale_to_8_bits(image)
+        image = _scale_to_8_bits(
+            np.asarray(image, dtype=np.float32), image.mode.startswith("I;"), pixel_range
+        )
     elif image.mode == "CMYK" and "icc_profile" in image.info:
         image = _apply_cmyk_profile(image)
     elif image.has_transparency_data:
@@ -80,17 +93,44 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _scale_to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey values, which `convert` would clip at 255, leaving the picture white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    is_16_bit = image.mode.startswith("I;")
-    if is_16_bit or values.max() > 255:
-        white = 65535
-    elif values.max() > 1:
-        white = 255
-    else:
-        white = 1
-    return Image.fromarray((values / white * 255).round().clip(0, 255).astype(np.uint8))
+def usual_white(brightest: float, has_16_bits: bool) -> int:
+    """Give the value that a viewer would show as white."""
+    if has_16_bits or brightest > 255:
+        return 65535
+    return 255 if brightest > 1 else 1
+
+
+def _scale_to_8_bits(values: np.ndarray, has_16_bits: bool, pixel_range: PixelRange) -> Image.Image:
+    """Scale deep values, which `convert` would clip at 255, leaving the picture white."""
+    finite = values[np.isfinite(values)] if not has_16_bits else values
+    # Without the few dead or hot pixels that such sensors have.
+    own = np.quantile(finite, [0.0005, 0.9995]).tolist() if finite.size else [0.0, 0.0]
+    values = np.nan_to_num(values)
+    black, white = (
+        own if isinstance(pixel_range, str) else pixel_range or (0, usual_white(values.max(), has_16_bits))
+    )
+    image = Image.fromarray(
+        ((values - black) / ((white - black) or 1) * 255).round().clip(0, 255).astype(np.uint8)
+    )
+    image.info[DEPTH] = (*own, has_16_bits)
+    return image
+
+
+def _raw_mode(image: ImageFile.ImageFile) -> str:
+    arguments = image.tile[0].args if image.tile else ""
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def _decode_deep_colour(data: bytes, pixel_range: PixelRange) -> Image.Image:
+    """Pillow keeps only the high byte of each colour. Told that the bytes are swapped, it keeps the low one."""
+    high, low = open_image(data), open_image(data)
+    swapped = "RGB;16L" if _raw_mode(low) == "RGB;16B" else "RGB;16B"
+    low.tile = [
+        tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
+        for tile in low.tile
+    ]
+    values = 256 * np.asarray(upright(high), np.float32) + np.asarray(upright(low))
+    return _scale_to_8_bits(values, has_16_bits=True, pixel_range=pixel_range)
 
 
 def _apply_cmyk_profile(image: Image.Image) -> Image.Image:
@@ -101,11 +141,11 @@ def _apply_cmyk_profile(image: Image.Image) -> Image.Image:
     return converted or image
 
 
-def shrink(data: bytes, side: int) -> bytes:
+def shrink(data: bytes, side: int, pixel_range: PixelRange = ()) -> bytes:
     """Return a JPEG with this shorter side, or the same bytes if the image is no larger."""
-    image = decode(data, at_least=side + 1)
-    scale = side / min(image.size)
-    if scale >= 1:
+    image = decode(data, at_least=side + 1, pixel_range=pixel_range)
+    scale = min(1, side / min(image.size))
+    if scale == 1 and not pixel_range:
         return data
     size = (round(image.width * scale), round(image.height * scale))
     out = io.BytesIO()

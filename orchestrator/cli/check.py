@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,15 @@ from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
 from search_spaces.splits.split import split_collection
 from search_spaces.templates.sizes import largest_splits
+from storage.collection.books import Books
 from storage.collection.loading import Collection
+from storage.collection.readers.folders import EXCLUDED, IN_NO_CLASS
 from storage.collection.samples import EMPTY_FRAME, MACHINE_LABEL, PERSON_OR_VEHICLE
 
 log = logging.getLogger("longtail.check")
 
 ROWS_SHOWN = 4
+MOST_FILES = 10
 MOST_BARS = 12
 LONGEST_BAR = 40
 LONGEST_LABEL = 40
@@ -49,6 +52,7 @@ def check_collection(path: str, overrides: Sequence[str], annotations_only: bool
         show(
             f"Largest split that {filled:,} of {classes:,} classes can fill: test {size.test}, val {size.val}."
         )
+    _show_books(collection.books)
     _show_excluded(collection.excluded)
 
 
@@ -63,6 +67,7 @@ def _summary(collection: Collection) -> dict[str, Any]:
         "groups": len(_group_sizes(collection.table)),
         "grouped_by": [grouping.by for grouping in collection.groupings],
         "excluded": collection.excluded.to_dict("records"),
+        "books": asdict(collection.books),
         "read_as": collection.read_as,
         "columns": collection.columns,
         "images_root": str(collection.root),
@@ -126,9 +131,27 @@ def _show_own_split(table: pd.DataFrame, split: Split) -> None:
             show(describe_leak(split_collection(table, replace(split, source="given", val=0))))
 
 
+def _show_books(books: Books) -> None:
+    """Show that every row and file is accounted for."""
+    show()
+    for what, counts in (
+        ("Rows or images read", books.rows),
+        ("Other images in the folder", books.other_images),
+    ):
+        if counts:
+            parts = " + ".join(f"{count:,} {fate}" for fate, count in counts.items())
+            show(f"{what}: {sum(counts.values()):,} = {parts}.")
+    for name, fate in list(books.annotation_files.items())[:MOST_FILES]:
+        show(f"{name}: {fate}")
+    if len(books.annotation_files) > MOST_FILES:
+        show(f"And {len(books.annotation_files) - MOST_FILES:,} more annotation files, which --json lists.")
+
+
 def _show_excluded(excluded: pd.DataFrame) -> None:
     show(f"\n{len(excluded):,} excluded" + (":" if len(excluded) else "."))
-    is_counted_in_a_note = excluded["reason"].isin([EMPTY_FRAME, PERSON_OR_VEHICLE, MACHINE_LABEL])
+    is_counted_in_a_note = excluded["reason"].isin(
+        [EMPTY_FRAME, PERSON_OR_VEHICLE, MACHINE_LABEL, EXCLUDED, IN_NO_CLASS]
+    )
     for reason, count in excluded["reason"][is_counted_in_a_note].value_counts().items():
         show(f"  {count:,} as {reason}")
     for image, reason in excluded[~is_counted_in_a_note].itertuples(index=False):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from enum import StrEnum
 from typing import Annotated
 
 from typer import Argument, Option
@@ -17,7 +18,6 @@ from orchestrator.cli.options import (
     DeviceOption,
     FitWorkspaceOption,
     ForceFlag,
-    Format,
     JsonFlag,
     MaxWaitOption,
     StudyOverrides,
@@ -26,6 +26,9 @@ from orchestrator.cli.options import (
 )
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 
+TallyFormat = StrEnum(
+    "TallyFormat", {"csv": "csv", "xlsx": "xlsx", "megadetector": "megadetector", "camtrap_dp": "camtrap-dp"}
+)
 FolderOption = Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to write.")]
 PredictionsArgument = Annotated[str, Argument(metavar="PREDICTIONS", help="The file of `predict --triage`.")]
 ImagesOption = Annotated[
@@ -176,8 +179,8 @@ def tally(
     folders: Annotated[bool, Option("--folders", help="Also sort links to the images by class.")] = False,
     copy: Annotated[bool, Option("--copy", help="Sort copies in place of links.")] = False,
     output_format: Annotated[
-        Format, Option("--format", help="Also write the labels in this format.")
-    ] = Format.csv,
+        TallyFormat, Option("--format", help="Also write the labels in this format.")
+    ] = TallyFormat.csv,
     images: ImagesOption = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,

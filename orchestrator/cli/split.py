@@ -5,8 +5,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pandas as pd
-
 from orchestrator.planning.cautions import collection_warnings
 from orchestrator.planning.collection import apply_split, read_collection
 from orchestrator.planning.loading import load_options
@@ -15,10 +13,10 @@ from search_spaces.config.study import SOURCE_PATH_KEYS
 from search_spaces.errors import BadInput
 from search_spaces.splits.split import split_manifest
 from search_spaces.wording import counted
-from storage.collection.readers.folders import is_image_name
+from storage.collection.readers.listing import is_image_name
 from storage.fs.outputs import OutputFile
-from storage.fs.paths import DamagedFile, StoragePath, resolve_path
-from storage.fs.tables import csv_text, parquet_bytes, read_csv_as_text, read_parquet
+from storage.fs.paths import StoragePath, resolve_path
+from storage.fs.tables import csv_text, parquet_bytes
 
 log = logging.getLogger("longtail.split")
 
@@ -49,7 +47,7 @@ def write_split(
         (collection.root / image).url for image in [*collection.table["image"], *collection.excluded["image"]]
     )
     inputs = itertools.chain(named, images if is_image_name(target.path.name) else [])
-    target.check(inputs, force, lambda: _is_a_split_of_the_same_rows(target.path, manifest))
+    target.check(inputs, force)
     target.write([parquet_bytes(manifest) if file.ending == "parquet" else csv_text(manifest).encode()])
     counts = collection.table["split"].value_counts(sort=False)
     parts = ", ".join(f"{count:,} {part}" for part, count in counts.items())
@@ -60,15 +58,3 @@ def write_split(
     show(f"Wrote {output}: {parts}.")
     if file.parent != collection.root:
         show(f"To use it as a collection, set collection.images_root to {collection.root}")
-
-
-def _is_a_split_of_the_same_rows(file: StoragePath, manifest: pd.DataFrame) -> bool:
-    """A user's manifest can have our very columns, so those alone do not show that a file is ours."""
-    try:
-        earlier = read_parquet(file) if file.ending == "parquet" else read_csv_as_text(file)
-    except DamagedFile:
-        return False
-    columns = ["image", "label", "group"]
-    if list(earlier.columns) not in ([*columns, "split"], [*columns, "fold"]):
-        return False
-    return len(earlier[columns].merge(manifest[columns])) == len(earlier)

@@ -16,7 +16,7 @@ from storage.collection.duplicates import DUPLICATE_COLUMNS
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath
 from storage.fs.tables import read_parquet, write_parquet
-from storage.images import UnusableImage, decode
+from storage.images import OWN_RANGE, UnusableImage, decode
 from storage.progress import ProgressCallback, ignore_progress
 
 NEIGHBOURS = 5
@@ -44,7 +44,7 @@ class PixelComparer:
         self._load = lru_cache(maxsize=4096)(self._read)
 
     def _read(self, original: Original) -> Image.Image:
-        return small_grey(decode(original.read(self._root), at_least=KEPT_SIDE))
+        return small_grey(decode(original.read(self._root), at_least=KEPT_SIDE, pixel_range=OWN_RANGE))
 
     def compare(self, first: Original, second: Original) -> Match:
         pair = first.digest + second.digest

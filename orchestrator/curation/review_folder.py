@@ -8,8 +8,8 @@ from orchestrator.curation.review_page import PAGE_FILE, Review, write_review_pa
 from orchestrator.curation.review_pictures import PICTURES_FOLDER
 from orchestrator.terminal import progress_bar
 from search_spaces.errors import BadInput
-from storage.fs.checksums import checksum_of, read_checksums
-from storage.fs.outputs import real_path, replacing_files_in
+from storage.fs.checksums import read_checksums
+from storage.fs.outputs import is_as_written, real_path, replacing_files_in
 from storage.fs.paths import StoragePath, resolve_path
 from storage.fs.tables import csv_text
 
@@ -38,16 +38,20 @@ class ReviewFolder:
                     f"{path} is one of the inputs, and is left as it is. Name another folder with -o."
                 )
         for file in (self.path / name for name in own_names):
-            if not force and file.exists() and checksum_of(file) != recorded.get(file.name):
+            if not force and file.exists() and not is_as_written(self.path, file.name):
                 raise BadInput(
                     f"{file} is not as this command wrote it, and is left as it is. Name another folder with -o, or "
                     "replace it with --force."
                 )
 
-    def write(self, files: Mapping[str, pd.DataFrame | str], review: Review | None) -> None:
+    def write(self, files: Mapping[str, pd.DataFrame | str | bytes], review: Review | None) -> None:
         with replacing_files_in(self.path, force=self._force) as staging:
             for name, content in files.items():
-                text = content if isinstance(content, str) else csv_text(with_lower_case_booleans(content))
+                text = (
+                    content
+                    if isinstance(content, str | bytes)
+                    else csv_text(with_lower_case_booleans(content))
+                )
                 (staging / name).write(text)
             if review:
                 with progress_bar("Making the page") as progress:

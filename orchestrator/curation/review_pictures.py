@@ -8,7 +8,7 @@ from PIL import Image
 
 from storage.collection.samples import box_shares, read_image_file, read_sample, split_sample_name
 from storage.fs.paths import StoragePath
-from storage.images import UnusableImage, decode, open_image
+from storage.images import OWN_RANGE, UnusableImage, decode, open_image
 
 PICTURES_FOLDER = "pictures"
 LARGE_SIDE = 900
@@ -52,13 +52,13 @@ def write_sample_pictures(folder: StoragePath, url: str) -> Pictures:
         if file.local and (header.format, header.mode) in BROWSER_FORMATS:
             frames.insert(0, Path(file.url).as_uri())
         elif max(header.size) > LARGE_SIDE:
-            frames.insert(0, write_picture(folder, f"{digest}-full", decode(frame)))
+            frames.insert(0, write_picture(folder, f"{digest}-full", decode(frame, pixel_range=OWN_RANGE)))
     except (OSError, UnusableImage):
         return Pictures()
     return Pictures(digest, picture, tuple(frames), tuple(box_shares(box)) if box else ())
 
 
 def _reduced(data: bytes) -> Image.Image:
-    picture = decode(data, at_least=LARGE_SIDE * 2 // 3)
+    picture = decode(data, at_least=LARGE_SIDE * 2 // 3, pixel_range=OWN_RANGE)
     picture.thumbnail((LARGE_SIDE, LARGE_SIDE))
     return picture

@@ -39,6 +39,7 @@ class SplitCollection:
     groups_are_sites: bool = False
     taxonomy: dict[str, dict[str, str]] = field(default_factory=dict)
     groupings: tuple[Grouping, ...] = ()
+    pixel_range: tuple[float, ...] = ()
 
     @property
     def id(self) -> str:
@@ -125,6 +126,7 @@ def apply_split(collection: Collection, split: Split) -> SplitCollection:
         read_as=collection.read_as,
         notes=collection.notes,
         has_own_split="split" in collection.table,
+        pixel_range=collection.pixel_range,
         groups_are_sites=collection.groups_are_sites,
         taxonomy=collection.taxonomy,
         groupings=collection.groupings,

@@ -77,7 +77,7 @@ def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collectio
         **nest_dotted_keys({"collection": collection_keys(source, options.workspace / STUDY_FILE)}),
         "workspace": ".",
         "split": {"source": "drawn", "folds": FOLDS},
-        "model": {"name": GPU_BACKBONE if has_gpus else CPU_BACKBONE},
+        "model": {"name": GPU_BACKBONE if has_gpus else CPU_BACKBONE, "eval_crop": "full"},
         "experiments": {method: {"method": method} for method in METHODS_OF_FIT},
     }
     design = FitStudy(options, keys)
@@ -92,8 +92,6 @@ def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collectio
     if "training.batch_size" not in options.values:
         batch_size = _adapter_batch_size(len(collection.table))
         design = design.with_keys({"experiments": {"adapter": {"training": {"batch_size": batch_size}}}})
-    if collection.groups_are_sites:  # an animal can be anywhere in a camera's frame
-        design = design.with_keys({"model": {"eval_crop": "full"}})
     return design, collection
 
 

@@ -1,14 +1,16 @@
 """The things outside a study file that its settings name: backbones, weights files and users' losses."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from search_spaces.config.settings import OwnLoss, Settings
+from search_spaces.config.keys import without_sections
+from search_spaces.config.settings import Augment, OwnLoss, Settings
 from search_spaces.errors import BadInput, InsufficientData
 from search_spaces.hashing import fingerprint
+from search_spaces.methods import ADAPTER
 from search_spaces.shapes.subsets import Subset
 from search_spaces.trials import BackboneSpec
 from storage.fs.paths import StoragePath, decode_text, resolve_path
@@ -19,12 +21,15 @@ from trainables.backbones.network import transformer_blocks
 from trainables.backbones.sources import Unreachable
 from trainables.finetune.losses import check_loss
 
+CROP_KEYS = ("area", "aspect", "padding")
+
 
 class InputResolver:
     """Looks up and checks each input once.
 
     `earlier` is the workspace's record. With `as_recorded`, its inputs are taken as they were, whatever has become
     of them. Without, they are looked up afresh, and the record only spares a backbone that has run its check.
+    `pixel_range` is the collection's.
     """
 
     def __init__(
@@ -34,7 +39,9 @@ class InputResolver:
         *,
         as_recorded: bool = False,
         may_be_offline: bool = False,
+        pixel_range: tuple[float, ...] = (),
     ) -> None:
+        self._pixel_range = pixel_range
         self._may_be_offline = may_be_offline
         self._study_folder = study_folder
         self._earlier = earlier
@@ -68,17 +75,28 @@ class InputResolver:
 
     def training_defaults(self, settings: Settings) -> dict[str, Any]:
         """Return the `training` settings that a cell takes from its backbone, unless the user has written them."""
-        return self._entry(settings).training_defaults.get(settings.training.optimizer, {})
+        defaults = self._entry(settings).training_defaults
+        own = defaults.get(settings.method) or defaults.get(settings.training.optimizer, {})
+        has_own_crops = any(
+            getattr(settings.training.augment, key) != getattr(Augment(), key) for key in CROP_KEYS
+        )
+        return without_sections(own, ["augment"]) if has_own_crops else own
 
     def _entry(self, settings: Settings) -> ResolvedBackbone:
         trains_on_images = settings.method_info.trains_on_images
         model = asdict(settings.model)
         if settings.model.decode == "reduced":  # a later setting, which earlier records' keys do not have
             del model["decode"]
+        if not settings.model.pixel_range:
+            del model["pixel_range"]
         key = fingerprint([model, trains_on_images])
         if key not in self._backbones:
             backbone = self._describe(settings)
+            backbone = replace(backbone, pixel_range=backbone.pixel_range or self._pixel_range)
             defaults = open_backbone(backbone).training_defaults() if trains_on_images else {}
+            if trains_on_images and backbone.eval_crop == "full":
+                # A subject at the edge of the frame is in few crops, and they would all bear its label.
+                defaults[ADAPTER.name] = {"augment": {"whole": True}}
             self._backbones[key] = ResolvedBackbone(key=key, backbone=backbone, training_defaults=defaults)
         return self._backbones[key]
 

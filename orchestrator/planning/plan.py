@@ -54,7 +54,12 @@ def make_plan(
     collection = apply_split(
         read_collection(study, annotations_only, workspace, look_at_features), study.split
     )
-    inputs = InputResolver(study.folder, workspace.resolved_inputs(), may_be_offline=may_be_offline)
+    inputs = InputResolver(
+        study.folder,
+        workspace.resolved_inputs(),
+        may_be_offline=may_be_offline,
+        pixel_range=collection.pixel_range,
+    )
     return plan_on(collection, study, workspace, inputs)
 
 

@@ -13,8 +13,9 @@ from storage.collection.annotations import groups_are_sites, read_annotations
 from storage.collection.bursts import bursts_from_times, exif_time
 from storage.collection.detections import Detections
 from storage.collection.origins import origin_columns
-from storage.collection.readers.folders import list_images
-from storage.collection.readers.forms import FORM_BY_ENDING
+from storage.collection.readers.folders import EXCLUDED
+from storage.collection.readers.forms import FORM_BY_ENDING, marked_forms
+from storage.collection.readers.listing import is_excluded, list_images
 from storage.collection.samples import split_sample_name
 from storage.fs.paths import AnyPath, StoragePath, resolve_path
 
@@ -116,12 +117,13 @@ def _read_argument(argument: str, options: Source, is_alone: bool) -> pd.DataFra
     """List one argument's samples. Names start from a folder that is alone."""
     path = StoragePath(resolve_path(argument))
     is_folder = path.is_folder()
-    is_camtrap_dp = is_folder and all((path / name).exists() for name in ("media.csv", "observations.csv"))
+    is_camtrap_dp = is_folder and "camtrap_dp" in marked_forms(path)
     if is_camtrap_dp or (not is_folder and path.ending in FORM_BY_ENDING):
         return _read_annotated(path, options).assign(table=argument)
     if not is_folder:
         return pd.DataFrame({"image": [argument], "url": [path.url]})
-    names = list_images(path)
+    listed = pd.Series(list_images(path), dtype=str)
+    names = listed[~is_excluded(listed, options.listed("exclude"))].tolist()
     prefix = "" if is_alone else argument.rstrip("/") + "/"
     return pd.DataFrame(
         {"image": [prefix + name for name in names], "url": [(path / name).url for name in names]}
@@ -132,7 +134,9 @@ def _read_annotated(path: StoragePath, options: Source) -> pd.DataFrame:
     columns = replace(options.columns, label="none")
     source = replace(options, path=path.url, columns=columns, detections=None, taxonomy=None, corrections=())
     annotations = read_annotations(source, needs_labels=False)
-    table = annotations.table[annotations.table["image"] != ""].drop_duplicates("image")
+    table = annotations.table[
+        (annotations.table["image"] != "") & (annotations.table["reason"] != EXCLUDED)
+    ].drop_duplicates("image")
     if "camera" not in table and groups_are_sites(annotations.columns):
         table = table.assign(camera=table["group"])
     names_and_boxes = [split_sample_name(sample) for sample in table["image"]]

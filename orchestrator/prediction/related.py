@@ -40,7 +40,11 @@ def look_for_relatives(
     if collection.clues is None or not pretrained:
         return collection
     settings = max(pretrained, key=lambda settings: settings.method_info.freezes_backbone)
-    backbone = InputResolver(study.folder, workspace.resolved_inputs()).backbone(settings).frozen()
+    backbone = (
+        InputResolver(study.folder, workspace.resolved_inputs(), pixel_range=collection.pixel_range)
+        .backbone(settings)
+        .frozen()
+    )
     log.info("Looking for related images, in the features of %s.", backbone.name)
     rows = sample_to_look_at(collection)
     features = backbone_features(backbone, collection.table.iloc[rows], collection.root, workspace, machines)

@@ -90,7 +90,9 @@ def audit_study(
     """Settle a collection's groups and audit it, by the features of the backbone of a study's first cell."""
     if collection.table["label"].nunique() < 2:
         raise BadInput(f"{study.collection.location} has one class, and a model needs two.")
-    backbone = InputResolver(study.folder, workspace.resolved_inputs()).backbone(study.points[0].settings)
+    backbone = InputResolver(
+        study.folder, workspace.resolved_inputs(), pixel_range=collection.pixel_range
+    ).backbone(study.points[0].settings)
     features = backbone_features(backbone, collection.table, collection.root, workspace, machines)
     if collection.clues and backbone.weights != "random":
         collection = settle_by_features(collection, features, workspace)

@@ -78,7 +78,7 @@ def evaluate_model(
     """Score each image once, against all of the model's classes. Identical files stay, as benchmarks count them."""
     file = OutputFile(output) if output else None
     if file:
-        file.check([source.location, *source.correction_files], force, looks_like_ours=lambda: False)
+        file.check([source.location, *source.correction_files], force)
     annotations = read_annotations(source)
     labelled = annotations.table[
         (annotations.table["label"] != "") & (annotations.table["reason"] == "")

@@ -17,7 +17,7 @@ from search_spaces.remedies import REMEDY_NAMES, is_chosen_on_validation, remedi
 from search_spaces.splits.parts import VAL
 from search_spaces.wording import did_you_mean
 from storage.fs.checksums import checksum_of, read_checksums
-from storage.fs.outputs import STAGING_FOLDER, is_within, replacing_files_in
+from storage.fs.outputs import EARLIER_CHECKSUMS, STAGING_FOLDER, is_as_written, is_within, replacing_files_in
 from storage.fs.paths import DamagedFile, StoragePath, resolve_path
 from storage.tracking.registry import register_model
 from storage.tracking.store import Tracking
@@ -67,7 +67,7 @@ def check_export_folder(output: str, workspace: Workspace, force: bool = False) 
     for name in sorted(OWN_FOLDERS):
         if is_within(folder, workspace.path / name):
             raise BadInput(f"{output} is inside the workspace's {name}. Name another folder with -o.")
-    is_empty = not set(folder.names()) - {STAGING_FOLDER}
+    is_empty = not set(folder.names()) - {STAGING_FOLDER, EARLIER_CHECKSUMS}
     if not (force or is_empty or _loader_files(folder) or "MLmodel" in (read_checksums(folder) or {})):
         raise BadInput(
             f"{output} is neither empty nor an earlier export, and is left as it is. Name another with -o, or add "
@@ -110,7 +110,7 @@ def _keep_edited_card(folder: StoragePath, staging: StoragePath) -> None:
     if not (recorded and card.exists()):
         return
     found = checksum_of(card)
-    if found not in (recorded, checksum_of(staging / card.name)):
+    if not is_as_written(folder, card.name) and found != checksum_of(staging / card.name):
         kept = folder / f"README.{found[:8]}.md"
         kept.write(card.read())
         log.warning("Note: %s had been edited, and is kept as %s.", card, kept.name)

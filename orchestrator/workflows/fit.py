@@ -166,7 +166,9 @@ class _Fitting:
 
     def _plan(self, methods: Sequence[str]) -> StudyState:
         study = self.design.study(methods)
-        inputs = InputResolver(study.folder, self.workspace.resolved_inputs())
+        inputs = InputResolver(
+            study.folder, self.workspace.resolved_inputs(), pixel_range=self.collection.pixel_range
+        )
         state = mended_state(plan_on(self.collection, study, self.workspace, inputs))
         check_some_cell_can_run(state, only=methods[-1:])
         return state

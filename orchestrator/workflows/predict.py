@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,8 +22,8 @@ from search_spaces.wording import counted
 from storage.collection.writers import camtrap_dp, megadetector
 from storage.collection.writers.prediction import Prediction
 from storage.fs.outputs import OutputFile
-from storage.fs.paths import AnyPath, StoragePath, resolve_path
-from storage.fs.tables import csv_text
+from storage.fs.paths import AnyPath, resolve_path
+from storage.fs.tables import check_fits_a_workbook, csv_text, xlsx_bytes
 from storage.progress import ignore_progress
 from trainables.inference.model import TrainedModel
 from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN
@@ -32,10 +31,6 @@ from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN
 log = logging.getLogger("longtail.predict")
 
 CLASSIFIER_NAME = "Longtail on "
-OWN_HEADER = re.compile(
-    rb"image,predicted,probability(,predicted_\d+,probability_\d+)*(,x,y,width,height)?(,burst)?"
-    rb"(,decision,candidates(,rank,taxon)?(,held_back)?)?\n"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +82,7 @@ def write_predictions(
             options.detections,
             model.folder.url if model.folder else None,
         ]
-        file.check([*inputs, *pile.frames["url"]], force, lambda: _looks_like_predictions(file.path))
+        file.check([*inputs, *pile.frames["url"]], force)
         rules = (
             [asdict(triage.thresholds), triage.frequencies.tolist(), triage.has_own_frequencies]
             if triage
@@ -95,6 +90,9 @@ def write_predictions(
         )
         job = [model.fingerprint, top, by_burst, rules, model.backbone.decode, scorer.precision]
         saved = SavedChunks(file.path, fingerprint(job))
+    is_workbook = bool(file and file.path.ending == "xlsx" and output_format == "csv")
+    if is_workbook:
+        check_fits_a_workbook(len(pile.samples))
     if output_format == "camtrap-dp":
         for note in camtrap_dp.check_times(pile.frames):
             log.warning("Note: %s", note)
@@ -109,7 +107,9 @@ def write_predictions(
                 saved.remove()
             raise BadInput(f"There is no readable image in {', '.join(arguments)}.")
         texts = _format(itertools.chain(first, predictions), predictor, pile, model, output_format)
-        if file:
+        if file and is_workbook:
+            file.write([xlsx_bytes({"predictions": predictor.table([*first, *predictions])})])
+        elif file:
             file.write((text.encode() for text in texts), saved.folder if saved else None)
         else:
             stdout.writelines(texts)
@@ -132,17 +132,6 @@ def write_predictions(
         decode=model.backbone.decode,
         output=output,
     )
-
-
-def _looks_like_predictions(file: StoragePath) -> bool:
-    """Know our CSV by its header, and the other formats by the classifier that they name."""
-    with file.open() as stream:
-        header = stream.readline()
-        if OWN_HEADER.fullmatch(header):
-            return True
-        if header.startswith(b"observationID,"):
-            return all(CLASSIFIER_NAME.encode() in line for line in stream)
-        return header == b"{\n" and f'"classifier": "{CLASSIFIER_NAME}'.encode() in stream.read()
 
 
 def _format(

@@ -23,13 +23,19 @@ from storage.collection.disagreements import describe_disagreements, find_disagr
 from storage.collection.writers import camtrap_dp, megadetector
 from storage.collection.writers.prediction import Prediction
 from storage.fs.paths import AnyPath, StoragePath, as_texts, resolve_path
+from storage.fs.tables import xlsx_bytes
 from trainables.inference.triage import ACCEPT
 
 log = logging.getLogger("longtail.tally")
 
 MODEL, PERSON, NOBODY = "model", "person", "nobody"
-FILE_OF_FORMAT = {"csv": None, "megadetector": "labels.json", "camtrap-dp": "observations.csv"}
-OWN_FILES = ("labels.csv", "counts.csv", "labels.json", "observations.csv")
+FILE_OF_FORMAT = {
+    "csv": None,
+    "xlsx": "tally.xlsx",
+    "megadetector": "labels.json",
+    "camtrap-dp": "observations.csv",
+}
+OWN_FILES = ("labels.csv", "counts.csv", *filter(None, FILE_OF_FORMAT.values()))
 CLASS_FOLDERS = "by-class"
 CLASSIFIER_NAME = "Longtail"
 # A sample bears the model out if it reaches the promise, and its interval ends at most so many points below.
@@ -79,7 +85,9 @@ def tally_predictions(
         pile["burst"] != "", pile["image"].map(frames.set_index("image")["burst"])
     )
     pile["event"] = pile["burst"].where(pile["burst"] != "", pile["image"])
-    pile["checked"] = pile["sample"].map({decision.image: decision.label for decision in decisions}).astype(str)
+    pile["checked"] = (
+        pile["sample"].map({decision.image: decision.label for decision in decisions}).astype(str)
+    )
     pile["in_sample"] = mark_sample(pile, pile["checked"].notna())
 
     precision = measure_precision(pile[pile["stratum"] == ACCEPT])
@@ -88,12 +96,14 @@ def tally_predictions(
     pile["label"] = pile["checked"].fillna(pile["predicted"].where(stands, "")).astype(str)
     counts = _count(pile)
     box_columns = BOX_COLUMNS if (pile["box"] != "").any() else []
-    outputs: dict[str, pd.DataFrame | str] = {
-        "labels.csv": pile[["image", "label", "decided_by", *box_columns]],
-        "counts.csv": counts,
-    }
+    labels = pile[["image", "label", "decided_by", *box_columns]]
+    outputs: dict[str, pd.DataFrame | str | bytes] = {"labels.csv": labels, "counts.csv": counts}
     if name := FILE_OF_FORMAT[output_format]:
-        outputs[name] = _for_camera_traps(output_format, pile, frames, predicted)
+        outputs[name] = (
+            xlsx_bytes({"counts": counts, "labels": labels})
+            if output_format == "xlsx"
+            else _for_camera_traps(output_format, pile, frames, predicted)
+        )
 
     disputed = find_disagreements(decisions)
     page = None

@@ -97,6 +97,11 @@ class Model(Section):
         "reduced",
         "How large JPEGs are decoded for the centre crop. `reduced` is faster, at down to an eighth of their size.",
     )
+    pixel_range: tuple[float, ...] = setting(
+        (),
+        "The values that are black and white in images of over 8 bits, as `[low, high]`; by default the collection's.",
+        max_length=2,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +135,10 @@ class Augment(Section):
         None,
         "In place of `area` and `aspect`: pad the image by this many black pixels, and crop it back.",
         ge=0,
+    )
+    whole: bool = setting(
+        False,
+        "In place of any crop: squeeze the whole frame. It is an adapter's default under `model.eval_crop: full`.",
     )
     flip: bool = setting(True, "Mirror half of the crops.")
     brightness: float = setting(

@@ -46,6 +46,9 @@ class Source(Section):
     form: Form | None = setting(None, "The collection's form; by default recognised from the path.")
     columns: Columns = setting(Columns, "A manifest's headers.")
     level: int | None = setting(None, "Which folder level holds the classes, counted from 1.", ge=1)
+    exclude: str | tuple[str, ...] = setting(
+        (), "One or more patterns of files or folders to pass over, such as `*_mask.png` or `drafts`."
+    )
     group_level: int | None = setting(None, "Which folder level names the groups, counted from 1.", ge=1)
     group_pattern: str | None = setting(
         None, "A regular expression on an image's path, whose first capture is its group."
@@ -84,7 +87,7 @@ class Source(Section):
         return self.listed("corrections")
 
     def listed(self, key: str) -> tuple[str, ...]:
-        """Return the paths of a key that takes one or more."""
+        """Return the values of a key that takes one or more."""
         paths = getattr(self, key)
         return tuple(filter(None, (paths,) if isinstance(paths, str) else paths))
 

@@ -26,18 +26,19 @@ class Resized:
     """What training crops are cut from: an encoded image, no larger than it needs to be."""
 
     side: int
+    pixel_range: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, backbone: BackboneSpec) -> "Resized":
         assert backbone.source_size, "only a method that trains on images has a source size"
-        return cls(backbone.source_size)
+        return cls(backbone.source_size, backbone.pixel_range)
 
     @property
     def folder_name(self) -> str:
-        return f"shrunk-{self.side}"
+        return "-".join(map(str, ["shrunk", self.side, *self.pixel_range]))
 
     def make(self, original: bytes) -> bytes:
-        return shrink(original, self.side)
+        return shrink(original, self.side, self.pixel_range)
 
 
 @dataclass(frozen=True)
@@ -48,20 +49,30 @@ class Cropped:
     share: float | Literal["full"]
     interpolation: str
     is_reduced: bool = False
+    pixel_range: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, backbone: BackboneSpec) -> "Cropped":
         return cls(
-            backbone.image_size, backbone.eval_crop, backbone.interpolation, backbone.decode == "reduced"
+            backbone.image_size,
+            backbone.eval_crop,
+            backbone.interpolation,
+            backbone.decode == "reduced",
+            backbone.pixel_range,
         )
 
     @property
     def folder_name(self) -> str:
-        return f"cropped-{self.size}-{self.share}-{self.interpolation}{'-reduced' if self.is_reduced else ''}"
+        reduced = ["reduced"] if self.is_reduced else []
+        return "-".join(
+            map(str, ["cropped", self.size, self.share, self.interpolation, *reduced, *self.pixel_range])
+        )
 
     def pixels(self, original: bytes) -> np.ndarray:
         resized_side = self.size if self.share == "full" else int(self.size / self.share)
-        picture = decode(original, at_least=DECODING_MARGIN * resized_side if self.is_reduced else None)
+        picture = decode(
+            original, DECODING_MARGIN * resized_side if self.is_reduced else None, self.pixel_range
+        )
         return centre_crop(picture, self.size, self.share, self.interpolation)
 
     def make(self, original: bytes) -> bytes:

@@ -7,7 +7,7 @@ import numpy as np
 
 from storage.cache.images import Original
 from storage.fs.paths import StoragePath
-from storage.images import UnusableImage, decode
+from storage.images import OWN_RANGE, UnusableImage, decode
 
 THUMBNAIL_SIDE = 256
 
@@ -23,7 +23,7 @@ def load_thumbnail(cache: StoragePath, root: StoragePath, original: Original) ->
     with suppress(OSError, UnusableImage):
         return np.asarray(decode(file.read()))
     try:
-        picture = decode(original.read(root), at_least=THUMBNAIL_SIDE)
+        picture = decode(original.read(root), at_least=THUMBNAIL_SIDE, pixel_range=OWN_RANGE)
     except (OSError, UnusableImage):
         return None
     picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))

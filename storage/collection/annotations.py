@@ -10,10 +10,13 @@ import pandas as pd
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.related.named import names_sites
+from storage.collection.books import describe_passed_over
 from storage.collection.bursts import name_bursts, notes_on_times
 from storage.collection.corrections import Corrected, apply_corrections
 from storage.collection.detections import leave_out_non_animals, with_detected_boxes
+from storage.collection.readers.folders import EXCLUDED
 from storage.collection.readers.forms import read_form
+from storage.collection.readers.listing import is_excluded, listing_once
 from storage.collection.readers.table import (
     HINT,
     OTHER_GROUP,
@@ -44,12 +47,14 @@ def read_annotations(
     The table has a row for each sample, whose `image` names its box too. It always has `label`, `group`, `burst`
     and `reason`. `origins` are folders that know where the images which corrections add were taken.
     """
-    annotations = read_form(StoragePath(source.path), source) if source.path else _read_parts(source)
+    with listing_once():
+        annotations = read_form(StoragePath(source.path), source) if source.path else _read_parts(source)
     origin = StoragePath(source.location)
     check_row_limit(len(annotations.table), origin)
     root = StoragePath(source.images_root) if source.images_root else annotations.root
     table = _tidy(annotations, source, root)
     table["image"], root = _make_relative(table["image"], root, root_is_given=source.images_root is not None)
+    table["reason"] = table["reason"].mask(is_excluded(table["image"], source.listed("exclude")), EXCLUDED)
     has_sites = groups_are_sites(annotations.columns)
     table = _with_boxes(table, source, root, has_sites)
     table["image"] = sample_names(table["image"], table.pop("box"))
@@ -68,7 +73,12 @@ def read_annotations(
             f"{origin} has no labels. A study needs a class for each image; `predict` takes it as it is."
         )
 
-    notes = (*annotations.notes, *spelling_notes(table), *_notes_on_groups(table, columns))
+    notes = (
+        *annotations.notes,
+        *describe_passed_over(annotations),
+        *spelling_notes(table),
+        *_notes_on_groups(table, columns),
+    )
     notes += corrected.notes
     if has_sites or "camera" in table:
         notes += notes_on_times(table)

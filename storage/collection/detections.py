@@ -65,7 +65,13 @@ class Detections:
         return [detection for detection in detections if detection["conf"] >= self._min_confidence]
 
     def _is_animal(self, detection: dict[str, Any]) -> bool:
-        return header_key(self.categories.get(str(detection["category"]), "")) not in REASON_BY_LABEL
+        name = self.categories.get(str(detection["category"]))
+        if name is None:
+            raise BadInput(
+                f"{self._file}: a detection has the category {detection['category']!r}, which detection_categories "
+                "does not list."
+            )
+        return header_key(name) not in REASON_BY_LABEL
 
     def kinds_seen(self, image: str) -> list[str] | None:
         """Name the categories detected with confidence in an image, or nothing if the detector has no result."""

@@ -16,7 +16,7 @@ from storage.collection.bursts import exif_origin
 from storage.collection.samples import read_image_file
 from storage.fs.paths import StorageError, StoragePath, is_url
 from storage.fs.tables import read_parquet, write_parquet
-from storage.images import UnusableImage, decode
+from storage.images import DEPTH, OWN_RANGE, UnusableImage, decode
 from storage.machine import usable_cores
 from storage.progress import ProgressCallback
 
@@ -37,6 +37,10 @@ class Inspection(NamedTuple):
     # From its EXIF
     taken: str = ""
     taken_by: str = ""
+    # Only if it has more than 8 bits
+    darkest: float | None = None
+    brightest: float | None = None
+    has_16_bits: bool = False
 
 
 def inspect_images(
@@ -85,10 +89,12 @@ def _inspect(file: StoragePath, stamp: str, earlier: Inspection | None) -> Inspe
             return earlier or unreadable
         raise  # a bucket's bad moment must not become an exclusion, which would change the split
     try:
-        image = decode(data, at_least=2 * GREY_SIDE)
+        image = decode(data, at_least=2 * GREY_SIDE, pixel_range=OWN_RANGE)
     except UnusableImage as problem:
         return Inspection(file.url, stamp, digest(data), str(problem))
-    return Inspection(file.url, stamp, digest(data), "", _thumbnail(image), *exif_origin(image))
+    return Inspection(
+        file.url, stamp, digest(data), "", _thumbnail(image), *exif_origin(image), *image.info.get(DEPTH, ())
+    )
 
 
 def _thumbnail(image: Image.Image) -> bytes:
@@ -109,6 +115,7 @@ def _read_caches(caches: Sequence[StoragePath]) -> dict[str, Inspection]:
     for cache in caches:
         with suppress(FileNotFoundError, StorageError):  # a damaged cache is rebuilt
             table = read_parquet(cache)
+            table = table.astype(object).where(table.notna(), None)
             rows = zip(*(table[name].tolist() for name in Inspection._fields if name in table), strict=True)
             known |= {row[0]: Inspection(*row) for row in rows}
     return known

@@ -18,10 +18,12 @@ from search_spaces.related.grouping import Grouping
 from search_spaces.related.groups import count_groups
 from search_spaces.related.implied import Clues
 from storage.collection.annotations import groups_are_sites, read_annotations
+from storage.collection.books import NO_LABEL, Books, draw_up_books, refuse_if_much_is_left
 from storage.collection.corrections import DROPPED
 from storage.collection.disagreements import Decision
 from storage.collection.duplicates import COPIES, join_copies
 from storage.collection.inspection import inspect_images
+from storage.collection.pixel_range import shared_range
 from storage.collection.related import gather_clues, settle_groups
 from storage.collection.samples import (
     EMPTY_FRAME,
@@ -54,6 +56,8 @@ class Collection:
     taxonomy: dict[str, dict[str, str]]
     groupings: tuple[Grouping, ...]
     clues: Clues | None
+    books: Books
+    pixel_range: tuple[float, ...]
     disputed: Mapping[str, list[Decision]]
 
     @property
@@ -74,13 +78,14 @@ def load_collection(
     annotations = read_annotations(source, origins=origins)
     # A row is usable for as long as its `reason` is empty.
     table = _sort_and_hash(annotations.table.drop(columns="media_id", errors="ignore"))
-    table.loc[(table["label"] == "") & (table["reason"] == ""), "reason"] = "no label"
+    table.loc[(table["label"] == "") & (table["reason"] == ""), "reason"] = NO_LABEL
     has_no_image = table["image"] == ""
     table.loc[has_no_image, "reason"] = "a row labelled " + table["label"][has_no_image] + " names no image"
     is_preferred = _mark_preferred(table, preferred_copies)
     if (np.diff(table["image_hash"]) == 0).any():  # the table is sorted, so a repeat follows its first
         _exclude_repeats(table, "image", is_preferred)
 
+    refuse_if_much_is_left(table, annotations, source.max_excluded)
     usable = table["reason"] == ""
     identical = table[:0].filter(COLUMNS).assign(digest="")
     if annotations_only:
@@ -112,6 +117,8 @@ def load_collection(
         notes=annotations.notes + groups.notes + _count_left_out(table["reason"]),
         taxonomy=annotations.taxonomy,
         groupings=groups.groupings,
+        books=draw_up_books(table["reason"], annotations),
+        pixel_range=shared_range(kept) if "darkest" in kept else (),
         disputed=annotations.disputed,
         clues=clues if source.finds_related and not annotations_only else None,
     )

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 import pandas as pd
 
 from search_spaces.hashing import digest
-from storage.collection.readers.folders import UNLISTED
+from storage.collection.readers.listing import UNLISTED
 from storage.fs.paths import StorageError, StoragePath
-from storage.images import decode
+from storage.images import DEPTH, decode, open_image, upright
 
 BOX_MARK = "#xywh="
 SHARE = r"(?:0(?:\.\d+)?|1(?:\.0+)?)"
@@ -77,6 +77,9 @@ def read_sample(sample: StoragePath) -> tuple[bytes, str]:
 def cut_box(data: bytes, box: str) -> bytes:
     """Cut out the square around a box, moved or shortened to stay in the frame, so that no animal is squeezed."""
     image = decode(data)
+    is_deep = DEPTH in image.info
+    if is_deep:  # its values are kept, for the collection's range to scale
+        image = upright(open_image(data))
     x, y, width, height = box_shares(box)
     side = max(width * image.width, height * image.height, 1)
     starts = []
@@ -86,5 +89,7 @@ def cut_box(data: bytes, box: str) -> bytes:
         starts.append(min(max(round(centre * length - extent / 2), 0), length - extent))
         ends.append(starts[-1] + extent)
     encoded = io.BytesIO()
-    image.crop((starts[0], starts[1], ends[0], ends[1])).save(encoded, "PNG", compress_level=1)
+    image.crop((starts[0], starts[1], ends[0], ends[1])).save(
+        encoded, "TIFF" if is_deep else "PNG", compress_level=1
+    )
     return encoded.getvalue()

@@ -1,14 +1,19 @@
-"""Tables as CSV and Parquet. Text that a spreadsheet would run as a formula is kept as text."""
+"""Tables as CSV, xlsx and Parquet. Text that a spreadsheet would run as a formula is kept as text."""
+
+import io
+from collections.abc import Mapping
 
 import pandas as pd
 import pyarrow as pa
 
+from search_spaces.errors import BadInput
 from storage.fs.paths import StoragePath
 
 # Apostrophes before a formula are matched too, so that text which starts with one survives the round trip.
 FORMULA_START = r"('*[=+\-@\t\r])"
 FIRST_CHARACTERS = tuple("'=+-@\t\r")
 FEW_TEXTS = 1000
+MOST_WORKBOOK_ROWS = 2**20 - 1
 NUMBER = r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?"
 
 
@@ -56,6 +61,34 @@ def read_csv_as_text(path: StoragePath) -> pd.DataFrame:
     with path.parsing() as stream:
         table = pd.read_csv(stream, dtype=str, na_filter=False)
     return pd.DataFrame({name: unescape_formulas(column) for name, column in table.items()})
+
+
+def check_fits_a_workbook(rows: int) -> None:
+    """Refuse a table that Excel could not hold."""
+    if rows > MOST_WORKBOOK_ROWS:
+        raise BadInput(
+            f"A workbook holds {MOST_WORKBOOK_ROWS:,} rows, and this would have {rows:,}. Write CSV."
+        )
+
+
+def xlsx_bytes(sheets: Mapping[str, pd.DataFrame]) -> bytes:
+    """Write a workbook in which all text is marked as text, and so is never a formula or a date."""
+    from openpyxl import Workbook
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    book = Workbook(write_only=True)
+    for name, table in sheets.items():
+        check_fits_a_workbook(len(table))
+        sheet = book.create_sheet(name)
+        for row in [table.columns, *table.itertuples(index=False)]:
+            cells = list(row)
+            for position, value in enumerate(row):
+                if isinstance(value, str):
+                    cells[position] = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", value))
+                    cells[position].data_type = "s"
+            sheet.append(cells)
+    book.save(data := io.BytesIO())
+    return data.getvalue()
 
 
 def parquet_bytes(table: pd.DataFrame) -> bytes:

@@ -206,7 +206,7 @@ class ResolvedBackbone:
 
     key: str
     backbone: BackboneSpec
-    # For each optimizer, the backbone's own defaults. A later release's do not change what has been run.
+    # For each optimizer or method, the backbone's own defaults. A later release's do not change what has been run.
     training_defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 

@@ -87,10 +87,10 @@ def test_a_label_file_wins_over_folders_that_say_otherwise(tmp_path):
     assert labels_and_groups(tmp_path, form="folders") == [("north", ""), ("south", "")]
 
 
-def test_a_label_file_that_agrees_with_the_folders_is_only_named(tmp_path):
+def test_a_label_file_that_agrees_with_the_folders_gives_their_groups(tmp_path):
     touch(tmp_path, ["owl/1.jpg", "jay/1.jpg"])
     write(tmp_path, {"m.csv": "file,species,site\nowl/1.jpg,Strix,a\njay/1.jpg,Garrulus,b\n"})
-    assert labels_and_groups(tmp_path) == [("jay", ""), ("owl", "")]
+    assert labels_and_groups(tmp_path) == [("jay", "b"), ("owl", "a")]
     assert "m.csv" in read(tmp_path).notes[0]
 
 

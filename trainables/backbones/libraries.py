@@ -18,7 +18,9 @@ from trainables.backbones.sources import find_source
 
 def describe_backbone(model: Model, for_training: bool, folder: str = ".") -> BackboneSpec:
     """Fill in what the settings leave to the library. Their paths start from `folder`."""
-    return replace(_ask_library(model, for_training, folder), decode=model.decode)
+    return replace(
+        _ask_library(model, for_training, folder), decode=model.decode, pixel_range=model.pixel_range
+    )
 
 
 def _ask_library(model: Model, for_training: bool, folder: str) -> BackboneSpec:

@@ -83,7 +83,9 @@ def _save_as_timm(
 ) -> None:
     from trainables.backbones.timm_files import save_network
 
-    save_network(folder, spec, state, classes, {**about, "decode": spec.decode})
+    save_network(
+        folder, spec, state, classes, {**about, "decode": spec.decode, "pixel_range": spec.pixel_range}
+    )
 
 
 def _save_layers(
@@ -101,7 +103,12 @@ def _save_layers(
         "pretrained_cfg": preprocessing_config(spec),
         "backbone_folder": backbone_folder,
         "backbone": asdict(replace(spec, weights_file=None)),
-        "longtail": {"format": LAYERED_FORMAT, "started_from": spec.name, **about},
+        "longtail": {
+            "format": LAYERED_FORMAT,
+            "started_from": spec.name,
+            "pixel_range": spec.pixel_range,
+            **about,
+        },
     }
     (folder / "config.json").write_json(config)
 
@@ -152,7 +159,8 @@ class SavedModel:
 
             loaded = load_network(self.folder, self._config)
             decode = self._config["longtail"].get("decode", loaded.backbone.decode)
-            return replace(loaded, backbone=replace(loaded.backbone, decode=decode))
+            pixel_range = tuple(self._config["longtail"].get("pixel_range", ()))
+            return replace(loaded, backbone=replace(loaded.backbone, decode=decode, pixel_range=pixel_range))
         encoder = open_backbone(self.spec).create_encoder(read_safetensors(self.backbone_weights))
         with self.folder.trying("load the weights in"):
             network = EncoderNetwork.from_trained_layers(encoder, self.layers)

@@ -46,7 +46,9 @@ def padded_crop(image: Image.Image, size: int, padding: int, rng: random.Random)
 
 def random_crop(image: Image.Image, size: int, augment: Augment, rng: random.Random) -> Image.Image:
     """Crop, resize and perhaps mirror."""
-    if augment.padding is None:
+    if augment.whole:
+        crop = image.resize((size, size), Image.Resampling.BICUBIC)
+    elif augment.padding is None:
         box = crop_box(image.width, image.height, augment, rng)
         crop = image.resize((size, size), Image.Resampling.BILINEAR, box=box)
     else:

@@ -30,7 +30,7 @@ from trainables.precision import PRECISION_NAMES
 
 SEEN_FILE = "seen.parquet"
 # What a caller may change in a model's preprocessing.
-PREPROCESSING_KEYS = ("image_size", "eval_crop", "decode")
+PREPROCESSING_KEYS = ("image_size", "eval_crop", "decode", "pixel_range")
 
 
 class TrainedModel:

@@ -1,8 +1,11 @@
 """What to trust: what triage buys, each class's verdicts, and its mistakes."""
 
 from collections.abc import Iterator
+from typing import Literal
 
+import numpy as np
 import pandas as pd
+from PIL import Image
 
 from orchestrator.analysis.results.mistakes import confused_pairs
 from orchestrator.analysis.results.study_results import StudyResults
@@ -24,7 +27,9 @@ from orchestrator.report.triage_summary import curve_table, describe_triage, tri
 from search_spaces.config.study import as_percent
 from storage.cache.images import originals_of
 from storage.cache.thumbnails import load_thumbnail
+from storage.images import centre_crop
 
+GALLERY_SIDE = 192
 MOST_PAIRS = 15
 MOST_CLASSES_PICTURED = 20
 MOST_MISTAKES_OF_A_CLASS = 4
@@ -101,6 +106,8 @@ def _gallery(results: StudyResults, tables: ReportTables) -> GalleryBlock:
     mistakes = tables.mistakes
     with_mistakes = tables.classes[tables.classes["label"].isin(mistakes["label"])]
     weakest = with_mistakes.sort_values(["recall_high", "recall"], kind="stable")[:MOST_CLASSES_PICTURED]
+    assert results.featured
+    crop = results.featured.best_run.trial.spec.model.eval_crop
     table = results.collection.table
     rows = []
     for weak in weakest.itertuples():
@@ -111,7 +118,9 @@ def _gallery(results: StudyResults, tables: ReportTables) -> GalleryBlock:
         notes = [f"Taken for {label}" for label in shown["predicted"]] + [f"To compare: {rival}"]
         thumbnails = [
             Thumbnail(
-                load_thumbnail(results.plan.workspace.cache, results.collection.root, original),
+                _as_the_network_saw(
+                    load_thumbnail(results.plan.workspace.cache, results.collection.root, original), crop
+                ),
                 note,
                 original.image,
             )
@@ -120,9 +129,15 @@ def _gallery(results: StudyResults, tables: ReportTables) -> GalleryBlock:
         rows.append(
             GalleryRow(weak.label, f"{len(own):,} of {weak.test_images:,} test images wrong", thumbnails)
         )
-    caption = "Each class's most confident mistakes, and last an image of the class that it is most often taken for."
+    caption = (
+        "Each class's most confident mistakes, as the network saw them, and last an image of its usual rival."
+    )
     if len(with_mistakes) > len(weakest):
         caption += (
             f" These are the {len(weakest)} weakest of the {len(with_mistakes):,} classes with a mistake."
         )
     return GalleryBlock("mistakes", "What it gets wrong", f"{caption} mistakes.csv lists every one.", rows)
+
+
+def _as_the_network_saw(pixels: np.ndarray | None, crop: float | Literal["full"]) -> np.ndarray | None:
+    return None if pixels is None else centre_crop(Image.fromarray(pixels), GALLERY_SIDE, crop, "bicubic")

@@ -39,7 +39,7 @@ def read_camtrap_dp(path: StoragePath, source: Source) -> Annotations:
     refuse_repeated_ids(media["mediaID"], "media ids", folder / "media.csv")
     refuse_repeated_ids(deployments["deploymentID"], "deployment ids", folder / "deployments.csv")
     is_image = media["fileMediatype"].str.startswith("image") | (media["fileMediatype"] == "")
-    notes = () if is_image.all() else (f"Media that are not images are left out: {(~is_image).sum():,}.",)
+    others = {} if is_image.all() else {"of media that are not images": int((~is_image).sum())}
     media = media[is_image]
 
     seen = _observations_of_media(media, observations)
@@ -61,17 +61,30 @@ def read_camtrap_dp(path: StoragePath, source: Source) -> Annotations:
     )
     columns = {"image": "filePath", "label": "scientificName", "group": "locationID"}
     return Annotations(
-        table.join(_ranks(table["label"], folder)), folder, "a Camtrap DP package", columns, notes
+        table.join(_ranks(table["label"], folder)),
+        folder,
+        "a Camtrap DP package",
+        columns,
+        rows_left_out=others,
     )
 
 
+def _files_of(folder: StoragePath, name: str) -> list[StoragePath]:
+    """Find a table where the package says that it is. It may be in several files."""
+    resources = ((folder / "datapackage.json").read_json("mend it") or {}).get("resources", [])
+    paths = next((resource.get("path") for resource in resources if resource.get("name") == name), None)
+    return [folder / path for path in ([paths] if isinstance(paths, str) else paths or [f"{name}.csv"])]
+
+
 def _read_table(folder: StoragePath, name: str) -> pd.DataFrame:
-    file = folder / f"{name}.csv"
-    if not file.is_file():
-        raise BadInput(f"{folder} has no {file.name}, which a Camtrap DP package needs.")
     header_of = {header_key(header): header for header in REQUIRED[name] + OPTIONAL[name]}
-    sheet = read_sheet(file, lambda cells: len(header_of.keys() & set(map(header_key, cells))))
-    sheet = sheet.rename(columns=lambda header: header_of.get(header_key(header), header))
+    sheets = []
+    for file in _files_of(folder, name):
+        if not file.is_file():
+            raise BadInput(f"There is no file {file}, which a Camtrap DP package needs for its {name}.")
+        sheet = read_sheet(file, lambda cells: len(header_of.keys() & set(map(header_key, cells))))
+        sheets.append(sheet.rename(columns=lambda header: header_of.get(header_key(header), header)))
+    sheet = pd.concat(sheets, ignore_index=True).fillna("")
     if missing := [header for header in REQUIRED[name] if header not in sheet]:
         raise BadInput(f"{file} has no column {', '.join(missing)}, which Camtrap DP 1.0 requires.")
     sheet = sheet.reindex(columns=list(header_of.values()), fill_value="")

@@ -21,6 +21,7 @@ from storage.collection.readers.table import (
     read_within_limit,
     refuse_repeated_ids,
 )
+from storage.collection.readers.turned_boxes import upright_boxes
 from storage.collection.samples import box_text
 from storage.fs.paths import StoragePath, decode_text
 
@@ -54,12 +55,17 @@ def read_coco(path: StoragePath, source: Source) -> Annotations:
         raise BadInput(f"{path} is not COCO-style JSON: it needs images, annotations and categories.")
     try:
         table = _join(document, path)
-        others = _other_keys(document["images"], source).iloc[table.pop("number")].set_axis(table.index)
+        numbers = table.pop("number")
+        others = _other_keys(document["images"], source).iloc[numbers].set_axis(table.index)
     except (KeyError, TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
         raise BadInput(
             f"{path} is not COCO-style JSON: an entry lacks a field or is no object ({error})."
         ) from None
-    table["image"] = locate_images(table["image"], images_root(path, source), path)
+    root = images_root(path, source)
+    table["image"] = locate_images(table["image"], root, path)
+    if source.boxes:
+        sizes = [(image.get("width"), image.get("height")) for image in document["images"]]
+        table["box"] = upright_boxes(table, [sizes[number] for number in numbers], root)
     columns = {"image": "file_name", "label": "category_id"}
     groups = found_groups(others, path, source, table["label"], taken=())
     columns |= {"group": groups.header} if groups.header else {}

@@ -1,5 +1,6 @@
 """Choosing the columns of a table: those that the user names, else by their headers and by what they hold."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 import pandas as pd
@@ -8,9 +9,11 @@ from search_spaces.config.study import Columns, Source
 from search_spaces.errors import BadInput
 from search_spaces.wording import did_you_mean
 from storage.collection.readers.group_columns import found_groups, given_groups
+from storage.collection.readers.listing import is_image_name
 from storage.collection.readers.locating import holds_images, locate_images
 from storage.collection.readers.sheets import header_key
 from storage.collection.readers.table import HINT, RANKS, Annotations
+from storage.collection.samples import MACHINE_LABEL
 from storage.fs.paths import StoragePath
 from storage.fs.tables import unescape_formulas
 
@@ -18,7 +21,7 @@ USUAL_HEADERS = {
     "image": "image path file filename filepath imagepath imagefile imagename imagefilename img imgpath photo "
     "relativepath url imageurl",
     "label": "label class classname classlabel labelname species speciesname category categoryname taxon "
-    "scientificname commonname",
+    "scientificname commonname taxonname",
     "split": "split subset partition",
 }
 # These need no setting: the first that is present is taken.
@@ -27,6 +30,14 @@ OPTIONAL_HEADERS = {
     "time": "datetime timestamp datetimeoriginal datecaptured datetaken takenat capturedat capturetime time",
     "box": "box",
 }
+# A column that says who gave the label, and the values by which it says that a machine did.
+LABELLER_HEADER = re.compile(
+    r".*(?:annotation|label|identification|classification|review|validation)(?:status|method|source|origin|type)"
+    r"|(?:labell?ed|identified|classified|annotated)by|labell?er|annotator|status"
+)
+MACHINE = (
+    r"(?i)predict(?:ed|ion)|machine|model|auto(?:mat(?:ed|ic))?|ai|computer vision|pseudo(?:[ _-]?label)?"
+)
 MOST_COLUMNS_PROBED = 8
 
 
@@ -88,8 +99,27 @@ def take_columns(
     table = pd.DataFrame(
         {role: unescape_formulas(text.astype(str).str.strip()) for role, text in texts.items()}
     )
-    table["image"] = locate_images(table["image"], images_root(path, source), path)
-    return Annotations(table, path.parent, read_as, columns)
+    table["image"] = locate_images(table["image"], images_root(path, source), path, sheet)
+    for position in (position for key, position in header_of.items() if LABELLER_HEADER.fullmatch(key)):
+        is_machines = sheet.iloc[:, position].str.strip().str.fullmatch(MACHINE)
+        if is_machines.any() and "label" in columns:
+            table["reason"] = table.get("reason", pd.Series("", table.index, dtype=str)).mask(
+                is_machines, MACHINE_LABEL
+            )
+    if header_key(columns.get("label", "")) == "species" and "genus" in table:
+        table["label"] = _whole_names(table["genus"], table["label"])
+    spare = [header for header in sheet.columns.drop_duplicates(keep=False) if header not in used]
+    return Annotations(
+        table, path.parent, read_as, columns, spare_columns=sheet[[] if "label" in columns else spare]
+    )
+
+
+def _whole_names(genera: pd.Series, species: pd.Series) -> pd.Series:
+    """Put the genus before an epithet, if two genera share one. They would otherwise be one class."""
+    is_epithet = species.str.fullmatch("[a-z.-]+") & (genera != "")
+    if genera[is_epithet].groupby(species[is_epithet]).nunique().gt(1).any():
+        return species.mask(is_epithet, genera + " " + species)
+    return species
 
 
 def _choose_column(role: str, sheet: pd.DataFrame, path: StoragePath, source: Source) -> str | None:
@@ -102,6 +132,8 @@ def _choose_column(role: str, sheet: pd.DataFrame, path: StoragePath, source: So
     found = found or [
         header for header in headers if header_key(header) in accepted_headers(role, source.columns)
     ]
+    if role == "label" and not named and {"order", "family", "phylum"} & set(map(header_key, headers)):
+        found = [header for header in found if header_key(header) != "class"]  # it is a rank there
     if role == "image" and not named and len(found) != 1:
         found = _columns_that_hold_images(sheet, found or headers, images_root(path, source)) or found
     has = f"Its columns are: {', '.join(header[:40] for header in headers if header) or 'none'}."
@@ -122,5 +154,18 @@ def _columns_that_hold_images(sheet: pd.DataFrame, headers: list[str], root: Sto
     """Keep the columns whose values find files. One that mostly repeats itself, as labels do, is not tried."""
     if len(set(headers)) < len(headers):
         return []
-    varied = [header for header in headers if 2 * sheet[header].head(1000).nunique() > min(len(sheet), 1000)]
-    return [header for header in varied[:MOST_COLUMNS_PROBED] if holds_images(sheet[header], root)]
+    first = sheet.head(1000)
+    varied = [
+        header
+        for header in headers
+        if 2 * first[header].nunique() > len(first) or first[header].map(is_image_name).any()
+    ]
+    found = [header for header in varied[:MOST_COLUMNS_PROBED] if holds_images(sheet[header], root)]
+    # An id or a bare name finds the same files as the fuller path beside it.
+    fullest = max(found, key=lambda header: first[header].str.len().sum(), default="")
+    return [
+        header
+        for header in found
+        if header == fullest
+        or not all(own in path for own, path in zip(first[header], first[fullest], strict=True))
+    ]

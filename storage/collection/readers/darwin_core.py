@@ -20,7 +20,7 @@ from storage.collection.readers.table import (
     read_within_limit,
     refuse_repeated_ids,
 )
-from storage.fs.paths import StoragePath, decode_text
+from storage.fs.paths import StoragePath
 
 IMAGE_TERMS = ("accessURI", "identifier")
 MEDIA_ROW_TYPES = ("Multimedia", "Image")
@@ -36,9 +36,9 @@ def read_darwin_core(path: StoragePath, source: Source) -> Annotations:
     image_column = named.image or next((term for term in IMAGE_TERMS if term in media), "identifier")
     _require_columns(path, "occurrence.txt", occurrences, [KEY, label])
     _require_columns(path, "multimedia.txt", media, [KEY, image_column])
-    notes: tuple[str, ...] = ()
+    others: dict[str, int] = {}
     if "type" in media:
-        pictures, notes = only_pictures(media["type"], {"stillimage", "image", ""})
+        pictures, others = only_pictures(media["type"], {"stillimage", "image", ""})
         media = media[pictures]
     groups = given_groups(occurrences, path, source, "recordedBy" if "recordedBy" in occurrences else None)
     about = pd.DataFrame(
@@ -49,7 +49,7 @@ def read_darwin_core(path: StoragePath, source: Source) -> Annotations:
     table = pd.DataFrame({"image": media[image_column], KEY: media[KEY]}).join(about, on=KEY)
     table = table.drop(columns=KEY).fillna("")
     columns = {"image": image_column, "label": label} | ({"group": groups.header} if groups.header else {})
-    return Annotations(table, path.folder(), "a Darwin Core archive", columns, notes)
+    return Annotations(table, path.folder(), "a Darwin Core archive", columns, rows_left_out=others)
 
 
 def _require_columns(path: StoragePath, name: str, table: pd.DataFrame, headers: list[str]) -> None:
@@ -69,12 +69,28 @@ def _read_tables(path: StoragePath) -> tuple[pd.DataFrame, pd.DataFrame]:
         core = archive.find("{*}core")
         if core is None:
             return _read_as_gbif_writes(path, "occurrence.txt"), _read_as_gbif_writes(path, "multimedia.txt")
-        for extension in archive.findall("{*}extension"):
-            if extension.get("rowType", "").endswith(MEDIA_ROW_TYPES):
-                return _read_as_described(path, core), _read_as_described(path, extension)
-    except (ValueError, KeyError, zipfile.BadZipFile, ElementTree.ParseError) as error:
+        extensions = [
+            part
+            for part in archive.findall("{*}extension")
+            if part.get("rowType", "").endswith(MEDIA_ROW_TYPES)
+        ]
+        if extensions:
+            media = pd.concat(
+                [_with_one_link(_read_as_described(path, part)) for part in extensions], ignore_index=True
+            )
+            return _read_as_described(path, core), media.fillna("")
+    except (ValueError, LookupError, zipfile.BadZipFile, ElementTree.ParseError) as error:
         raise BadInput(f"{path} cannot be read as a Darwin Core archive: {error}") from None
     raise BadInput(f"{path} lists no images. Download the archive with its multimedia extension.")
+
+
+def _with_one_link(media: pd.DataFrame) -> pd.DataFrame:
+    """Audubon Core has the link in `accessURI`, and the simpler extensions in `identifier`."""
+    return (
+        media
+        if "accessURI" in media or "identifier" not in media
+        else media.assign(accessURI=media["identifier"])
+    )
 
 
 def _read_file(path: StoragePath, name: str) -> bytes | None:
@@ -87,12 +103,12 @@ def _read_file(path: StoragePath, name: str) -> bytes | None:
     return None
 
 
-def _parse(path: StoragePath, name: str, **dialect: Any) -> pd.DataFrame:
+def _parse(path: StoragePath, name: str, encoding: str = "utf-8", **dialect: Any) -> pd.DataFrame:
     data = _read_file(path, name)
     if data is None:
         raise BadInput(f"{path} has no {name}, so it is no Darwin Core archive. Unpack any other zip.")
     return pd.read_csv(
-        io.StringIO(decode_text(data, path)), dtype=str, na_filter=False, index_col=False, **dialect
+        io.BytesIO(data), encoding=encoding, dtype=str, na_filter=False, index_col=False, **dialect
     )
 
 
@@ -104,20 +120,21 @@ def _read_as_gbif_writes(path: StoragePath, name: str) -> pd.DataFrame:
 def _read_as_described(path: StoragePath, description: ElementTree.Element) -> pd.DataFrame:
     """Name a table's columns by the last part of their terms. The defaults are the standard's."""
     quote = description.get("fieldsEnclosedBy", '"')
-    cells = _parse(
-        path,
-        description.findtext("{*}files/{*}location", "").strip(),
-        sep=description.get("fieldsTerminatedBy", ",").replace("\\t", "\t"),
-        quotechar=quote or '"',
-        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
-        header=None,
-        skiprows=int(description.get("ignoreHeaderLines", "0")),
-    )
+    dialect: dict[str, Any] = {
+        "encoding": description.get("encoding", "utf-8"),
+        "sep": description.get("fieldsTerminatedBy", ",").replace("\\t", "\t"),
+        "quotechar": quote or '"',
+        "quoting": csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
+        "skiprows": int(description.get("ignoreHeaderLines", "0")),
+    }
+    names = [(location.text or "").strip() for location in description.findall("{*}files/{*}location")]
+    cells = pd.concat([_parse(path, name, header=None, **dialect) for name in names], ignore_index=True)
     columns = {}
     for element in description:
         tag = element.tag.rpartition("}")[2]
         term = KEY if tag in ("id", "coreid") else element.get("term", "").rpartition("/")[2]
         if term and term not in columns:
             index = element.get("index")
-            columns[term] = element.get("default", "") if index is None else cells[int(index)]
+            default = element.get("default", "")
+            columns[term] = default if index is None else cells[int(index)].replace("", default)
     return pd.DataFrame(columns, index=cells.index)

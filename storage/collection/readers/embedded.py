@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from search_spaces.hashing import digest
-from storage.collection.readers.folders import IMAGE_NAME
+from storage.collection.readers.listing import IMAGE_NAME
 from storage.collection.readers.sheets import read_sheet
 from storage.fs.paths import StoragePath, user_cache
 

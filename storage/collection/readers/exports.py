@@ -1,4 +1,4 @@
-"""The tables that Wildlife Insights, iNaturalist and Timelapse export."""
+"""The tables that Wildlife Insights, iNaturalist, EcoTaxa and Timelapse export."""
 
 import posixpath
 from dataclasses import replace
@@ -7,7 +7,7 @@ import pandas as pd
 
 from search_spaces.config.study import Source
 from storage.collection.readers.columns import images_root, take_columns
-from storage.collection.readers.locating import folders_that_hold
+from storage.collection.readers.locating import holds_images
 from storage.collection.readers.sheets import header_key, read_sheet
 from storage.collection.readers.table import RANKS, Annotations
 from storage.collection.samples import EMPTY_FRAME, MACHINE_LABEL
@@ -30,6 +30,14 @@ def read_inaturalist(sheet: pd.DataFrame, path: StoragePath, source: Source) -> 
     }
     ranks = {header[f"taxon{rank}name"]: rank for rank in RANKS if f"taxon{rank}name" in header}
     return take_columns(sheet.rename(columns=ranks), path, source, "an iNaturalist export", known)
+
+
+def read_ecotaxa(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annotations:
+    """Pass over the row of types under the header."""
+    header = _headers_by_key(sheet)
+    known = {"image": header["imgfilename"], "label": header["objectannotationcategory"]}
+    rows = sheet[sheet[known["image"]].str.strip() != "[t]"].reset_index(drop=True)
+    return take_columns(rows, path, source, "an EcoTaxa export", known)
 
 
 def read_wildlife_insights(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annotations:
@@ -87,7 +95,7 @@ def _downloaded_files(
     choices += [
         files for files in (links.map(posixpath.basename), names) if files.nunique() == links.nunique()
     ]
-    return next((files for files in choices if folders_that_hold(files, root)), links)
+    return next((files for files in choices if holds_images(files, root)), links)
 
 
 def read_timelapse(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annotations:

@@ -5,17 +5,19 @@ from collections.abc import Callable
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
+from storage.collection.readers.beside import UNREAD_ENDINGS
 from storage.collection.readers.camtrap_dp import read_camtrap_dp
 from storage.collection.readers.coco import read_coco
 from storage.collection.readers.columns import USUAL_HEADERS
 from storage.collection.readers.darwin_core import read_darwin_core
-from storage.collection.readers.folders import CLUTTER, is_image_name, read_folders
+from storage.collection.readers.folders import read_folders
 from storage.collection.readers.imagenet import SOLUTION_FILE, read_imagenet
-from storage.collection.readers.label_files import choose_reading
-from storage.collection.readers.levels import part_named
+from storage.collection.readers.label_files import read_folder
+from storage.collection.readers.listing import is_image_name
 from storage.collection.readers.lists import read_list
 from storage.collection.readers.manifest import read_manifest
 from storage.collection.readers.nabirds import read_nabirds
+from storage.collection.readers.other_tools import describe_unread
 from storage.collection.readers.sheets import DELIMITERS, header_key
 from storage.collection.readers.table import Annotations
 from storage.fs.paths import StoragePath
@@ -39,10 +41,10 @@ MARKER_FILES = [
     ("darwin_core", {"meta.xml"}),
     ("camtrap_dp", {"media.csv", "observations.csv", "deployments.csv"}),
     ("camtrap_dp", {"media.csv", "observations.csv", "datapackage.json"}),
+    ("camtrap_dp", {"datapackage.json"}),
 ]
 FORM_BY_ENDING = dict.fromkeys(["csv", "tsv", "parquet", "pq", "jsonl", "ndjson", "xlsx"], "manifest")
 FORM_BY_ENDING |= {"json": "coco", "txt": "list", "zip": "darwin_core"}
-NOT_LABELS = re.compile(r"(?i)readme|licen|sample[ _-]?submission")
 
 
 def read_form(path: StoragePath, source: Source) -> Annotations:
@@ -64,6 +66,8 @@ def _form_of_file(path: StoragePath, source: Source) -> str:
         if path.name in names and all((path.parent / name).exists() for name in names):
             return form
     form = FORM_BY_ENDING.get(path.ending, "")
+    if path.ending in UNREAD_ENDINGS:
+        raise BadInput(describe_unread(path, is_one_of_many=False))
     if not form:
         endings = ", ".join(f".{ending}" for ending in FORM_BY_ENDING)
         raise BadInput(
@@ -78,33 +82,33 @@ def _is_table(path: StoragePath, source: Source) -> bool:
         start = file.read(4096).decode("utf-8-sig", errors="replace")
     cells = re.split(f"[{DELIMITERS}\r\n]", start)
     wanted = {*USUAL_HEADERS["image"].split(), header_key(source.columns.image or "image")}
-    first_cell, *others = re.split("[,;]", start.partition("\n")[0])
+    first_cell, *others = re.split("[,;\t]", start.partition("\n")[0])
     starts_with_a_path = bool(others and is_image_name(first_cell))
     return starts_with_a_path or any(header_key(cell) in wanted for cell in cells)
 
 
 def _read_folder(folder: StoragePath, source: Source) -> Annotations:
     """Read a folder by its marker files, else by its label files and the names of its folders."""
-    names = set(folder.names())
-    forms = sorted({form for form, marker_files in MARKER_FILES if marker_files <= names})
-    has_only_meta = forms == ["darwin_core"] and "occurrence.txt" not in names
-    if has_only_meta and b"/dwc/" not in (folder / "meta.xml").read():
-        forms = []  # some other program's file of that name
+    forms = marked_forms(folder)
     if len(forms) > 1:
         raise BadInput(f"{folder} could be read as {' or '.join(forms)}. Set collection.form to one of them.")
     if forms:
         return READERS[forms[0]](folder, source)
-    if source.level:
-        return read_folders(folder, source)
-    part_folders = [folder / name for name in sorted(names) if part_named(name) or name == "data"]
-    files = [
-        file for place in (folder, *part_folders) if place.is_folder() for file in _label_files_in(place)
-    ]
-    if not files:
-        return read_folders(folder, source)
-    return choose_reading(folder, files, lambda file: read_form(file, source), source)
+    return read_folders(folder, source) if source.level else read_folder(folder, source, read_form)
 
 
-def _label_files_in(folder: StoragePath) -> list[StoragePath]:
-    names = [name for name in folder.names() if not CLUTTER.search(name) and not NOT_LABELS.match(name)]
-    return [folder / name for name in names if (folder / name).ending in FORM_BY_ENDING and "." in name]
+def marked_forms(folder: StoragePath) -> list[str]:
+    """Name the forms whose marker files a folder has."""
+    names = set(folder.names())
+    return sorted(
+        {form for form, marker_files in MARKER_FILES if marker_files <= names and _is_really(form, folder)}
+    )
+
+
+def _is_really(form: str, folder: StoragePath) -> bool:
+    """Other programs write a `meta.xml` or a `datapackage.json` too."""
+    if form == "darwin_core" and not (folder / "occurrence.txt").exists():
+        return b"/dwc/" in (folder / "meta.xml").read()
+    if form == "camtrap_dp" and not (folder / "media.csv").exists():
+        return b'"observations"' in (folder / "datapackage.json").read()
+    return True

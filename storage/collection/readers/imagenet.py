@@ -7,7 +7,7 @@ import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from storage.collection.readers.folders import list_images
+from storage.collection.readers.listing import list_images
 from storage.collection.readers.sheets import header_key, read_sheet
 from storage.collection.readers.table import Annotations
 from storage.fs.paths import StoragePath

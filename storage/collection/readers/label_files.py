@@ -1,86 +1,79 @@
-"""A folder that has label files in it: whether they or the names of its folders give the classes."""
+"""A folder of images: whether its label files or the names of its folders give the classes."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from storage.collection.readers.folders import read_folders
-from storage.collection.readers.levels import part_named
-from storage.collection.readers.table import Annotations, join_parts
+from search_spaces.wording import name_some
+from storage.collection.readers.beside import FileBeside, Reader, files_beside
+from storage.collection.readers.folders import label_by_folders, photographs_in
+from storage.collection.readers.levels import UNLABELLED_FOLDER, part_named
+from storage.collection.readers.table import HINT, OTHER_GROUP, Annotations, join_parts
 from storage.fs.paths import StoragePath
 
-# One text file beside each image, as YOLO has them, is no label file of ours.
-MOST_FILES_TRIED = 400
 # Label files overrule the folders if they label this share of the images, and disagree on more than that share.
 LEAST_COVERAGE = 0.5
 MOST_DISAGREEMENT = 0.1
+BY_FOLDERS = "To go by the folders, set collection.form: folders."
+READ = "read"
 
 
-def choose_reading(
-    folder: StoragePath,
-    files: Sequence[StoragePath],
-    read: Callable[[StoragePath], Annotations],
-    source: Source,
-) -> Annotations:
+def read_folder(folder: StoragePath, source: Source, read: Reader) -> Annotations:
     """Take the label files, unless the folders are classes and the files say the same or cover little."""
-    readings: dict[StoragePath, Annotations] = {}
-    problems: list[BadInput] = []
-    for file in files[:MOST_FILES_TRIED]:
-        try:
-            readings[file] = read(file)
-        except BadInput as problem:
-            problems.append(problem)
-    labelled = {file: reading for file, reading in readings.items() if _has_classes(reading)}
+    images, passed_over = photographs_in(folder, source)
+    files = list(files_beside(folder, images, source, read))
     by_folders = None
-    why_not_folders = f"{folder} has no class folders."
+    why_not = f"{folder} has no labels: it has no class folders." if images else f"{folder} holds no images."
     try:
-        by_folders = read_folders(folder, source)
+        by_folders = label_by_folders(images, folder, source) if images else None
     except BadInput as problem:
-        why_not_folders = str(problem)
+        why_not = str(problem)
 
-    if by_folders and _has_classes(by_folders):
-        compared = {file: _beside_folders(reading, by_folders, folder) for file, reading in labelled.items()}
-        labelled = {file: labelled[file] for file, both in compared.items() if _disagree(both)}
-        covered = {image for file in labelled for image in compared[file]["image"]}
-        if len(covered) < LEAST_COVERAGE * len(by_folders.table):
-            return replace(by_folders, notes=by_folders.notes + _notes_on_unread(files, readings, folder))
+    labelled = [file for file in files if file.has_labels]
+    if by_folders and by_folders.table["label"][by_folders.table["label"] != ""].nunique() > 1:
+        classes = by_folders.table.set_index("image")["label"]
+        labelled = [
+            file for file in labelled if _disagree(file.rows["label"], file.rows["image"].map(classes))
+        ]
+        if _coverage(labelled, images) < LEAST_COVERAGE:
+            _refuse_if_a_file_may_know_better(files, classes)
+            return replace(_with_what_files_add(by_folders, files), passed_over=passed_over)
+    # Of several files, those that find their images count. Their images may also be links, or not be here yet.
+    labelled = [file for file in labelled if _coverage([file], images)] or labelled
     if labelled:
-        return _join_label_files(labelled, folder)
-    if len(files) == 1 and problems:
-        raise problems[0]
-    if by_folders and not problems:
-        return by_folders
-    if len(readings) == 1 and not problems:
-        return next(iter(readings.values()))
-    cause = f" For example: {problems[0]}" if problems else ""
-    raise BadInput(f"{why_not_folders} None of {_names(files, folder)} gives labels.{cause}")
+        return _from_label_files(labelled, files, images, passed_over, folder)
+    problems = [
+        file
+        for file in sorted(files, key=lambda file: not _concerns_the_images(file, images))
+        if file.problem
+    ]
+    if problems:
+        raise BadInput(f"{why_not} {problems[0].problem}")
+    if by_folders and (by_folders.table["label"] != "").any():
+        return replace(by_folders, passed_over=passed_over)
+    if len(files) == 1 and files[0].reading:
+        return files[0].reading
+    raise BadInput(why_not)
 
 
-def _has_classes(annotations: Annotations) -> bool:
-    return len(set(annotations.table.get("label", ())) - {""}) > 1
+def _coverage(files: Sequence[FileBeside], images: Sequence[str]) -> float:
+    named = {image for file in files for image in file.rows["image"].tolist()}
+    return len(named.intersection(images)) / max(1, len(images)) if named else 0.0
 
 
-def _beside_folders(reading: Annotations, by_folders: Annotations, folder: StoragePath) -> pd.DataFrame:
-    """List the images that both readings have, with the `label` of a file and the one `by_folder`."""
-    prefix = f"{reading.root.url}/".removeprefix(f"{folder.url}/")
-    images = (
-        reading.table["image"]
-        .str.replace("\\", "/", regex=False)
-        .str.replace(r"^(file://|\./)", "", regex=True)
-    )
-    images = images.where(images.str.startswith("/"), prefix + images).str.removeprefix(f"{folder.url}/")
-    in_file = pd.DataFrame({"image": images, "label": reading.table["label"]})
-    in_folders = by_folders.table[["image", "label"]].rename(columns={"label": "by_folder"})
-    return in_file[in_file["label"] != ""].merge(in_folders, on="image")
+def _concerns_the_images(file: FileBeside, images: Sequence[str]) -> bool:
+    return file.names_images or _coverage([file], images) >= LEAST_COVERAGE
 
 
-def _disagree(both: pd.DataFrame) -> bool:
-    """Say whether two labellings group the images differently, whatever they call the classes."""
+def _disagree(labels: pd.Series, by_folder: pd.Series) -> bool:
+    """Say whether two labellings divide the images differently, whatever they call the classes."""
+    both = pd.DataFrame({"label": labels, "by_folder": by_folder.astype(str).fillna("")})
+    both = both[(both != "").all(axis=1)]
     folder_names = set(both["by_folder"].str.casefold())
     # Folders that bear the file's own labels are classes, and moving an image between them is how it is relabelled.
     if 2 * len(folder_names & set(both["label"].str.casefold())) >= len(folder_names):
@@ -90,48 +83,111 @@ def _disagree(both: pd.DataFrame) -> bool:
     return bool(agreeing < (1 - MOST_DISAGREEMENT) * len(both))
 
 
-def _join_label_files(readings: Mapping[StoragePath, Annotations], folder: StoragePath) -> Annotations:
-    """Take the one file, or one for each part. A part may come in numbered shards."""
-    names = _names(list(readings), folder, ", ")
-    note = f"The labels are those of {names}. To go by folders instead, set collection.form: folders."
-    if len(readings) == 1:
-        (reading,) = readings.values()
-        return replace(reading, notes=(note, *reading.notes))
-    by_part: dict[str, list[StoragePath]] = defaultdict(list)
-    for file in readings:
-        words = [file.parent.name] if file.parent != folder else []
-        parts = [part_named(word) for word in words + re.split(r"[\W_]", file.name)]
-        by_part[next(filter(None, parts), "")].append(file)
-    shard_names = [{re.sub(r"-\d+-of-\d+.*", "", file.url) for file in files} for files in by_part.values()]
-    if "" in by_part or any(len(names) > 1 for names in shard_names):
+def _refuse_if_a_file_may_know_better(files: Sequence[FileBeside], classes: pd.Series) -> None:
+    """A file about these images whose labels could not be told is a second plausible reading."""
+    for file in files:
+        if file.has_labels or not _concerns_the_images(file, classes.index.tolist()):
+            continue
+        by_folder = file.rows["image"].map(classes)
+        likely = file.could_be_labels
+        columns = (
+            [*likely.items(), *file.reading.spare_columns.reset_index(drop=True).items()]
+            if file.reading
+            else []
+        )
+        if not file.reading or (
+            len(likely.columns) and all(_disagree(values, by_folder) for _, values in columns)
+        ):
+            raise BadInput(
+                f"The folders {name_some(sorted(set(classes) - {''}), 3)} could be the classes, but {file.name} may "
+                f"have others. {file.problem} {BY_FOLDERS}"
+            )
+
+
+def _with_what_files_add(by_folders: Annotations, files: Sequence[FileBeside]) -> Annotations:
+    """Take from the files the labels of images in no class's folder, and each image's origin and reason."""
+    table = by_folders.table.copy()
+    classes = set(table["label"]) - {""}
+    columns = dict(by_folders.columns)
+    fates = {}
+    for file in files:
+        rows = file.rows
+        if file.reading and not file.has_labels:
+            spare = file.reading.spare_columns.reset_index(drop=True)
+            rows = rows.assign(
+                label=next((values for _, values in spare.items() if values.isin(classes).all()), "")
+            )
+        rows = rows.drop_duplicates("image").set_index("image").reindex(table["image"]).set_axis(table.index)
+        is_named = rows["label"].notna()
+        if file.reading is None or not is_named.any():
+            fates[file.name] = "it names none of the images" if file.reading else "its form is not read"
+            continue
+        fates[file.name] = READ
+        gains_label = (table["label"] == "") & rows["label"].isin(classes)
+        table.loc[gains_label, ["label", "reason"]] = rows[gains_label].assign(reason="")[["label", "reason"]]
+        header = file.reading.columns.get("group")
+        if header and columns.setdefault("group", header) != header:
+            rows = rows.rename(columns={"group": OTHER_GROUP + header})
+        for name in (name for name in rows if name.startswith(("group", "reason", "time", "burst", HINT))):
+            own = table.get(name, pd.Series("", table.index, dtype=str))
+            table[name] = own.where(own != "", rows[name].fillna(""))
+    notes = tuple(
+        f"The classes are the folders' names. For the labels of {file.name}, give that file as the collection."
+        for file in files[:3]
+        if file.has_labels and not set(file.rows["label"]) <= {*classes, ""}
+    )
+    return replace(by_folders, table=table, columns=columns, notes=by_folders.notes + notes, files=fates)
+
+
+def _from_label_files(
+    labelled: Sequence[FileBeside],
+    files: Sequence[FileBeside],
+    images: Sequence[str],
+    passed_over: dict[str, str],
+    folder: StoragePath,
+) -> Annotations:
+    reading = _join_label_files(labelled, folder)
+    names = ", ".join(file.name for file in labelled[:8])
+    named = {image for file in labelled for image in file.rows["image"].tolist()}
+    unnamed = [image for image in images if image not in named]
+    unexplained = [
+        image for image in unnamed if not any(map(UNLABELLED_FOLDER.fullmatch, image.split("/")[:-1]))
+    ]
+    if len(unexplained) > max(len(images) - len(unnamed), 0) and reading.root.local == folder.local:
         raise BadInput(
-            f"{folder} could be read from {_names(list(readings), folder)}. "
+            f"{len(unexplained):,} of the {len(images):,} images under {folder} are not named in {names}, such as "
+            f"{name_some(unexplained, 3)}. If that is right, give that file as the collection, or pass over the "
+            f"others with collection.exclude. {BY_FOLDERS}"
+        )
+    fates = {file.name: file.problem or "it has no labels for these images" for file in files}
+    return replace(
+        reading,
+        notes=(f"The labels are those of {names}. {BY_FOLDERS}", *reading.notes),
+        passed_over={image: why for image, why in passed_over.items() if image not in named}
+        | dict.fromkeys(unnamed, "named in no label file"),
+        files=fates | {file.name: READ for file in labelled},
+    )
+
+
+def _join_label_files(files: Sequence[FileBeside], folder: StoragePath) -> Annotations:
+    """Take the one file, or one for each part. A part may come in numbered shards."""
+    readings = {file.name: file.reading for file in files if file.reading}
+    if len(readings) == 1:
+        return next(iter(readings.values()))
+    by_part: dict[str, list[str]] = defaultdict(list)
+    for name in readings:
+        words = [*name.split("/")[:-1], *re.split(r"[\W_]", StoragePath(name).name)]
+        by_part[next(filter(None, map(part_named, words)), "")].append(name)
+    if "" in by_part or any(
+        len({re.sub(r"-\d+-of-\d+.*", "", name) for name in own}) > 1 for own in by_part.values()
+    ):
+        raise BadInput(
+            f"{folder} could be read from {' or '.join(list(readings)[:8])}. "
             "Give one as collection.path, or several as collection.train, val and test."
         )
-    parts_read: dict[str, Annotations] = {
-        part: replace(
-            readings[by_part[part][0]], table=pd.concat([readings[file].table for file in by_part[part]])
-        )
+    parts = {
+        part: replace(readings[own[0]], table=pd.concat([readings[name].table for name in own]))
         for part in ("train", "val", "test")
-        if part in by_part
+        if (own := by_part.get(part))
     }
-    joined = join_parts(parts_read)
-    return replace(joined, notes=(note, *joined.notes))
-
-
-def _names(files: Sequence[StoragePath], folder: StoragePath, separator: str = " or ") -> str:
-    return separator.join(file.url.removeprefix(f"{folder.url}/") for file in files[:8])
-
-
-def _notes_on_unread(
-    files: Sequence[StoragePath], readings: Mapping[StoragePath, Annotations], folder: StoragePath
-) -> tuple[str, ...]:
-    tables = [
-        file
-        for file in files
-        if file.ending not in ("txt", "zip", "json") or (file in readings and _has_classes(readings[file]))
-    ]
-    if not tables:
-        return ()
-    names = _names(tables, folder, ", ")
-    return (f"{names} in it was not read. If it has labels or groups, give that file as the collection.",)
+    return join_parts(parts)

@@ -20,7 +20,22 @@ STATION_NAME = re.compile(
 KIND_NAME = re.compile(
     r"(?i)[\d _.-]+|\d{3}\w{5}|(?:fe)?males?|adults?|juveniles?|day|night|raw|edited|originals?|crop(?:s|ped)|masks?"
     r"|images?|imgs?|photos?|jpe?g|png|small|medium|large|old|new|[a-z]|(?:batch|part|set|day)[ _-]?\d+"
+    r"|leaf|leaves|bark|flowers?|fruits?|dorsal|ventral|lateral"
 )
+# These may be sides of one thing, or classes of their own.
+VIEW_NAME = re.compile(
+    r"(?i)(?:front|back|rear|side|top|bottom|left|right|detail|close[ _-]?up|angle|view)(?:[ _-]?\w+)?"
+)
+BATCH_NAME = re.compile(
+    r"(?i)(?:.*[ _-])?(?:part|batch|upload|download|chunk|shard|folder|archive|export|images|imgs)[ _-]?\d+(?:of\d+)?"
+    r"|(?-i:\d{3}[A-Z_][A-Z\d_]{4})|\d{4}-\d\d-\d\d"
+)
+NOT_YET_LABELLED = r"unlabell?ed|no[ _-]?labels?|unsorted|to[ _-]?(?:sort|label)"
+UNLABELLED_FOLDER = re.compile(
+    r"(?i)(?:.*[ _-])?(?:test(?:ing)?\d*|pred(?:ict(?:ions?)?)?|" + NOT_YET_LABELLED + ")"
+    r"(?:[ _-]?(?:set|data|images?|imgs))?"
+)
+NO_CLASS = re.compile(r"(?i)(?:jpeg)?images|imgs?|test(?:ing|1)?|val(?:id|idation)?|" + NOT_YET_LABELLED)
 
 Path = Sequence[str]
 
@@ -54,13 +69,20 @@ def find_levels(paths: Sequence[Path], class_level: int | None, origin: object) 
     part = None
     while True:
         names = folders_at(paths, level)
+        are_batches = bool(names) and all(BATCH_NAME.fullmatch(name) for name in names)
+        has_more_below = 2 * sum(len(path) > level + 2 for path in paths) > len(paths)
         if part is None and _are_parts(names):
             part = level
-        elif not (len(names) == 1 and folders_at(paths, level + 1)):
+        elif not ((len(names) == 1 and folders_at(paths, level + 1)) or (are_batches and has_more_below)):
             break
         level += 1
     if part is None:
         _refuse_train_beside_classes(paths, level, origin)
+    if 2 * sum(bool(BATCH_NAME.fullmatch(name)) for name in names) > max(len(names), 2):
+        raise BadInput(
+            f"The folders of {origin} look like batches ({name_some(sorted(names), 3)}), and not like classes. "
+            f"If they are the classes, set collection.level: {level + 1}."
+        )
     if _are_stations(paths, level):
         note = (
             f"The folders {name_some(sorted(names), 3)} are taken for camera stations, and those inside them for "
@@ -72,6 +94,7 @@ def find_levels(paths: Sequence[Path], class_level: int | None, origin: object) 
             f"The folders of {origin} look like camera stations ({name_some(sorted(names), 3)}), and none names a "
             f"species. Give a table of labels; or, if they are the classes, set collection.level: {level + 1}."
         )
+    _refuse_two_likely_levels(paths, level, origin)
     return Levels(label=level, part=part, note=_note_on_deeper_level(paths, level))
 
 
@@ -88,7 +111,8 @@ def _given_levels(paths: Sequence[Path], level: int, origin: object) -> Levels:
 
 def _are_parts(names: set[str]) -> bool:
     parts = {part_named(name) for name in names}
-    return "train" in parts and None not in parts
+    are_known = all(part_named(name) or UNLABELLED_FOLDER.fullmatch(name) for name in names)
+    return "train" in parts and are_known
 
 
 def _refuse_train_beside_classes(paths: Sequence[Path], level: int, origin: object) -> None:
@@ -114,22 +138,37 @@ def _share_repeated(subfolders: dict[str, set[str]]) -> float:
     return sum(count for count in uses.values() if count > 1) / max(1, uses.total())
 
 
-def _are_stations(paths: Sequence[Path], level: int) -> bool:
-    """Say whether this level's folders repeat the same classes: all of them, or some if they are named as stations."""
+def _inner_names_that_could_be_classes(paths: Sequence[Path], level: int) -> set[str]:
     subfolders = _subfolders(paths, level)
     inner = set().union(*subfolders.values())
     if len(subfolders) < 2 or len(inner) < 2 or 2 * sum(len(path) > level + 2 for path in paths) < len(paths):
-        return False
-    if all(KIND_NAME.fullmatch(name) or STATION_NAME.fullmatch(name) or part_named(name) for name in inner):
-        return False
-    if all(STATION_NAME.fullmatch(name) for name in subfolders):
+        return set()
+    kinds = (KIND_NAME, STATION_NAME, BATCH_NAME, PART_NAME)
+    return set() if all(any(kind.fullmatch(name) for kind in kinds) for name in inner) else inner
+
+
+def _are_stations(paths: Sequence[Path], level: int) -> bool:
+    """Say whether this level's folders are named as stations, or all repeat the same three classes or more."""
+    inner = _inner_names_that_could_be_classes(paths, level)
+    subfolders = _subfolders(paths, level)
+    if inner and all(STATION_NAME.fullmatch(name) for name in subfolders):
         return True
-    # Two subfolders in each are more often two views or two sources of a class.
     return (
         len(inner) > 2
+        and not any(VIEW_NAME.fullmatch(name) or KIND_NAME.fullmatch(name) for name in inner)
         and subfolders.keys() == folders_at(paths, level)
         and all(names == inner for names in subfolders.values())
     )
+
+
+def _refuse_two_likely_levels(paths: Sequence[Path], level: int, origin: object) -> None:
+    """Subfolders that recur under several folders may be the classes, or views or sources of them."""
+    inner = _inner_names_that_could_be_classes(paths, level)
+    if inner and _share_repeated(_subfolders(paths, level)) >= 0.5:
+        raise BadInput(
+            f"The classes of {origin} could be {name_some(sorted(folders_at(paths, level)), 3)}, or the folders that "
+            f"recur inside those, {name_some(sorted(inner), 3)}. Set collection.level to {level + 1} or to {level + 2}."
+        )
 
 
 def _note_on_deeper_level(paths: Sequence[Path], level: int) -> str | None:

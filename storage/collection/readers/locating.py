@@ -1,95 +1,140 @@
-"""Finding the files that a table names, when it leaves out their folder or their ending."""
+"""Finding the files that a table names. A reading of its paths is right if it finds one file for each row."""
 
 import posixpath
 import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import pandas as pd
 
 from search_spaces.errors import BadInput
-from storage.collection.readers.folders import CLUTTER, is_image_name, list_images
 from storage.collection.readers.levels import part_named
+from storage.collection.readers.listing import is_image_name, list_images
+from storage.collection.readers.renderings import find_renderings
 from storage.fs.paths import StorageError, StoragePath, is_url
 
-ENDINGS = ("", ".jpg", ".jpeg", ".png", ".JPG", ".JPEG", ".PNG", ".tif", ".tiff", ".webp", ".bmp")
-SAMPLE_SIZE = 5
-MOST_FOLDERS = 100
+SAMPLE_SIZE = 20
 
 
 def sample_of(values: pd.Series) -> list[str]:
     """Take a few paths from all over a column."""
     spread = values.iloc[:: max(1, len(values) // SAMPLE_SIZE)].astype(str).str.strip()
-    return [value.replace("\\", "/").removeprefix("file://") for value in spread if value][: SAMPLE_SIZE + 1]
+    return [_plain(value) for value in spread if value]
 
 
-def _is_file(folder: StoragePath, name: str) -> bool:
-    return not is_url(name) and "\0" not in name and (folder / name).is_file()
+def _plain(path: str) -> str:
+    return path.replace("\\", "/").removeprefix("file://")
 
 
-def _subfolders(root: StoragePath) -> list[str]:
-    """List the folders one and two levels down, up to a limit."""
+def _share_found(names: Sequence[str], root: StoragePath) -> float:
+    return sum("\0" not in name and (root / name).is_file() for name in names) / len(names)
 
-    def inside(prefix: str) -> list[str]:
-        names = (root / prefix).names() if (root / prefix).is_folder() else []
+
+def _cannot_be_searched(sample: Sequence[str], root: StoragePath) -> bool:
+    return root.on_the_web or not sample or is_url(sample[0])
+
+
+class _Files:
+    """The images under a folder, by their names with and without their endings."""
+
+    def __init__(self, root: StoragePath) -> None:
+        self._root = root
+        self._by_name: dict[str, list[str]] = defaultdict(list)
+        with suppress(StorageError, FileNotFoundError):
+            for image in list_images(root):
+                name = posixpath.basename(image)
+                for key in {name, posixpath.splitext(name)[0]}:
+                    self._by_name[key].append(image)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_name)
+
+    def named(self, path: str) -> list[str]:
+        """List the files that end as a path does, or that it ends as, since it may start on another machine."""
+        *folders, name = posixpath.normpath(_plain(path)).split("/")
         return [
-            f"{prefix}{name}/"
-            for name in names[:MOST_FOLDERS]
-            if "." not in name and not CLUTTER.search(f"{name}/")
+            image
+            for image in self._by_name.get(name, ())
+            if all(own == other for own, other in zip(folders[::-1], image.split("/")[-2::-1], strict=False))
         ]
 
-    with suppress(StorageError):
-        first = [prefix for prefix in inside("") if (root / prefix).is_folder()]
-        second = [inner for prefix in first for inner in inside(prefix)] if root.local else []
-        return first + second[:MOST_FOLDERS]
-    return []
-
-
-def folders_that_hold(values: pd.Series, root: StoragePath) -> list[str]:
-    """List the folders, from `root`, in which most of these names are files, if need be with an ending added."""
-    sample = sample_of(values)
-    if root.on_the_web or not sample or is_url(sample[0]):
-        return []
-    endings = ENDINGS if any("." not in posixpath.basename(name) for name in sample) else ("",)
-
-    def share_found(prefix: str) -> float:
-        found = [any(_is_file(root / prefix, name + ending) for ending in endings) for name in sample]
-        return sum(found) / len(found)
-
-    if share_found(""):
-        return [""]
-    return [prefix for prefix in _subfolders(root) if share_found(prefix) > 0.5]
+    def photographs_among(self, images: Iterable[str]) -> set[str]:
+        distinct = sorted(set(images))
+        return set(distinct) - find_renderings(distinct, self._root)
 
 
 def holds_images(values: pd.Series, root: StoragePath) -> bool:
-    """Say whether a column's values find image files, or are links that end as an image's name does."""
+    """Say whether most of a column's values find image files, or are links that end as an image's name does."""
     sample = sample_of(values)
-    if sample and is_url(sample[0]):
-        return any(is_image_name(_name_in_link(link)) for link in sample)
-    return bool(folders_that_hold(values, root))
-
-
-def _name_in_link(link: str) -> str:
-    return posixpath.basename(link.partition("?")[0])
-
-
-def locate_images(values: pd.Series, root: StoragePath, table_file: StoragePath) -> pd.Series:
-    """Complete a table's image paths. Those that find no file anywhere stay as they are."""
-    folders = folders_that_hold(values, root)
-    if len(folders) > 1:  # as when train/ and test/ both count their images from 1
-        parts = set(filter(None, map(part_named, re.split(r"[\W_]", table_file.name))))
-        folders = [
-            name for name in folders if parts.intersection(map(part_named, name.split("/")))
-        ] or folders
-    if len(folders) > 1:
-        raise BadInput(
-            f"The images of {table_file} could be those in {' or '.join(folders[:4])}. "
-            "Set collection.images_root to one of them."
+    if _cannot_be_searched(sample, root):
+        return any(
+            is_url(link) and is_image_name(posixpath.basename(link.partition("?")[0])) for link in sample
         )
-    if not folders:
+    if _share_found(sample, root) > 0.5:
+        return True
+    files = _Files(root)
+    return 2 * sum(bool(files.named(name)) for name in sample) > len(sample)
+
+
+def locate_images(
+    values: pd.Series, root: StoragePath, table_file: StoragePath, others: pd.DataFrame | None = None
+) -> pd.Series:
+    """Complete a table's paths. Its `others` columns may name a file's folders. What finds no file stays as it is."""
+    sample = sample_of(values)
+    if _cannot_be_searched(sample, root) or _share_found(sample, root) == 1 or not (files := _Files(root)):
         return values
-    (prefix,) = folders
-    if any(_is_file(root / prefix, name) for name in sample_of(values)):
-        return values.mask(values != "", prefix + values) if prefix else values
-    by_stem = {posixpath.splitext(name)[0]: name for name in reversed(list_images(root / prefix))}
-    files = values.str.replace("\\", "/", regex=False).map(by_stem).fillna(values).astype(str)
-    return files.mask(values != "", prefix + files)
+    paths = values.tolist()
+    found = [[path] if path in (named := files.named(path)) else named for path in paths]
+    if _share_found(sample, root) > 0.5:
+        # The paths are right as they stand. A file that is missing is not replaced by another of its name.
+        uses = Counter(image for images in found for image in images)
+        found = [images if len(images) == 1 and uses[images[0]] == 1 else [] for images in found]
+    if any(len(images) > 1 for images in found):
+        found = _narrow(found, files, table_file, others)
+    located = [images[0] if images else path for path, images in zip(paths, found, strict=True)]
+    return pd.Series(located, values.index, dtype=str)
+
+
+def _narrow(
+    found: list[list[str]], files: _Files, table_file: StoragePath, others: pd.DataFrame | None
+) -> list[list[str]]:
+    """Choose among files of one name: by the row's other cells, by the table's part, and by where all the rest are."""
+    photographs = files.photographs_among(image for images in found if len(images) > 1 for image in images)
+    name_words = re.split(r"[\W_]", table_file.name)
+    parts = set(filter(None, map(part_named, name_words))) or set(
+        filter(None, [part_named(table_file.parent.name)])
+    )
+    rows = others.to_numpy() if others is not None else [()] * len(found)
+    for number, (images, cells) in enumerate(zip(found, rows, strict=True)):
+        if len(images) > 1:
+            words = {word.strip().casefold() for cell in cells for word in _plain(cell).split("/")}
+            own_parts = set(filter(None, map(part_named, words))) or parts
+
+            def fit(
+                image: str, words: set[str] = words, parts: set[str] = own_parts
+            ) -> tuple[bool, int, bool]:
+                folders = image.casefold().split("/")[:-1]
+                return (
+                    image in photographs,
+                    len(words.intersection(folders)),
+                    not parts.isdisjoint(map(part_named, folders)),
+                )
+
+            best = max(map(fit, images))
+            found[number] = [image for image in images if fit(image) == best]
+    unclear = [sorted({posixpath.dirname(image) for image in images}) for images in found]
+    unclear = [folders for folders in unclear if len(folders) > 1]
+    if not unclear:
+        return found
+    rows_served = Counter(
+        folder for images in found for folder in {posixpath.dirname(image) for image in images}
+    )
+    (fullest, most), (_, next_most) = rows_served.most_common(2)
+    names = [images[0] for images in found if images]
+    if not (most == len(names) == len(set(names)) and 2 * next_most <= most):
+        raise BadInput(
+            f"The images of {table_file} could be those in {' or '.join(f'{name}/' for name in unclear[0][:4])}. "
+            "If all are in one of them, set collection.images_root to it. Otherwise add a column of their folders."
+        )
+    return [[image for image in images if posixpath.dirname(image) == fullest] for images in found]

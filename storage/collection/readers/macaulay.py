@@ -7,8 +7,8 @@ import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from storage.collection.readers.folders import list_images
 from storage.collection.readers.group_columns import given_groups
+from storage.collection.readers.listing import list_images
 from storage.collection.readers.sheets import header_key, only_pictures
 from storage.collection.readers.table import Annotations
 from storage.fs.paths import StoragePath
@@ -31,9 +31,9 @@ def read_export(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annot
     labels = columns_for("label", "parentspecies", "commonname", "scientificname", "species")
     if not (numbers and labels):
         raise BadInput(f"{path} is not a Macaulay Library export: it needs ML Catalog Number and a species.")
-    notes: tuple[str, ...] = ()
+    others: dict[str, int] = {}
     if "format" in headers:
-        pictures, notes = only_pictures(sheet[headers["format"]], {"photo"})
+        pictures, others = only_pictures(sheet[headers["format"]], {"photo"})
         sheet = sheet[pictures]
     label = sheet[labels[0]].str.strip()
     for fallback in labels[1:]:
@@ -45,7 +45,7 @@ def read_export(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annot
     table = pd.DataFrame({"image": images, "label": label, **groups.texts})
     columns = {"image": numbers[0], "label": ", else ".join(labels)}
     columns |= {"group": groups.header} if groups.header else {}
-    return Annotations(table, root, "a Macaulay Library export", columns, notes)
+    return Annotations(table, root, "a Macaulay Library export", columns, rows_left_out=others)
 
 
 def _catalog_number(name: str) -> str:

@@ -15,7 +15,7 @@ from storage.collection.readers.columns import (
     take_columns,
 )
 from storage.collection.readers.embedded import has_embedded_images, unpack_images
-from storage.collection.readers.folders import is_image_name
+from storage.collection.readers.listing import is_image_name
 from storage.collection.readers.sheets import header_key, read_sheet
 from storage.collection.readers.table import Annotations
 from storage.fs.paths import StoragePath
@@ -32,6 +32,7 @@ EXPORTS = [
     Export({"deploymentid", "location", "genus", "species"}, exports.read_wildlife_insights),
     Export({"imageurl", "scientificname", "userid"}, exports.read_inaturalist),
     Export({"imageurl", "scientificname", "userlogin"}, exports.read_inaturalist),
+    Export({"imgfilename", "objectannotationcategory"}, exports.read_ecotaxa),
     Export({"file", "relativepath"}, exports.read_timelapse),
 ]
 

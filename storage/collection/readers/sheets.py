@@ -2,26 +2,28 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 import zipfile
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 import pyarrow.parquet as pq
 
 from search_spaces.errors import BadInput
+from storage.collection.readers.listing import is_image_name
 from storage.collection.readers.table import check_row_limit, read_within_limit
 from storage.fs.paths import StoragePath, decode_text
 
-DELIMITERS = ",;\t|"
-TITLE_ROWS = 50
+DELIMITERS = "\t;,|"
+FIRST_ROWS = 100
+# A title may have a few lines that are as full as the table's rows. More of them are data.
+MOST_FULL_TITLE_ROWS = 2
 # Scores a row by how many of the wanted headers it has.
 HeaderScore = Callable[[Iterable[str]], int]
 
@@ -31,13 +33,15 @@ def header_key(header: str) -> str:
     return re.sub(r"[\W_]", "", header.lower())
 
 
-def only_pictures(kinds: pd.Series, wanted: set[str]) -> tuple[pd.Series, tuple[str, ...]]:
-    """Mark the rows whose kind of media is wanted, and say what else there was."""
+def only_pictures(kinds: pd.Series, wanted: set[str]) -> tuple[pd.Series, dict[str, int]]:
+    """Mark the rows whose kind of media is wanted, as a word or as the end of a link. Count the others."""
     kinds = kinds.str.strip()
-    pictures = kinds.isin([kind for kind in kinds.unique() if header_key(kind) in wanted])
-    others = kinds[~pictures & (kinds != "")].value_counts()
-    notes = tuple(f"Rows of the format {name!r} are left out: {count:,}." for name, count in others.items())
-    return pictures, notes
+    pictures = kinds.isin(
+        [kind for kind in kinds.unique() if header_key(re.split("[/:]", kind)[-1]) in wanted]
+    )
+    return pictures, {
+        f"of the format {name!r}": count for name, count in kinds[~pictures].value_counts().items()
+    }
 
 
 def cell_text(value: Any) -> str:
@@ -89,68 +93,104 @@ def _json_lines(path: StoragePath) -> pd.DataFrame:
 
 
 def _workbook(path: StoragePath, header_score: HeaderScore) -> pd.DataFrame:
-    sheets = pd.read_excel(
-        io.BytesIO(path.read()), sheet_name=None, header=None, dtype=object, na_filter=False
-    )
+    import openpyxl
+
     tables = {}
-    for name, sheet in sheets.items():
-        cells = sheet.map(cell_text)
-        if len(cells):
-            start = _header_row(cells.head(TITLE_ROWS).to_numpy().tolist(), header_score)
-            tables[name] = _under_header(cells.iloc[start:])
+    for sheet in openpyxl.load_workbook(io.BytesIO(path.read()), data_only=True).worksheets:
+        rows = [
+            [cell_text(value) for value in row]
+            for row in sheet.iter_rows(min_row=1, min_col=1, values_only=True)
+        ]
+        for merged in sheet.merged_cells.ranges:  # such a cell's text stands for each of its rows
+            for row in rows[merged.min_row : merged.max_row]:
+                row[merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
+        if rows := [row for row in rows if any(row)]:
+            start = _header_row(rows[:FIRST_ROWS], header_score)
+            tables[sheet.title] = _under_header(pd.DataFrame(rows[start:], dtype=str))
     usable = [name for name, table in tables.items() if header_score(table.columns) >= 2] or list(tables)[:1]
     if len(usable) != 1:
         raise BadInput(f"{path} needs one sheet of images, and has: {', '.join(usable) or 'none'}. Keep one.")
     return tables[usable[0]]
 
 
-def _header_row(rows: list[list[str]], header_score: HeaderScore) -> int:
-    """Find the header under any title: the first row with the most wanted names, else the widest."""
+def _header_row(rows: Sequence[Sequence[str]], header_score: HeaderScore) -> int:
+    """Find the table's first row: the one with the most wanted headers, or else the first under any title."""
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    usual = Counter(filled).most_common(1)[0][0]
+    scores: list[int] = []
+    for number, row in enumerate(rows):
+        scores.append(header_score(row))
+        is_data = filled[number] >= min(usual, 2) and any(is_image_name(cell.strip()) for cell in row)
+        if is_data or sum(count >= usual for count in filled[: number + 1]) > MOST_FULL_TITLE_ROWS:
+            break
+    if max(scores):
+        return scores.index(max(scores))
+    return next(
+        (number for number, count in enumerate(filled[: len(scores)]) if count >= usual), len(scores) - 1
+    )
 
-    def likeness(row: list[str]) -> tuple[int, int]:
-        score = header_score(row)
-        filled_cells = sum(1 for cell in row if cell)
-        return (score, 0) if score else (0, filled_cells)
 
-    return rows.index(max(rows, key=likeness))
+def _first_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    """List the first rows that are not blank, each with the number of lines above it."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    lines_above = 0
+    for row in itertools.islice(reader, FIRST_ROWS):
+        if any(cell.strip() for cell in row):
+            rows.append((lines_above, row))
+        lines_above = reader.line_num
+    return rows
+
+
+def _rows_of_one_width(rows: list[tuple[int, list[str]]]) -> int:
+    return max(Counter(len(row) for _, row in rows if len(row) > 1).values(), default=0)
 
 
 def _delimited(path: StoragePath, header_score: HeaderScore) -> pd.DataFrame:
-    text = decode_text(read_within_limit(path), path)
+    """The first rows show the separator and the header. The reader is then left nothing to guess, or to skip."""
+    import duckdb
+
+    text = decode_text(read_within_limit(path), path).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise BadInput(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.")
-    lines = re.split(r"\r\n|\r|\n", text, maxsplit=TITLE_ROWS)
-    start = _header_row([re.split(f"[{DELIMITERS}]", line) for line in lines[:TITLE_ROWS]], header_score)
-    header = lines[start]
-    if not header.strip():
+    start = text[: csv.field_size_limit()]
+    first_rows = {delimiter: _first_rows(start, delimiter) for delimiter in DELIMITERS}
+    delimiter = max(DELIMITERS, key=lambda delimiter: _rows_of_one_width(first_rows[delimiter]))
+    rows = first_rows[delimiter]
+    if not rows:
         return pd.DataFrame()
-    several = any(mark in header for mark in DELIMITERS)
-    delimiter = csv.Sniffer().sniff(header.replace('"', ""), DELIMITERS).delimiter if several else ","
-    if '"' not in text:
-        with suppress(pa.ArrowInvalid):  # rows of unequal lengths are for pandas to fill, or to complain of
-            return _under_header(
-                _read_unquoted("\n".join(lines[start:]), delimiter, header.count(delimiter) + 1)
-            )
-    # Blank lines stand in for the title, so that the parser's messages count lines as an editor does.
-    body = io.StringIO("\n" * start + "\n".join(lines[start:]), newline=None)
-    cells = pd.read_csv(
-        body, sep=delimiter, header=None, dtype=str, na_filter=False, skipinitialspace=delimiter != "\t"
-    )
-    return _under_header(cells)
+    title_lines, header = rows[_header_row([row for _, row in rows], header_score)]
+    lines = start.split("\n", title_lines + 2)[title_lines:]
+    # R quotes all text, and writes a bare NA for what is missing.
+    quotes_its_text = len(lines) > 2 and lines[0].startswith('"') and '"' in lines[1]
+    try:
+        with duckdb.connect() as connection:
+            cells = connection.read_csv(
+                # Blank lines stand in for the title, so that a message counts lines as an editor does.
+                io.BytesIO(("\n" * title_lines + text.split("\n", title_lines)[-1]).encode()),
+                auto_detect=False,
+                header=False,
+                sep=delimiter,
+                quotechar='"',
+                escapechar='"',
+                columns={str(number): "VARCHAR" for number in range(len(header))},
+                null_padding=True,
+                na_values=["NA"] if quotes_its_text else [""],
+                allow_quoted_nulls=False,
+                parallel='"' not in text,
+            ).to_arrow_table()
+    except duckdb.Error as error:
+        raise BadInput(f"{path} cannot be read as a table{_describe(str(error))}") from None
+    cells = pa.table([column.fill_null("") for column in cells.columns], cells.column_names).to_pandas()
+    return _under_header(cells.iloc[title_lines if len(header) == 1 else 0 :])
 
 
-def _read_unquoted(text: str, delimiter: str, columns: int) -> pd.DataFrame:
-    """Arrow reads millions of rows ten times as fast as pandas does. On quotation marks the two differ."""
-    names = [str(number) for number in range(columns)]
-    cells = pyarrow.csv.read_csv(
-        pa.BufferReader(text.encode()),
-        pyarrow.csv.ReadOptions(column_names=names),
-        pyarrow.csv.ParseOptions(delimiter=delimiter),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-    )
-    if delimiter != "\t" and any(f"{mark} " in text for mark in (delimiter, "\n")):
-        cells = pa.table([pc.ascii_ltrim(column, " ") for column in cells.columns], names)
-    return cells.to_pandas()
+def _describe(error: str) -> str:
+    line = re.search(r"on Line: (\d+)", error)
+    cause = "It has more cells than the header. Put quotation marks around text that holds the separator."
+    if "Expected Number of Columns" not in error:
+        cause = "Look for a stray quotation mark."
+    return f", at line {line[1]}. {cause}" if line else f": {error.splitlines()[0]}"
 
 
 def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
