@@ -31,6 +31,8 @@ class Method:
     needs_transformer: bool = False
     # Whether it cross-validates by group inside its training images, and so needs no validation part.
     cross_validates: bool = False
+    # Whether it can use features from several depths of the backbone.
+    reads_layers: bool = False
     # What one row of its history is.
     step: str
     # Whether its scores were trained as the logits of a softmax.
@@ -83,6 +85,7 @@ PROBE = Method(
     trains_on_images=False,
     freezes_backbone=True,
     cross_validates=True,
+    reads_layers=True,
     step="candidate",
 )
 SVM = Method(
@@ -112,4 +115,6 @@ def ignored_sections(method: Method) -> list[str]:
     ignored = set(sections_of_other_methods(method))
     if not method.trains_on_images:
         ignored.add("model.source_size")
+    if not method.reads_layers:
+        ignored.add("model.features")
     return sorted(ignored)

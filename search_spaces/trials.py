@@ -43,18 +43,22 @@ class BackboneSpec:
     std: tuple[float, ...]
     decode: Literal["reduced", "full"] = "reduced"
     pixel_range: tuple[float, ...] = ()
+    layer_widths: tuple[int, ...] = ()  # of each depth's features, under `model.features: layers`
     weights_file: str | None = None
     library: str = "timm"
     revision: str | None = None  # the commit, if `name` is a Hugging Face repository
     config: str | None = None  # the library's own description of the network, as JSON; a timm name needs none
+
+    @property
+    def features(self) -> str:
+        return "layers" if self.layer_widths else "last"
 
     def identity(self) -> dict[str, Any]:
         """Return what decides this backbone's outputs."""
         left_out = ["weights_file"] if self.config else ["weights_file", "library", "revision", "config"]
         if self.decode == "reduced":  # the default, which ids leave out
             left_out.append("decode")
-        if not self.pixel_range:
-            left_out.append("pixel_range")
+        left_out += [key for key in ("pixel_range", "layer_widths") if not getattr(self, key)]
         return without_sections(vars(self), left_out)
 
     def frozen(self) -> "BackboneSpec":

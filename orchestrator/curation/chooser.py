@@ -46,6 +46,7 @@ class PileChooser:
         self._model = model
         self._pile = pile
         self._count = count
+        self._last_layer = extractor.last_layer
         self._features_of = extractor.open(pile, ANYWHERE, worker)
         self.summary, self._centre = self._score_pile()
         self._labelled, self._labelled_unit = self._read_labelled(labelled, extractor, worker)
@@ -65,7 +66,7 @@ class PileChooser:
             total = total + np.sum(block, axis=0)
         own_centre = self._model.head.centre
         centre = total / len(self._pile) if own_centre is None else own_centre.numpy()
-        return pd.concat(summaries, ignore_index=True), centre
+        return pd.concat(summaries, ignore_index=True), self._last_layer(centre)
 
     def _read_labelled(
         self, labelled: pd.DataFrame, extractor: FeatureExtractor, worker: Worker
@@ -79,11 +80,11 @@ class PileChooser:
                 problem,
             )
             return labelled[:0], np.zeros((0, len(self._centre)), np.float32)
-        return labelled, unit_rows(features.reshape(-1, len(self._centre)), self._centre)
+        return labelled, unit_rows(self._last_layer(features).reshape(-1, len(self._centre)), self._centre)
 
     def _unit(self, rows: Sequence[int]) -> np.ndarray:
         features = np.array([self._features_of(row) for row in rows], np.float32)
-        return unit_rows(features.reshape(-1, len(self._centre)), self._centre)
+        return unit_rows(self._last_layer(features).reshape(-1, len(self._centre)), self._centre)
 
     def choose(self, classes: pd.DataFrame) -> list[Pick]:
         largest = self.summary["largest_score"]

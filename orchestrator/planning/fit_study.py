@@ -24,6 +24,8 @@ from storage.workspace.records import FitRecord
 
 METHODS_OF_FIT = ("probe", "adapter")
 FOLDS = 5
+# Several layers' features take eight times the memory and the disk.
+MOST_FOR_LAYERS = 30_000
 BATCH_SIZES = (16, 32, 64, 128)
 UPDATES_PER_EPOCH = 20
 
@@ -89,6 +91,8 @@ def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collectio
 
     if collection.groupings:  # folds test every image anyway, so even a photographer may as well keep to one
         design = design.with_keys({"split": {"scope": "collection"}})
+    if len(collection.table) <= MOST_FOR_LAYERS and "model.features" not in options.values:
+        design = design.with_keys({"experiments": {"probe": {"model": {"features": "layers"}}}})
     if "training.batch_size" not in options.values:
         batch_size = _adapter_batch_size(len(collection.table))
         design = design.with_keys({"experiments": {"adapter": {"training": {"batch_size": batch_size}}}})

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from search_spaces.config.keys import without_sections
-from search_spaces.config.settings import Augment, OwnLoss, Settings
+from search_spaces.config.settings import Augment, Model, OwnLoss, Settings
 from search_spaces.errors import BadInput, InsufficientData
 from search_spaces.hashing import fingerprint
 from search_spaces.methods import ADAPTER
@@ -21,6 +21,8 @@ from trainables.backbones.network import transformer_blocks
 from trainables.backbones.sources import Unreachable
 from trainables.finetune.losses import check_loss
 
+# Settings that earlier records' keys do not have. They are left out while they have their defaults.
+LATER_KEYS = ("decode", "pixel_range", "features")
 CROP_KEYS = ("area", "aspect", "padding")
 
 
@@ -84,21 +86,27 @@ class InputResolver:
 
     def _entry(self, settings: Settings) -> ResolvedBackbone:
         trains_on_images = settings.method_info.trains_on_images
-        model = asdict(settings.model)
-        if settings.model.decode == "reduced":  # a later setting, which earlier records' keys do not have
-            del model["decode"]
-        if not settings.model.pixel_range:
-            del model["pixel_range"]
+        has_layers = settings.method_info.reads_layers and settings.model.features == "layers"
+        model = asdict(settings.model) | {"features": "layers" if has_layers else "last"}
+        model = without_sections(model, [key for key in LATER_KEYS if model[key] == getattr(Model(), key)])
         key = fingerprint([model, trains_on_images])
         if key not in self._backbones:
             backbone = self._describe(settings)
             backbone = replace(backbone, pixel_range=backbone.pixel_range or self._pixel_range)
+            if has_layers:
+                backbone = self._with_layer_widths(backbone, key)
             defaults = open_backbone(backbone).training_defaults() if trains_on_images else {}
             if trains_on_images and backbone.eval_crop == "full":
                 # A subject at the edge of the frame is in few crops, and they would all bear its label.
                 defaults[ADAPTER.name] = {"augment": {"whole": True}}
             self._backbones[key] = ResolvedBackbone(key=key, backbone=backbone, training_defaults=defaults)
         return self._backbones[key]
+
+    def _with_layer_widths(self, backbone: BackboneSpec, key: str) -> BackboneSpec:
+        earlier = self._earlier_backbones.get(key)
+        if earlier and replace(earlier.backbone, layer_widths=()) == backbone:
+            return earlier.backbone  # its library takes seconds to import
+        return replace(backbone, layer_widths=open_backbone(backbone).layer_widths())
 
     def _describe(self, settings: Settings) -> BackboneSpec:
         try:

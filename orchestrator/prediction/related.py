@@ -29,7 +29,7 @@ def backbone_features(
     features = extractor.load(images, root, machines.worker_here()).numpy()
     if not np.isfinite(features).all():
         raise BadInput(NOT_FINITE)
-    return features
+    return extractor.last_layer(features)
 
 
 def look_for_relatives(

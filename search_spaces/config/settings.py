@@ -97,6 +97,9 @@ class Model(Section):
         "reduced",
         "How large JPEGs are decoded for the centre crop. `reduced` is faster, at down to an eighth of their size.",
     )
+    features: Literal["last", "layers"] = setting(
+        "last", "A probe's features: the `last` layer's, or those of several `layers`, from the same pass."
+    )
     pixel_range: tuple[float, ...] = setting(
         (),
         "The values that are black and white in images of over 8 bits, as `[low, high]`; by default the collection's.",

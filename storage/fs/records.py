@@ -11,7 +11,7 @@ from storage.fs.paths import DamagedFile, StoragePath
 Record = TypeVar("Record")
 
 # Lists that format 1 did not have at first. They are left out while empty, so that older studies' files stay the same.
-LATER_LISTS = {"folds", "pixel_range"}
+LATER_LISTS = {"folds", "pixel_range", "layer_widths"}
 
 
 def read_record(path: StoragePath, kind: type[Record]) -> Record | None:

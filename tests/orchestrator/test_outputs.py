@@ -1,16 +1,26 @@
 """A command replaces its own earlier output. Anything else needs --force, and an input is never replaced."""
 
 import errno
+import io
 import itertools
+import logging
 import os
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 import orchestrator
+from orchestrator.curation.review_folder import ReviewFolder
+from orchestrator.logs import logging_to_workspace
 from orchestrator.prediction import predictor
+from storage.fs.outputs import replacing_files_in
 from storage.fs.paths import StoragePath
+from storage.workspace.layout import Workspace
 from tests.servers import runs_in
 from trainables.inference.features import Encoder
 
@@ -205,3 +215,64 @@ def test_deleting_in_a_bucket_takes_a_path_literally(s3):
         (bucket / name).write("text")
     (bucket / "run[1]").remove()
     assert bucket.files() == ["run1/a/file", "run[1]x"]
+
+
+def test_predictions_that_were_edited_and_then_moved_are_kept(home, command):
+    command("predict", "model", "photos", "-o", "edited.csv")
+    Path("edited.csv").write_text(Path("edited.csv").read_text() + "mine.jpg,owl,1\n")
+    os.rename("edited.csv", "moved.csv")
+    status, _, err = command("predict", "model", "photos", "-o", "moved.csv")
+    assert (status, "--force" in err) == (2, True)
+
+
+def test_two_writers_of_one_folder_leave_the_files_of_one(tmp_path):
+    folder = StoragePath(str(tmp_path / "model"))
+
+    def write(text):
+        with replacing_files_in(folder) as staging:
+            for name in ("weights", "card"):
+                (staging / name).write(text)
+                time.sleep(0.05 * len(text))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, ["a", "bb"]))
+    assert (folder / "weights").read() == (folder / "card").read()
+
+
+def test_a_folder_whose_files_were_half_moved_in_is_still_ours(tmp_path, monkeypatch):
+    def write(text):
+        ReviewFolder(str(tmp_path / "audit"), ["a.csv", "b.csv"], [], force=False).write(
+            {"a.csv": text, "b.csv": text}, None
+        )
+
+    def killed_before_the_last(source, target, move=StoragePath.move_to):
+        if target.name == "b.csv":
+            raise KeyboardInterrupt
+        move(source, target)
+
+    write("first")
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(StoragePath, "move_to", killed_before_the_last)
+        write("second")
+    write("third")
+    assert (tmp_path / "audit/b.csv").read_text() == "third"
+
+
+def test_a_log_on_a_full_disk_prints_nothing(home, command):
+    (home / "runs/logs").mkdir(parents=True, exist_ok=True)
+    workspace = Workspace.open(str(home / "runs"), create=True)
+    os.symlink("/dev/full", home / "runs/logs/longtail.log")
+    with redirect_stderr(io.StringIO()) as printed, logging_to_workspace(workspace):
+        logging.getLogger("longtail.run").debug("A line")
+    assert printed.getvalue() == ""
+
+
+def test_a_workbook_keeps_accents_and_formulas_as_text(home, command):
+    photo = next(home.glob("photos/*/*.*"))
+    Path("pile").mkdir()
+    names = [f"=1+1{photo.suffix}", f"héron{photo.suffix}"]
+    for name in names:
+        shutil.copy(photo, f"pile/{name}")
+    command("predict", "model", "pile", "-o", "p.xlsx")
+    cells = openpyxl.load_workbook("p.xlsx").active["A"][1:]
+    assert [(cell.value, cell.data_type) for cell in cells] == [(name, "s") for name in names]

@@ -18,7 +18,7 @@ from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from search_spaces.wording import name_some
 from storage.fs.paths import StoragePath
-from trainables.backbones.network import EncoderNetwork
+from trainables.backbones.network import EncoderNetwork, features_by_depth
 from trainables.backbones.sources import HubRepository
 from trainables.backbones.weights import StateDict, read_safetensors, read_weights_file
 
@@ -76,6 +76,17 @@ class Backbone(ABC):
         """Build a network without values, and check on shapes alone that the settings fit it."""
         with self.explaining_misfits(), torch.device("meta"):
             return self._with_new_classifier(self.create_encoder(), classes=2)
+
+    def layer_widths(self) -> tuple[int, ...]:
+        """Give the width of each depth's features, or nothing if only the last can be told apart."""
+        size = self.spec.image_size
+        with self.explaining_misfits(), torch.no_grad():
+            try:
+                with torch.device("meta"):
+                    parts = features_by_depth(self.create_encoder().eval(), torch.zeros(1, 3, size, size))
+            except NotImplementedError:  # a few layers cannot run on shapes alone
+                parts = features_by_depth(self.create_encoder().eval(), torch.zeros(1, 3, size, size))
+        return tuple(part.shape[1] for part in parts) if len(parts) > 1 else ()
 
     def build(self, classes: int, seed: int, cache: StoragePath, init: str = "default") -> nn.Module:
         """Build a network with the starting weights and a new classifier."""

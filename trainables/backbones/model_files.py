@@ -26,6 +26,7 @@ from trainables.backbones.classifier import (
 )
 from trainables.backbones.libraries import frozen_encoder, open_backbone
 from trainables.backbones.model_config import (
+    DEPTHS_FORMAT,
     LAYERED_FORMAT,
     is_layered,
     preprocessing_config,
@@ -104,7 +105,7 @@ def _save_layers(
         "backbone_folder": backbone_folder,
         "backbone": asdict(replace(spec, weights_file=None)),
         "longtail": {
-            "format": LAYERED_FORMAT,
+            "format": DEPTHS_FORMAT if spec.layer_widths else LAYERED_FORMAT,
             "started_from": spec.name,
             "pixel_range": spec.pixel_range,
             **about,

@@ -3,7 +3,7 @@
 An exported model carries a copy of this file, so it imports nothing of Longtail's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,9 +25,61 @@ def transformer_blocks(encoder: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
     return blocks
 
 
-def to_unit_length(features: Tensor, centre: Tensor) -> Tensor:
-    """Centre features, and scale each row to length 1."""
-    return functional.normalize(features - centre, dim=1)
+def to_unit_length(features: Tensor, centre: Tensor, layer_widths: Sequence[int] = ()) -> Tensor:
+    """Centre features, and scale each row to length 1. With `layer_widths`, scale each layer's part of it."""
+    if not layer_widths:
+        return functional.normalize(features - centre, dim=1)
+    parts = (features - centre).split(list(layer_widths), dim=1)
+    return torch.cat([functional.normalize(part, dim=1) for part in parts], dim=1)
+
+
+def features_by_depth(encoder: Any, pixels: Tensor) -> list[Tensor]:
+    """Sum up an encoder's activations at up to four depths, in one pass. Its usual features come last."""
+    blocks = [block for block, _ in transformer_blocks(encoder)]
+    stages = [module for module in encoder.modules() if type(module).__name__.endswith("Stage")]
+    if not (blocks or stages):
+        stages = [encoder.get_submodule(stage["module"]) for stage in getattr(encoder, "feature_info", [])]
+    tapped = (
+        list(dict.fromkeys(blocks[len(blocks) * part // 4 - 1] for part in range(1, 5)))
+        if blocks
+        else stages[-4:-1]
+    )
+    inside = {module for block in blocks for module in block.modules()}
+    last_norms = [
+        module for module in encoder.modules() if isinstance(module, nn.LayerNorm) and module not in inside
+    ]
+    found: list[Tensor] = []
+
+    def sum_up(module: nn.Module, inputs: Any, output: Any) -> None:
+        values = output[0] if isinstance(output, tuple) else output
+        if not blocks:
+            found.append(values.float().flatten(2).mean(dim=2))
+            return
+        tokens = values.flatten(1, -2)
+        fitting = [norm for norm in last_norms if norm.normalized_shape == tokens.shape[-1:]]
+        tokens = (
+            fitting[-1](tokens) if fitting else functional.layer_norm(tokens, tokens.shape[-1:])
+        ).float()
+        found.extend([tokens[:, 1:].mean(dim=1)] + ([] if module is blocks[-1] else [tokens[:, 0]]))
+
+    hooks = [module.register_forward_hook(sum_up) for module in tapped]
+    try:
+        usual = encoder(pixels)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return [*found, usual.float()]
+
+
+class AtSeveralDepths(nn.Module):
+    """An encoder whose features are those of several depths, side by side."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return torch.cat(features_by_depth(self.encoder, pixels), dim=1)
 
 
 class BlockAdapter(nn.Module):
@@ -74,8 +126,10 @@ class EncoderNetwork(nn.Module):
         classifier: nn.Module,
         centre: Tensor | None = None,
         adapter_width: int | None = None,
+        layer_widths: Sequence[int] = (),
     ) -> None:
         super().__init__()
+        self.layer_widths = tuple(layer_widths)
         self.encoder = encoder
         self.classifier = classifier
         self.register_buffer("centre", centre)
@@ -90,17 +144,26 @@ class EncoderNetwork(nn.Module):
         classes, width = layers["classifier.weight"].shape
         first_adapter = layers.get("adapters.0.down.weight")
         adapter_width = None if first_adapter is None else len(first_adapter)
-        network = cls(encoder, nn.Linear(width, classes), layers.get("centre"), adapter_width)
+        layers = dict(layers)
+        layer_widths = layers.pop("layer_widths", torch.empty(0)).tolist()
+        network = cls(encoder, nn.Linear(width, classes), layers.get("centre"), adapter_width, layer_widths)
         network.load_state_dict({**encoder.state_dict(prefix="encoder."), **layers})
         return network.eval()
 
     def get_classifier(self) -> nn.Module:
         return self.classifier
 
+    def features(self, pixels: Tensor) -> Tensor:
+        return (
+            torch.cat(features_by_depth(self.encoder, pixels), dim=1)
+            if self.layer_widths
+            else self.encoder(pixels)
+        )
+
     def forward(self, pixels: Tensor) -> Tensor:
-        features = self.encoder(pixels)
+        features = self.features(pixels)
         if self.centre is not None:
-            features = to_unit_length(features, self.centre)
+            features = to_unit_length(features, self.centre, self.layer_widths)
         return self.classifier(features)
 
     def train(self, mode: bool = True) -> "EncoderNetwork":

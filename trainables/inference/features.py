@@ -16,6 +16,7 @@ from storage.cache.images import CachedImages, Cropped
 from storage.fs.paths import StoragePath
 from trainables.backbones.classifier import move_to
 from trainables.backbones.libraries import frozen_encoder
+from trainables.backbones.network import AtSeveralDepths
 from trainables.data.crops import Crops
 from trainables.data.trial_data import TrialData
 from trainables.inference.forward import image_features
@@ -61,6 +62,11 @@ class Encoder:
         )
 
 
+def _frozen_features(backbone: BackboneSpec, cache: StoragePath) -> nn.Module:
+    encoder = frozen_encoder(backbone, cache)
+    return AtSeveralDepths(encoder) if backbone.layer_widths else encoder
+
+
 @dataclass(frozen=True)
 class FeatureExtractor:
     """Serves an encoder's features from their store in a workspace's `cache`, and adds those that it lacks."""
@@ -72,8 +78,13 @@ class FeatureExtractor:
     @classmethod
     def of_backbone(cls, backbone: BackboneSpec, cache: StoragePath) -> "FeatureExtractor":
         """Serve the features of a frozen backbone."""
-        encoder = Encoder(load=partial(frozen_encoder, backbone, cache), backbone=backbone)
+        encoder = Encoder(load=partial(_frozen_features, backbone, cache), backbone=backbone)
         return cls(encoder, FeatureStore.of_backbone(cache, backbone), cache)
+
+    def last_layer(self, features: np.ndarray) -> np.ndarray:
+        """Keep the encoder's usual features, by which images are compared with one another."""
+        widths = self.encoder.backbone.layer_widths
+        return np.ascontiguousarray(features[..., -widths[-1] :]) if widths else features
 
     def compute(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> Features:
         """Compute the features of images whose digests are known."""

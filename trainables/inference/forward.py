@@ -37,16 +37,17 @@ class Head:
 
     classifier: Callable[[Tensor], Tensor]
     centre: Tensor | None = None
+    layer_widths: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, network: nn.Module) -> "Head":
         """Take a network's head. One that does not end in a linear layer is all encoder."""
         if isinstance(network, EncoderNetwork):
-            return cls(network.classifier, network.centre)
+            return cls(network.classifier, network.centre, network.layer_widths)
         return cls(LinearClassifier.of(network).scores if linear_classifier_name(network) else nn.Identity())
 
     def classifier_inputs(self, features: Tensor) -> Tensor:
-        return features if self.centre is None else to_unit_length(features, self.centre)
+        return features if self.centre is None else to_unit_length(features, self.centre, self.layer_widths)
 
     @torch.no_grad()
     def scores(self, features: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ class BeforeHead(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if isinstance(self.network, EncoderNetwork):
-            return self.network.encoder(inputs)
+            return self.network.features(inputs)
         return features_of(self.network, inputs) if self._has_linear_classifier else self.network(inputs)
 
 

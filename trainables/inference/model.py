@@ -68,7 +68,9 @@ class TrainedModel:
         """Its head, on the CPU wherever its network is. A layered model's backbone is not loaded for this."""
         if self._saved and self._saved.is_layered:
             layers = self._saved.layers
-            return Head(LinearClassifier.from_layers(layers).scores, layers.get("centre"))
+            return Head(
+                LinearClassifier.from_layers(layers).scores, layers.get("centre"), self.backbone.layer_widths
+            )
         if linear_classifier_name(self.network):
             return Head(LinearClassifier.of(self.network).copy_to(torch.device("cpu")).scores)
         return Head.of(self.network)

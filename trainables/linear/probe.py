@@ -13,7 +13,7 @@ from trainables.backbones.network import to_unit_length
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
 from trainables.inference.forward import Head
-from trainables.linear.probe_choice import accuracy_without_groups, choose_classifier, fit_candidates
+from trainables.linear.probe_choice import accuracy_without_groups, choose_classifier, fit_chosen
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.worker import Worker
 
@@ -30,24 +30,30 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterable[H
     features = extractor.load_parts(data, worker)
     targets = torch.from_numpy(data.targets["train"]).to(worker.device)
 
+    widths = data.spec.model.layer_widths
     choice = choose_classifier(
-        features["train"], targets, data.images("train"), data.spec.probe, data.spec.seed
+        features["train"], targets, data.images("train"), data.spec.probe, data.spec.seed, widths
     )
     if choice.history:
         folder.write_history(choice.history)
     centre = features["train"].mean(dim=0)
-    [fitted] = fit_candidates(to_unit_length(features["train"], centre), targets, [choice.candidate])
+    fitted = fit_chosen(to_unit_length(features["train"], centre, widths), targets, choice.candidate)
     classifier = choice.standardise(fitted)
 
     def score(part: str) -> np.ndarray:
-        return Head(classifier.scores, centre).scores(features[part]).cpu().numpy()
+        return Head(classifier.scores, centre, widths).scores(features[part]).cpu().numpy()
 
-    selected = SelectedModel(classifier.as_layers() | {"centre": centre}, score("val"), score("test"))
+    layers = (
+        classifier.as_layers()
+        | {"centre": centre}
+        | ({"layer_widths": torch.tensor(widths)} if widths else {})
+    )
+    selected = SelectedModel(layers, score("val"), score("test"))
     has_validation_part = len(selected.val_scores) > 0
     images = data.images("train")
     ungrouped = None
     if not len(selected.test_scores) and (images["group"] != "").mean() >= LEAST_GROUPED_SHARE:
-        ungrouped = accuracy_without_groups(features["train"], targets, images, choice.candidate)
+        ungrouped = accuracy_without_groups(features["train"], targets, images, choice.candidate, widths)
     summary = TrainingSummary(
         ungrouped_class_accuracy=ungrouped,
         classifier=choice.candidate.classifier,

@@ -1,13 +1,17 @@
 """Choosing a probe's classifier, by cross-validation by group inside the training images."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from search_spaces.config.settings import Probe
 from search_spaces.config.study import Split
@@ -16,6 +20,7 @@ from search_spaces.splits.parts import group_keys
 from storage.workspace.records import HistoryRow
 from trainables.backbones.classifier import LinearClassifier
 from trainables.backbones.network import to_unit_length
+from trainables.linear.blend import blended, fit_blend
 from trainables.linear.logistic import ROUGH_TOLERANCE, TOLERANCE, logistic_path
 from trainables.linear.whitened_means import whitened_means
 from trainables.metrics import class_accuracy, predict_among
@@ -36,10 +41,11 @@ LOW_QUANTILE = 0.075
 
 @dataclass(frozen=True)
 class Candidate:
-    """Whitened class means at a `shrinkage`, or else logistic regression at a `penalty`."""
+    """Whitened class means at a `shrinkage`, or else logistic regression at a `penalty`. It sees only `columns`."""
 
     shrinkage: float | None = None
     penalty: float | None = None
+    columns: range | None = None
 
     @property
     def classifier(self) -> str:
@@ -47,10 +53,21 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Blend:
+    """A weighted sum of candidates' scores."""
+
+    members: tuple[Candidate, ...]
+    weights: tuple[float, ...]
+    classifier: ClassVar[str] = "blend"
+    shrinkage: ClassVar[float] = SHRINKAGES[1]
+    penalty: ClassVar[float] = PENALTIES[1]
+
+
+@dataclass(frozen=True)
 class Choice:
     """The chosen candidate. If anything could be measured, also its calibration, and a row for each candidate."""
 
-    candidate: Candidate
+    candidate: Candidate | Blend
     temperature: float = 1.0
     low_score: float = 0.0  # the `LOW_QUANTILE` of held-out images' largest scores
     class_accuracy: float | None = None
@@ -66,10 +83,37 @@ class Choice:
         )
 
 
+def fit_chosen(
+    features: Tensor, targets: Tensor, chosen: Candidate | Blend, tolerance: float = TOLERANCE
+) -> LinearClassifier:
+    """Fit a candidate, or a blend's members, to centred features of unit length."""
+    if isinstance(chosen, Candidate):
+        return fit_candidates(features, targets, [chosen], tolerance)[0]
+    return blended(fit_candidates(features, targets, chosen.members, tolerance), chosen.weights)
+
+
 def fit_candidates(
     features: Tensor, targets: Tensor, candidates: Sequence[Candidate], tolerance: float = TOLERANCE
 ) -> list[LinearClassifier]:
-    """Fit each candidate to centred features of unit length. Those with a shrinkage come first."""
+    """Fit each candidate to its own columns. Its weights for the others are zero."""
+    fitted = {}
+    for columns in dict.fromkeys(candidate.columns for candidate in candidates):
+        own = sorted(
+            (each for each in candidates if each.columns == columns), key=lambda each: not each.shrinkage
+        )
+        seen = features if columns is None else features[:, columns.start : columns.stop].contiguous()
+        padding = (0, 0) if columns is None else (columns.start, features.shape[1] - columns.stop)
+        for candidate, (weight, bias) in zip(
+            own, _fit_to_all_columns(seen, targets, own, tolerance), strict=True
+        ):
+            fitted[candidate] = LinearClassifier(functional.pad(weight, padding), bias)
+    return [fitted[candidate] for candidate in candidates]
+
+
+def _fit_to_all_columns(
+    features: Tensor, targets: Tensor, candidates: Sequence[Candidate], tolerance: float
+) -> list[LinearClassifier]:
+    """The candidates with a shrinkage come first."""
     counts = torch.bincount(targets)
     shrinkages = [candidate.shrinkage for candidate in candidates if candidate.shrinkage]
     penalties = [candidate.penalty for candidate in candidates if candidate.penalty]
@@ -83,17 +127,32 @@ def fit_candidates(
 
 
 def choose_classifier(
-    features: Tensor, targets: Tensor, images: pd.DataFrame, probe: Probe, seed: int
+    features: Tensor,
+    targets: Tensor,
+    images: pd.DataFrame,
+    probe: Probe,
+    seed: int,
+    layer_widths: Sequence[int] = (),
 ) -> Choice:
     """Take the candidate with the best class-averaged accuracy, if it clearly beats the usual one.
 
-    Rare classes make that accuracy noisy, and always taking the highest would cost more than it gains.
+    Rare classes make that accuracy noisy, and always taking the highest would cost more than it gains. With several
+    layers, the candidates see the last, and their blend with the others' is taken if it does at least as well.
     """
-    means = [Candidate(shrinkage=value) for value in ([probe.shrinkage] if probe.shrinkage else SHRINKAGES)]
-    logistic = [Candidate(penalty=value) for value in ([probe.penalty] if probe.penalty else PENALTIES)]
+    ends = np.cumsum([0, *layer_widths]).tolist() if probe.classifier == "best" else []
+    layers = [range(start, end) for start, end in itertools.pairwise(ends)]
+    last = layers[-1] if layers else None
+    shrinkages = [probe.shrinkage] if probe.shrinkage else SHRINKAGES
+    means = [Candidate(shrinkage=value, columns=last) for value in shrinkages]
+    logistic = [
+        Candidate(penalty=value, columns=last) for value in ([probe.penalty] if probe.penalty else PENALTIES)
+    ]
     candidates = {"best": means + logistic, "means": means, "logistic": logistic}[probe.classifier]
     usual_kind = means if probe.classifier == "means" else logistic
     usual = usual_kind[len(usual_kind) // 2]
+    members = [replace(means[len(means) // 2], columns=columns) for columns in layers] + [usual] * bool(
+        layers
+    )
 
     rows = _sample(targets.cpu().numpy())
     # By digest, since paths are no part of a trial's id.
@@ -104,24 +163,46 @@ def choose_classifier(
         return Choice(usual)
 
     _, sample_targets = targets[rows].unique(return_inverse=True)
-    scores, tested_targets = _cross_validate(features[rows], sample_targets, folds, candidates)
-    accuracies = {candidate: class_accuracy(scores[candidate], tested_targets) for candidate in candidates}
+    tried = list(dict.fromkeys(candidates + members))
+    all_scores, tested_targets = _cross_validate(
+        features[rows], sample_targets, folds, layer_widths, partial(fit_candidates, candidates=tried)
+    )
+    scores: dict[Candidate | Blend, np.ndarray] = {each: all_scores[tried.index(each)] for each in candidates}
+    accuracies = {candidate: class_accuracy(own, tested_targets) for candidate, own in scores.items()}
     best = max(candidates, key=lambda candidate: accuracies[candidate])
     error = _standard_error_of_gain(scores[best], scores[usual], tested_targets)
-    chosen = best if accuracies[best] - accuracies[usual] > CLEAR_GAIN * error else usual
+    chosen: Candidate | Blend = best if accuracies[best] - accuracies[usual] > CLEAR_GAIN * error else usual
+    if members:
+        blend, blend_scores = _blend(
+            members, all_scores[[tried.index(each) for each in members]], tested_targets
+        )
+        scores[blend] = blend_scores
+        accuracies[blend] = class_accuracy(blend_scores, tested_targets)
+        chosen = blend if accuracies[blend] >= accuracies[chosen] else chosen
     return Choice(
         chosen,
         temperature=fit_temperature(scores[chosen], tested_targets),
         low_score=float(np.quantile(scores[chosen].max(axis=1), LOW_QUANTILE)),
         class_accuracy=accuracies[chosen],
         history=tuple(
-            HistoryRow(**vars(candidate), val_accuracy=accuracies[candidate]) for candidate in candidates
+            HistoryRow(shrinkage=candidate.shrinkage, penalty=candidate.penalty, val_accuracy=accuracy)
+            for candidate, accuracy in accuracies.items()
         ),
     )
 
 
+def _blend(members: Sequence[Candidate], scores: np.ndarray, targets: np.ndarray) -> tuple[Blend, np.ndarray]:
+    weights = np.array(fit_blend(torch.from_numpy(scores), torch.from_numpy(targets)), np.float32)
+    blend = Blend(tuple(itertools.compress(members, weights)), tuple(weights[weights > 0].tolist()))
+    return blend, np.tensordot(weights, scores, 1)
+
+
 def accuracy_without_groups(
-    features: Tensor, targets: Tensor, images: pd.DataFrame, candidate: Candidate
+    features: Tensor,
+    targets: Tensor,
+    images: pd.DataFrame,
+    chosen: Candidate | Blend,
+    layer_widths: Sequence[int],
 ) -> float | None:
     """Cross-validate on random folds, and average over the classes that folds by group can measure too."""
     group_counts = group_keys(images).groupby(images["label"]).transform("nunique").to_numpy()
@@ -129,8 +210,12 @@ def accuracy_without_groups(
     folds[group_counts < 2] = NO_FOLD
     if not folds.any():
         return None
-    scores, tested_targets = _cross_validate(features, targets, folds, [candidate])
-    return class_accuracy(scores[candidate], tested_targets)
+
+    def fit(unit: Tensor, own_targets: Tensor, tolerance: float) -> list[LinearClassifier]:
+        return [fit_chosen(unit, own_targets, chosen, tolerance)]
+
+    (scores,), tested_targets = _cross_validate(features, targets, folds, layer_widths, fit)
+    return class_accuracy(scores, tested_targets)
 
 
 def _sample(targets: np.ndarray) -> np.ndarray:
@@ -146,21 +231,24 @@ def _sample(targets: np.ndarray) -> np.ndarray:
 
 
 def _cross_validate(
-    features: Tensor, targets: Tensor, folds: np.ndarray, candidates: Sequence[Candidate]
-) -> tuple[dict[Candidate, np.ndarray], np.ndarray]:
-    """Score the images that have a fold, by fits that left that fold out. Return their targets too."""
+    features: Tensor,
+    targets: Tensor,
+    folds: np.ndarray,
+    layer_widths: Sequence[int],
+    fit: Callable[..., list[LinearClassifier]],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Score the images that have a fold, by each classifier that `fit` makes without it. Return their targets too."""
     scores_by_fold = []
     targets_by_fold = []
     for fold in np.unique(folds[folds != NO_FOLD]):
         is_held_out = torch.from_numpy(folds == fold)
-        unit = to_unit_length(features, centre=features[~is_held_out].mean(dim=0))
-        classifiers = fit_candidates(unit[~is_held_out], targets[~is_held_out], candidates, ROUGH_TOLERANCE)
+        unit = to_unit_length(features, features[~is_held_out].mean(dim=0), layer_widths)
+        classifiers = fit(unit[~is_held_out], targets[~is_held_out], tolerance=ROUGH_TOLERANCE)
         scores_by_fold.append(
             torch.stack([classifier.scores(unit[is_held_out]) for classifier in classifiers])
         )
         targets_by_fold.append(targets[is_held_out])
-    scores = torch.cat(scores_by_fold, dim=1).cpu().numpy()
-    return dict(zip(candidates, scores, strict=True)), torch.cat(targets_by_fold).cpu().numpy()
+    return torch.cat(scores_by_fold, dim=1).cpu().numpy(), torch.cat(targets_by_fold).cpu().numpy()
 
 
 def _standard_error_of_gain(scores: np.ndarray, other_scores: np.ndarray, targets: np.ndarray) -> float:
