@@ -13,7 +13,8 @@ from benchmarks.measuring import report
 from benchmarks.photos import write_photos
 from benchmarks.throughput import SIZE, SPLIT, rate_of
 from benchmarks.trials import make_trial
-from search_spaces.config.settings import Dataset, Model, Settings, Training
+from search_spaces.config.settings import Dataset, Model, Settings
+from search_spaces.config.training import Training
 from trainables.data.trial_data import TrialData
 from trainables.finetune.adapter import AdapterLoop
 from trainables.inference.features import FeatureExtractor

@@ -6,8 +6,9 @@ from pathlib import Path
 from benchmarks.measuring import report, run_module
 from benchmarks.photos import write_photos
 from benchmarks.trials import make_trial
-from search_spaces.config.settings import Dataset, Model, Settings, Training
+from search_spaces.config.settings import Dataset, Model, Settings
 from search_spaces.config.study import Source, Split
+from search_spaces.config.training import Training
 from storage.collection.loading import load_collection
 
 

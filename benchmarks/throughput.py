@@ -16,8 +16,9 @@ from torchvision import datasets, models, transforms
 from benchmarks.measuring import report
 from benchmarks.photos import write_photos
 from benchmarks.trials import make_trial
-from search_spaces.config.settings import Dataset, Model, Settings, Training
+from search_spaces.config.settings import Dataset, Model, Settings
 from search_spaces.config.study import Split
+from search_spaces.config.training import Training
 from trainables.data.micro_batches import MicroBatch
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop

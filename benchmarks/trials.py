@@ -1,5 +1,6 @@
 """Setting up one trial with no study file, so with neither pydantic nor Ray."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from storage.collection.loading import load_collection
 from storage.workspace.layout import Workspace
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.libraries import describe_backbone
+from trainables.recipes.trying import hooks_of
 
 
 def make_trial(
@@ -21,7 +23,7 @@ def make_trial(
     settings: Settings,
     split: Split,
     seed: int = 0,
-    loss_source: str | None = None,
+    sources: Mapping[str, str] | None = None,
 ) -> TrialFolder:
     """Write a trial's spec and list of images, ready for `run_trial`."""
     layout = Workspace.open(str(workspace), create=True)
@@ -30,7 +32,9 @@ def make_trial(
     backbone = describe_backbone(settings.model, settings.method_info.trains_on_images)
     subset = draw_subset(index, settings.dataset)
     images_hash = hash_subset_images(index, subset, seed)
-    spec = make_spec(resolve_defaults(settings, backbone), seed, backbone, subset, images_hash, loss_source)
+    spec = make_spec(resolve_defaults(settings, backbone), seed, backbone, subset, images_hash, sources or {})
+    if settings.training.recipe:
+        spec = replace(spec, own_hooks=hooks_of(settings.training.recipe, spec.recipe_source or ""))
     folder = layout.trial(spec.id)
     folder.write_inputs(
         replace(spec, images_root=collection.root.url), list_subset_images(index, subset, seed)

@@ -37,6 +37,8 @@ class Method:
     step: str
     # Whether its scores were trained as the logits of a softmax.
     scores_are_logits: bool = True
+    # Whether it makes up for unequal classes, whatever its settings.
+    balances_classes: bool = False
     # Whether the figures that the report quotes from the papers were made with it.
     has_published_figures: bool = False
 
@@ -86,6 +88,7 @@ PROBE = Method(
     freezes_backbone=True,
     cross_validates=True,
     reads_layers=True,
+    balances_classes=True,
     step="candidate",
 )
 SVM = Method(

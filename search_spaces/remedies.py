@@ -1,6 +1,11 @@
 """Which remedies there are, and which methods they apply to."""
 
+from typing import TYPE_CHECKING
+
 from search_spaces.methods import Method
+
+if TYPE_CHECKING:
+    from search_spaces.trials import TrialSpec
 
 REMEDIES = ("logit_adjust", "tau_norm", "ncm", "crt", "lws")
 # Logit adjustment at τ = 1. It has nothing to choose, so it needs no validation images, and is no rival in `best`.
@@ -13,29 +18,32 @@ def is_chosen_on_validation(remedy: str) -> bool:
     return remedy not in ("none", FIXED_ADJUSTMENT)
 
 
-def why_not_applicable(remedy: str, method: Method) -> str | None:
-    """Say why a remedy does not apply to a method, if it does not."""
-    if remedy == "lws" and not method.scores_are_logits:
-        return (
-            f"remedy lws does not apply to method {method.name}: it learns scales by cross-entropy, "
-            "and that method's scores are not logits"
-        )
-    if remedy == FIXED_ADJUSTMENT and not method.scores_are_logits:
+def why_not_applicable(remedy: str, spec: "TrialSpec") -> str | None:
+    """Say why a remedy does not apply to a trial, if it does not."""
+    method = spec.method_info
+    if remedy in ("lws", FIXED_ADJUSTMENT) and not method.scores_are_logits:
         return f"remedy {remedy} does not apply to method {method.name}, whose scores are not logits"
+    if remedy in ("tau_norm", "ncm", "crt") and "classifier" in spec.own_hooks:
+        return f"remedy {remedy} does not apply to your recipe's own classifier"
+    if remedy == FIXED_ADJUSTMENT and (method.balances_classes or spec.training.balances_classes):
+        cause = f"method {method.name}" if method.balances_classes else "its training"
+        return f"remedy {remedy} would adjust twice, since {cause} already makes up for unequal classes"
+    if remedy == FIXED_ADJUSTMENT and "sample" in spec.own_hooks:
+        return f"remedy {remedy} needs the classes' frequencies, which your recipe's sample decides. Use logit_adjust"
     return None
 
 
-def applicable_remedies(method: Method) -> list[str]:
+def applicable_remedies(spec: "TrialSpec") -> list[str]:
     """List the remedies that `best` chooses among."""
-    return [remedy for remedy in REMEDIES if not why_not_applicable(remedy, method)]
+    return [remedy for remedy in REMEDIES if not why_not_applicable(remedy, spec)]
 
 
-def remedies_to_fit(remedy: str, method: Method) -> list[str]:
+def remedies_to_fit(remedy: str, spec: "TrialSpec") -> list[str]:
     """List what must be fitted for a cell's remedy, in order."""
     if remedy == "none":
         return []
     if remedy == "best":
-        return [*applicable_remedies(method), "best"]
+        return [*applicable_remedies(spec), "best"]
     return [remedy]
 
 

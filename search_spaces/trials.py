@@ -1,23 +1,14 @@
 """Trial specs and their ids. Cells whose work comes to the same thing get the same id."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from search_spaces.config.keys import flatten, without_sections
-from search_spaces.config.settings import (
-    Adapter,
-    Augment,
-    Dataset,
-    Model,
-    OwnLoss,
-    Probe,
-    Schedule,
-    Settings,
-    Svm,
-    Training,
-)
+from search_spaces.config.settings import Adapter, Dataset, Model, Probe, Settings, Svm
 from search_spaces.config.study import SelectionMetric
+from search_spaces.config.training import Augment, Schedule, Training
 from search_spaces.hashing import fingerprint
 from search_spaces.methods import METHOD_SECTIONS, METHODS, Method, ignored_sections
 from search_spaces.shapes.counts import keys_of_other_shapes
@@ -44,6 +35,7 @@ class BackboneSpec:
     decode: Literal["reduced", "full"] = "reduced"
     pixel_range: tuple[float, ...] = ()
     layer_widths: tuple[int, ...] = ()  # of each depth's features, under `model.features: layers`
+    views: Literal["one", "mirror", "turns"] = "one"
     weights_file: str | None = None
     library: str = "timm"
     revision: str | None = None  # the commit, if `name` is a Hugging Face repository
@@ -58,6 +50,8 @@ class BackboneSpec:
         left_out = ["weights_file"] if self.config else ["weights_file", "library", "revision", "config"]
         if self.decode == "reduced":  # the default, which ids leave out
             left_out.append("decode")
+        if self.views == "one":
+            left_out.append("views")
         left_out += [key for key in ("pixel_range", "layer_widths") if not getattr(self, key)]
         return without_sections(vars(self), left_out)
 
@@ -79,10 +73,13 @@ class TrialSpec:
     probe: Probe = field(default_factory=Probe)
     adapter: Adapter = field(default_factory=Adapter)
     head: tuple[str, ...] | None = None  # the classes that validate, if only the head does
+    # The texts of the user's files, which travel with the trial
     loss_source: str | None = None
+    recipe_source: str | None = None
     select_by: SelectionMetric = "accuracy"
     # These say where the trial came from, and do not decide its result.
     dataset: Dataset = field(default_factory=Dataset)
+    own_hooks: tuple[str, ...] = ()  # the methods that the user's recipe has
     images_root: str = ""
     collection: str = ""
 
@@ -129,8 +126,8 @@ def resolve_defaults(settings: Settings, backbone: BackboneSpec) -> Settings:
 def dotted_settings(settings: Settings) -> dict[str, Any]:
     """List by dotted key the settings that apply to a cell's method and shape."""
     dotted = flatten(asdict(settings))
-    if "training.loss.use" in dotted:
-        dotted["training.loss"] = dotted.pop("training.loss.use")
+    for key in settings.training.own_classes:
+        dotted[f"training.{key}"] = dotted.pop(f"training.{key}.use")
     ignored = ignored_sections(settings.method_info)
     ignored += [f"dataset.{key}" for key in keys_of_other_shapes(settings.dataset.shape)]
     return without_sections(dotted, ignored)
@@ -142,10 +139,13 @@ def make_spec(
     backbone: BackboneSpec,
     subset: Subset,
     images_hash: str,
-    loss_source: str | None,
+    sources: Mapping[str, str],
     select_by: SelectionMetric = "accuracy",
 ) -> TrialSpec:
-    """Reduce a cell's resolved settings to the work that they ask for, and give that its id."""
+    """Reduce a cell's resolved settings to the work that they ask for, and give that its id.
+
+    `sources` has the text of the file of each of the user's classes, by its key.
+    """
     method = settings.method_info
     sections: dict[str, Any] = {
         "training": _simplify_training(settings.training, subset.is_uniform),
@@ -159,7 +159,8 @@ def make_spec(
         seed=seed,
         model=backbone if method.trains_on_images else backbone.frozen(),
         head=tuple(sorted(subset.validated_labels)) if subset.validates_on_head else None,
-        loss_source=loss_source if method.trains_on_images else None,
+        loss_source=sources.get("loss"),
+        recipe_source=sources.get("recipe"),
         select_by=select_by,
         dataset=settings.dataset,
         **own_sections,
@@ -172,6 +173,8 @@ def _simplify_training(training: Training, classes_are_equal: bool) -> Training:
     kind = training.schedule.kind
     used = {key: getattr(training.schedule, key) for key in SCHEDULE_KEYS.get(kind, ())}
     training = replace(training, schedule=Schedule(kind=kind, **used))
+    if training.classifier_lr == training.lr:
+        training = replace(training, classifier_lr=None)
     if classes_are_equal:
         training = replace(training, sampling="natural")
     if training.augment.padding is not None or training.augment.whole:
@@ -198,15 +201,19 @@ def _simplify_probe(probe: Probe) -> Probe:
 def _identity(spec: TrialSpec) -> dict[str, Any]:
     """Gather what decides a result. Leaving defaults out lets a new setting keep the old ids."""
     training = replace(spec.training, workers=1)
-    if isinstance(training.loss, OwnLoss):
-        # The file's text is in the id, so its name need not be.
-        training = replace(training, loss=replace(training.loss, use=training.loss.class_name))
+    # A file's text is in the id, so its name need not be.
+    unnamed: dict[str, Any] = {
+        key: replace(own, use=own.class_name) for key, own in training.own_classes.items()
+    }
+    training = replace(training, **unnamed)
     sections = replace(spec, training=training).method_sections()
     chosen = flatten(asdict(Settings(**sections)))
     defaults = flatten(asdict(Settings()))
     changed = {key: value for key, value in chosen.items() if key not in defaults or value != defaults[key]}
     if spec.select_by != "accuracy":
         changed["select_by"] = spec.select_by
+    if spec.recipe_source:
+        changed["recipe_source"] = spec.recipe_source
     return changed | {
         "method": spec.method,
         "seed": spec.seed,

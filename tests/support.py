@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 
 from benchmarks.trials import make_trial
-from search_spaces.config.settings import Augment, Dataset, Model, Settings, Training
+from search_spaces.config.settings import Dataset, Model, Settings
 from search_spaces.config.study import Split
+from search_spaces.config.training import Augment, Training
 from trainables.worker import Worker
 
 COLOURS = [(200, 60, 60), (60, 200, 60), (60, 60, 200), (190, 190, 60), (60, 190, 190), (190, 60, 190)]
@@ -56,10 +57,10 @@ def trial(
     dataset=None,
     model=TINY,
     seed=0,
-    loss_source=None,
+    sources=None,
     split=SPLIT,
     **training,
 ):
     dataset = dataset or Dataset(shape="uniform", classes=3, images=7)
     settings = Settings(method=method, dataset=dataset, model=model, training=replace(RECIPE, **training))
-    return make_trial(workspace, images, settings, split, seed, loss_source)
+    return make_trial(workspace, images, settings, split, seed, sources)

@@ -1,9 +1,13 @@
-"""One epoch on two real processes, without Ray."""
+"""Training on two real processes, without Ray."""
+
+import math
+import types
 
 import torch
 
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
+from trainables.trial import trial_steps
 from trainables.worker import Worker
 
 
@@ -27,3 +31,26 @@ def weights_after_an_epoch(folder, scratch, backend, dtypes=()):
     """Return each process's weights. `dtypes` are those that each one's hardware would choose."""
     torch.multiprocessing.spawn(_train, (folder, scratch, backend, dtypes), nprocs=2)
     return [torch.load(scratch / f"weights-{rank}.pt") for rank in range(2)]
+
+
+def _run(rank, folder, scratch, last_epochs):
+    torch.distributed.init_process_group("gloo", f"file://{scratch}/group", rank=rank, world_size=2)
+    try:
+        for last_epoch in last_epochs:
+            run_until(folder, Worker(torch.device("cpu"), threads=1, rank=rank, world_size=2), last_epoch)
+            torch.distributed.barrier()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def run_until(folder, worker, last_epoch):
+    """Run a trial until its deadline passes after this epoch, which leaves a checkpoint."""
+    stop = types.SimpleNamespace(deadline=math.inf, search=None, completed_curves=())
+    for row in trial_steps(folder, worker, stop):
+        if row.epoch == last_epoch:
+            stop.deadline = 0
+
+
+def run_on_two(folder, scratch, last_epochs=(None,)):
+    """Run a trial on two workers, starting it again after each of these epochs."""
+    torch.multiprocessing.spawn(_run, (folder, scratch, last_epochs), nprocs=2)

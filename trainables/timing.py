@@ -11,7 +11,7 @@ from search_spaces.trials import TrialSpec
 from storage.fs.paths import StoragePath
 from trainables.backbones.classifier import main_scores, move_to
 from trainables.backbones.libraries import open_backbone
-from trainables.finetune.step import build_optimizer
+from trainables.finetune.optimizer import build_optimizer
 from trainables.precision import autocast, infer
 from trainables.worker import Worker
 
@@ -40,7 +40,7 @@ class StepTimer:
         network = self._network.train()
         if self._spec.method_info.freezes_backbone:
             network.requires_grad_(False)
-        optimizer = build_optimizer(list(network.parameters()), self._spec.training)
+        optimizer = build_optimizer([{"params": list(network.parameters())}], self._spec.training)
 
         def step(pixels: torch.Tensor) -> None:
             # Inside a frozen network, gradients still flow back to the first block's adapter.

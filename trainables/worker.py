@@ -2,6 +2,7 @@
 
 import platform
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,8 @@ from storage.workspace.records import Hardware
 
 # On a CPU, a network with fewer parameters may lose as much to casting as it gains from bf16.
 LARGE_NETWORK = 5_000_000
+
+T = TypeVar("T")
 
 
 def cpu_has_bf16() -> bool:
@@ -100,6 +103,13 @@ class Worker:
         """Give every worker the first one's answer."""
         vote = torch.tensor(int(answer and self.rank == 0))
         return bool(self.all_reduce(vote))
+
+    def gather(self, own: T) -> list[T]:
+        """Give every worker each one's value."""
+        values = [own] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, own)
+        return values
 
     def hardware(self, precision: str | None = None, compiled: bool = False) -> Hardware:
         """Describe the hardware, for the result."""

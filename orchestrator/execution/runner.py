@@ -176,7 +176,7 @@ class Runner:
         remedies_of: dict[str, list[str]] = defaultdict(list)
         for cell in cells:
             assert cell.trial
-            remedies_of[cell.trial.id] += remedies_to_fit(cell.settings.remedy, cell.trial.method)
+            remedies_of[cell.trial.id] += remedies_to_fit(cell.settings.remedy, cell.trial.spec)
         wanted = []
         for trial in trials_of(cells):
             folder = state.workspace.trial(trial.id)

@@ -9,11 +9,12 @@ import pandas as pd
 
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.planning.inputs import InputResolver
-from search_spaces.config.keys import as_text, last_part, merge
+from search_spaces.config.clashes import why_adjusted_twice
+from search_spaces.config.keys import as_text, last_part
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import GridPoint, SelectionMetric
 from search_spaces.config.validation import with_values
-from search_spaces.errors import ConfigError, InsufficientData
+from search_spaces.errors import BadInput, ConfigError, InsufficientData
 from search_spaces.hashing import fingerprint
 from search_spaces.methods import Method
 from search_spaces.remedies import why_not_applicable
@@ -139,25 +140,28 @@ class CellFactory:
         cell = Cell(point=point, seed=seed, settings=point.settings, fold=fold, searched=searched or {})
         try:
             settings = with_values(point.written, searched) if searched else point.settings
-            if defaults := self._inputs.training_defaults(settings):
-                settings = with_values(merge({"training": defaults}, point.written), searched or {})
+            settings = self._inputs.with_defaults(point.written, searched or {}, settings)
             backbone = self._inputs.backbone(settings)
             cell = replace(cell, settings=resolve_defaults(settings, backbone))
             index, subset = self._draw_images(cell)
         except (InsufficientData, ConfigError) as problem:
             return replace(cell, short=f"in fold {fold}, {problem}" if fold else str(problem))
-        cell = replace(cell, subset=subset, short=why_not_applicable(settings.remedy, settings.method_info))
-        if cell.short:
-            return cell
-        return replace(cell, trial=self._make_trial(cell, backbone, index, subset))
+        trial = self._make_trial(cell, backbone, index, subset)
+        short = why_adjusted_twice(trial.spec.training) or why_not_applicable(settings.remedy, trial.spec)
+        return replace(cell, subset=subset, short=short, trial=None if short else trial)
 
     def _draw_images(self, cell: Cell) -> tuple[SplitIndex, Subset]:
         dataset = cell.settings.dataset
+        with_validation = cell.point.search is not None or cell.settings.needs_validation
+        if with_validation and self._collection.split.val == 0:
+            raise BadInput(
+                f"split.val is 0, but experiment {cell.experiment} chooses on validation data. Without it, only probes "
+                "and training with training.select: last5 or last can run, with no search and no remedy."
+            )
         subset = self._draw_subset(dataset)
         if not self._collection.split.folds:
             return self._collection.index, subset
         # Validation images are lost to training, so only a cell that chooses on them has any.
-        with_validation = cell.point.needs_validation
         index = self._index_in_fold(cell.fold, with_validation)
         subset = subset_in_fold(index, subset, dataset)
         check_validation(index, subset, needs_images=with_validation)
@@ -167,9 +171,15 @@ class CellFactory:
         images_hash = hash_subset_images(index, subset, cell.seed)
         if cell.settings.method_info.cross_validates:
             images_hash += hash_training_groups(index, subset, cell.seed)
-        loss_source = self._inputs.loss_source(cell.settings, subset)
+        sources = self._inputs.sources(cell.settings)
         # On balanced validation images the two measures are one, and so are the trials.
         select_by = "accuracy" if index.is_balanced(subset.validated_labels, VAL) else self._select_by
-        spec = make_spec(cell.settings, cell.seed, backbone, subset, images_hash, loss_source, select_by)
-        spec = replace(spec, images_root=self._collection.root.url, collection=self._collection.id)
+        spec = make_spec(cell.settings, cell.seed, backbone, subset, images_hash, sources, select_by)
+        spec = replace(
+            spec,
+            images_root=self._collection.root.url,
+            collection=self._collection.id,
+            own_hooks=self._inputs.own_hooks(cell.settings),
+        )
+        self._inputs.try_own_code(spec, subset)
         return Trial(spec=spec, subset=subset, index=index, name=str(cell))

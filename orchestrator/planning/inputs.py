@@ -1,29 +1,34 @@
-"""The things outside a study file that its settings name: backbones, weights files and users' losses."""
+"""The things outside a study file that its settings name: backbones, weights files and users' code."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from search_spaces.config.keys import without_sections
-from search_spaces.config.settings import Augment, Model, OwnLoss, Settings
-from search_spaces.errors import BadInput, InsufficientData
+from search_spaces.config.clashes import refuse_clashes, refuse_ignored
+from search_spaces.config.families import defaults_of_cell, for_whole_frames
+from search_spaces.config.keys import merge, nest, without_sections
+from search_spaces.config.settings import Model, Settings
+from search_spaces.config.validation import with_values
+from search_spaces.errors import BadInput, ConfigError, InsufficientData
 from search_spaces.hashing import fingerprint
 from search_spaces.methods import ADAPTER
 from search_spaces.shapes.subsets import Subset
-from search_spaces.trials import BackboneSpec
-from storage.fs.paths import StoragePath, decode_text, resolve_path
+from search_spaces.trials import BackboneSpec, TrialSpec
 from storage.workspace.records import ResolvedBackbone, ResolvedInputs
-from trainables.backbones.classifier import linear_classifier_name
+from trainables.backbones.classifier import has_batch_norm, linear_classifier_name
 from trainables.backbones.libraries import describe_backbone, open_backbone
 from trainables.backbones.network import transformer_blocks
+from trainables.backbones.own_backbone import is_own_network
 from trainables.backbones.sources import Unreachable
-from trainables.finetune.losses import check_loss
+from trainables.own_code import read_source
+from trainables.recipes.trying import hooks_of, try_own_code
 
 # Settings that earlier records' keys do not have. They are left out while they have their defaults.
-LATER_KEYS = ("decode", "pixel_range", "features")
-CROP_KEYS = ("area", "aspect", "padding")
+LATER_KEYS = ("decode", "pixel_range", "features", "views")
 
 
 class InputResolver:
@@ -49,13 +54,20 @@ class InputResolver:
         self._earlier = earlier
         self._earlier_backbones = {entry.key: entry for entry in earlier.backbones}
         self._backbones = dict(self._earlier_backbones) if as_recorded else {}
-        self._losses = dict(earlier.losses) if as_recorded else {}
+        self._as_recorded = as_recorded
+        self._sources = dict(earlier.losses) if as_recorded else {}
+        self._hooks = dict(earlier.hooks)
+        self._tried: set[str] = set()
         self._outlines: dict[str, nn.Module] = {}
 
     def backbone(self, settings: Settings) -> BackboneSpec:
         """Describe a cell's backbone, and check that it can serve the cell's method and remedy."""
         method = settings.method_info
-        needs_linear_classifier = not method.trains_on_images or settings.remedy != "none"
+        needs_linear_classifier = (
+            not method.trains_on_images
+            or settings.remedy != "none"
+            or bool(settings.training.classifier_stage)
+        )
         entry = self._entry(settings)
         backbone = entry.backbone
         has_run = entry == self._earlier_backbones.get(entry.key)
@@ -64,10 +76,17 @@ class InputResolver:
         outline = self.outline(backbone)
         if needs_linear_classifier and linear_classifier_name(outline) is None:
             raise BadInput(
-                f"{backbone.name} does not end in one linear layer, which an SVM, a probe and a remedy need."
+                f"{backbone.name} does not end in one linear layer, which an SVM, a probe, a remedy and "
+                "a classifier stage need."
             )
         if method.trains_on_images and settings.training.init == "probe":
             _check_probe_start(backbone, outline)
+        if (
+            method.trains_on_images
+            and settings.training.batch_norm != "train"
+            and not has_batch_norm(outline)
+        ):
+            raise BadInput(f"training.batch_norm would do nothing, since {backbone.name} has no batch norm.")
         if method.needs_transformer and not transformer_blocks(outline):
             raise BadInput(
                 f"method {method.name} needs a vision transformer, and {backbone.name} is none. "
@@ -75,14 +94,22 @@ class InputResolver:
             )
         return backbone
 
-    def training_defaults(self, settings: Settings) -> dict[str, Any]:
-        """Return the `training` settings that a cell takes from its backbone, unless the user has written them."""
-        defaults = self._entry(settings).training_defaults
-        own = defaults.get(settings.method) or defaults.get(settings.training.optimizer, {})
-        has_own_crops = any(
-            getattr(settings.training.augment, key) != getattr(Augment(), key) for key in CROP_KEYS
-        )
-        return without_sections(own, ["augment"]) if has_own_crops else own
+    def with_defaults(
+        self, written: Mapping[str, Any], searched: Mapping[str, Any], settings: Settings
+    ) -> Settings:
+        """Lay what the user wrote over the `training` defaults of the cell's backbone, and check the whole."""
+        if not settings.method_info.trains_on_images:
+            return settings
+        hooks = self.own_hooks(settings)
+        training = merge(written, *(nest(key, value) for key, value in searched.items())).get("training", {})
+        if defaults := defaults_of_cell(self._entry(settings).training_defaults, settings, training, hooks):
+            settings = with_values(merge({"training": defaults}, written), searched)
+        try:
+            refuse_ignored(settings, hooks)
+            refuse_clashes(settings, hooks)
+        except ConfigError as problem:
+            raise BadInput(str(problem)) from None
+        return settings
 
     def _entry(self, settings: Settings) -> ResolvedBackbone:
         trains_on_images = settings.method_info.trains_on_images
@@ -95,10 +122,11 @@ class InputResolver:
             backbone = replace(backbone, pixel_range=backbone.pixel_range or self._pixel_range)
             if has_layers:
                 backbone = self._with_layer_widths(backbone, key)
-            defaults = open_backbone(backbone).training_defaults() if trains_on_images else {}
+            defaults = (
+                open_backbone(backbone).training_defaults(self.outline(backbone)) if trains_on_images else {}
+            )
             if trains_on_images and backbone.eval_crop == "full":
-                # A subject at the edge of the frame is in few crops, and they would all bear its label.
-                defaults[ADAPTER.name] = {"augment": {"whole": True}}
+                defaults = for_whole_frames(defaults, [ADAPTER.name])
             self._backbones[key] = ResolvedBackbone(key=key, backbone=backbone, training_defaults=defaults)
         return self._backbones[key]
 
@@ -125,25 +153,54 @@ class InputResolver:
             self._outlines[key] = open_backbone(backbone).outline()
         return self._outlines[key]
 
-    def loss_source(self, settings: Settings, subset: Subset) -> str | None:
-        """Return the text of the user's own loss, if the cell has one, having tried it out."""
-        loss = settings.training.loss
-        if not settings.method_info.trains_on_images or not isinstance(loss, OwnLoss):
-            return None
-        key = fingerprint(asdict(loss))
-        if key not in self._losses:
-            file = StoragePath(resolve_path(loss.file, self._study_folder))
-            if not file.is_file():
-                raise BadInput(f"training.loss: there is no file {file}.")
-            source = decode_text(file.read(), file).replace("\r\n", "\n")
-            check_loss(settings.training, np.array(subset.counts), source)
-            self._losses[key] = source
-        return self._losses[key]
+    def sources(self, settings: Settings) -> dict[str, str]:
+        """Return the text of the file of each of the user's classes, by its key."""
+        own_classes = settings.training.own_classes if settings.method_info.trains_on_images else {}
+        for name, own in own_classes.items():
+            if (key := fingerprint(asdict(own))) not in self._sources:
+                self._sources[key] = read_source(f"training.{name}", own.file, self._study_folder)
+        return {name: self._sources[fingerprint(asdict(own))] for name, own in own_classes.items()}
+
+    def own_hooks(self, settings: Settings) -> tuple[str, ...]:
+        """Name the methods of the cell's own recipe."""
+        recipe = settings.training.recipe
+        source = self.sources(settings).get("recipe")
+        if not (recipe and source is not None):
+            return ()
+        key = fingerprint([recipe.class_name, source])
+        if key not in self._hooks:
+            self._hooks[key] = hooks_of(recipe, source)
+        return self._hooks[key]
+
+    def try_own_code(self, spec: TrialSpec, subset: Subset) -> None:
+        """Try the user's classes once with each backbone, and with each of the settings that they work with."""
+        training = spec.training
+        key = fingerprint(
+            [str(training.own_classes), str(training.mix), training.classifier, spec.model.identity()]
+        )
+        if training.own_classes and not self._as_recorded and key not in self._tried:
+            try_own_code(spec, np.array(subset.counts))
+            self._tried.add(key)
+
+    def edited_files(self, settings: Settings, spec: TrialSpec) -> list[str]:
+        """Name the user's files that are there, and no longer have the text that a trial ran."""
+        ran = {own.file: getattr(spec, f"{key}_source") for key, own in spec.training.own_classes.items()}
+        if is_own_network(settings.model.name):
+            ran[settings.model.name.rpartition(":")[0]] = open_backbone(spec.model).config["source"]
+        edited = []
+        for file, source in ran.items():
+            with suppress(BadInput):
+                edited += [file] * (read_source("", file, self._study_folder) != source)
+        return edited
 
     def to_record(self) -> ResolvedInputs:
         """Add what has been resolved to the earlier record."""
         backbones = self._earlier_backbones | self._backbones
-        return ResolvedInputs(backbones=tuple(backbones.values()), losses=self._earlier.losses | self._losses)
+        return ResolvedInputs(
+            backbones=tuple(backbones.values()),
+            losses=self._earlier.losses | self._sources,
+            hooks=self._hooks,
+        )
 
 
 def _check_probe_start(backbone: BackboneSpec, outline: nn.Module) -> None:

@@ -53,7 +53,7 @@ def _time_alike(state: StudyState, trials: Sequence[Trial], worker: Worker) -> f
     for trial in trials:
         epochs_done = len(state.workspace.trial(trial.id).history()) if trial.id else 0
         epoch = training * trial.subset.train_images + inference * trial.index.count(trial.subset.labels, VAL)
-        seconds += (trial.spec.training.max_epochs - epochs_done) * epoch
+        seconds += (trial.spec.training.all_epochs - epochs_done) * epoch
         seconds += (
             inference * trial.index.count(trial.subset.labels, TEST)
             + BUILDS_PER_TRIAL * timer.building_seconds

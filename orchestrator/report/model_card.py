@@ -16,6 +16,7 @@ from storage.fs.paths import StoragePath
 from storage.fs.tables import write_csv
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.model_config import is_layered, read_model_config
+from trainables.backbones.model_files import SavedModel
 
 
 def write_model_card(
@@ -41,6 +42,7 @@ def write_model_card(
         spec=run.trial.spec,
         backbone=open_backbone(run.trial.spec.model),
         is_layered=is_layered(read_model_config(folder)),
+        own_code=SavedModel(folder).own_code,
         summary=describe_model(summary),
         reach=describe_reach(summary),
         collection=results.collection,

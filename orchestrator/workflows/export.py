@@ -165,7 +165,7 @@ def _ensure_remedy(run: CellResult, remedy: str) -> None:
     """Fit a remedy on this machine, unless the trial has it."""
     if remedy not in REMEDY_NAMES:
         raise BadInput(f"--remedy {remedy}: choose from {', '.join(REMEDY_NAMES)}.")
-    if reason := why_not_applicable(remedy, run.trial.method):
+    if reason := why_not_applicable(remedy, run.trial.spec):
         raise BadInput(f"The {reason}.")
     if run.has_remedy(remedy):
         return
@@ -179,7 +179,7 @@ def _ensure_remedy(run: CellResult, remedy: str) -> None:
         for output in run.outputs:
             # The collection may have moved since the trial ran.
             output.folder.write_inputs(output.trial.spec, output.trial.images())
-            fit_remedies(output.folder, remedies_to_fit(remedy, run.trial.method), Worker())
+            fit_remedies(output.folder, remedies_to_fit(remedy, run.trial.spec), Worker())
     except FileNotFoundError as error:
         raise BadInput(
             f"Fitting {remedy} needs the trial's images, and a file is gone ({error}). Put it back, or export "

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from search_spaces.config.settings import Section, Settings, setting
+from search_spaces.config.declaring import Section, setting
+from search_spaces.config.settings import Settings
 
 Form = Literal[
     "folders", "manifest", "nabirds", "coco", "list", "imagenet", "macaulay", "darwin_core", "camtrap_dp"
@@ -240,10 +241,6 @@ class GridPoint:
     search: Search | None = None
     # The settings as they were written, without defaults. A search lays its values over these.
     written: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def needs_validation(self) -> bool:
-        return self.search is not None or self.settings.needs_validation
 
 
 @dataclass(frozen=True, kw_only=True)

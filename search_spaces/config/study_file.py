@@ -91,8 +91,6 @@ def build_study(
     with locations.reporting():
         check_idle_keys(flatten(shared), points, shared_settings)
         _check_run_first(study_settings.run_first, list(experiments))
-        if study_settings.split.val == 0:
-            _check_nothing_validates(points)
     study_settings = replace(study_settings, name=study_settings.name or default_name)
     return Study(**vars(study_settings), points=tuple(points))
 
@@ -137,14 +135,4 @@ def _check_run_first(names: Sequence[str], experiments: Sequence[str]) -> None:
         if name not in experiments:
             raise ConfigError(
                 "run_first", f"names {name}, which is no experiment.{did_you_mean(name, experiments)}"
-            )
-
-
-def _check_nothing_validates(points: Sequence[GridPoint]) -> None:
-    for point in points:
-        if point.needs_validation:
-            raise ConfigError(
-                "split.val",
-                f"is 0, but experiment {point.experiment} chooses on validation data. Without it, only probes "
-                "and training with training.select: last5 or last can run, with no search and no remedy.",
             )

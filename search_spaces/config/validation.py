@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from search_spaces.config.clashes import refuse_clashes, refuse_ignored
 from search_spaces.config.keys import as_text, declared_keys, flatten, last_part, merge, nest
-from search_spaces.config.settings import Dataset, OwnLoss, Settings, Training
+from search_spaces.config.settings import Dataset, Settings
 from search_spaces.config.study import Range, Search, StudySettings
+from search_spaces.config.training import Training
 from search_spaces.errors import ConfigError
 from search_spaces.methods import METHODS
 from search_spaces.shapes.counts import SHAPES
@@ -20,7 +22,7 @@ STUDY_KEYS = [key.name for section in (StudySettings, Settings) for key in decla
 STUDY_KEYS += ["experiments", "grid", "search"]
 SEARCH_KEYS = [key.name for section in (Search, Range) for key in declared_keys(section)]
 # pydantic puts the member of a union that it tried into the location of an error.
-UNION_MEMBERS = ("literal[", "float", "str", "tuple[", "OwnLoss")
+UNION_MEMBERS = ("literal[", "float", "str", "tuple[", "OwnClass")
 
 
 @cache
@@ -89,7 +91,8 @@ def _expectation(problem: Mapping[str, Any]) -> str:
 def check_settings(plain: Mapping[str, Any]) -> Settings:
     """Check a cell's settings, one by one and against each other."""
     method = METHODS.get(str(plain.get("method")))
-    settings = validate(Settings, merge(method.defaults if method else {}, plain))
+    implied = {"training": {"classifier": "cosine"}} if flatten(plain).get("training.loss") == "ldam" else {}
+    settings = validate(Settings, merge(method.defaults if method else {}, implied, plain))
     _check_dataset(settings.dataset)
     crop = settings.model.eval_crop
     if crop != "full" and not 0 < crop <= 1:
@@ -99,6 +102,8 @@ def check_settings(plain: Mapping[str, Any]) -> Settings:
         raise ConfigError("svm.penalties", f"cannot hold {lowest_penalty}: penalties are above 0.")
     if settings.method_info.trains_on_images:
         _check_training(settings.training)
+        refuse_ignored(settings)
+        refuse_clashes(settings)
     return settings
 
 
@@ -140,6 +145,8 @@ def _check_training(training: Training) -> None:
         raise ConfigError("training.warmup", problem)
     if training.nesterov and (training.optimizer != "sgd" or not training.momentum):
         raise ConfigError("training.nesterov", "needs training.optimizer sgd, with a momentum above 0.")
-    if isinstance(training.loss, OwnLoss) and not training.loss.file.endswith(".py"):
-        problem = f"cannot be {training.loss.use!r}: write it as my_loss.py:MyLoss."
-        raise ConfigError("training.loss.use", problem)
+    for key, own in training.own_classes.items():
+        if not own.file.endswith(".py"):
+            raise ConfigError(
+                f"training.{key}.use", f"cannot be {own.use!r}: write it as my_file.py:MyClass."
+            )

@@ -206,16 +206,18 @@ class ResolvedBackbone:
 
     key: str
     backbone: BackboneSpec
-    # For each optimizer or method, the backbone's own defaults. A later release's do not change what has been run.
+    # The defaults of the backbone's family. A later release's do not change what has been run.
     training_defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedInputs:
-    """`inputs.json`: the backbones and the texts of users' losses, as they were when last run."""
+    """`inputs.json`: the backbones and the texts of users' losses and recipes, as they were when last run."""
 
     backbones: tuple[ResolvedBackbone, ...] = ()
     losses: dict[str, str] = field(default_factory=dict)
+    # The methods of each recipe, so that a report need not run its code
+    hooks: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

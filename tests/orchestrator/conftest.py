@@ -15,7 +15,7 @@ class Fragile(torch.nn.Module):
         super().__init__()
         self.how = how
     def forward(self, scores, targets):
-        if len(targets) > 2 and not os.path.exists("FOLDER/mended"):
+        if len(targets) > 4 and not os.path.exists("FOLDER/mended"):
             with open("FOLDER/attempts", "a") as file:
                 file.write(self.how + " ")
             errors = {"memory": torch.OutOfMemoryError("CUDA out of memory"), "bug": ValueError("a slip")}

@@ -49,7 +49,7 @@ def test_a_workspace_is_reported_with_the_defaults_that_it_ran_with(study, run_h
     (trial,) = run_here(file).results["trial"]
     later_defaults = {"adamw": {"clip_norm": 1.0}}
     monkeypatch.setattr(
-        "trainables.backbones.timm_backbone.TimmBackbone.training_defaults", lambda _: later_defaults
+        "trainables.backbones.timm_backbone.TimmBackbone.training_defaults", lambda *_: later_defaults
     )
     assert list(orchestrator.results(file)["trial"]) == [trial]
     assert list(orchestrator.plan(file)["status"]) == ["todo"]

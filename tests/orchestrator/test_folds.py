@@ -59,7 +59,7 @@ def test_scrambling_a_folds_labels_changes_nothing_that_was_chosen_for_it(study,
         folder.write_inputs(fold.spec, table)
         run_trial(folder)
         remedy = experiment.get("remedy", "none")
-        fit_remedies(folder, remedies_to_fit(remedy, fold.method), Worker())
+        fit_remedies(folder, remedies_to_fit(remedy, fold.spec), Worker())
         weights = (folder.model / "model.safetensors").read()
         outputs.append((folder.history(), weights, folder.applied_remedy(remedy)))
     assert outputs[0] == outputs[1]

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from orchestrator.report.plots.large_batches import WARMUPS
-from search_spaces.config.settings import Training
+from search_spaces.config.training import Training
 
 
 def test_every_kind_of_warm_up_can_be_drawn():

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.photos import photo
 from orchestrator.execution.listeners.progress import EpochPace
-from search_spaces.config.settings import Training
+from search_spaces.config.training import Training
 from storage.cache.images import Cropped
 from storage.workspace.layout import Workspace
 from tests.support import CPU

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import orchestrator
-from search_spaces.config.settings import Augment
+from search_spaces.config.training import Augment
 from storage.images import decode
 from storage.tracking.store import import_mlflow
 from tests.orchestrator.owner import TINY_FIT
@@ -50,10 +50,12 @@ def test_an_adapter_that_is_scored_on_whole_frames_trains_on_them(study, backbon
         study({"a": {"grid": {"method": ["adapter", "finetune"]}}}, model=model, training={})
     )
     crops = [
-        random_crop(frame(1, np.random.default_rng(0)), 32, Augment(whole=True), random.Random(seed))
+        random_crop(
+            np.asarray(frame(1, np.random.default_rng(0))), 32, Augment(whole=True), random.Random(seed)
+        )
         for seed in range(20)
     ]
-    assert cells["training.augment.whole"].tolist() == [True, False]
+    assert cells["training.augment.whole"].tolist() == [True, True]
     assert min(np.asarray(crop).mean(axis=2).max() for crop in crops) > 200
 
 

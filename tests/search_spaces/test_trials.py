@@ -37,7 +37,9 @@ def spec(values, table=TABLE, seed=0, backbone=BACKBONE, source=None):
     index = SplitIndex(split_collection(table, SPLIT), SPLIT)
     settings = resolve_defaults(with_values({}, values), backbone)
     subset = draw_subset(index, settings.dataset)
-    return make_spec(settings, seed, backbone, subset, hash_subset_images(index, subset, seed), source)
+    return make_spec(
+        settings, seed, backbone, subset, hash_subset_images(index, subset, seed), {"loss": source}
+    )
 
 
 @pytest.mark.parametrize(

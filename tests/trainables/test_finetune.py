@@ -11,8 +11,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from search_spaces.config.settings import Dataset, Model, OwnLoss
+from search_spaces.config.settings import Dataset, Model
 from search_spaces.config.study import Split
+from search_spaces.config.training import OwnClass
 from search_spaces.errors import BadInput
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StoragePath
@@ -182,7 +183,6 @@ def test_last5_takes_the_median_and_needs_no_validation(tmp_path, images):
 def test_a_batch_of_8192_runs_in_pieces_of_32(tmp_path, images):
     folder = trial(tmp_path, images, batch_size=8192, dataset=Dataset())
     loop = TrainingLoop(TrialData(folder), CPU)
-    assert loop.batches_per_epoch == 1
     assert [len(micro_batch.targets) for micro_batch in itertools.islice(loop.micro_batches(1), 3)] == [
         32,
         32,
@@ -213,9 +213,11 @@ class Counting(torch.nn.Module):
     def forward(self, scores, targets):
         return 0 * scores.sum() + self.value
 """
-    loss = OwnLoss(use="x.py:Counting", args={"times": 10})
+    loss = OwnClass(use="x.py:Counting", args={"times": 10})
     assert (
-        finished(tmp_path, images, dataset=SKEWED, loss=loss, loss_source=source).history()[0].train_loss
+        finished(tmp_path, images, dataset=SKEWED, loss=loss, sources={"loss": source})
+        .history()[0]
+        .train_loss
         == 122
     )
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from search_spaces.config.settings import Dataset, Model
+from search_spaces.config.training import ClassifierStage, Mix
 from tests.pretended_gpu import GPU, pretending
 from tests.support import CPU, trial
 from trainables.data.trial_data import TrialData
@@ -38,6 +39,9 @@ def test_the_pretence_refuses_what_a_gpu_refuses(gpu):
 def test_a_trial_and_its_remedies_keep_each_tensor_on_its_device(tmp_path, images, backbones, gpu, method):
     model = Model(name=str(backbones / ("dinov2" if method == "adapter" else "resnet")))
     options = {"max_epochs": 1, "init": "probe", "batch_norm": "recomputed", "loss": "logit_adjusted"}
+    options |= {"ema": 0.9} | (
+        {"classifier_stage": ClassifierStage(kind="mislas", epochs=1)} if method == "finetune" else {}
+    )
     folder = trial(tmp_path, images, method=method, model=model, dataset=SKEWED, **options)
     run_trial(folder, Worker(threads=1))
     fit_remedies(folder, ["logit_adjust", "tau_norm", "ncm", "crt", "lws"], Worker(threads=1))
@@ -50,6 +54,9 @@ def test_a_trial_and_its_remedies_keep_each_tensor_on_its_device(tmp_path, image
         {"optimizer": "sgd", "clip_norm": 1.0, "batch_norm": "frozen"},
         {"optimizer": "adamw", "loss": "logit_adjusted", "piece_size": 4},
         {"optimizer": "rmsprop", "loss": "class_balanced", "label_smoothing": 0.1},
+        {"loss": "ldam", "classifier": "cosine", "reweight_from": 1, "mix": Mix(kind="remix")},
+        {"loss": "focal", "mix": Mix(kind="cmo"), "max_epochs": 9, "ema": 0.9, "layer_decay": 0.5},
+        {"mix": Mix(kind="cutmix")},
     ],
 )
 def test_an_update_never_waits_for_the_gpu(tmp_path, images, gpu, options):

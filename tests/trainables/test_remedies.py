@@ -6,7 +6,6 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from search_spaces.config.settings import Dataset
-from search_spaces.methods import METHODS
 from search_spaces.remedies import remedies_to_fit
 from storage.fs.arrays import write_arrays
 from storage.fs.tables import write_parquet
@@ -78,10 +77,10 @@ def test_scrambling_the_test_labels_changes_no_choice(tmp_path, images, method):
     write_parquet(scrambled.path / "images.parquet", table)
     for folder in (honest, scrambled):
         run_trial(folder, CPU)
-        fit_remedies(folder, remedies_to_fit("best", METHODS[method]), CPU)
+        fit_remedies(folder, remedies_to_fit("best", folder.spec()), CPU)
     assert honest.result().accuracy != scrambled.result().accuracy
     assert honest.history() == scrambled.history()
-    for name in remedies_to_fit("best", METHODS[method]):
+    for name in remedies_to_fit("best", folder.spec()):
         assert honest.remedy(name).record.read() == scrambled.remedy(name).record.read()
         applied = honest.applied_remedy(name)
         assert np.array_equal(honest.scores(applied)["test"], scrambled.scores(applied)["test"])
@@ -111,7 +110,7 @@ def test_logit_adjust_uses_the_frequencies_really_trained_under(tmp_path, images
 @pytest.mark.parametrize(("head_bias", "unrepaired", "picked"), [(2, 40, "logit_adjust"), (0, 100, "none")])
 def test_best_picks_a_remedy_only_where_one_helps(tmp_path, images, head_bias, unrepaired, picked):
     folder = with_known_scores(tmp_path, images, head_bias)
-    fit_remedies(folder, remedies_to_fit("best", METHODS["finetune"]), CPU)
+    fit_remedies(folder, remedies_to_fit("best", folder.spec()), CPU)
     best = folder.best_remedy()
     assert best.tried["none"] == unrepaired
     assert (best.picked, best.val_accuracy) == (picked, 100)

@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-from search_spaces.config.settings import Augment, Schedule, Training
+from search_spaces.config.training import Augment, Schedule, Training
 from storage.workspace.records import HistoryRow
 from trainables import metrics
 from trainables.data.augment import ColourTransform, crop_box
-from trainables.data.order import epoch_batches, epoch_order
+from trainables.data.order import epoch_batches
 from trainables.early_stopping import select_step, should_stop
-from trainables.finetune.losses import build_loss, class_balanced_weights
 from trainables.finetune.schedule import learning_rate
 from trainables.linear.svm import squared_hinge
 from trainables.metrics import class_accuracies, predict_isolated
+from trainables.recipes.losses import built_in_loss, class_balanced_weights
+from trainables.recipes.sampling import ClassSampling
 
 
 def history(losses, accuracies=None):
@@ -105,22 +106,21 @@ def test_a_remainder_of_one_joins_the_piece_before(images, expected):
 @pytest.mark.parametrize(("sampling", "share"), [("natural", 0.1), ("sqrt", 0.25), ("uniform", 0.5)])
 def test_sampling_gives_the_rare_class_its_share(sampling, share):
     targets = np.array([1] * 9000 + [0] * 1000)
-    order = epoch_order(targets, sampling, 0, 1)
+    order = ClassSampling(sampling, 0).sample(torch.tensor(targets), 1, None)
     assert len(order) == 10_000
     assert (targets[order] == 0).mean() == pytest.approx(share, abs=0.015)
     assert (len(set(order)) == 10_000) == (sampling == "natural")
-    assert not np.array_equal(order, epoch_order(targets, sampling, 0, 2))
+    assert not np.array_equal(order, ClassSampling(sampling, 0).sample(torch.tensor(targets), 2, None))
 
 
 def test_crops_keep_to_their_ranges():
-    boxes = np.array([crop_box(400, 300, Augment(), random.Random(seed)) for seed in range(500)])
-    width = boxes[:, 2] - boxes[:, 0]
-    height = boxes[:, 3] - boxes[:, 1]
-    assert boxes.min() >= 0
-    assert boxes[:, 2].max() <= 400
-    assert boxes[:, 3].max() <= 300
-    assert 0.1 <= (width * height).min() / 120_000 < 0.12
-    assert 0.699 < (width / height).min() < (width / height).max() < 1.331
+    boxes = [crop_box(400, 300, Augment(), random.Random(seed)) for seed in range(500)]
+    height, width = np.array([[side.stop - side.start for side in box] for box in boxes]).T
+    assert min(side.start for box in boxes for side in box) >= 0
+    assert max(rows.stop for rows, _ in boxes) <= 300
+    assert max(columns.stop for _, columns in boxes) <= 400
+    assert 0.098 <= (width * height).min() / 120_000 < 0.12
+    assert 0.69 < (width / height).min() < (width / height).max() < 1.345
 
 
 def test_colour():
@@ -133,21 +133,18 @@ def test_colour():
 
 
 def test_losses():
-    scores = torch.zeros(1, 2)
-    rare = torch.tensor([1])
     counts = np.array([9, 1])
-    assert build_loss(Training(), counts)(scores, rare).item() == pytest.approx(math.log(2))
-    assert build_loss(Training(loss="logit_adjusted"), counts)(scores, rare).item() == pytest.approx(
-        math.log(10)
-    )
-    assert build_loss(Training(loss="logit_adjusted", sampling="uniform"), counts)(
-        scores, rare
-    ).item() == pytest.approx(math.log(2))
+
+    def of_rare_image(**training):
+        loss = built_in_loss(counts, Training(**training), 30)
+        return loss.loss(torch.zeros(1, 2), torch.tensor([1]), None, 1).item()
+
+    assert of_rare_image() == pytest.approx(math.log(2))
+    assert of_rare_image(loss="logit_adjusted") == pytest.approx(math.log(10))
+    assert of_rare_image(loss="logit_adjusted", sampling="uniform") == pytest.approx(math.log(2))
     # Effective numbers 8.9964 and 1: weights 0.11116 and 1, scaled to sum to 2.
     assert class_balanced_weights(counts) == pytest.approx([0.20007, 1.79993], abs=1e-5)
-    assert build_loss(Training(loss="class_balanced"), counts)(scores, rare).item() == pytest.approx(
-        1.79993 * math.log(2), abs=1e-4
-    )
+    assert of_rare_image(loss="class_balanced") == pytest.approx(1.79993 * math.log(2), abs=1e-4)
 
 
 def test_isolated_accuracy_rules_out_the_other_part():

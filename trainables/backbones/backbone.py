@@ -6,7 +6,7 @@ classifier: a module from normalised pixels to scores, whose `get_classifier()` 
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,15 +14,20 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from search_spaces.config.families import CONVOLUTIONAL_NETWORKS, TRANSFORMERS, FamilyDefaults
+from search_spaces.config.keys import without_sections
 from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from search_spaces.wording import name_some
 from storage.fs.paths import StoragePath
-from trainables.backbones.network import EncoderNetwork, features_by_depth
+from trainables.backbones.classifier import has_batch_norm, linear_classifier_name
+from trainables.backbones.network import VIEWS, EncoderNetwork, features_by_depth, transformer_blocks
 from trainables.backbones.sources import HubRepository
 from trainables.backbones.weights import StateDict, read_safetensors, read_weights_file
 
 ENCODER_PREFIX = "encoder."
+# Makes a classifier from the width of the features and the number of classes.
+NewClassifier = Callable[[int, int], nn.Module]
 
 
 class Backbone(ABC):
@@ -89,21 +94,42 @@ class Backbone(ABC):
         return tuple(part.shape[1] for part in parts) if len(parts) > 1 else ()
 
     def build(self, classes: int, seed: int, cache: StoragePath, init: str = "default") -> nn.Module:
-        """Build a network with the starting weights and a new classifier."""
+        """Build a network with the starting weights and a new linear classifier, in its library's own form."""
+        return self.build_layered(nn.Linear, classes, seed, cache, init)
+
+    def build_layered(
+        self, new_classifier: NewClassifier, classes: int, seed: int, cache: StoragePath, init: str
+    ) -> nn.Module:
+        """Build an encoder with the starting weights, under any new classifier."""
         torch.manual_seed(seed)
-        network = self._with_new_classifier(self.create_encoder(self.starting_weights(cache)), classes)
+        encoder = self.create_encoder(self.starting_weights(cache))
+        if init == "goyal" and self.spec.weights == "random":
+            start_blocks_as_identity(encoder)
+        network = self._with_new_classifier(encoder, classes, new_classifier)
         initialise_classifier(network, init)
         return network
 
-    def _with_new_classifier(self, encoder: nn.Module, classes: int) -> nn.Module:
+    def feature_width(self, encoder: nn.Module) -> int:
         size = self.spec.image_size
         with torch.no_grad():
             _, width = encoder.eval()(torch.zeros(1, 3, size, size)).shape
-        return EncoderNetwork(encoder, nn.Linear(width, classes))
+        return int(width)
 
-    def training_defaults(self) -> dict[str, dict[str, Any]]:
-        """Give, for each optimizer, the `training` settings whose usual defaults do not suit this backbone."""
-        return {}
+    def _with_new_classifier(
+        self, encoder: nn.Module, classes: int, new_classifier: NewClassifier = nn.Linear
+    ) -> nn.Module:
+        classifier = new_classifier(self.feature_width(encoder), classes)
+        return EncoderNetwork(encoder, classifier, views=VIEWS[self.spec.views])
+
+    def training_defaults(self, outline: nn.Module) -> FamilyDefaults:
+        """Give the `training` settings whose usual defaults do not suit this backbone's family."""
+        if self.spec.weights == "random":
+            return {}
+        family = TRANSFORMERS if transformer_blocks(outline) else CONVOLUTIONAL_NETWORKS
+        unfit = ["batch_norm"] * (not has_batch_norm(outline)) + ["init"] * (
+            not linear_classifier_name(outline)
+        )
+        return {key: without_sections(settings, unfit) for key, settings in family.items()}
 
     @contextmanager
     def explaining_misfits(self) -> Iterator[None]:
@@ -134,6 +160,13 @@ def differing_keys(given: Mapping[str, torch.Tensor], wanted: Mapping[str, torch
     misshapen = [key for key in wanted if key in given and given[key].shape != wanted[key].shape]
     missing = [key for key in wanted if key not in given and not key.endswith("num_batches_tracked")]
     return misshapen + missing + [key for key in given if key not in wanted]
+
+
+def start_blocks_as_identity(network: Any) -> None:
+    """Zero the last scale in each of timm's residual blocks (Goyal et al. 2017)."""
+    for module in network.modules():
+        if hasattr(module, "zero_init_last"):
+            module.zero_init_last()
 
 
 def initialise_classifier(network: Any, init: str) -> None:

@@ -57,6 +57,11 @@ def state_with_classifier(network: nn.Module, classifier: LinearClassifier) -> S
     return state
 
 
+def has_batch_norm(network: nn.Module) -> bool:
+    """Say whether any layer keeps statistics of the batches."""
+    return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in network.modules())
+
+
 def move_to(network: nn.Module, device: torch.device) -> nn.Module:
     """Move a network to its device, in the memory layout that convolutions are fastest in."""
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

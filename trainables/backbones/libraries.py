@@ -11,7 +11,7 @@ from search_spaces.config.settings import Model
 from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from storage.fs.paths import StoragePath, resolve_path
-from trainables.backbones import cifar_backbone, open_clip_backbone, transformers_backbone
+from trainables.backbones import cifar_backbone, open_clip_backbone, own_backbone, transformers_backbone
 from trainables.backbones.backbone import Backbone, LoadedModel
 from trainables.backbones.sources import find_source
 
@@ -19,7 +19,10 @@ from trainables.backbones.sources import find_source
 def describe_backbone(model: Model, for_training: bool, folder: str = ".") -> BackboneSpec:
     """Fill in what the settings leave to the library. Their paths start from `folder`."""
     return replace(
-        _ask_library(model, for_training, folder), decode=model.decode, pixel_range=model.pixel_range
+        _ask_library(model, for_training, folder),
+        decode=model.decode,
+        pixel_range=model.pixel_range,
+        views=model.views,
     )
 
 
@@ -28,6 +31,8 @@ def _ask_library(model: Model, for_training: bool, folder: str) -> BackboneSpec:
         model = replace(model, weights=resolve_path(model.weights, folder))
     if model.name == cifar_backbone.NAME:
         return cifar_backbone.describe(model)
+    if own_backbone.is_own_network(model.name):
+        return own_backbone.describe(model, folder)
     source = find_source(model.name, folder)
     if source is None:
         from trainables.backbones import timm_backbone
@@ -57,6 +62,8 @@ def open_backbone(spec: BackboneSpec) -> Backbone:
         return transformers_backbone.TransformersBackbone(spec)
     if spec.library == cifar_backbone.CifarBackbone.library:
         return cifar_backbone.CifarBackbone(spec)
+    if spec.library == own_backbone.OwnBackbone.library:
+        return own_backbone.OwnBackbone(spec)
     if spec.library == "open_clip":
         return open_clip_backbone.OpenClipBackbone(spec)
     from trainables.backbones import timm_backbone

@@ -11,8 +11,8 @@ from storage.workspace.layout import check_format
 TIMM_FORMAT = 1
 # Trained layers, and apart from them a backbone in its own library's layout.
 LAYERED_FORMAT = 2
-# The same, with a classifier on several depths of the backbone, which earlier releases could not run.
-DEPTHS_FORMAT = 3
+# The same, with what earlier releases could not run: several depths or views, or a user's own code.
+EXTENDED_FORMAT = 3
 
 
 def preprocessing_config(spec: BackboneSpec) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def read_model_config(folder: StoragePath) -> dict[str, Any]:
             "what `longtail export` wrote."
         )
     with file.parsing():
-        check_format(config["longtail"]["format"], folder, newest=DEPTHS_FORMAT)
+        check_format(config["longtail"]["format"], folder, newest=EXTENDED_FORMAT)
         _check_keys(config)
     if not (folder / "model.safetensors").exists():
         raise DamagedFile.missing(folder / "model.safetensors")

@@ -18,7 +18,7 @@ from search_spaces.trials import BackboneSpec, TrialSpec
 from storage.fs.checksums import check_files, check_weights_file, write_checksums
 from storage.fs.paths import StoragePath, resolve_path
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.backbone import Backbone, LoadedModel
+from trainables.backbones.backbone import ENCODER_PREFIX, Backbone, LoadedModel
 from trainables.backbones.classifier import (
     LinearClassifier,
     linear_classifier_name,
@@ -26,13 +26,15 @@ from trainables.backbones.classifier import (
 )
 from trainables.backbones.libraries import frozen_encoder, open_backbone
 from trainables.backbones.model_config import (
-    DEPTHS_FORMAT,
+    EXTENDED_FORMAT,
     LAYERED_FORMAT,
     is_layered,
     preprocessing_config,
     read_model_config,
 )
-from trainables.backbones.network import EncoderNetwork
+from trainables.backbones.network import VIEWS, EncoderNetwork
+from trainables.backbones.own_backbone import OwnBackbone
+from trainables.backbones.own_classifier import OwnClassifier
 from trainables.backbones.weights import StateDict, read_safetensors, write_safetensors
 
 OWN_BACKBONE = "backbone"
@@ -42,18 +44,25 @@ CLASSIFIER_KEYS = ("classifier.weight", "classifier.bias")
 def save_trial_model(trial: TrialFolder, spec: TrialSpec, state: StateDict, classes: Sequence[str]) -> None:
     """Write a trial's `model/`. `state` holds the weights that its method trained."""
     backbone = open_backbone(spec.model)
-    about = {"trial": spec.id, "method": spec.method}
+    about: dict[str, Any] = {"trial": spec.id, "method": spec.method}
+    layers = {key: value for key, value in state.items() if not key.startswith(ENCODER_PREFIX)}
     if spec.method_info.freezes_backbone:
         shared = frozen_backbone_folder(trial, spec)
         if not (shared / backbone.weights_name).exists():
             save_frozen_backbone(trial, spec)
         _save_layers(trial.model, spec.model, state, classes, about, f"../../../backbones/{shared.name}")
-    elif backbone.library != "timm":
-        layers = {key: state[key] for key in CLASSIFIER_KEYS}
-        network = EncoderNetwork.from_trained_layers(backbone.create_encoder(), layers)
-        network.load_state_dict(state)
-        _save_backbone(backbone, network.encoder, trial.model / OWN_BACKBONE)
-        _save_layers(trial.model, spec.model, layers, classes, about, OWN_BACKBONE)
+    elif len(layers) < len(state):
+        encoder = backbone.create_encoder()
+        encoder.load_state_dict(
+            {key.removeprefix(ENCODER_PREFIX): state[key] for key in state.keys() - layers.keys()}
+        )
+        _save_backbone(backbone, encoder, trial.model / OWN_BACKBONE)
+        own = (
+            OwnClassifier.of_trial(trial, spec, backbone.feature_width(encoder))
+            if "classifier" in spec.own_hooks
+            else None
+        )
+        _save_layers(trial.model, spec.model, layers, classes, about, OWN_BACKBONE, own)
     else:
         _save_as_timm(trial.model, spec.model, state, classes, about)
     write_checksums(trial.model, ["model.safetensors"])
@@ -96,7 +105,9 @@ def _save_layers(
     classes: Sequence[str],
     about: Mapping[str, Any],
     backbone_folder: str,
+    own_classifier: OwnClassifier | None = None,
 ) -> None:
+    is_new = spec.layer_widths or spec.views != "one" or own_classifier or spec.library == OwnBackbone.library
     write_safetensors(folder / "model.safetensors", layers)
     config = {
         "num_classes": len(classes),
@@ -104,8 +115,9 @@ def _save_layers(
         "pretrained_cfg": preprocessing_config(spec),
         "backbone_folder": backbone_folder,
         "backbone": asdict(replace(spec, weights_file=None)),
+        **({"own_classifier": asdict(own_classifier)} if own_classifier else {}),
         "longtail": {
-            "format": DEPTHS_FORMAT if spec.layer_widths else LAYERED_FORMAT,
+            "format": EXTENDED_FORMAT if is_new else LAYERED_FORMAT,
             "started_from": spec.name,
             "pixel_range": spec.pixel_range,
             **about,
@@ -138,6 +150,17 @@ class SavedModel:
         spec: BackboneSpec = from_dict(BackboneSpec, self._config["backbone"])
         return spec
 
+    @property
+    def own_classifier(self) -> OwnClassifier | None:
+        described = self._config.get("own_classifier")
+        return OwnClassifier(**described) if described else None
+
+    @property
+    def own_code(self) -> list[str]:
+        """Name the parts of it that are its maker's Python code, which loading it runs."""
+        has_own_network = self.is_layered and self.spec.library == OwnBackbone.library
+        return ["network"] * has_own_network + ["classifier"] * bool(self.own_classifier)
+
     @cached_property
     def backbone_weights(self) -> StoragePath:
         """The weights file in the folder that a layered model names, once that folder has been checked."""
@@ -163,8 +186,11 @@ class SavedModel:
             pixel_range = tuple(self._config["longtail"].get("pixel_range", ()))
             return replace(loaded, backbone=replace(loaded.backbone, decode=decode, pixel_range=pixel_range))
         encoder = open_backbone(self.spec).create_encoder(read_safetensors(self.backbone_weights))
+        own_classifier = self.own_classifier.build() if self.own_classifier else None
         with self.folder.trying("load the weights in"):
-            network = EncoderNetwork.from_trained_layers(encoder, self.layers)
+            network = EncoderNetwork.from_trained_layers(
+                encoder, self.layers, VIEWS[self.spec.views], own_classifier
+            )
         return LoadedModel(network, self.spec, self.classes)
 
     def classifier(self) -> LinearClassifier | None:
@@ -178,11 +204,10 @@ class SavedModel:
         self, folder: StoragePath, classifier: LinearClassifier | None, about: Mapping[str, Any]
     ) -> None:
         """Write a copy that stands alone, with another classifier if one is given."""
-
         if self.is_layered and not self._is_plain_timm_model():
             layers = self.layers | (classifier.as_layers() if classifier else {})
             self.backbone_weights.parent.copy_into(folder / OWN_BACKBONE)
-            _save_layers(folder, self.spec, layers, self.classes, about, OWN_BACKBONE)
+            _save_layers(folder, self.spec, layers, self.classes, about, OWN_BACKBONE, self.own_classifier)
             return
         network = self._as_timm_network() if self.is_layered else self.loaded.network
         state = state_with_classifier(network, classifier) if classifier else dict(network.state_dict())
@@ -192,7 +217,11 @@ class SavedModel:
 
     def _is_plain_timm_model(self) -> bool:
         """Say whether this is a timm encoder and a linear layer, which timm can hold as one model."""
-        return self.spec.library == "timm" and self.layers.keys() == set(CLASSIFIER_KEYS)
+        return (
+            self.spec.library == "timm"
+            and self.spec.views == "one"
+            and self.layers.keys() == set(CLASSIFIER_KEYS)
+        )
 
     def _as_timm_network(self) -> nn.Module:
         blank = replace(self.spec, weights="random")

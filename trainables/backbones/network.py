@@ -12,6 +12,8 @@ from torch.nn import functional
 
 # What timm, transformers and open_clip call the norm before a transformer block's MLP.
 MLP_NORM_NAMES = ("norm2", "layernorm_after", "layer_norm2", "ln_2")
+# How many orientations of an image each value of `model.views` stands for
+VIEWS = {"one": 1, "mirror": 2, "turns": 8}
 
 
 def transformer_blocks(encoder: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
@@ -71,15 +73,14 @@ def features_by_depth(encoder: Any, pixels: Tensor) -> list[Tensor]:
     return [*found, usual.float()]
 
 
-class AtSeveralDepths(nn.Module):
-    """An encoder whose features are those of several depths, side by side."""
-
-    def __init__(self, encoder: nn.Module) -> None:
-        super().__init__()
-        self.encoder = encoder
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return torch.cat(features_by_depth(self.encoder, pixels), dim=1)
+def pooled_features(encoder: nn.Module, pixels: Tensor, at_depths: bool, views: int) -> Tensor:
+    """Give an encoder's features, of the last layer or of several depths, averaged over an image's orientations."""
+    found = []
+    for view in range(views):
+        turned = pixels.rot90(view // 2, (2, 3)) if view > 1 else pixels
+        seen = turned.flip(3) if view % 2 else turned
+        found.append(torch.cat(features_by_depth(encoder, seen), dim=1) if at_depths else encoder(seen))
+    return found[0] if views == 1 else torch.stack(found).float().mean(dim=0)
 
 
 class BlockAdapter(nn.Module):
@@ -116,7 +117,10 @@ class BlockAdapter(nn.Module):
 
 
 class EncoderNetwork(nn.Module):
-    """From normalised pixels to scores. With a `centre`, the classifier sees centred features of unit length."""
+    """From normalised pixels to scores. With a `centre`, the classifier sees centred features of unit length.
+
+    A finished model may have a user's `own_classifier`, whose scores the linear `classifier` then only calibrates.
+    """
 
     centre: Tensor | None
 
@@ -127,10 +131,14 @@ class EncoderNetwork(nn.Module):
         centre: Tensor | None = None,
         adapter_width: int | None = None,
         layer_widths: Sequence[int] = (),
+        views: int = 1,
+        own_classifier: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.layer_widths = tuple(layer_widths)
+        self.views = views
         self.encoder = encoder
+        self.own_classifier = own_classifier
         self.classifier = classifier
         self.register_buffer("centre", centre)
         self.adapters = nn.ModuleList()
@@ -139,14 +147,23 @@ class EncoderNetwork(nn.Module):
                 self.adapters.append(BlockAdapter(block, mlp_norm, adapter_width))
 
     @classmethod
-    def from_trained_layers(cls, encoder: nn.Module, layers: Mapping[str, Tensor]) -> "EncoderNetwork":
+    def from_trained_layers(
+        cls,
+        encoder: nn.Module,
+        layers: Mapping[str, Tensor],
+        views: int = 1,
+        own_classifier: nn.Module | None = None,
+    ) -> "EncoderNetwork":
         """Build a network from an encoder, and the tensors of a model folder's `model.safetensors`."""
         classes, width = layers["classifier.weight"].shape
         first_adapter = layers.get("adapters.0.down.weight")
         adapter_width = None if first_adapter is None else len(first_adapter)
         layers = dict(layers)
         layer_widths = layers.pop("layer_widths", torch.empty(0)).tolist()
-        network = cls(encoder, nn.Linear(width, classes), layers.get("centre"), adapter_width, layer_widths)
+        classifier = nn.Linear(width, classes)
+        network = cls(
+            encoder, classifier, layers.get("centre"), adapter_width, layer_widths, views, own_classifier
+        )
         network.load_state_dict({**encoder.state_dict(prefix="encoder."), **layers})
         return network.eval()
 
@@ -154,11 +171,13 @@ class EncoderNetwork(nn.Module):
         return self.classifier
 
     def features(self, pixels: Tensor) -> Tensor:
-        return (
-            torch.cat(features_by_depth(self.encoder, pixels), dim=1)
-            if self.layer_widths
-            else self.encoder(pixels)
+        features = pooled_features(
+            self.encoder, pixels, bool(self.layer_widths), 1 if self.training else self.views
         )
+        if self.own_classifier is None:
+            return features
+        with torch.autocast(features.device.type, enabled=False):
+            return self.own_classifier(features.float())
 
     def forward(self, pixels: Tensor) -> Tensor:
         features = self.features(pixels)

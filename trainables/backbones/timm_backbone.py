@@ -9,13 +9,20 @@ import timm
 import torch
 from torch import nn
 
+from search_spaces.config.families import INCEPTION, FamilyDefaults
 from search_spaces.config.keys import without_sections
 from search_spaces.config.settings import Model
 from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from search_spaces.wording import did_you_mean
 from storage.fs.paths import StoragePath
-from trainables.backbones.backbone import Backbone, LoadedModel, differing_keys, initialise_classifier
+from trainables.backbones.backbone import (
+    Backbone,
+    LoadedModel,
+    differing_keys,
+    initialise_classifier,
+    start_blocks_as_identity,
+)
 from trainables.backbones.sources import ModelSource
 from trainables.backbones.timm_files import (
     AUXILIARY_PREFIX,
@@ -30,8 +37,6 @@ from trainables.backbones.weights import StateDict, describe_weights
 
 # Inception's auxiliary classifier cannot run on smaller images.
 AUXILIARY_IMAGE_SIZE = 299
-# What the paper leaves open. docs/method.md gives the reasons.
-INCEPTION_RECIPE = {"init": "zero", "batch_norm": "frozen", "clip_norm": 2.0, "min_updates": 64}
 RESERVED_ARGS = {
     "num_classes",
     "pretrained",
@@ -135,6 +140,9 @@ class TimmBackbone(Backbone):
         if weights is not None:
             self._load_all_but_classifiers(network, weights)
         network.reset_classifier(0)
+        if getattr(network, "AuxLogits", None):  # an encoder gives features alone
+            network.AuxLogits = None
+            network.aux_logits = False
         encoder: nn.Module = network
         return encoder
 
@@ -168,19 +176,17 @@ class TimmBackbone(Backbone):
         torch.manual_seed(seed)
         network: Any = self._create(classes)
         if init == "goyal":
-            for module in network.modules():
-                if hasattr(module, "zero_init_last"):  # so that each residual block starts as the identity
-                    module.zero_init_last()
+            start_blocks_as_identity(network)
         initialise_classifier(network, init)
         weights = self.starting_weights(cache)
         if weights is not None:
             self._load_all_but_classifiers(network, weights)
         return network
 
-    def training_defaults(self) -> dict[str, dict[str, Any]]:
+    def training_defaults(self, outline: nn.Module) -> FamilyDefaults:
         if architecture_of(self.spec).startswith("inception_v3") and self.spec.weights != "random":
-            return dict.fromkeys(["sgd", "rmsprop"], INCEPTION_RECIPE)
-        return {}
+            return INCEPTION
+        return super().training_defaults(outline)
 
     def _load_all_but_classifiers(self, network: nn.Module, weights: StateDict) -> None:
         """Load starting weights. Classifiers always start afresh, and Inception's auxiliary one may be absent."""

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from search_spaces.trials import TrialSpec
-from storage.cache.images import CachedImages
-from storage.images import decode
-from trainables.data.augment import random_crop, random_jitter
+from trainables.data.augment import build_policy, random_crop, random_jitter
+from trainables.data.decoded import DecodedImages
 from trainables.data.order import BatchOrder
 from trainables.worker import Worker
 
 # Making a smaller image is mostly Python's work, and threads would only queue for its lock.
-SMALLEST_SIZE_FOR_THREADS = 64
+SMALLEST_SIZE_FOR_THREADS = 96
 
 
 class MicroBatch(NamedTuple):
@@ -34,10 +34,12 @@ class MicroBatch(NamedTuple):
 class MicroBatchDataset(Dataset[MicroBatch]):
     """Makes the micro-batch that an order asks for."""
 
-    def __init__(self, spec: TrialSpec, images: CachedImages, targets: np.ndarray) -> None:
+    def __init__(self, spec: TrialSpec, images: DecodedImages, targets: np.ndarray) -> None:
         self.spec = spec
         self.images = images
         self.targets = targets
+        policy = spec.training.augment.policy
+        self._policy = None if policy == "none" else build_policy(policy)
 
     def __getitem__(self, order: BatchOrder) -> MicroBatch:
         return self.make(order, map)
@@ -46,17 +48,24 @@ class MicroBatchDataset(Dataset[MicroBatch]):
         """Make a micro-batch, with `map` or a thread pool's `map` to go through its images."""
         size = self.spec.model.image_size
         augment = self.spec.training.augment
-        pixels = np.empty((len(order.rows), size, size, 3), np.uint8)
+        rows = order.rows + order.partners
+        pixels = np.empty((len(rows), size, size, 3), np.uint8)
+        # Seeded by the position in the epoch, so that neither workers nor threads change the result.
+        positions = [f"{order.start + index}" for index in range(len(order.rows))]
+        positions += [f"{position} partner" for position in positions[: len(order.partners)]]
+        rngs = [random.Random(f"{self.spec.seed} {order.epoch} {position}") for position in positions]
 
         def augment_image(index: int) -> tuple[float, float]:
-            # Seeded by the position in the epoch, so that neither workers nor threads change the result.
-            rng = random.Random(f"{self.spec.seed} {order.epoch} {order.start + index}")
-            image = decode(self.images[order.rows[index]])
-            pixels[index] = np.asarray(random_crop(image, size, augment, rng))
-            return random_jitter(augment, rng)
+            pixels[index] = random_crop(self.images[rows[index]], size, augment, rngs[index]).numpy()
+            return random_jitter(augment, rngs[index])
 
         jitter = torch.tensor(list(map_images(augment_image, range(len(pixels)))))
-        return MicroBatch(torch.from_numpy(pixels), jitter, torch.tensor(self.targets[order.rows]), order)
+        if self._policy:
+            with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
+                for crop, rng in zip(pixels, rngs, strict=True):
+                    torch.default_generator.manual_seed(rng.getrandbits(32))
+                    crop[:] = np.asarray(self._policy(Image.fromarray(crop)))
+        return MicroBatch(torch.from_numpy(pixels), jitter, torch.tensor(self.targets[rows]), order)
 
 
 def load_micro_batches(
@@ -73,6 +82,7 @@ def load_micro_batches(
         collate_fn=_unchanged,  # type: ignore[arg-type]
         num_workers=worker.loader_processes,
         pin_memory=worker.device.type == "cuda",
+        generator=torch.Generator(),  # or starting it would draw from the global one
         multiprocessing_context="fork" if hasattr(os, "fork") else None,
     )
     return iter(loader)

@@ -7,30 +7,40 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from search_spaces.trials import TrialSpec
-
-# A class is drawn in proportion to its number of images, raised to this power.
-SAMPLING_POWER = {"natural": 1.0, "sqrt": 0.5, "uniform": 0.0}
-
-
-def class_frequencies(counts: np.ndarray, sampling: str) -> np.ndarray:
-    """Return π: how often training sees each class."""
-    weights = counts.astype(np.float64) ** SAMPLING_POWER[sampling]
-    return weights / weights.sum()
+from search_spaces.config.training import Training
+from trainables.recipes.recipe import Recipe
 
 
-def epoch_order(targets: np.ndarray, sampling: str, seed: int, epoch: int) -> np.ndarray:
-    """Return an epoch's images: one shuffle, or as many draws of a class and then of an image."""
-    rng = np.random.default_rng([seed, epoch])
-    if sampling == "natural":
-        return rng.permutation(len(targets))
-    counts = np.bincount(targets)
-    drawn_classes = rng.choice(len(counts), size=len(targets), p=class_frequencies(counts, sampling))
-    drawn_within_class = rng.integers(counts[drawn_classes])
-    images_by_class = np.argsort(targets, kind="stable")
-    class_starts = np.cumsum(counts) - counts
-    return images_by_class[class_starts[drawn_classes] + drawn_within_class]
+class Draw(NamedTuple):
+    """An epoch's images. If the recipe asks for them, each has a partner that is loaded with it."""
+
+    epoch: int
+    rows: np.ndarray
+    partners: np.ndarray
+
+
+def draw_epoch(recipe: Recipe, targets: np.ndarray, seed: int, epoch: int) -> Draw:
+    """Ask the recipe for an epoch's images."""
+    generator = recipe.generator(seed, epoch)
+
+    def ask(hook: str) -> np.ndarray:
+        rows = np.array(
+            torch.as_tensor(
+                getattr(recipe.giver_of(hook), hook)(torch.tensor(targets), epoch, generator)
+            ).tolist()
+        )
+        if rows.ndim != 1 or rows.dtype.kind != "i" or rows.min() < 0 or rows.max() >= len(targets):
+            raise ValueError(
+                f"{hook} must give a list of rows, which are whole numbers from 0 to {len(targets) - 1}"
+            )
+        return rows
+
+    rows = ask("sample")
+    return Draw(
+        epoch, rows, np.resize(ask("partners"), len(rows)) if recipe.giver_of("partners") else rows[:0]
+    )
 
 
 def cut_into_runs(positions: range, size: int) -> list[range]:
@@ -53,30 +63,26 @@ class BatchOrder(NamedTuple):
     epoch: int
     start: int
     rows: list[int]
+    partners: list[int]
     share_of_batch: float  # 0 for a filler, which only keeps an idle worker in step with the others
     is_first: bool  # of its batch, over all workers
     is_last: bool  # of its batch, on this worker
 
 
-def worker_orders(
-    spec: TrialSpec, targets: np.ndarray, epoch: int, rank: int, world_size: int
-) -> Iterator[BatchOrder]:
+def worker_orders(draw: Draw, training: Training, rank: int = 0, world_size: int = 1) -> Iterator[BatchOrder]:
     """Give each batch's micro-batches to the workers in turn, and yield this worker's."""
-    training = spec.training
-    rows = epoch_order(targets, training.sampling, spec.seed, epoch)
-    for batch in epoch_batches(len(rows), training.batch_size, training.piece_size or training.batch_size):
+    for batch in epoch_batches(
+        len(draw.rows), training.batch_size, training.piece_size or training.batch_size
+    ):
         batch_images = sum(len(positions) for positions in batch)
         own = batch[rank::world_size]
-        for positions in own:
+        for positions in own or [range(2)]:
             yield BatchOrder(
-                epoch=epoch,
+                epoch=draw.epoch,
                 start=positions.start,
-                rows=rows[positions.start : positions.stop].tolist(),
-                share_of_batch=len(positions) / batch_images,
+                rows=draw.rows[positions.start : positions.stop].tolist(),
+                partners=draw.partners[positions.start : positions.stop].tolist(),
+                share_of_batch=len(positions) / batch_images if own else 0.0,
                 is_first=positions is batch[0],
-                is_last=positions is own[-1],
-            )
-        if not own:
-            yield BatchOrder(
-                epoch, start=0, rows=rows[:2].tolist(), share_of_batch=0.0, is_first=False, is_last=True
+                is_last=not own or positions is own[-1],
             )

@@ -8,7 +8,7 @@ from torch.optim.swa_utils import update_bn
 
 from trainables.data.augment import ColourTransform
 from trainables.data.micro_batches import MicroBatchDataset, load_micro_batches
-from trainables.data.order import worker_orders
+from trainables.data.order import Draw, worker_orders
 from trainables.worker import Worker
 
 # The statistics of a few thousand images are as good as those of all (Wu and Johnson 2021).
@@ -24,10 +24,10 @@ def layers_with_statistics(network: nn.Module) -> list[nn.Module]:
     ]
 
 
-def recompute_statistics(network: nn.Module, dataset: MicroBatchDataset, epoch: int, worker: Worker) -> None:
+def recompute_statistics(network: nn.Module, dataset: MicroBatchDataset, draw: Draw, worker: Worker) -> None:
     """Replace the running statistics by their plain average over the epoch's first crops, at the present weights."""
     spec = dataset.spec
-    all_orders = worker_orders(spec, dataset.targets, epoch, rank=0, world_size=1)
+    all_orders = worker_orders(draw._replace(partners=draw.rows[:0]), spec.training)
     first, *others = itertools.islice(all_orders, MOST_MICRO_BATCHES)
     # Each micro-batch counts the same, so a short one at the end is left out.
     orders = [first, *(order for order in others if len(order.rows) >= len(first.rows))]

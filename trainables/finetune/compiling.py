@@ -5,7 +5,7 @@ import shutil
 import torch
 from torch import Tensor, nn
 
-from search_spaces.config.settings import Training
+from search_spaces.config.training import Training
 from trainables.worker import Worker
 
 # A core takes at least a quarter of an hour over this many images, and compiling saves about a third of that.
@@ -28,6 +28,9 @@ class CompiledNetwork(nn.Module):
         self.network = network
         self._usual_size = usual_size
         self._compiled_forward = torch.compile(network.forward, dynamic=False)
+
+    def get_classifier(self) -> nn.Module:
+        return self.network.get_classifier()  # type: ignore[operator]
 
     def forward(self, inputs: Tensor) -> Tensor:
         if len(inputs) != self._usual_size:

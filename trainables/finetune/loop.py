@@ -6,35 +6,41 @@ import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
+from search_spaces.config.training import Training
 from search_spaces.search import should_prune
 from search_spaces.trials import StopConditions
 from storage.cache.images import CachedImages, Cropped, Resized
-from storage.workspace.checkpoints import BackgroundWriter, snapshot
+from storage.workspace.checkpoints import BackgroundWriter, load_checkpoint, snapshot
 from storage.workspace.records import HistoryRow, Timings, TrainingSummary, TrialOutcome
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.libraries import open_backbone
-from trainables.backbones.weights import StateDict
+from trainables.data.decoded import DecodedImages, room_for_images
 from trainables.data.micro_batches import MicroBatch, MicroBatchDataset, load_micro_batches
-from trainables.data.order import cut_into_runs, worker_orders
+from trainables.data.order import Draw, cut_into_runs, draw_epoch, worker_orders
 from trainables.data.trial_data import TrialData
 from trainables.early_stopping import has_diverged, last_step_is_selected, select_step, should_stop
 from trainables.finetune.batch_norm import recompute_statistics
 from trainables.finetune.compiling import is_worth_compiling
-from trainables.finetune.losses import build_loss
+from trainables.finetune.networks import as_saved, build_network
 from trainables.finetune.probe_start import start_from_probe
-from trainables.finetune.resume import ProgressSaver, restore_training
+from trainables.finetune.resume import ProgressSaver, TrainingProgress, progress_of, restore_stepper
 from trainables.finetune.schedule import learning_rate
 from trainables.finetune.step import Stepper
 from trainables.inference.forward import score_crops
 from trainables.metrics import accuracy
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.precision import PRECISION_NAMES, fast_kernels
+from trainables.recipes.attributes import save_attributes
+from trainables.recipes.classifier_stage import STAGES, settings_of_stage
+from trainables.recipes.cosine import LDAM_SCALE
+from trainables.recipes.recipe import Recipe, build_recipe, seed_global_generators
+from trainables.recipes.sampling import ClassSampling
 from trainables.worker import Worker
 
 log = logging.getLogger("longtail.training")
@@ -51,24 +57,29 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[H
 
 
 class TrainingLoop:
-    """One worker's part in training a network."""
+    """One worker's part in training a network. `training` and `stepper` are those of the present stage."""
+
+    cosine_scale = LDAM_SCALE
 
     def __init__(self, data: TrialData, worker: Worker) -> None:
         self._clock = time.monotonic()
         self.data = data
         self.worker = worker
         self.spec = data.spec
-        self.training = data.spec.training
         worker.set_threads()
         self.images = {part: self._open_images(part) for part in ("train", "val", "test")}
-        self.network = self.build_network()
-        loss = build_loss(self.training, data.class_counts, self.spec.loss_source)
-        compiled = is_worth_compiling(self.training, len(self.images["train"]), worker)
-        self.stepper = Stepper(self.spec, self.network, loss, worker, compiled)
-        self.batches_per_epoch = len(
-            cut_into_runs(range(len(self.images["train"])), self.training.batch_size)
-        )
-        self.progress = restore_training(data.folder, self.stepper)
+        decoded = DecodedImages(self.images["train"], room_for_images(worker))
+        self.dataset = MicroBatchDataset(self.spec, decoded, data.targets["train"])
+        recipe = build_recipe(self.spec, data.class_counts, self.cosine_scale)
+        self.network = self.build_network(recipe)
+        checkpoint = load_checkpoint(data.folder.checkpoint)
+        self.progress = progress_of(checkpoint) if checkpoint else TrainingProgress()
+        if self.progress.first_stage_epochs is None:
+            self._begin_stage(self.spec.training, recipe)
+        else:
+            self._begin_classifier_stage()
+        if checkpoint:
+            restore_stepper(self.stepper, checkpoint)
         if self.progress.history and worker.rank == 0:
             log.debug("Trial %s resumes after epoch %d", self.spec.id, len(self.progress.history))
             data.folder.write_history(self.progress.history)
@@ -79,18 +90,35 @@ class TrainingLoop:
         images.cache_missing()
         return images
 
-    def build_network(self) -> nn.Module:
-        backbone = open_backbone(self.spec.model)
-        network = backbone.build(
-            len(self.data.classes), self.spec.seed, self.data.folder.cache, self.training.init
-        )
-        if self.training.init == "probe":
+    def build_network(self, recipe: Recipe) -> nn.Module:
+        network = build_network(self.spec, recipe, len(self.data.classes), self.data.folder.cache)
+        if self.spec.training.init == "probe":
             start_from_probe(network, self.data, self.worker)
         return network
 
-    def weights_to_save(self, trained: StateDict) -> StateDict:
-        """Put the selected weights into the form that a model folder holds."""
-        return trained
+    def _begin_stage(self, training: Training, recipe: Recipe) -> None:
+        self.training = training
+        compiled = is_worth_compiling(training, len(self.images["train"]), self.worker)
+        self.stepper = Stepper(
+            replace(self.spec, training=training), self.network, recipe, self.worker, compiled
+        )
+        self._draw = lru_cache(maxsize=1)(self._draw_epoch)
+
+    def _begin_classifier_stage(self) -> None:
+        """Go on from the selected weights."""
+        stage = self.spec.training.classifier_stage
+        assert stage
+        training = settings_of_stage(self.spec.training)
+        part = STAGES[stage.kind](self.data.class_counts, training)
+        self.network.load_state_dict(self.progress.best or {})
+        seed_global_generators(self.spec.seed)
+        part.start(self.network.cpu().get_classifier())  # type: ignore[operator]
+        self.progress.attributes = []
+        self._begin_stage(training, Recipe([ClassSampling(training.sampling, self.spec.seed), part]))
+
+    @property
+    def _epochs_before_stage(self) -> int:
+        return self.progress.first_stage_epochs or 0
 
     def epochs(self, stop: StopConditions) -> Iterator[HistoryRow]:
         """Train to the end and write the outcome; or, past the deadline, leave a checkpoint.
@@ -100,17 +128,21 @@ class TrainingLoop:
         history = self.progress.history
         micro_batches = self.micro_batches(first_epoch=len(history) + 1)
         with BackgroundWriter() as writer:
-            saver = ProgressSaver(self.data.folder, self.stepper, writer)
+            saver = ProgressSaver(self.data.folder, writer, sum(map(torch.numel, self.stepper.parameters)))
             outcome = self._outcome(stop)
             while outcome is None:
                 if self.worker.broadcast(time.time() > stop.deadline):
-                    saver.save_checkpoint(self.progress)
+                    saver.save_checkpoint(self.progress, self.stepper)
                     return
+                if self._stage_is_over():
+                    self.progress.first_stage_epochs = len(history)
+                    self._begin_classifier_stage()
+                    micro_batches = self.micro_batches(first_epoch=len(history) + 1)
                 self._run_epoch(len(history) + 1, micro_batches)
                 outcome = self._outcome(stop)
                 if self.worker.rank == 0:
                     self._update_clock()
-                    saver.after_epoch(self.progress, is_last=outcome is not None)
+                    saver.after_epoch(self.progress, self.stepper, is_last=outcome is not None)
                 if outcome is None:
                     yield history[-1]
             del micro_batches  # ends the loader processes
@@ -121,30 +153,42 @@ class TrainingLoop:
             )
             write_outcome(self.data, selected, self._summarise(outcome, stop), hardware)
 
+    def _draw_epoch(self, epoch: int) -> Draw:
+        draw = draw_epoch(self.stepper.recipe, self.data.targets["train"], self.spec.seed, epoch)
+        return self.worker.gather(draw)[0] if self.stepper.recipe.draws_its_own else draw
+
     def micro_batches(self, first_epoch: int) -> Iterator[MicroBatch]:
-        """Yield this worker's micro-batches, from one epoch to the last."""
-        targets = self.data.targets["train"]
-        orders = (
-            order
-            for epoch in range(first_epoch, self.training.max_epochs + 1)
-            for order in worker_orders(self.spec, targets, epoch, self.worker.rank, self.worker.world_size)
+        """Yield this worker's micro-batches, from one epoch to the last of the stage."""
+        worker = self.worker
+        epochs = range(first_epoch, self._epochs_before_stage + self.training.max_epochs + 1)
+        # A user's draw may depend on the epochs before it, so no loader may ask for it ahead of time.
+        for run in [[epoch] for epoch in epochs] if self.stepper.recipe.draws_its_own else [list(epochs)]:
+            orders = (
+                order
+                for epoch in run
+                for order in worker_orders(self._draw(epoch), self.training, worker.rank, worker.world_size)
+            )
+            yield from load_micro_batches(self.dataset, orders, worker)
+
+    def _stage_is_over(self) -> bool:
+        history = self.progress.history[self._epochs_before_stage :]
+        updates = len(history) * len(
+            cut_into_runs(range(len(self.images["train"])), self.training.batch_size)
         )
-        return load_micro_batches(
-            MicroBatchDataset(self.spec, self.images["train"], targets), orders, self.worker
+        is_patience_over = updates >= self.training.min_updates and should_stop(
+            history, self.training.patience
         )
+        return is_patience_over or len(history) >= self.training.max_epochs
 
     def _outcome(self, stop: StopConditions) -> TrialOutcome | None:
         """Say how the trial has ended, or nothing if it goes on."""
         history = self.progress.history
         if history and has_diverged(history[-1]):
             return "diverged"
-        if len(history) >= self.training.max_epochs:
-            return "complete"
-        may_stop = len(history) * self.batches_per_epoch >= self.training.min_updates
-        if may_stop and should_stop(history, self.training.patience):
-            return "complete"
+        if self._stage_is_over():
+            return None if self.training.classifier_stage else "complete"
         accuracies = [row.val_accuracy or 0.0 for row in history]
-        if should_prune(accuracies, stop.completed_curves, self.training.max_epochs):
+        if should_prune(accuracies, stop.completed_curves, self.spec.training.all_epochs):
             return "pruned"
         return None
 
@@ -153,19 +197,25 @@ class TrainingLoop:
         began = time.monotonic()
         train_loss = self.train_epoch(epoch, micro_batches)
         self.progress.train_seconds += time.monotonic() - began
-        row = HistoryRow(epoch=epoch, lr=self._learning_rate(epoch, batch=0), train_loss=train_loss)
+        row = HistoryRow(epoch=epoch, lr=self._learning_rate(epoch, 0, batches=1), train_loss=train_loss)
         if has_diverged(row):
             self.progress.history.append(replace(row, val_loss=math.nan, val_accuracy=math.nan))
             return
+        with self.stepper.weights_to_keep():
+            self._validate(row, epoch)
+        if self.stepper.recipe.own:
+            self.progress.attributes = self.worker.gather(save_attributes(self.stepper.recipe, self.network))
+
+    def _validate(self, row: HistoryRow, epoch: int) -> None:
         if self.training.batch_norm == "recomputed":
-            dataset = MicroBatchDataset(self.spec, self.images["train"], self.data.targets["train"])
-            recompute_statistics(self.network, dataset, epoch, self.worker)
+            recompute_statistics(self.network, self.dataset, self._draw(epoch), self.worker)
         self.stepper.broadcast_batch_norm_statistics()
         val_scores = self._score("val")
         if len(val_scores):
             row = self._with_validation(row, val_scores)
-        is_final = self.training.select == "last5" and epoch > self.training.max_epochs - FINAL_EPOCHS
-        if is_final and not has_diverged(row):
+        last_epoch = self._epochs_before_stage + self.training.max_epochs
+        is_final = epoch > last_epoch - FINAL_EPOCHS and not self.training.classifier_stage
+        if self.training.select == "last5" and is_final and not has_diverged(row):
             row = replace(row, test_error=100 - accuracy(self._score("test"), self.data.targets["test"]))
         log.debug("Trial %s: %s", self.spec.id, row.values())
         self.progress.history.append(row)
@@ -183,17 +233,20 @@ class TrainingLoop:
         """Make one epoch's updates, and return its mean loss."""
         self.stepper.objective.train()
         total_loss = torch.zeros((), device=self.worker.device, dtype=torch.float64)
-        for batch in range(self.batches_per_epoch):
+        images = len(self._draw(epoch).rows)
+        batches = len(cut_into_runs(range(images), self.training.batch_size))
+        for batch in range(batches):
             with fast_kernels(self.stepper.objective.dtype is not None):
-                total_loss += self.stepper.update(micro_batches, self._learning_rate(epoch, batch))
+                total_loss += self.stepper.update(micro_batches, self._learning_rate(epoch, batch, batches))
             is_check_due = (batch + 1) % BATCHES_PER_FINITE_CHECK == 0
             if is_check_due and not self.worker.all_reduce(total_loss.clone()).isfinite():
                 break
-        return self.worker.all_reduce(total_loss).item() / len(self.images["train"])
+        return self.worker.all_reduce(total_loss).item() / images
 
-    def _learning_rate(self, epoch: int, batch: int) -> float:
-        iteration = (epoch - 1) * self.batches_per_epoch + batch
-        return learning_rate(self.training, iteration, self.batches_per_epoch)
+    def _learning_rate(self, epoch: int, batch: int, batches: int) -> float:
+        return learning_rate(
+            self.training, (epoch - self._epochs_before_stage - 1) * batches + batch, batches
+        )
 
     def _score(self, part: str) -> np.ndarray:
         return score_crops(self.network, self.spec, self.images[part], len(self.data.classes), self.worker)
@@ -204,9 +257,8 @@ class TrainingLoop:
         if progress.best is None or progress.best_val is None:
             return None
         self.stepper.load_trained_state(progress.best)
-        return SelectedModel(
-            self.weights_to_save(progress.best), progress.best_val.numpy(), self._score("test")
-        )
+        state = as_saved(self.network, progress.best, self.spec, len(self.data.classes))
+        return SelectedModel(state, progress.best_val.numpy(), self._score("test"))
 
     def _update_clock(self) -> None:
         now = time.monotonic()
@@ -223,6 +275,8 @@ class TrainingLoop:
             timings=Timings(seconds=self.progress.seconds, train_seconds=self.progress.train_seconds),
         )
         selected = select_step(history, self.training.select)
+        if selected is not None and selected < self._epochs_before_stage:  # the stage diverged at once
+            selected = select_step(history, self.spec.training.select)
         if selected is not None:
             summary = replace(summary, best_epoch=selected + 1, val_accuracy=history[selected].val_accuracy)
         test_errors = [row.test_error for row in history if row.test_error is not None]

@@ -2,7 +2,7 @@
 
 import math
 
-from search_spaces.config.settings import Training
+from search_spaces.config.training import Training
 
 
 def learning_rate(training: Training, iteration: int, per_epoch: int) -> float:

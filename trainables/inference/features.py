@@ -16,10 +16,10 @@ from storage.cache.images import CachedImages, Cropped
 from storage.fs.paths import StoragePath
 from trainables.backbones.classifier import move_to
 from trainables.backbones.libraries import frozen_encoder
-from trainables.backbones.network import AtSeveralDepths
+from trainables.backbones.network import VIEWS, EncoderNetwork
 from trainables.data.crops import Crops
 from trainables.data.trial_data import TrialData
-from trainables.inference.forward import image_features
+from trainables.inference.forward import BeforeHead, image_features
 from trainables.precision import PRECISION_NAMES
 from trainables.worker import Worker
 
@@ -64,7 +64,11 @@ class Encoder:
 
 def _frozen_features(backbone: BackboneSpec, cache: StoragePath) -> nn.Module:
     encoder = frozen_encoder(backbone, cache)
-    return AtSeveralDepths(encoder) if backbone.layer_widths else encoder
+    return BeforeHead(
+        EncoderNetwork(
+            encoder, nn.Identity(), layer_widths=backbone.layer_widths, views=VIEWS[backbone.views]
+        )
+    )
 
 
 @dataclass(frozen=True)

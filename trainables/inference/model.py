@@ -1,5 +1,6 @@
 """A finished model, opened once: its network, classes, preprocessing, precision, thresholds and origin."""
 
+import logging
 from dataclasses import replace
 from functools import cached_property
 
@@ -28,6 +29,8 @@ from trainables.inference.origin import ModelOrigin, find_origin
 from trainables.inference.triage import TRIAGE_FILE, Thresholds
 from trainables.precision import PRECISION_NAMES
 
+log = logging.getLogger("longtail.model")
+
 SEEN_FILE = "seen.parquet"
 # What a caller may change in a model's preprocessing.
 PREPROCESSING_KEYS = ("image_size", "eval_crop", "decode", "pixel_range")
@@ -43,6 +46,13 @@ class TrainedModel:
             folder = TrialFolder(folder).model
         self.folder = folder if "/" in name or folder.exists() else None
         self._saved = SavedModel(self.folder) if self.folder else None
+        if self._saved and self._saved.own_code and not self._trial:
+            parts = " and ".join(self._saved.own_code)
+            log.warning(
+                "Note: %s carries the Python code of its maker's own %s, and using it runs that code.",
+                name,
+                parts,
+            )
         self.classes = self._saved.classes if self._saved else self._loaded.classes
         self.backbone = self._saved.spec if self._saved and self._saved.is_layered else self._loaded.backbone
 

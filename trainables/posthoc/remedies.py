@@ -12,12 +12,12 @@ from search_spaces.remedies import FIXED_ADJUSTMENT, applicable_remedies, taus_t
 from storage.workspace.records import BestRemedy, FittedRemedy, RemedyTry
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.classifier import LinearClassifier
-from trainables.data.order import class_frequencies
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
 from trainables.inference.model import TrainedModel
 from trainables.metrics import predict_among
 from trainables.posthoc import rules
+from trainables.recipes.sampling import class_frequencies
 from trainables.worker import Worker
 
 DECAYS = (1e-2, 1e-3, 1e-4, 1e-5)
@@ -153,7 +153,7 @@ def _fit_remedy(trial: FinishedTrial, name: str) -> None:
 
 def _pick_best(trial: FinishedTrial) -> BestRemedy:
     accuracies = {"none": trial.val_accuracy(trial.classifier) or 0.0}
-    for name in applicable_remedies(trial.method):
+    for name in applicable_remedies(trial.data.spec):
         accuracies[name] = trial.data.folder.remedy(name).fitted().val_accuracy or 0.0
     picked = max(accuracies, key=lambda name: accuracies[name])
     return BestRemedy(picked=picked, val_accuracy=accuracies[picked], tried=accuracies)

@@ -181,7 +181,7 @@ class ProgressDisplay:
                 if not paces:
                     return "Time left: not known yet."
                 pace = paces.get(trial.id) or statistics.median(seconds_per_unit) * epoch_cost(trial)
-                seconds = pace * (training.max_epochs - len(histories.get(trial.id, ())))
+                seconds = pace * (training.all_epochs - len(histories.get(trial.id, ())))
                 may_stop_early |= training.patience is not None
             elif seconds and trial.id in running:
                 seconds -= now - running[trial.id].started

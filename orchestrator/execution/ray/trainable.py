@@ -85,7 +85,7 @@ def _stopped_by(folder: TrialFolder, result: TrialResult, steps: int) -> str:
     if result.outcome != "complete":
         return "pruning" if result.outcome == "pruned" else "divergence"
     spec = folder.spec()
-    most_steps = spec.training.max_epochs if spec.method_info.trains_on_images else len(spec.svm.penalties)
+    most_steps = spec.training.all_epochs if spec.method_info.trains_on_images else len(spec.svm.penalties)
     return "patience" if steps < most_steps else "end"
 
 

@@ -11,7 +11,6 @@ from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, MissingBlock, TableBlock
 from orchestrator.report.formatting import DIFFERENCE_MARKS, format_difference, without_empty_columns
 from orchestrator.report.plots.remedies import plot_tau_paths
-from search_spaces.methods import Method
 from search_spaces.remedies import REMEDIES, why_not_applicable
 
 MOST_POINTS = 6
@@ -37,16 +36,14 @@ def remedy_comparisons(results: StudyResults) -> Iterator[Block]:
             f"{point.point.experiment}, {point.method.title} on {point.subset.classes:,} classes and "
             f"{point.subset.train_images:,} images"
         )
-        yield TableBlock(
-            f"remedies-{number}", f"Remedies: {subject}", _caption(variants, point.method), _table(variants)
-        )
+        yield TableBlock(f"remedies-{number}", f"Remedies: {subject}", _caption(variants), _table(variants))
         if paths := tau_paths(variants):
             caption = "Numbers are τ. These test accuracies show the trade; they chose nothing."
             figure = plot_tau_paths(paths, variants["none"])
             yield FigureBlock(f"tau-{number}", f"Head against tail as τ varies: {subject}", caption, figure)
 
 
-def _caption(variants: dict[str, SeedAggregate], method: Method) -> str:
+def _caption(variants: dict[str, SeedAggregate]) -> str:
     if variants["none"].first.val_accuracy is None:
         choice = "There are no validation images, so nothing was chosen"
     elif "best" in variants:
@@ -58,7 +55,7 @@ def _caption(variants: dict[str, SeedAggregate], method: Method) -> str:
     else:
         best = max(variants, key=lambda name: variants[name].val_accuracy)
         choice = f"Of these, {best} is best on validation"
-    reasons = [why_not_applicable(name, method) for name in REMEDIES]
+    reasons = [why_not_applicable(name, variants["none"].first.trial.spec) for name in REMEDIES]
     left_out = "".join(f" The {reason}." for reason in reasons if reason)
     return (
         f"{choice}. Test accuracy in percent, then the paired difference from none. {DIFFERENCE_MARKS} "

@@ -1,14 +1,20 @@
-"""How the classifier starts, how far a step may go, and where batch norm's statistics come from."""
+"""How the classifier starts, what a step does, which weights are kept, and what the crops are."""
 
 import itertools
+import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+from search_spaces.config.settings import Model
+from search_spaces.config.training import Augment
+from storage.images import decode
 from tests.support import CPU, TINY, trial
 from trainables.backbones.model_files import SavedModel
-from trainables.data.augment import ColourTransform
+from trainables.data.augment import ColourTransform, random_crop
+from trainables.data.decoded import DecodedImages
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
 from trainables.inference.forward import score_crops
@@ -88,3 +94,50 @@ def test_patience_waits_for_the_fewest_updates(tmp_path, images):
         run_trial(folder, CPU)
         epochs.append(folder.result().epochs)
     assert epochs[0] < 20 <= epochs[1] < 40  # an epoch has three updates
+
+
+def test_each_block_has_a_share_of_the_next_ones_rate_and_the_classifier_has_its_own(
+    tmp_path, images, backbones
+):
+    model = Model(name=str(backbones / "dinov2"))
+    options = {"optimizer": "sgd", "lr": 0.1, "classifier_lr": 0.7, "layer_decay": 0.5, "weight_decay": 0.0}
+    loop = loop_of(tmp_path, images, model=model, **options)
+    loop.stepper.update(loop.micro_batches(1), lr=0.2)
+    rate_of = {each: group["lr"] for group in loop.stepper.optimizer.param_groups for each in group["params"]}
+    dinov2 = loop.network.encoder.model
+    first, second = dinov2.encoder.layer
+    layers = [dinov2.embeddings.patch_embeddings, first, second, dinov2.layernorm, loop.network.classifier]
+    rates = [rate for layer in layers for rate in {rate_of[each] for each in layer.parameters()}]
+    assert rates == pytest.approx([0.025, 0.05, 0.1, 0.2, 1.4])
+
+
+def test_the_weights_that_are_kept_are_the_moving_average_and_training_goes_on_from_its_own(tmp_path, images):
+    options = {"max_epochs": 2, "select": "last"}
+    plain = loop_of(tmp_path / "plain", images, **options)
+    plain.stepper.objective.train()
+    average = all_parameters(plain.network)
+    micro_batches = plain.micro_batches(1)
+    for update in range(1, 7):
+        plain.stepper.update(micro_batches, lr=0.01)
+        decay = min(0.3, (1 + update) / (10 + update))
+        average = decay * average + (1 - decay) * all_parameters(plain.network)
+    folder = trial(tmp_path, images, ema=0.3, **options)
+    run_trial(folder, CPU)
+    torch.testing.assert_close(all_parameters(SavedModel(folder.model).loaded.network), average)
+
+
+def test_turns_give_all_eight_orientations():
+    pixels = np.arange(4 * 4 * 3, dtype=np.uint8).reshape(4, 4, 3)
+    crops = [
+        random_crop(pixels, 4, Augment(whole=True, turns=True), random.Random(seed)) for seed in range(80)
+    ]
+    wanted = [np.rot90(side, turns) for side in (pixels, pixels[:, ::-1]) for turns in range(4)]
+    assert {crop.numpy().tobytes() for crop in crops} == {each.tobytes() for each in wanted}
+
+
+def test_images_are_the_same_whether_or_not_there_is_room_to_keep_them_decoded(tmp_path, images):
+    cached = loop_of(tmp_path, images).images["train"]
+    expected = [np.asarray(decode(cached[position])) for position in range(len(cached))]
+    for room in (0, 100_000, 10**9):
+        decoded = DecodedImages(cached, room)
+        assert all(np.array_equal(decoded[row], expected[row]) for row in [*range(len(cached))] * 2)

@@ -1,0 +1,81 @@
+"""Settings that a cell would ignore, and so would pass for an ablation, or that would adjust for rare classes twice."""
+
+from collections.abc import Iterator
+
+from search_spaces.config.settings import Settings
+from search_spaces.config.training import OwnClass, Training
+from search_spaces.errors import ConfigError
+
+LOSS_KEYS = ("label_smoothing", "reweight_from")
+# The settings whose work each method of a user's recipe takes over
+KEYS_OF_HOOKS = {
+    "classifier": ("classifier", "init", "classifier_stage"),
+    "sample": ("sampling",),
+    "loss": ("loss", *LOSS_KEYS),
+    "parameter_groups": ("classifier_lr", "layer_decay"),
+}
+
+
+def refuse_ignored(settings: Settings, own_hooks: tuple[str, ...] = ()) -> None:
+    """Refuse a `training` setting that differs from its default, and that the cell's other settings make idle."""
+    for keys, reason in _idle_keys(settings, own_hooks):
+        for key in keys:
+            if getattr(settings.training, key) != getattr(Training(), key):
+                raise ConfigError(
+                    f"training.{key}", f"would do nothing, since {reason}. Remove it from this cell."
+                )
+
+
+def _idle_keys(settings: Settings, own_hooks: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    training = settings.training
+    for hook in own_hooks:
+        yield KEYS_OF_HOOKS.get(hook, ()), f"your recipe's {hook} takes its place"
+    if isinstance(training.loss, OwnClass):
+        yield LOSS_KEYS, "training.loss is your own"
+    if training.loss != "focal":
+        yield ("focal_gamma",), "training.loss is not focal"
+    if training.loss != "ldam":
+        yield ("ldam_margin",), "training.loss is not ldam"
+    if training.loss == "class_balanced":
+        yield ("reweight_from",), "the class_balanced loss weighs classes from the start"
+    if (training.reweight_from or 0) > training.max_epochs:
+        yield ("reweight_from",), f"training.max_epochs is {training.max_epochs}"
+    if settings.method_info.freezes_backbone:
+        yield (
+            ("init", "layer_decay", "classifier_stage"),
+            "an adapter has a frozen backbone, and its own classifier",
+        )
+
+
+def refuse_clashes(settings: Settings, own_hooks: tuple[str, ...] = ()) -> None:
+    """Refuse `training` settings that cannot work together."""
+    training = settings.training
+    is_adapter = settings.method_info.freezes_backbone
+    if training.loss == "ldam" and training.classifier != "cosine" and not is_adapter:
+        raise ConfigError(
+            "training.classifier", "must be cosine under training.loss: ldam, whose margins are cosines."
+        )
+    if training.classifier == "cosine" and training.init == "zero":
+        raise ConfigError(
+            "training.init", "cannot be zero for a cosine classifier, whose weights are directions."
+        )
+    if training.classifier == "cosine" and training.classifier_stage:
+        raise ConfigError("training.classifier_stage", "needs a linear training.classifier.")
+    if is_adapter and "classifier" in own_hooks:
+        raise ConfigError("training.recipe", "cannot give an adapter its classifier. Use method: finetune.")
+    if "sample" in own_hooks and training.loss == "logit_adjusted":
+        problem = "cannot be logit_adjusted, since the classes' frequencies under your recipe's sample are not known."
+        raise ConfigError("training.loss", problem)
+    if "partners" in own_hooks and ("batch" not in own_hooks or training.mix):
+        raise ConfigError(
+            "training.recipe", "has partners, so it needs a batch of its own, and no training.mix."
+        )
+
+
+def why_adjusted_twice(training: Training) -> str | None:
+    """Say how a cell would make up for unequal classes twice, and so shun the common ones."""
+    weighing = "training.reweight_from" if training.reweight_from else None
+    weighing = "the class_balanced loss" if training.loss == "class_balanced" else weighing
+    other = f"{training.sampling} sampling" if training.sampling != "natural" else None
+    other = "the logit_adjusted loss" if training.loss == "logit_adjusted" else other
+    return f"{weighing} and {other} would each make up for unequal classes" if weighing and other else None

@@ -1,0 +1,56 @@
+"""Training images that stay decoded while there is room, since decoding one costs five times what cropping it does."""
+
+import mmap
+import os
+
+import numpy as np
+
+from storage.cache.images import CachedImages, Resized
+from storage.images import decode
+from storage.machine import memory_limit, usable_cores
+from trainables.worker import Worker
+
+# Of the memory that goes with a worker's cores
+SHARE_OF_MEMORY = 0.15
+
+
+def room_for_images(worker: Worker) -> int:
+    """Give the bytes that one worker may fill with decoded images."""
+    if not hasattr(os, "fork"):  # loader processes could not share them
+        return 0
+    memory = min(memory_limit(), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return int(SHARE_OF_MEMORY * memory * min(1, worker.threads / usable_cores()))
+
+
+class DecodedImages:
+    """The first images each have a slot in memory that forked loaders share, and fill it when they are first read."""
+
+    def __init__(self, images: CachedImages, room: int) -> None:
+        assert isinstance(images.form, Resized)
+        self._images = images
+        # Room for a photograph of 16:9. The part of a slot that is never written takes no memory.
+        self._slot_bytes = 3 * images.form.side**2 * 16 // 9
+        slots = min(len(images), room // self._slot_bytes)
+        self._pixels = _shared(slots * self._slot_bytes).reshape(slots, self._slot_bytes)
+        self._shapes = _shared(8 * slots).view(np.int32).reshape(slots, 2)
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, position: int) -> np.ndarray:
+        """Return an image as height × width × 3 bytes, which the caller must not change."""
+        has_slot = position < len(self._shapes)
+        height, width = self._shapes[position].tolist() if has_slot else (0, 0)
+        if height and width:
+            return self._pixels[position, : height * width * 3].reshape(height, width, 3)
+        pixels = np.asarray(decode(self._images[position]))
+        if has_slot and pixels.size <= self._slot_bytes:
+            self._pixels[position, : pixels.size] = pixels.ravel()
+            self._shapes[position] = pixels.shape[
+                :2
+            ]  # last, since it tells other processes that the slot is filled
+        return pixels
+
+
+def _shared(size: int) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(-1, size), np.uint8) if size else np.zeros(0, np.uint8)

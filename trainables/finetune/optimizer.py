@@ -1,0 +1,61 @@
+"""The optimizer of a recipe's parameter groups."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from search_spaces.config.training import Training
+from trainables.recipes.recipe import Recipe
+
+Group = dict[str, Any]
+
+
+def parameter_groups(network: nn.Module, recipe: Recipe) -> list[Group]:
+    """Ask the recipe for its groups, add its own parameters, and freeze whatever is in none."""
+    groups = [_as_group(given) for given in recipe.giver_of("parameter_groups").parameter_groups(network)]
+    listed = {parameter for group in groups for parameter in group["params"]}
+    for parameter in set(network.parameters()) - listed:
+        parameter.requires_grad_(False)
+    own = [parameter for parameter in recipe.parameters() if parameter not in listed]
+    if groups and groups[-1].keys() == {"params"}:
+        groups[-1]["params"] += own
+    else:
+        groups.append({"params": own})
+    return [group | {"params": [each for each in group["params"] if each.requires_grad]} for group in groups]
+
+
+def _as_group(given: Mapping[str, Any] | Tensor) -> Group:
+    group = dict(given) if isinstance(given, Mapping) else {"params": given}
+    return group | {
+        "params": [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+    }
+
+
+def build_optimizer(groups: Iterable[Group], training: Training) -> torch.optim.Optimizer:
+    """Decay the weights, and norms and biases only if asked to. A group's own `weight_decay` holds for all of it."""
+    halves: list[Group] = []
+    for group in groups:
+        weights = [parameter for parameter in group["params"] if parameter.ndim > 1]
+        norms_and_biases = [parameter for parameter in group["params"] if parameter.ndim <= 1]
+        halves += [
+            {"weight_decay": training.weight_decay} | group | {"params": weights},
+            {"weight_decay": training.weight_decay * training.decay_all}
+            | group
+            | {"params": norms_and_biases},
+        ]
+    if training.optimizer == "adamw":
+        return torch.optim.AdamW(halves, training.lr, betas=(training.momentum, 0.999), fused=True)
+    if training.optimizer == "rmsprop":
+        from timm.optim import RMSpropTF
+
+        return RMSpropTF(halves, training.lr, alpha=0.9, eps=1.0, momentum=training.momentum)
+    optimizer = torch.optim.SGD(
+        halves, training.lr, momentum=training.momentum, nesterov=training.nesterov, fused=True
+    )
+    for half in optimizer.param_groups:
+        # Fused SGD leaves its momentum uninitialised if the first step is skipped, as it often is under fp16.
+        for parameter in half["params"] if half["momentum"] else ():
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
