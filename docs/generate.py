@@ -61,6 +61,8 @@ def schema() -> str:
     keys = header["properties"] | settings["properties"]
     keys["collection"] = {"anyOf": [{"type": "string"}, keys["collection"]]}
     keys["experiments"] = {"type": "object", "additionalProperties": experiment, "minProperties": 1}
+    variant = mapping | {"type": ["object", "null"], "properties": settings["properties"]}
+    keys["variants"] = {"type": "object", "additionalProperties": variant}
     definitions["Source"] |= mapping
     whole = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Longtail study", **mapping}
     text = json.dumps(

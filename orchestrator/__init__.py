@@ -1,6 +1,7 @@
 """From a study to its report: planning, execution, analysis and the commands. `api` has what notebooks call."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.packages import import_own_packages
@@ -36,7 +37,9 @@ __all__ = [
     "tally",
 ]
 
-
+# torch reads this as it loads. Its idle threads would otherwise spin for milliseconds, and where another process
+# shares the cores, take the time of the very thread that they wait for.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 import_own_packages()
 
 

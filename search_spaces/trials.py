@@ -96,8 +96,9 @@ class TrialSpec:
         model = Model(**{key: getattr(self.model, key) for key in vars(Model())})
         settings = Settings(method=self.method, dataset=self.dataset, model=model, **self.method_sections())
         dotted = dotted_settings(settings)
-        del dotted["remedy"]  # a remedy belongs to a cell, and changes nothing in its trial
-        return dotted
+        return without_sections(
+            dotted, ["variant", "remedy", "tested_folds"]
+        )  # these belong to a cell, and not to its trial
 
 
 @dataclass(frozen=True, kw_only=True)

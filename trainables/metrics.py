@@ -2,6 +2,9 @@
 
 import numpy as np
 
+# A trial is far below a probe if it has come less than this share of the probe's way from chance.
+FAR_BELOW = 0.6
+
 
 def percent(correct: np.ndarray) -> float | None:
     """Return the share that is true, or nothing if there is nothing to count."""
@@ -40,3 +43,8 @@ def class_accuracies(predicted: np.ndarray, targets: np.ndarray, classes: int) -
 def class_accuracy(scores: np.ndarray, targets: np.ndarray) -> float:
     """Average the accuracy over the classes that have any image."""
     return float(np.nanmean(class_accuracies(predict_among(scores), targets, scores.shape[1])))
+
+
+def share_of_way_from_chance(accuracy: float, chance: float) -> float:
+    """Put an accuracy on a scale from 0, for guessing, to 1."""
+    return float((accuracy - chance) / max(100 - chance, 1e-9))

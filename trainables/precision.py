@@ -5,10 +5,15 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainables.backbones.classifier import main_scores
 
 PRECISION_NAMES = {None: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+# In pixels. Plain attention keeps a matrix of tokens by tokens for each head and image.
+LARGEST_FOR_PLAIN_ATTENTION = 256
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
@@ -31,13 +36,46 @@ def fast_kernels(enabled: bool) -> Iterator[None]:
         cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before
 
 
-@torch.no_grad()
-def infer(network: nn.Module, inputs: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Return an encoder's features, as fp32."""
-    if dtype is None:
+@contextmanager
+def training_precision(inputs: Tensor, dtype: torch.dtype | None) -> Iterator[None]:
+    """Run a forward pass of training in mixed precision."""
+    if not (inputs.is_cpu and dtype == torch.bfloat16 and inputs.shape[-1] <= LARGEST_FOR_PLAIN_ATTENTION):
+        with autocast(inputs.device, dtype):
+            yield
+        return
+    # On a CPU, the backward pass of fused attention in bf16 takes longer than all of a transformer's linear layers.
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with autocast(inputs.device, dtype), sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
+
+
+class Inference:
+    """Gives an encoder's features as fp32, with the weights that it has now."""
+
+    def __init__(self, encoder: nn.Module, dtype: torch.dtype | None) -> None:
+        self._encoder = encoder.eval()
+        self._dtype = dtype
+        # On a CPU, casting the weights once and keeping all activations in bf16 is much faster than autocast alone.
+        self._cast_weights = {
+            f"{name}.{key}".lstrip("."): parameter.detach().to(dtype)
+            for name, layer in encoder.named_modules()
+            if dtype == torch.bfloat16 and not isinstance(layer, _BatchNorm) and "own_classifier" not in name
+            for key, parameter in layer.named_parameters(recurse=False)
+            if parameter.is_cpu and parameter.is_floating_point()
+        }
+
+    @torch.no_grad()
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if self._dtype is not None:
+            with fast_kernels(True), autocast(inputs.device, self._dtype):
+                outputs = main_scores(
+                    functional_call(self._encoder, self._cast_weights, inputs, tie_weights=False)
+                ).float()
+            if self._dtype != torch.float16 or outputs.isfinite().all():  # fp16 can overflow
+                return outputs
         with fast_kernels(False):
-            return main_scores(network(inputs))
-    with fast_kernels(True), autocast(inputs.device, dtype):
-        outputs = main_scores(network(inputs)).float()
-    has_overflowed = dtype == torch.float16 and not outputs.isfinite().all()
-    return infer(network, inputs, None) if has_overflowed else outputs
+            return main_scores(self._encoder(inputs))

@@ -1,18 +1,25 @@
 """Timing a few steps of a network on blank images, to tell how long a trial will take on this machine."""
 
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import nn
 
 from search_spaces.trials import TrialSpec
+from storage.cache.images import Resized
 from storage.fs.paths import StoragePath
+from storage.images import decode
 from trainables.backbones.classifier import main_scores, move_to
 from trainables.backbones.libraries import open_backbone
+from trainables.backbones.network import VIEWS
+from trainables.data.augment import random_crop
+from trainables.data.decoded import images_that_stay_decoded, room_for_images
 from trainables.finetune.optimizer import build_optimizer
-from trainables.precision import autocast, infer
+from trainables.precision import Inference, training_precision
 from trainables.worker import Worker
 
 # Batches grow until a step takes this long, so a large network on a CPU is timed on a few images.
@@ -27,14 +34,14 @@ class StepTimer:
         self._spec = spec
         self._worker = worker
         began = time.monotonic()
-        blank = replace(spec.model, weights="random", weights_file=None)
+        blank = replace(spec.model, weights="random", weights_file=None, views="one")
         self._network = move_to(open_backbone(blank).build(2, 0, StoragePath("")), worker.device)
         self.building_seconds = time.monotonic() - began
         self._dtype = worker.mixed_dtype(self._network, spec.training.precision)
 
     def inference(self) -> float:
-        self._network.eval()
-        return self._time(lambda pixels: infer(self._network, pixels, self._dtype).cpu(), most_images=32)
+        infer = Inference(self._network, self._dtype)
+        return VIEWS[self._spec.model.views] * self._time(lambda pixels: infer(pixels).cpu(), most_images=32)
 
     def training(self) -> float:
         network = self._network.train()
@@ -45,7 +52,7 @@ class StepTimer:
         def step(pixels: torch.Tensor) -> None:
             # Inside a frozen network, gradients still flow back to the first block's adapter.
             pixels.requires_grad_(self._spec.method_info.freezes_backbone)
-            with autocast(pixels.device, self._dtype):
+            with training_precision(pixels, self._dtype):
                 loss = nn.functional.softplus(main_scores(network(pixels))).float().mean()
             loss.backward()
             optimizer.step()
@@ -66,3 +73,16 @@ class StepTimer:
             if seconds > LONG_STEP_SECONDS or images >= most_images:
                 return seconds / images
             images = min(4 * images, most_images)
+
+
+def seconds_per_crop(spec: TrialSpec, originals: Sequence[bytes], images: int, worker: Worker) -> float:
+    """Time the making of training crops on one core, with the decoding of those images that cannot stay decoded."""
+    form = Resized.of(spec.model)
+    stored = [form.make(original) for original in originals]
+    began = time.thread_time()
+    decoded = [np.asarray(decode(data)) for data in stored]
+    decoding = time.thread_time() - began
+    for pixels in decoded:
+        random_crop(pixels, spec.model.image_size, spec.training.augment, random.Random(0))
+    share_kept = min(1, images_that_stay_decoded(form, room_for_images(worker)) / images)
+    return (time.thread_time() - began - share_kept * decoding) / len(stored)

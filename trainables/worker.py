@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from storage.machine import usable_cores
+from storage.machine import keep_freed_memory, usable_cores
 from storage.workspace.records import Hardware
 
 # On a CPU, a network with fewer parameters may lose as much to casting as it gains from bf16.
@@ -63,6 +63,7 @@ class Worker:
     def set_threads(self) -> None:
         """Set torch's number of threads, which an earlier trial in this process may have left otherwise."""
         torch.set_num_threads(self.threads)
+        keep_freed_memory()
 
     def mixed_dtype(self, network: torch.nn.Module, precision: str = "auto") -> torch.dtype | None:
         """Choose the type that a network computes in where it can, or None for fp32 throughout."""

@@ -41,7 +41,13 @@ app = typer.Typer(
 
 Template = StrEnum(
     "Template",
-    {"tails": "tails", "plankton": "plankton", "large_batch": "large-batch", "cifar100_lt": "cifar100-lt"},
+    {
+        "baselines": "baselines",
+        "tails": "tails",
+        "plankton": "plankton",
+        "large_batch": "large-batch",
+        "cifar100_lt": "cifar100-lt",
+    },
 )
 Preset = StrEnum("Preset", ["cpu"])
 

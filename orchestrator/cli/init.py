@@ -15,7 +15,7 @@ from search_spaces.config.study import Split
 from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput
 from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
-from search_spaces.templates.sizes import choose_split, scale_design
+from search_spaces.templates.sizes import choose_split, long_tailed_dataset, scale_design
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath, resolve_path
 
@@ -42,21 +42,21 @@ def write_study(
     if file.exists():
         raise BadInput(f"{output} exists already, and is left as it is. Name another file with -o.")
     settings = load_options(path, overrides)
-    collection = read_collection(settings, annotations_only or template is not None)
+    collection = read_collection(settings, annotations_only or template in TEMPLATE_SPLITS)
     user_keys = parse_overrides(overrides)
     suggested = _suggested_split_keys(collection, template)
     split = replace(
         settings.split, **{key: value for key, value in suggested.items() if f"split.{key}" not in user_keys}
     )
-    design = None
-    if template is None:
+    design: object = None
+    if template not in TEMPLATE_SPLITS:  # the others are sized to the collection
         index = choose_split(
             collection.table,
             with_scope(split, collection),
             size_is_fixed="split.test" in user_keys or "split.val" in user_keys,
         )
         split = replace(index.split, scope=split.scope)
-        design = scale_design(index, for_cpu)
+        design = long_tailed_dataset(index, for_cpu) if template else scale_design(index, for_cpu)
     text = render(
         f"{template or 'scaled'}.yaml.j2",
         design=design,

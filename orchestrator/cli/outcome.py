@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from orchestrator.analysis.statistics.intervals import SeedSpread
-from orchestrator.report.formatting import format_spread
+from orchestrator.report.formatting import format_spread, with_marks
 from orchestrator.terminal import show, show_table
 from orchestrator.workflows.report import Outcome
 from search_spaces.wording import counted
@@ -24,12 +24,14 @@ def show_outcome(outcome: Outcome) -> None:
     if outcome.headline_metric == "class_accuracy":
         headers = {"class_accuracy": "class accuracy"} | headers
     points = outcome.results.groupby(outcome.points, sort=False)
-    rows = [_describe_point(name, runs, headers) for name, runs in points]
+    rows = [_describe_point(name, runs, headers, outcome.marks[name]) for name, runs in points]
     show()
     show_table(["cell", "classes", "images", "seeds", *headers.values(), ""], rows)
     if outcome.headline_metric == "class_accuracy":
         show("\nClasses have unequal numbers of test images. In class accuracy, every class counts alike.")
     show()
+    for caveat in outcome.caveats[:MOST_CELLS_NAMED]:
+        show(caveat)
     _name_cells(outcome.short, "is short")
     _name_cells(outcome.failed, "failed")
     if outcome.unfinished:
@@ -42,12 +44,13 @@ def show_outcome(outcome: Outcome) -> None:
     show(f"Report: {outcome.report}")
 
 
-def _describe_point(name: str, runs: pd.DataFrame, metrics: Iterable[str]) -> list[object]:
+def _describe_point(
+    name: str, runs: pd.DataFrame, metrics: Iterable[str], marks: Iterable[str]
+) -> list[object]:
     first = runs.iloc[0]
     sizes = [int(first["classes"]), int(first["train_images"]), int(runs["accuracy"].count())]
     spreads = [format_spread(SeedSpread.of(runs[metric].dropna().tolist())) for metric in metrics]
-    note = "diverged" if (runs["outcome"] == "diverged").any() else ""
-    return [name, *sizes, *spreads, note]
+    return [name, *sizes, *spreads, with_marks("", marks).strip()]
 
 
 def _name_cells(reasons: Mapping[str, str], verb: str) -> None:

@@ -31,6 +31,8 @@ from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.parts import VAL
 from search_spaces.trials import BackboneSpec, TrialSpec, make_spec, resolve_defaults
 
+RATIO_TOLERANCE = 0.02
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Trial:
@@ -80,8 +82,26 @@ class Cell:
     @property
     def at(self) -> str:
         """Where on its experiment's grid the cell is."""
-        values = self.point.grid | self.searched
-        return " ".join(f"{last_part(key)}={as_text(value)}" for key, value in values.items())
+        return " ".join(f"{last_part(key)}={text}" for key, text in self.place.items())
+
+    @property
+    def place(self) -> dict[str, str]:
+        """Its variant, and the values of its grid and its search, as text."""
+        variant = {"variant": self.settings.variant} if self.settings.variant else {}
+        return {
+            key: self.shown(key, value) for key, value in (variant | self.point.grid | self.searched).items()
+        }
+
+    def shown(self, key: str, value: Any) -> str:
+        """Write a setting's value. Whole images can make a dataset's ratio another than the one asked for."""
+        if (
+            key == "dataset.ratio"
+            and value
+            and self.subset
+            and abs(self.subset.ratio / value - 1) > RATIO_TOLERANCE
+        ):
+            return f"{value:g} (really {self.subset.ratio:.3g})"
+        return f"{value:g}" if key == "dataset.ratio" and value else as_text(value)
 
     @property
     def point_name(self) -> str:
@@ -125,13 +145,15 @@ class CellFactory:
         index = self._collection.index
         searches_the_dataset = point.search and any(key.startswith("dataset.") for key in point.search.space)
         if not index.folds or searches_the_dataset:
-            return index.folds
+            return index.folds[: point.settings.tested_folds]
         try:
             labels = self._draw_subset(point.settings.dataset).labels
         except InsufficientData:
             return []
         tested = index.table[index.is_tested]
-        return sorted(tested["fold"][tested["label"].isin(labels)].unique().tolist())
+        return sorted(tested["fold"][tested["label"].isin(labels)].unique().tolist())[
+            : point.settings.tested_folds
+        ]
 
     def make(
         self, point: GridPoint, seed: int, searched: dict[str, Any] | None = None, fold: int | None = None

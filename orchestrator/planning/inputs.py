@@ -182,7 +182,7 @@ class InputResolver:
             try_own_code(spec, np.array(subset.counts))
             self._tried.add(key)
 
-    def edited_files(self, settings: Settings, spec: TrialSpec) -> list[str]:
+    def edited_files(self, settings: Settings, spec: TrialSpec) -> tuple[str, ...]:
         """Name the user's files that are there, and no longer have the text that a trial ran."""
         ran = {own.file: getattr(spec, f"{key}_source") for key, own in spec.training.own_classes.items()}
         if is_own_network(settings.model.name):
@@ -191,7 +191,7 @@ class InputResolver:
         for file, source in ran.items():
             with suppress(BadInput):
                 edited += [file] * (read_source("", file, self._study_folder) != source)
-        return edited
+        return tuple(edited)
 
     def to_record(self) -> ResolvedInputs:
         """Add what has been resolved to the earlier record."""

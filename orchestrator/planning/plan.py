@@ -37,7 +37,14 @@ class Plan:
     def warnings(self) -> list[str]:
         """What the user should know before trusting the numbers."""
         trials = trials_of([*self.grid_cells, *(search.sample for search in self.searches)])
-        return [*collection_warnings(self.collection), *backbone_warnings(trials)]
+        return [*collection_warnings(self.collection), *backbone_warnings(trials), *self._ratio_warnings()]
+
+    def _ratio_warnings(self) -> list[str]:
+        cells = [
+            cell for cell in self.grid_cells if cell.settings.dataset.shape == "exponential" and not cell.fold
+        ]
+        ratios = dict.fromkeys(cell.shown("dataset.ratio", cell.settings.dataset.ratio) for cell in cells)
+        return [f"In whole images, dataset.ratio is {ratio}." for ratio in ratios if "really" in ratio]
 
 
 def make_plan(

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pandas as pd
 
@@ -13,7 +14,8 @@ from search_spaces.splits.parts import TEST, VAL
 from storage.cache.features import FeatureStore
 from storage.cache.images import Cropped, originals_of
 from storage.cache.shards import images_not_in
-from trainables.timing import StepTimer
+from trainables.backbones.network import VIEWS
+from trainables.timing import StepTimer, seconds_per_crop
 from trainables.worker import Worker
 
 IMAGES_TIMED = 5
@@ -40,17 +42,27 @@ def _time_alike(state: StudyState, trials: Sequence[Trial], worker: Worker) -> f
     inference = timer.inference()
     images = pd.concat([trial.images()[["image", "digest"]] for trial in trials])
     seconds = 0.0
-    if first.method.freezes_backbone:
-        lacking = FeatureStore.of_backbone(cache, first.spec.model).lacking(images)
-        seconds += inference * len(lacking) + _reading_seconds(state, first, lacking) / worker.threads
+    if first.method.freezes_backbone or first.spec.training.init == "probe":
+        model = replace(first.spec.model, views="one") if first.method.trains_on_images else first.spec.model
+        lacking = FeatureStore.of_backbone(cache, model).lacking(images)
+        passes = len(lacking) * VIEWS[model.views] / VIEWS[first.spec.model.views]
+        seconds += inference * passes + _reading_seconds(state, first, lacking) / worker.threads
     if not first.method.trains_on_images:
         scores = sum(trial.subset.train_images * trial.subset.classes for trial in trials)
         return seconds + SOLVER_SECONDS_PER_SCORE * scores
 
     uncached = images_not_in(cache / Cropped.of(first.spec.model).folder_name, images)
     seconds += _reading_seconds(state, first, uncached) / worker.threads
-    training = timer.training()
+    step = timer.training()
+    originals = [each.read(state.plan.collection.root) for each in originals_of(images[:IMAGES_TIMED])]
     for trial in trials:
+        crop = seconds_per_crop(trial.spec, originals, trial.subset.train_images, worker)
+        # Beside a GPU, the loaders work while it does.
+        training = (
+            max(step, crop / worker.loader_processes)
+            if worker.loader_processes
+            else step + crop / worker.threads
+        )
         epochs_done = len(state.workspace.trial(trial.id).history()) if trial.id else 0
         epoch = training * trial.subset.train_images + inference * trial.index.count(trial.subset.labels, VAL)
         seconds += (trial.spec.training.all_epochs - epochs_done) * epoch

@@ -14,7 +14,7 @@ from search_spaces.config.keys import as_text, last_part
 METRIC_NAMES = {"accuracy": "accuracy", "class_accuracy": "class-averaged accuracy"}
 DIFFERENCE_MARKS = (
     "* marks a difference whose 95% interval excludes 0. ‡ marks one from a single seed, which has no verdict: its "
-    "interval is over the test images alone."
+    "interval is over the test images alone. A word in brackets marks a figure that has no verdict for that reason."
 )
 LATEX_ESCAPES = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -50,9 +50,16 @@ def format_interval(estimate: Estimate, spec: str = ".1f") -> str:
     return f"{format_number(low, spec)} to {format_number(high, spec)}"
 
 
+def with_marks(text: str, marks: Iterable[str]) -> str:
+    """Add the words that mark a cell which has not learnt, or which ran other code."""
+    words = ", ".join(sorted(marks))
+    return f"{text} [{words}]" if words else text
+
+
 def format_estimate(estimate: Estimate, spec: str = ".1f", unit: str = "") -> str:
     """Write `value (low to high)`."""
-    return f"{format_number(estimate.value, spec)}{unit} ({format_interval(estimate, spec)})"
+    text = f"{format_number(estimate.value, spec)}{unit} ({format_interval(estimate, spec)})"
+    return with_marks(text, estimate.marks)
 
 
 def format_difference(change: Estimate) -> str:
@@ -67,14 +74,18 @@ def format_spread(spread: SeedSpread | None, spec: str = ".1f") -> str:
     """Write `mean ± deviation`."""
     if spread is None:
         return ""
-    if spread.deviation is None:
-        return f"{spread.mean:{spec}}"
-    return f"{spread.mean:{spec}} ± {spread.deviation:{spec}}"
+    deviation = "" if spread.deviation is None else f" ± {spread.deviation:{spec}}"
+    return with_marks(f"{spread.mean:{spec}}{deviation}", spread.marks)
 
 
 def recipe_name(recipe: RecipeGroup) -> str:
-    """Name a recipe by its method, and by how it differs from that method's commonest."""
-    differences = [f"{last_part(key)} {as_text(value)}" for key, value in recipe.distinctive_settings.items()]
+    """Name a recipe by its method, its variant, and how else it differs from that method's commonest."""
+    variant = recipe.points[0].settings.variant
+    differing = {
+        key: value for key, value in recipe.distinctive_settings.items() if key not in recipe.variant_keys
+    }
+    differences = [f"{last_part(key)} {as_text(value)}" for key, value in differing.items()]
+    differences = [variant, *differences] if variant else differences
     return f"{recipe.method.title} ({', '.join(differences)})" if differences else recipe.method.title
 
 

@@ -9,7 +9,7 @@ from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.rendering import render
 from orchestrator.report.formatting import format_rows
-from orchestrator.report.model_summary import describe_divergence, describe_model, describe_reach
+from orchestrator.report.model_summary import describe_caveats, describe_model, describe_reach
 from orchestrator.report.triage_summary import NO_TRIAGE, curve_table, describe_triage, triage_curve
 from storage.collection.samples import BOX_MARK
 from storage.fs.paths import StoragePath
@@ -52,7 +52,8 @@ def write_model_card(
         triage=describe_triage(triage) if triage else [NO_TRIAGE],
         curve_columns=list(curve.columns),
         curve=format_rows(curve),
-        warnings=list(filter(None, [describe_divergence(run), *results.plan.warnings])),
+        warnings=results.plan.warnings,
+        caveats=describe_caveats(run),
         classes=format_rows(classes),
     )
     (folder / "README.md").write(card)

@@ -5,9 +5,11 @@ import math
 from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.results.model_summary import ClassRange, ModelSummary
 from orchestrator.analysis.statistics.intervals import Estimate
+from orchestrator.report.formatting import with_marks
 from search_spaces.wording import counted, name_some
 
 GAP_WORTH_SAYING = 1
+SMALLEST_SHOWN = 0.05
 
 
 def describe_model(summary: ModelSummary) -> list[str]:
@@ -16,18 +18,25 @@ def describe_model(summary: ModelSummary) -> list[str]:
     if summary.class_accuracy is None:
         return ["Accuracy could not be measured: no class has images from two groups, or a fold diverged."]
     tested = counted(len(run.targets), "image")
-    where = (
-        f"{tested}, each held out once in {len(run.folds)} folds"
-        if run.folds
-        else f"{tested} of the test split"
-    )
+    where = f"{tested} of the test split"
+    if run.folds:
+        where = f"{tested}, each held out once in {counted(len(run.folds), 'fold')}"
     sentences = [f"Class-averaged accuracy: {_with_interval(summary.class_accuracy)}, on {where}."]
+    if summary.is_gain_on_some_folds:
+        sentences.append("That is its gain on those images, added to its best rival's accuracy on all folds.")
+    if summary.allowance >= SMALLEST_SHOWN:
+        rivals = counted(summary.rivals, "rival")
+        sentences.append(
+            f"It was chosen over {rivals} on the same images, for which {summary.allowance:.1f} points are taken off."
+        )
     sentences.append(describe_reach(summary))
     if summary.common and summary.rare:
         sentences.append(f"Common classes: {_describe_range(summary.common)}.")
         sentences.append(f"Rare classes: {_describe_range(summary.rare)}.")
     if summary.unmeasured:
-        reason = "one image or one group" if run.folds else "no test image"
+        reason = (
+            "one image or one group" if run.folds and not run.cell.settings.tested_folds else "no test image"
+        )
         sentences.append(
             f"Trained on but not measured: {counted(len(summary.unmeasured), 'class')} with {reason} "
             f"({name_some(summary.unmeasured, 3)})."
@@ -50,15 +59,9 @@ def describe_reach(summary: ModelSummary) -> str:
     return f"{text}."
 
 
-def describe_divergence(run: CellResult) -> str | None:
-    """Say that a model's training diverged, if it did."""
-    result = run.result
-    if result.outcome != "diverged":
-        return None
-    return (
-        f"Training diverged in epoch {result.epochs}, and this model is that of epoch {result.best_epoch}. "
-        "A lower training.lr would probably give a better one."
-    )
+def describe_caveats(run: CellResult) -> list[str]:
+    """Say why a model's figures are marked, if they are."""
+    return [f"This model is marked [{word}]. {advice}" for word, advice in run.caveats]
 
 
 def _with_interval(estimate: Estimate) -> str:
@@ -66,7 +69,7 @@ def _with_interval(estimate: Estimate) -> str:
     interval = (
         "too few groups for an interval" if math.isnan(low) else f"95% interval {low:.1f} to {high:.1f}"
     )
-    return f"{estimate.value:.1f}% ({interval})"
+    return with_marks(f"{estimate.value:.1f}% ({interval})", estimate.marks)
 
 
 def _describe_range(classes: ClassRange) -> str:

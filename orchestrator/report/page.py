@@ -76,7 +76,7 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
         trust.class_blocks(results, tables),
     ]
     return {
-        "The model": [model.the_answer(results, tables), curves.undertraining_warning(results)],
+        "The model": [model.the_answer(results, tables), curves.marked_cells(results)],
         # With nothing to compare, the model's own section comes next.
         **({"What to trust": trust_parts} if _has_one_dataset(results) else {}),
         "Four questions": questions,

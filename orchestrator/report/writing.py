@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from orchestrator.analysis.results.mistakes import MISTAKE_COLUMNS
@@ -32,12 +33,22 @@ def write_report(results: StudyResults, force: bool = False) -> pd.DataFrame:
         from orchestrator.report.page import write_page  # matplotlib takes a while to import
 
         log.debug("Writing the report of %d cells", len(results.cells))
+        _write_predictions(results)
         write_csv(workspace.report / "classes.csv", tables.classes)
         write_csv(workspace.report / "collect.csv", tables.collect)
         write_csv(workspace.report / "mistakes.csv", tables.mistakes[MISTAKE_COLUMNS])
         write_page(results, tables)
         stamp_file.write(stamp)
     return tables.results
+
+
+def _write_predictions(results: StudyResults) -> None:
+    """Write the test predictions of the cells that have a remedy or folds."""
+    workspace = results.plan.workspace
+    for file, run in {run.predictions_file: run for run in results.cells if run.is_measured}.items():
+        if file.startswith("report/"):
+            images = results.collection.table.iloc[run.test_rows][["image", "label"]]
+            write_csv(workspace.path / file, images.assign(predicted=np.array(run.classes)[run.predicted]))
 
 
 def _is_whole(workspace: Workspace) -> bool:

@@ -12,9 +12,9 @@ from orchestrator.curation.review_folder import ReviewFolder
 from orchestrator.curation.review_page import Review, ReviewItem
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 from orchestrator.execution.machines import Machines
+from orchestrator.fitting.options import gather_options
+from orchestrator.fitting.study import design_fit
 from orchestrator.logs import logging_to_workspace
-from orchestrator.planning.fit_options import gather_options
-from orchestrator.planning.fit_study import design_fit
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.loading import Overrides
 from orchestrator.planning.related import settle_by_features
@@ -70,7 +70,7 @@ def audit_collection(
     machines = Machines(address, device, max_wait)
     options = gather_options(collection, model, corrections, workspace, overrides)
     design, labelled = design_fit(options, machines.has_gpus())
-    study = design.study(["probe"])
+    study = design.study()
     source = study.collection
     inputs = [source.path, source.train, source.val, source.test, source.taxonomy, *source.correction_files]
     folder = ReviewFolder(str(output), TABLE_NAMES, inputs, force)

@@ -3,14 +3,14 @@
 import logging
 from dataclasses import dataclass
 
-from orchestrator.analysis.results.aggregates import choose_point
 from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.contest import Contest
 from orchestrator.analysis.results.study_results import StudyResults, read_results
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.state import StudyState
 from orchestrator.prediction.mlflow_model import write_mlflow_files
 from orchestrator.report.model_card import write_model_card
-from orchestrator.report.model_summary import describe_divergence
+from orchestrator.report.model_summary import describe_caveats
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.remedies import REMEDY_NAMES, is_chosen_on_validation, remedies_to_fit, why_not_applicable
@@ -87,7 +87,7 @@ def write_export(
     if not run.folder.model.exists():
         advice = f"delete {run.folder.path}, and `longtail run` trains it again"
         raise DamagedFile.missing(run.folder.model, advice)
-    if caution := describe_divergence(run):
+    for caution in describe_caveats(run):
         log.warning("Warning: %s", caution)
     earlier_files = [*_loader_files(folder), *ONNX_FILES] if _loader_files(folder) else []
     with replacing_files_in(folder, earlier_files, force) as staging:
@@ -138,7 +138,7 @@ def choose_cell(results: StudyResults, name: str) -> CellResult:
         )
     measured_by_folds = [point for point in results.points if point.first.folds and point.best_run in matches]
     if measured_by_folds:
-        return choose_point(measured_by_folds).best_run
+        return Contest(measured_by_folds).winner.best_run
     return max(matches, key=lambda run: (not run.subset.validates_on_head, run.val_accuracy or 0))
 
 

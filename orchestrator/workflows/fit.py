@@ -1,4 +1,4 @@
-"""From a collection to its best model: a probe first, and then an adapter if there is time and it wins."""
+"""From a collection to its best model: a probe first, and then whatever there is time for."""
 
 import logging
 import math
@@ -22,14 +22,14 @@ from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.machines import Machines
 from orchestrator.execution.mending import mended_state
 from orchestrator.execution.runner import Runner, RunOptions
+from orchestrator.fitting.improving import Improving
+from orchestrator.fitting.options import COPIES_FILE, gather_options
+from orchestrator.fitting.study import FitStudy, design_fit
 from orchestrator.planning.collection import SplitCollection, apply_split
-from orchestrator.planning.fit_options import COPIES_FILE, gather_options
-from orchestrator.planning.fit_study import FitStudy, design_fit
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import plan_on
 from orchestrator.planning.state import StudyState
-from orchestrator.planning.timing import time_on_this_machine
 from orchestrator.report.model_summary import describe_model
 from orchestrator.report.triage_summary import describe_acceptance
 from orchestrator.workflows.audit import audit_study
@@ -102,7 +102,7 @@ def fit_model(
         options.check_study_not_edited()
     has_gpus = machines.has_gpus()
     design, labelled = design_fit(options, has_gpus)
-    study = design.study(["probe"])
+    study = design.study()
 
     with holding_workspace(study.workspace) as (opened, lock_lost):
         # The store in the workspace takes seconds to start, and `longtail ui` fills it in when it is wanted.
@@ -113,22 +113,23 @@ def fit_model(
         on_copies = None
         if study.collection.duplicates is None and study.collection.finds_related and len(audit.duplicates):
             design, on_copies = _keeping_copies_together(design, labelled, audit.duplicates)
-        labelled = with_copies_joined(labelled, design.study(["probe"]).collection.duplicates)
-        fitting = _Fitting(design, apply_split(labelled, study.split), opened, machines, recorder, lock_lost)
-        results = fitting.run_probe()
+        labelled = with_copies_joined(labelled, design.study().collection.duplicates)
+        fitting = _Fitting(apply_split(labelled, study.split), opened, machines, recorder, lock_lost)
+        results = fitting.run_probe(design)
         export = write_export(results, choose_cell(results, "probe"), folder, force=force)
         Examples(audit.best_examples, labelled.root, opened).keep(results.collection.id)
-        note = None
-        may_train = has_gpus if minutes is None else minutes > 0
-        # An adapter that has finished costs nothing, and may be the better model.
-        if may_train or "adapter" in options.earlier.methods:
-            results, note = fitting.try_adapter(results, deadline, may_train)
-            if results.featured and results.featured.best_run.trial.id != export.run.trial.id:
-                export = write_export(results, results.featured.best_run, folder, force=force)
+        may_spend = has_gpus if minutes is None else minutes > 0
+        improving = Improving(design, results, fitting.plan, fitting.run, machines, deadline, may_spend)
+        for results in improving.steps():
+            assert results.featured
+            # Also where the winner stays, since the accuracy on its card allows for each rival.
+            export = write_export(results, results.featured.best_run, folder, force=force)
         outcome = conclude(results, recorder)
         if outcome.unrecorded:
             log.warning("%s", outcome.unrecorded)
-    return _describe(export, str(output), design, audit, outcome.report, [on_copies, note, on_disputes])
+    return _describe(
+        export, str(output), design, audit, outcome.report, [on_copies, *improving.describe(), on_disputes]
+    )
 
 
 def _offer_disagreements(collection: Collection, workspace: Workspace) -> str | None:
@@ -157,81 +158,44 @@ def _keeping_copies_together(
 class _Fitting:
     """Runs the study in a workspace that is held."""
 
-    design: FitStudy
     collection: SplitCollection
     workspace: Workspace
     machines: Machines
     recorder: MlflowRecorder | None
     lock_lost: threading.Event
 
-    def _plan(self, methods: Sequence[str]) -> StudyState:
-        study = self.design.study(methods)
+    def plan(self, design: FitStudy) -> StudyState:
+        study = design.study()
         inputs = InputResolver(
             study.folder, self.workspace.resolved_inputs(), pixel_range=self.collection.pixel_range
         )
         state = mended_state(plan_on(self.collection, study, self.workspace, inputs))
-        check_some_cell_can_run(state, only=methods[-1:])
+        check_some_cell_can_run(state, only=study.experiments[-1:])
         return state
 
-    def _run(self, state: StudyState, deadline: float) -> StudyResults:
-        self.design.write(state.plan.study.experiments)
+    def run(self, design: FitStudy, state: StudyState, deadline: float) -> StudyResults:
+        """Run the study's last experiment. One that failed before it is not tried again."""
+        design.write()
         address = self.machines.address
         options = RunOptions(
-            in_process=not address, address=address, all_cores=True, limits=self.machines.limits
+            in_process=not address,
+            address=address,
+            all_cores=True,
+            limits=self.machines.limits,
+            only=tuple(state.plan.study.experiments[-1:]),
         )
         compute_missing(state, Runner(state, options, deadline, self.lock_lost), self.recorder)
         return StudyResults(state)
 
-    def run_probe(self) -> StudyResults:
+    def run_probe(self, design: FitStudy) -> StudyResults:
         """Run the probe to its end, whatever the time, so that there is always a model."""
-        state = self._plan(["probe"])
+        state = self.plan(design)
         for warning in state.plan.warnings:
             log.warning("Note: %s", warning)
-        results = self._run(state, math.inf)
+        results = self.run(design, state, math.inf)
         if not results.cells:
             raise TrialsFailed(f"The probe failed: {state.status(state.cells()[0]).reason}")
         return results
-
-    def try_adapter(self, probed: StudyResults, deadline: float, may_train: bool) -> tuple[StudyResults, str]:
-        """Run the adapter if it can finish and be judged. Return the results, and a sentence on how it went."""
-        if not probed.featured:
-            return probed, "No adapter was tried, since nothing could have shown it to be better."
-        try:
-            state = self._plan(["probe", "adapter"])
-        except BadInput as problem:
-            return probed, f"No adapter was tried: {problem}"
-        if state.remaining_trials() and not may_train:
-            return (
-                probed,
-                "No adapter is finished for these images and settings. --minutes lets fit train one.",
-            )
-        # A cluster's speed is unknown here, so there the deadline alone decides.
-        is_timed = not self.machines.address and deadline < math.inf
-        seconds = (
-            time_on_this_machine(state, state.remaining_trials(), self.machines.worker_here())
-            if is_timed
-            else 0
-        )
-        if seconds and time.time() + seconds > deadline:
-            return probed, f"No adapter was tried: it needs about {math.ceil(seconds / 60):,} minutes here."
-        log.info("The probe is exported. Trying an adapter.")
-        results = self._run(state, deadline)
-        return results, _describe_contest(results)
-
-
-def _describe_contest(results: StudyResults) -> str:
-    points = {point.point.experiment: point for point in results.points}
-    if "adapter" not in points:
-        status = results.state.status(results.state.cells(["adapter"])[0])
-        if status.name == "todo":
-            return "The adapter did not finish in time. The same command goes on from its checkpoints."
-        return f"The adapter failed, so the probe is kept: {status.reason or 'its loss was not finite.'}"
-    adapter = points["adapter"].class_accuracy.value
-    probe = points["probe"].class_accuracy.value
-    scores = f"The adapter scored {adapter:.1f}% and the probe {probe:.1f}%"
-    if results.featured is points["adapter"]:
-        return f"{scores}, so the adapter is kept."
-    return f"{scores}. That is no clear gain, so the probe is kept."
 
 
 def _describe(

@@ -28,6 +28,8 @@ class Outcome:
 
     results: pd.DataFrame
     points: pd.Series  # the grid point of each row of `results`
+    marks: dict[str, set[str]]  # the words that mark each grid point
+    caveats: list[str]  # why, and what to change
     headline_metric: str
     report: str
     failed: dict[str, str]  # cells, with their reasons
@@ -77,7 +79,12 @@ def conclude(
         exit_status = EXIT_OUT_OF_TIME
     elif reasons["failed"]:
         exit_status = EXIT_TRIAL_FAILED
+    marks: dict[str, set[str]] = defaultdict(set)
+    for run in results.cells:
+        marks[run.cell.point_name].update(caveat.word for caveat in run.caveats)
     return Outcome(
+        marks=marks,
+        caveats=results.caveats,
         results=table,
         points=pd.Series([run.cell.point_name for run in results.cells]),
         headline_metric="accuracy"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from search_spaces.config.settings import Settings
 from search_spaces.config.training import OwnClass, Training
 from search_spaces.errors import ConfigError
+from search_spaces.methods import ignored_sections
 
 LOSS_KEYS = ("label_smoothing", "reweight_from")
 # The settings whose work each method of a user's recipe takes over
@@ -14,6 +15,19 @@ KEYS_OF_HOOKS = {
     "loss": ("loss", *LOSS_KEYS),
     "parameter_groups": ("classifier_lr", "layer_decay"),
 }
+
+
+def ignored_keys(settings: Settings) -> list[str]:
+    """Name the keys and sections that a cell passes over, so that cells which differ only in them share a trial."""
+    augment = settings.training.augment
+    ignored = ignored_sections(settings.method_info)
+    if augment.whole or augment.padding is not None:
+        ignored += ["training.augment.area", "training.augment.aspect"]
+    if settings.training.select != "best":
+        ignored += ["training.patience", "training.min_updates"]
+    return ignored + {"means": ["probe.penalty"], "logistic": ["probe.shrinkage"]}.get(
+        settings.probe.classifier, []
+    )
 
 
 def refuse_ignored(settings: Settings, own_hooks: tuple[str, ...] = ()) -> None:
@@ -66,6 +80,10 @@ def refuse_clashes(settings: Settings, own_hooks: tuple[str, ...] = ()) -> None:
     if "sample" in own_hooks and training.loss == "logit_adjusted":
         problem = "cannot be logit_adjusted, since the classes' frequencies under your recipe's sample are not known."
         raise ConfigError("training.loss", problem)
+    if training.augment.whole and training.augment.padding is not None:
+        raise ConfigError(
+            "training.augment.padding", "would do nothing, since training.augment.whole is true."
+        )
     if "partners" in own_hooks and ("batch" not in own_hooks or training.mix):
         raise ConfigError(
             "training.recipe", "has partners, so it needs a batch of its own, and no training.mix."

@@ -7,6 +7,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
+from search_spaces.config.clashes import ignored_keys
 from search_spaces.config.keys import field_types, flatten, merge, nest, within, without_sections
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import GridPoint, Search, StudySettings
@@ -16,6 +17,7 @@ from search_spaces.methods import sections_of_other_methods
 from search_spaces.search import extremes
 from search_spaces.shapes.counts import SHAPES
 from search_spaces.trials import SCHEDULE_KEYS
+from search_spaces.wording import did_you_mean
 
 Plain = dict[str, Any]
 
@@ -90,10 +92,46 @@ def _read_experiment(name: str, body: Any) -> Plain:
     return experiment
 
 
-def expand_experiment(name: str, experiment: Plain, shared: Plain, overrides: Plain) -> list[GridPoint]:
+def read_variants(written: Any, overrides: Mapping[str, Any]) -> dict[str, Plain]:
+    """Read the `variants` section, with the overrides that reach into it."""
+    written = written or {}
+    if not isinstance(written, dict):
+        raise ConfigError("variants", "should map each variant's name to its settings.")
+    variants = {}
+    for name, body in written.items():
+        if not isinstance(body or {}, dict):
+            raise ConfigError(f"variants.{name}", "should be a mapping of settings.")
+        variants[name] = nest_dotted_keys(body or {})
+        for key in variants[name].keys() - (field_types(Settings).keys() - {"variant"}):
+            hint = did_you_mean(key, list(field_types(Settings)))
+            raise ConfigError(f"variants.{name}.{key}", f"is not a setting that a variant can have.{hint}")
+    for key, value in overrides.items():
+        if within(key, "variants"):
+            owner = max(
+                (name for name in variants if key.startswith(f"variants.{name}.")), key=len, default=None
+            )
+            if owner is None:
+                raise ConfigError(key, f"is not a key of a variant. The variants are: {', '.join(variants)}.")
+            variants[owner] = merge(variants[owner], nest(key.removeprefix(f"variants.{owner}."), value))
+    return variants
+
+
+def _variant_named(name: Any, variants: Mapping[str, Plain]) -> Plain:
+    if name is None:
+        return {}
+    if str(name) not in variants:
+        hint = did_you_mean(str(name), list(variants)) or " Add it under variants, at the top of the file."
+        raise ConfigError("variant", f"names {name}, which is no variant.{hint}")
+    return variants[str(name)]
+
+
+def expand_experiment(
+    name: str, experiment: Plain, shared: Plain, overrides: Plain, variants: Mapping[str, Plain]
+) -> list[GridPoint]:
     """Make a point for each combination on the grid.
 
-    Settings merge in this order: `shared` from the top of the file, the experiment's own, the grid, `overrides`.
+    Settings merge in this order: `shared` from the top of the file, the experiment's own, its variant's, the grid,
+    `overrides`.
     """
     own = {key: value for key, value in experiment.items() if key not in ("grid", "search", "seeds")}
     for key in [*own, *experiment["grid"]]:
@@ -115,8 +153,18 @@ def expand_experiment(name: str, experiment: Plain, shared: Plain, overrides: Pl
         grid_values = dict(zip(grid, values, strict=True))
         from_grid = nest_dotted_keys(stand_in | grid_values)
         written |= flatten(from_grid)
-        merged = merge(shared, own, from_grid, overrides)
-        settings = check_settings(merged)
+        variant_name = merge(shared, own, from_grid, overrides).get("variant")
+        variant = _variant_named(variant_name, variants)
+        written |= flatten(variant)
+        merged = merge(shared, own, variant, from_grid, overrides)
+        if variant_name is not None:
+            merged["variant"] = str(variant_name)
+        try:
+            settings = check_settings(merged)
+        except ConfigError as error:
+            if not any(within(key, error.key) for key in flatten(variant)):
+                raise
+            raise ConfigError(f"variants.{variant_name}.{error.key}", error.problem) from None
         for extreme in search_extremes:
             with_values(merged, extreme)  # raises if the search could reach a bad value
         point_search = search if search and _search_matters(search, settings) else None
@@ -133,7 +181,18 @@ def expand_experiment(name: str, experiment: Plain, shared: Plain, overrides: Pl
     if search and not any(point.search for point in points):
         raise ConfigError(next(iter(search.space)), "is searched, but this experiment's method ignores it.")
     check_idle_keys(written, points)
+    if "method" not in pinned:
+        _check_idle_grid(grid, points)
     return points
+
+
+def _check_idle_grid(grid: Mapping[str, Any], points: Sequence[GridPoint]) -> None:
+    """Refuse to vary a key that every cell ignores. Its cells would be equal, and pass for an ablation."""
+    for key, values in grid.items():
+        if len(values) > 1 and not any(
+            without_sections({key: None}, ignored_keys(point.settings)) for point in points
+        ):
+            raise ConfigError(key, "is on the grid, but every cell of this experiment ignores it.")
 
 
 def _search_matters(search: Search, settings: Settings) -> bool:
@@ -153,6 +212,8 @@ def _read_search(plain: Any, grid: Mapping[str, Any], pinned: Mapping[str, Any])
     for key, values in search.space.items():
         if key in grid:
             raise ConfigError(key, "is both on the grid and searched. Keep one.")
+        if key == "variant":
+            raise ConfigError(key, "cannot be searched. Put it on the grid.")
         if key == "remedy":
             raise ConfigError(key, "needs no search: remedy: best chooses on validation data.")
         has_ends = values.low is not None and values.high is not None and values.low < values.high

@@ -22,7 +22,9 @@ class KeyLocations:
         try:
             yield
         except ConfigError as error:
-            where = self._locate(error.key, prefixes or ("",))
+            where = self._locate(
+                error.key, prefixes if prefixes and not within(error.key, "variants") else ("",)
+            )
             raise BadInput(f"{where}: {error}") from None
 
     def _locate(self, key: str, prefixes: Sequence[str]) -> str:

@@ -138,6 +138,9 @@ class Adapter(Section):
 class Settings(Section):
     """All that an experiment can override, put on a grid or search."""
 
+    variant: str | None = setting(
+        None, "The name of one of the study's `variants`, whose settings then apply."
+    )
     method: MethodName = setting(
         "finetune", "Train all layers, or adapters; or an SVM or a probe on frozen features."
     )
@@ -149,6 +152,10 @@ class Settings(Section):
     adapter: Adapter = setting(Adapter, "The modules that an adapter trains.")
     remedy: Literal["none", "logit_adjust", "tau_norm", "ncm", "crt", "lws", "best", "logit_adjust_fixed"] = (
         setting("none", "An adjustment in favour of rare classes, which is made after training.")
+    )
+
+    tested_folds: int | None = setting(
+        None, "Under `split.folds`, train and test only the first this many folds; by default all.", ge=1
     )
 
     @property

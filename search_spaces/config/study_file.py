@@ -11,6 +11,7 @@ from search_spaces.config.experiments import (
     expand_experiment,
     nest_dotted_keys,
     read_experiments,
+    read_variants,
 )
 from search_spaces.config.keys import field_types, flatten, merge, without_sections
 from search_spaces.config.locations import KeyLocations
@@ -63,7 +64,8 @@ def build_study(
     document = copy.deepcopy(dict(document))
     with locations.reporting():
         experiments = read_experiments(document.pop("experiments", None), overrides)
-        top_overrides = nest_dotted_keys(without_sections(overrides, ["experiments"]))
+        variants = read_variants(document.pop("variants", None), overrides)
+        top_overrides = nest_dotted_keys(without_sections(overrides, ["experiments", "variants"]))
         document = merge(nest_dotted_keys(document), top_overrides)
         shared = {key: document.pop(key) for key in field_types(Settings) if key in document}
         study_settings = _check_study_settings(document)
@@ -86,7 +88,7 @@ def build_study(
     for name, experiment in experiments.items():
         here = f"experiments.{name}."
         with locations.reporting(f"{here}grid.", f"{here}search.space.", f"{here}search.", here, ""):
-            points += expand_experiment(name, experiment, shared, setting_overrides)
+            points += expand_experiment(name, experiment, shared, setting_overrides, variants)
 
     with locations.reporting():
         check_idle_keys(flatten(shared), points, shared_settings)

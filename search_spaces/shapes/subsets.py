@@ -35,6 +35,11 @@ class Subset:
         return sum(self.counts)
 
     @property
+    def ratio(self) -> float:
+        """How many times the smallest class's training images the largest has."""
+        return max(self.counts) / min(self.counts)
+
+    @property
     def is_uniform(self) -> bool:
         return len(set(self.counts)) == 1
 

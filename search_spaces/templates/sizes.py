@@ -46,6 +46,9 @@ PAPER_LIMITS = SizeLimits(classes=1000, head_images=10_000, tail_images=10, whol
 CPU_LIMITS = SizeLimits(classes=100, head_images=100, tail_images=10, whole_collection_images=12_000)
 CPU_FINETUNE_CLASSES = 20
 CPU_FINETUNE_IMAGES = 600
+CPU_BASELINE_IMAGES = 3000
+# A collection has a long tail of its own if its largest class is this many times its smallest.
+LEAST_RATIO = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +139,29 @@ def scale_design(index: SplitIndex, for_cpu: bool) -> Design:
         tuned = _fit_sizes(available[:classes], most_images, most_tail_images=full.images[0])
     max_images = _cap_per_class(index.classes["train"], limits.whole_collection_images)
     return Design(full=full, tuned=tuned, max_images=max_images)
+
+
+def long_tailed_dataset(index: SplitIndex, for_cpu: bool) -> dict[str, str | int]:
+    """Give the `dataset` keys of the collection's own long tail. If it has none, draw one from it."""
+    available = index.classes["train"]
+    if available.max() >= LEAST_RATIO * available.min():
+        cap = _cap_per_class(available, CPU_BASELINE_IMAGES if for_cpu else None)
+        cap = cap and max(cap, LEAST_RATIO * int(available.min()))
+        return {"shape": "all", "max_images": cap} if cap else {"shape": "all"}
+    filled = _training_images_available(index)[: CPU_LIMITS.classes if for_cpu else None]
+    top = min(filled[0], CPU_LIMITS.head_images) if for_cpu else filled[0]
+    while True:
+        dataset = Dataset(
+            shape="exponential", classes=len(filled), top_images=top, ratio=min(100, max(1, top // 2))
+        )
+        if all(needed <= present for needed, present in zip(class_counts(dataset), filled, strict=True)):
+            return {
+                "shape": "exponential",
+                "classes": len(filled),
+                "top_images": top,
+                "ratio": int(dataset.ratio or 1),
+            }
+        top -= 1
 
 
 def _training_images_available(index: SplitIndex) -> list[int]:

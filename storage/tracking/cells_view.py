@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from search_spaces.config.keys import last_part
 from storage.tracking.runs import KIND_TAG
-from storage.workspace.result_rows import ResultRow
+from storage.workspace.result_rows import OUTCOME_COLUMNS, ResultRow
 
 VIEW_KEY = "longtail-cells"
 # MLflow's UI keeps a shared view in this tag of the experiment.
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
-NOT_SETTINGS = ("experiment", "trial", "outcome", "remedy_applied")
+NOT_SETTINGS = ("experiment", "trial", *OUTCOME_COLUMNS)
 MOST_SETTING_COLUMNS = 6
 
 

@@ -74,6 +74,9 @@ class TrainingSummary:
     top1_error: float | None = None  # under `last5`, the median of five epochs
     # A probe's cross-validated class accuracy when the folds take no notice of the groups
     ungrouped_class_accuracy: float | None = None
+    probe_accuracy: float | None = (
+        None  # of a quick probe on the starting backbone, if the trial may be far below it
+    )
     search: str | None = None  # the search that pruned it
     timings: Timings
 
@@ -222,7 +225,7 @@ class ResolvedInputs:
 
 @dataclass(frozen=True, kw_only=True)
 class FitRecord:
-    """`fit.json`: the options of the last `fit` by dotted key, and the methods that its study had."""
+    """`fit.json`: the options of the last `fit` by dotted key, and the experiments (`methods`) that its study had."""
 
     collection: str = ""
     options: dict[str, Any] = field(default_factory=dict)

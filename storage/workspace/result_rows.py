@@ -8,10 +8,13 @@ from storage.fs.tables import read_csv_as_text
 HEAD_TAIL_METRICS = ("head_accuracy", "tail_accuracy", "head_isolated_accuracy", "tail_isolated_accuracy")
 SHOT_METRICS = ("many_shot_accuracy", "medium_shot_accuracy", "few_shot_accuracy")
 TEST_METRICS = ("accuracy", "class_accuracy", "top1_error", *HEAD_TAIL_METRICS, *SHOT_METRICS)
+# How a cell ended, and where its predictions are
+OUTCOME_COLUMNS = ("outcome", "learning", "caveat", "remedy_applied", "predictions")
 # The columns that hold measured numbers. All others say what the cell is.
 MEASURED_COLUMNS = (
     "classes",
     "train_images",
+    "imbalance_ratio",
     "epochs",
     "best_epoch",
     "penalty",

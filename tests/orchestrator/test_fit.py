@@ -10,14 +10,16 @@ import pytest
 
 import orchestrator
 from orchestrator.curation.copies import NEIGHBOURS
+from orchestrator.fitting.steps import STEPS
 from search_spaces.errors import BadInput
+from search_spaces.templates.backbones import CPU_BACKBONE
 from storage.collection.annotations import read_annotations
 from storage.fs.paths import StoragePath
 from tests.pretended_gpu import pretending
 from tests.support import picture, write_images
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hub_cache", "here")]
-QUICK_ADAPTER = {"training.max_epochs": 1, "split.folds": 2}
+QUICK = {"training.max_epochs": 1, "split.folds": 2, "model.views": "one", "model.name": CPU_BACKBONE}
 
 
 @pytest.fixture
@@ -82,7 +84,7 @@ def test_fit_reads_its_collection_once_and_advises_as_its_report_does(images, mo
         "storage.collection.loading.read_annotations",
         lambda source, **options: readings.append(source) or read_annotations(source, **options),
     )
-    fitted = orchestrator.fit(images, "model", minutes=10, overrides=QUICK_ADAPTER)
+    fitted = orchestrator.fit(images, "model", minutes=10, overrides=QUICK)
     neediest = pd.read_csv(Path(fitted.report).with_name("collect.csv"))["label"][:3]
     assert len(readings) == 1
     assert re.findall(r"c\d", fitted.advice) == list(neediest)
@@ -118,28 +120,54 @@ def test_a_collection_in_which_nothing_can_be_held_out_still_gives_a_model(tmp_p
 
 @pytest.mark.usefixtures("without_page")
 @pytest.mark.parametrize(
-    ("overrides", "winner"),
-    [({"probe.penalty": 1e-9, "probe.classifier": "logistic"}, "adapter"), ({"training.lr": 1000}, "probe")],
+    ("overrides", "winners"),
+    [
+        ({"probe.penalty": 1e-9, "probe.classifier": "logistic"}, {"adapter", "finetune"}),
+        ({"training.lr": 1000}, {"probe"}),
+    ],
 )
-def test_an_adapter_is_kept_only_if_it_wins(images, tmp_path, overrides, winner):
-    fitted = orchestrator.fit(images, "model", minutes=10, overrides=QUICK_ADAPTER | overrides)
-    assert fitted.method == winner
-    assert json.loads((tmp_path / "model/config.json").read_text())["longtail"]["method"] == winner
-    assert orchestrator.plan(fitted.study)["method"].tolist() == ["probe", "adapter"]
-    assert orchestrator.fit(images, "model", overrides=QUICK_ADAPTER | overrides).method == winner
+def test_a_trained_model_is_kept_only_if_it_wins(images, tmp_path, overrides, winners):
+    fitted = orchestrator.fit(images, "model", minutes=10, overrides=QUICK | overrides)
+    assert fitted.method in winners
+    assert json.loads((tmp_path / "model/config.json").read_text())["longtail"]["method"] == fitted.method
+    assert sorted(orchestrator.plan(fitted.study)["method"]) == ["adapter", "finetune", "probe"]
+    again = orchestrator.fit(images, "model", overrides=QUICK | overrides)
+    assert (again.method, again.class_accuracy) == (fitted.method, fitted.class_accuracy)
+
+
+@pytest.mark.usefixtures("without_page")
+def test_fit_says_what_each_step_gained_and_overrides_no_option(images):
+    overrides = {"training.max_epochs": 1, "split.folds": 2, "model.image_size": 28}
+    fitted = orchestrator.fit(images, "model", minutes=10, overrides=overrides)
+    tried = [re.match(r"Tried (.*?): [+−]\d", sentence) for sentence in fitted.summary]
+    assert {match[1] for match in tried if match} == set(STEPS.values()) - {
+        "the first probe",
+        "a larger size",
+    }
+    assert set(orchestrator.plan(fitted.study)["model.image_size"]) == {28}
+
+
+@pytest.mark.usefixtures("without_page")
+def test_a_large_collection_tests_a_trained_model_on_one_fold(images, monkeypatch):
+    monkeypatch.setattr("orchestrator.fitting.improving.MANY_IMAGES", 100)
+    overrides = QUICK | {"probe.penalty": 1e-9, "probe.classifier": "logistic", "split.folds": 3}
+    fitted = orchestrator.fit(images, "model", minutes=10, overrides=overrides)
+    assert fitted.method != "probe"
+    assert len(list(Path(fitted.study).parent.glob("trials/*"))) == 4 + 2 + 2
+    assert "each held out once in 1 fold" in fitted.summary[1]
+    assert "added to its best rival's accuracy on all folds" in fitted.summary[2]
+    assert len(orchestrator.predict("model", images / "c0", triage=True)) == 30
 
 
 @pytest.mark.usefixtures("without_page")
 @pytest.mark.parametrize(
     ("kind", "minutes", "reason"),
-    [("dinov2", 1e-6, "it needs about"), ("resnet", 10, "needs a vision transformer")],
+    [("dinov2", 1e-6, "it needs about"), ("resnet", 10, "method adapter needs a vision transformer")],
 )
-def test_without_an_adapter_there_is_still_a_probe(images, backbones, kind, minutes, reason):
-    fitted = orchestrator.fit(
-        images, "model", model=backbones / kind, minutes=minutes, overrides=QUICK_ADAPTER
-    )
-    assert fitted.method == "probe"
-    assert reason in fitted.summary[-1]
+def test_without_an_adapter_there_is_still_a_model(images, backbones, kind, minutes, reason):
+    fitted = orchestrator.fit(images, "model", model=backbones / kind, minutes=minutes, overrides=QUICK)
+    assert any(sentence.startswith(f"An adapter was not tried: {reason}") for sentence in fitted.summary)
+    assert len(orchestrator.predict("model", images / "c0")) == 30
 
 
 @pytest.mark.usefixtures("without_page")
@@ -160,7 +188,7 @@ def test_fit_replaces_only_what_it_wrote(command, images, tmp_path):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("method=svm", "two experiments"),
+        ("method=svm", "experiments are probe, mirror"),
         ("probe.penalti=3", "Did you mean probe.penalty"),
         ("split.folds=1", "2"),
     ],

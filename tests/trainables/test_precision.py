@@ -12,7 +12,7 @@ from trainables.backbones.network import EncoderNetwork
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
 from trainables.inference.forward import BeforeHead, Head
-from trainables.precision import infer
+from trainables.precision import Inference
 from trainables.trial import run_trial
 from trainables.worker import Worker
 
@@ -31,18 +31,18 @@ def test_close_classes_do_not_tie(dtype):
     classifier.weight.data = torch.tensor([[10.0], [10.001]])
     classifier.bias.data.zero_()
     network = EncoderNetwork(nn.Identity(), classifier)
-    scores = Head.of(network).scores(infer(BeforeHead(network), torch.ones(1, 1), dtype))
+    scores = Head.of(network).scores(Inference(BeforeHead(network), dtype)(torch.ones(1, 1)))
     assert scores.tolist() == [pytest.approx([10, 10.001], abs=1e-5)]
 
 
 def test_a_batch_that_overflows_fp16_is_computed_in_fp32():
     encoder = nn.Linear(1, 1, bias=False)
     encoder.weight.data.fill_(1000)
-    assert infer(encoder, torch.tensor([[1000.0]]), torch.float16).item() == 1e6
+    assert Inference(encoder, torch.float16)(torch.tensor([[1000.0]])).item() == 1e6
 
 
 def test_the_solvers_do_not_inherit_tf32():
-    infer(nn.Linear(1, 1), torch.ones(1, 1), torch.bfloat16)
+    Inference(nn.Linear(1, 1), torch.bfloat16)(torch.ones(1, 1))
     assert not torch.backends.cuda.matmul.allow_tf32
 
 

@@ -52,6 +52,14 @@ class Backbone(ABC):
     def create_encoder(self, weights: StateDict | None = None) -> nn.Module:
         """Build an encoder with the weights of a file in the library's layout, or else with random ones."""
 
+    def frozen_encoder(self, weights: StateDict | None) -> nn.Module:
+        """Build an encoder whose own weights will not train. It may be a lighter form than `create_encoder` gives."""
+        return self.create_encoder(weights)
+
+    def encoder_outline(self) -> nn.Module:
+        """Build an encoder of which only the shapes matter."""
+        return self.create_encoder()
+
     @abstractmethod
     def save_encoder(self, encoder: nn.Module, folder: StoragePath) -> None:
         """Write an encoder in the layout that the library loads, with its weights file last."""
@@ -70,17 +78,17 @@ class Backbone(ABC):
 
     def check_weights(self, cache: StoragePath) -> None:
         """Fetch the starting weights, and check that they fit."""
-        self.create_encoder(self.starting_weights(cache))
+        self.frozen_encoder(self.starting_weights(cache))
 
     def starting_encoder(self, cache: StoragePath) -> nn.Module:
         """Build the encoder that frozen trials share. Random weights are the same at every seed."""
         torch.manual_seed(0)
-        return self.create_encoder(self.starting_weights(cache)).eval()
+        return self.frozen_encoder(self.starting_weights(cache)).eval()
 
     def outline(self) -> nn.Module:
         """Build a network without values, and check on shapes alone that the settings fit it."""
         with self.explaining_misfits(), torch.device("meta"):
-            return self._with_new_classifier(self.create_encoder(), classes=2)
+            return self._with_new_classifier(self.encoder_outline(), classes=2)
 
     def layer_widths(self) -> tuple[int, ...]:
         """Give the width of each depth's features, or nothing if only the last can be told apart."""
@@ -88,9 +96,9 @@ class Backbone(ABC):
         with self.explaining_misfits(), torch.no_grad():
             try:
                 with torch.device("meta"):
-                    parts = features_by_depth(self.create_encoder().eval(), torch.zeros(1, 3, size, size))
+                    parts = features_by_depth(self.encoder_outline().eval(), torch.zeros(1, 3, size, size))
             except NotImplementedError:  # a few layers cannot run on shapes alone
-                parts = features_by_depth(self.create_encoder().eval(), torch.zeros(1, 3, size, size))
+                parts = features_by_depth(self.encoder_outline().eval(), torch.zeros(1, 3, size, size))
         return tuple(part.shape[1] for part in parts) if len(parts) > 1 else ()
 
     def build(self, classes: int, seed: int, cache: StoragePath, init: str = "default") -> nn.Module:

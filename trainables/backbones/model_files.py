@@ -185,7 +185,7 @@ class SavedModel:
             decode = self._config["longtail"].get("decode", loaded.backbone.decode)
             pixel_range = tuple(self._config["longtail"].get("pixel_range", ()))
             return replace(loaded, backbone=replace(loaded.backbone, decode=decode, pixel_range=pixel_range))
-        encoder = open_backbone(self.spec).create_encoder(read_safetensors(self.backbone_weights))
+        encoder = open_backbone(self.spec).frozen_encoder(read_safetensors(self.backbone_weights))
         own_classifier = self.own_classifier.build() if self.own_classifier else None
         with self.folder.trying("load the weights in"):
             network = EncoderNetwork.from_trained_layers(
@@ -208,12 +208,11 @@ class SavedModel:
             layers = self.layers | (classifier.as_layers() if classifier else {})
             self.backbone_weights.parent.copy_into(folder / OWN_BACKBONE)
             _save_layers(folder, self.spec, layers, self.classes, about, OWN_BACKBONE, self.own_classifier)
-            return
-        network = self._as_timm_network() if self.is_layered else self.loaded.network
-        state = state_with_classifier(network, classifier) if classifier else dict(network.state_dict())
-        _save_as_timm(
-            folder, self.spec if self.is_layered else self.loaded.backbone, state, self.classes, about
-        )
+        else:
+            network = self._as_timm_network() if self.is_layered else self.loaded.network
+            state = state_with_classifier(network, classifier) if classifier else dict(network.state_dict())
+            _save_as_timm(folder, self.spec if self.is_layered else self.loaded.backbone, state, self.classes, about)
+        write_checksums(folder, ["model.safetensors"])
 
     def _is_plain_timm_model(self) -> bool:
         """Say whether this is a timm encoder and a linear layer, which timm can hold as one model."""

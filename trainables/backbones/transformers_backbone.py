@@ -17,10 +17,11 @@ from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from storage.fs.paths import StoragePath
 from trainables.backbones import transformers_encoder
-from trainables.backbones.backbone import Backbone
+from trainables.backbones.backbone import Backbone, differing_keys
+from trainables.backbones.dinov2 import Dinov2, is_plain_dinov2
 from trainables.backbones.sources import ModelSource
 from trainables.backbones.transformers_encoder import TransformersEncoder, pooling_options
-from trainables.backbones.weights import StateDict
+from trainables.backbones.weights import StateDict, write_safetensors
 
 # These keys describe a classifier or a file, and not the encoder.
 IRRELEVANT_KEYS = {
@@ -157,8 +158,24 @@ class TransformersBackbone(Backbone):
         self.refuse_misfits(sorted([key for key, *_ in report["mismatched_keys"]] + missing))
         return TransformersEncoder(model)
 
+    @property
+    def _is_plain_dinov2(self) -> bool:
+        return is_plain_dinov2(self.config) and not self.spec.args
+
+    def frozen_encoder(self, weights: StateDict | None) -> nn.Module:
+        if self._is_plain_dinov2 and weights is not None:
+            with torch.device("meta"):
+                encoder = Dinov2(self.config)
+            if not differing_keys(weights, encoder.state_dict()):
+                encoder.load_state_dict({key: value.float() for key, value in weights.items()}, assign=True)
+                return encoder
+        return self.create_encoder(weights)
+
+    def encoder_outline(self) -> nn.Module:
+        return Dinov2(self.config) if self._is_plain_dinov2 else self.create_encoder()
+
     def outline(self) -> nn.Module:
-        if self.config["model_type"] not in FAMILY_SETTINGS:
+        if self.config["model_type"] not in FAMILY_SETTINGS and not self._is_plain_dinov2:
             self._check_pooling()
         return super().outline()
 
@@ -175,7 +192,6 @@ class TransformersBackbone(Backbone):
             )
 
     def save_encoder(self, encoder: nn.Module, folder: StoragePath) -> None:
-        assert isinstance(encoder, TransformersEncoder)
         spec = self.spec
         preprocessor = {
             "image_mean": spec.mean,
@@ -184,6 +200,11 @@ class TransformersBackbone(Backbone):
             "resample": Image.Resampling[spec.interpolation.upper()].value,
         }
         (folder / "preprocessor_config.json").write_json(preprocessor)
+        if isinstance(encoder, Dinov2):
+            (folder / "config.json").write_json(self.config | {"architectures": ["Dinov2Model"]})
+            write_safetensors(folder / self.weights_name, encoder.state_dict())
+            return
+        assert isinstance(encoder, TransformersEncoder)
         with tempfile.TemporaryDirectory() as temporary, _quietly():
             state = {key: value.cpu().contiguous() for key, value in encoder.model.state_dict().items()}
             encoder.model.save_pretrained(temporary, state_dict=state)

@@ -22,15 +22,24 @@ def room_for_images(worker: Worker) -> int:
     return int(SHARE_OF_MEMORY * memory * min(1, worker.threads / usable_cores()))
 
 
+def _slot_bytes(form: Resized) -> int:
+    """Leave room for a photograph of 16:9. The part of a slot that is never written takes no memory."""
+    return 3 * form.side**2 * 16 // 9
+
+
+def images_that_stay_decoded(form: Resized, room: int) -> int:
+    """Count the images that there is room for."""
+    return room // _slot_bytes(form)
+
+
 class DecodedImages:
     """The first images each have a slot in memory that forked loaders share, and fill it when they are first read."""
 
     def __init__(self, images: CachedImages, room: int) -> None:
         assert isinstance(images.form, Resized)
         self._images = images
-        # Room for a photograph of 16:9. The part of a slot that is never written takes no memory.
-        self._slot_bytes = 3 * images.form.side**2 * 16 // 9
-        slots = min(len(images), room // self._slot_bytes)
+        self._slot_bytes = _slot_bytes(images.form)
+        slots = min(len(images), images_that_stay_decoded(images.form, room))
         self._pixels = _shared(slots * self._slot_bytes).reshape(slots, self._slot_bytes)
         self._shapes = _shared(8 * slots).view(np.int32).reshape(slots, 2)
 

@@ -31,6 +31,11 @@ class TrialData:
         """The number of training images in each class."""
         return np.bincount(self.targets["train"])
 
+    def sample_of_each_class(self, part: str, most: int) -> np.ndarray:
+        """Draw the rows of up to `most` images of each class."""
+        shuffled = pd.Series(self.targets[part]).sample(frac=1, random_state=self.spec.seed)
+        return np.sort(shuffled.groupby(shuffled).head(most).index)
+
     def validation_view(self, val_scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the scores and targets that validation goes by. Under `validate_on: head`, the tail is ruled out."""
         if not self.spec.head:

@@ -29,6 +29,7 @@ from trainables.finetune.batch_norm import recompute_statistics
 from trainables.finetune.compiling import is_worth_compiling
 from trainables.finetune.networks import as_saved, build_network
 from trainables.finetune.probe_start import start_from_probe
+from trainables.finetune.reference_probe import probe_accuracy
 from trainables.finetune.resume import ProgressSaver, TrainingProgress, progress_of, restore_stepper
 from trainables.finetune.schedule import learning_rate
 from trainables.finetune.step import Stepper
@@ -151,7 +152,12 @@ class TrainingLoop:
             hardware = self.worker.hardware(
                 PRECISION_NAMES[self.stepper.objective.dtype], self.stepper.compiled
             )
-            write_outcome(self.data, selected, self._summarise(outcome, stop), hardware)
+            summary = self._summarise(outcome, stop)
+            if selected and outcome == "complete":
+                summary = replace(
+                    summary, probe_accuracy=probe_accuracy(self.data, selected.test_scores, self.worker)
+                )
+            write_outcome(self.data, selected, summary, hardware)
 
     def _draw_epoch(self, epoch: int) -> Draw:
         draw = draw_epoch(self.stepper.recipe, self.data.targets["train"], self.spec.seed, epoch)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainables.data.augment import ColourTransform
-from trainables.precision import autocast
+from trainables.precision import training_precision
 from trainables.recipes.recipe import Recipe
 
 AUXILIARY_LOSS_WEIGHT = 0.4
@@ -43,7 +43,7 @@ class Objective(nn.Module):
         generator: torch.Generator | None = None,
     ) -> Tensor:
         inputs, targets = self.recipe.batch(self.colour(pixels, jitter), targets, epoch, generator)
-        with self._keeping_features(), autocast(pixels.device, self.dtype):
+        with self._keeping_features(), training_precision(inputs, self.dtype):
             output = self.trained(inputs)
         features = self._features.pop().flatten(1).float() if self._features else None
         scores, *auxiliary_scores = output if isinstance(output, tuple) else (output,)

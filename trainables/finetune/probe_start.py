@@ -3,10 +3,10 @@
 This is LP-FT (Kumar et al. 2022).
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch.nn import functional
 
@@ -28,8 +28,8 @@ PENALTY = 10.0
 def start_from_probe(network: Any, data: TrialData, worker: Worker) -> None:
     """Fit the network's classifier to the frozen features of its training images."""
     targets = data.targets["train"]
-    rows = _sample_of_each_class(targets, data.spec.seed)
-    extractor = FeatureExtractor.of_backbone(data.spec.model, data.folder.cache)
+    rows = data.sample_of_each_class("train", MOST_IMAGES_PER_CLASS)
+    extractor = FeatureExtractor.of_backbone(replace(data.spec.model, views="one"), data.folder.cache)
     features = extractor.load(data.images("train").iloc[rows], data.images_root, worker)
     sampled = torch.from_numpy(targets[rows])
     if isinstance(classifier := network.get_classifier(), CosineClassifier):
@@ -50,8 +50,3 @@ def start_from_probe(network: Any, data: TrialData, worker: Worker) -> None:
     network.load_state_dict(
         state_with_classifier(network, LinearClassifier(weight, probe.bias + prior - weight @ centre))
     )
-
-
-def _sample_of_each_class(targets: np.ndarray, seed: int) -> np.ndarray:
-    shuffled = pd.Series(targets).sample(frac=1, random_state=seed)
-    return np.sort(shuffled.groupby(shuffled).head(MOST_IMAGES_PER_CLASS).index)

@@ -12,7 +12,7 @@ from trainables.backbones.classifier import LinearClassifier, features_of, linea
 from trainables.backbones.network import EncoderNetwork, to_unit_length
 from trainables.data.augment import ColourTransform
 from trainables.data.crops import Crops, load_crops
-from trainables.precision import infer
+from trainables.precision import Inference
 from trainables.worker import Worker
 
 
@@ -26,9 +26,9 @@ def image_features(
 ) -> Iterator[Tensor]:
     """Yield the features of some crops, batch by batch, as fp32 on the worker's device."""
     normalise = ColourTransform(backbone.mean, backbone.std).to(worker.device)
-    encoder.eval()
+    infer = Inference(encoder, dtype)
     for pixels in load_crops(crops, rows, backbone.image_size, worker):
-        yield infer(encoder, normalise(pixels), dtype).flatten(1)
+        yield infer(normalise(pixels)).flatten(1)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,11 @@ from search_spaces.trials import dotted_settings
 class SeedAggregate:
     """One grid point, over the seeds that have a model."""
 
-    def __init__(self, runs: list[CellResult], groups: HeldOutGroups) -> None:
+    def __init__(
+        self, runs: list[CellResult], groups: HeldOutGroups, unmeasured: Sequence[CellResult] = ()
+    ) -> None:
         self.runs = runs
+        self.unmeasured = unmeasured
         self.first = runs[0]
         self.subset = self.first.subset
         self.settings = self.first.cell.settings
@@ -31,7 +34,7 @@ class SeedAggregate:
         self._estimates: dict[tuple[str, int | None], Estimate | None] = {}
 
     def with_remedy(self, remedy: str) -> "SeedAggregate":
-        return SeedAggregate([run.with_remedy(remedy) for run in self.runs], self._groups)
+        return SeedAggregate([run.with_remedy(remedy) for run in self.runs], self._groups, self.unmeasured)
 
     def estimate(self, metric: str, head_classes: int | None = None) -> Estimate | None:
         """Estimate a metric, or return nothing if it covers no test image."""
@@ -45,9 +48,15 @@ class SeedAggregate:
 
     def _estimate_with(self, metric: str, head_classes: int | None, weights: np.ndarray) -> Estimate:
         correct_by_seed = {run.cell.seed: run.outcomes(metric, head_classes).correct for run in self.runs}
-        return self._groups.accuracy(
+        estimate = self._groups.accuracy(
             self.first.test_rows, correct_by_seed, weights, self.first.depends_on_seed
         )
+        return estimate.marked(self.marks)
+
+    @cached_property
+    def marks(self) -> frozenset[str]:
+        """The words of its seeds' caveats, also of those that diverged too early to have a figure."""
+        return frozenset(caveat.word for run in (*self.runs, *self.unmeasured) for caveat in run.caveats)
 
     def error(self, metric: str = "accuracy", head_classes: int | None = None) -> Estimate | None:
         """Estimate 100 less a metric."""
@@ -71,9 +80,16 @@ class SeedAggregate:
         weights = self.first.outcomes("class_accuracy").weights * is_included[self.first.targets]
         return self._estimate_with("class_accuracy", None, weights)
 
+    def class_accuracy_on(self, rows: np.ndarray) -> Estimate:
+        """Estimate the class-averaged accuracy on some of its test images, given as rows of the collection."""
+        is_included = np.isin(self.first.test_rows, rows)
+        targets = self.first.targets
+        weights = is_included / np.maximum(np.bincount(targets, is_included), 1)[targets]
+        return self._estimate_with("class_accuracy", None, weights)
+
     def spread(self, metric: str) -> SeedSpread | None:
         values = [run.metric(metric) for run in self.runs]
-        return SeedSpread.of([value for value in values if value is not None])
+        return SeedSpread.of([value for value in values if value is not None], self.marks)
 
     @cached_property
     def accuracy_by_rank(self) -> np.ndarray:
@@ -99,19 +115,3 @@ class SeedAggregate:
         """List the settings outside some sections. A searched one reads `searched`, whatever won."""
         settings = dotted_settings(self.settings) | dict.fromkeys(self.first.cell.searched, "searched")
         return without_sections(settings, [*sections, "training.workers"])
-
-
-def choose_point(points: Sequence[SeedAggregate]) -> SeedAggregate:
-    """Choose the best on validation.
-
-    Under folds, points may have no validation images. The folds themselves must then decide, and so a later point
-    has to beat an earlier one by more than the standard error of their difference.
-    """
-    if not points[0].first.folds or all(point.was_validated for point in points):
-        return max(points, key=lambda point: (not point.subset.validates_on_head, point.val_accuracy))
-    chosen = points[0]
-    for point in points[1:]:
-        gain = point.class_accuracy - chosen.class_accuracy
-        if gain.value > np.nan_to_num(gain.standard_error):
-            chosen = point
-    return chosen

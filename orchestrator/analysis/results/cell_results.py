@@ -8,16 +8,27 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from orchestrator.analysis.results.learning import (
+    Caveat,
+    HeldOut,
+    at_chance,
+    below_probe,
+    cut_short,
+    divergence,
+)
 from orchestrator.analysis.results.trial_results import TrialOutput, TrialOutputReader, pooled_test_scores
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.state import StudyState
-from search_spaces.splits.parts import TRAIN
+from search_spaces.hashing import fingerprint
+from search_spaces.splits.parts import TRAIN, VAL
 from storage.workspace.records import HistoryRow
 from storage.workspace.result_rows import HEAD_TAIL_METRICS, SHOT_METRICS
 from trainables.metrics import class_accuracies, percent, predict_among, predict_isolated
 
 # The training images of the classes that each metric covers
 SHOT_RANGES = dict(zip(SHOT_METRICS, [(101, math.inf), (20, 100), (0, 19)], strict=True))
+TRAINING_ADVICE = "Try a tenth of training.lr, or else ten times it, and look at its training curve."
+FROZEN_ADVICE = "Check model.weights and the labels."
 
 
 class ImageOutcomes(NamedTuple):
@@ -38,6 +49,8 @@ class CellResult:
     own: TrialOutput
     folds: tuple[TrialOutput, ...] = ()
     remedy_asked: str
+    edited_files: tuple[str, ...] = ()  # the user's own, which have changed since it ran
+    probe_accuracy: float | None = None  # of the study's best frozen method on the same backbone and dataset
 
     def __post_init__(self) -> None:
         self.trial = self.own.trial
@@ -113,13 +126,54 @@ class CellResult:
     def history(self) -> list[HistoryRow]:
         return self.folder.history()
 
-    def ended_while_learning(self) -> bool:
-        """Say whether `max_epochs` ended a trial that chooses its best epoch, with validation loss at its lowest."""
-        training = self.trial.spec.training
-        if self.result.epochs != training.max_epochs or training.select != "best":
-            return False
-        losses = [math.inf if row.val_loss is None else row.val_loss for row in self.history()]
-        return int(np.argmin(losses)) == len(losses) - 1
+    @cached_property
+    def lesson(self) -> Caveat | None:
+        """Why it has not learnt, if any of its trials has not."""
+        for output in self.outputs:
+            if caveat := divergence(output.result):
+                return caveat
+        trains = self.trial.method.trains_on_images
+        advice = TRAINING_ADVICE if trains else FROZEN_ADVICE
+        recorded = [output.result.probe_accuracy for output in self.outputs if output.result.probe_accuracy]
+        probe = float(np.mean(recorded)) if recorded else self.probe_accuracy
+        caveat = at_chance(self._held_out_parts(), len(self.classes), advice)
+        if trains and not caveat:
+            caveat = below_probe(self.class_accuracies(), self.train_counts, probe, advice)
+        if trains and not caveat:
+            caveat = cut_short(self.history(), self.trial.spec.training, len(self.classes))
+        return caveat
+
+    def _held_out_parts(self) -> list[HeldOut]:
+        parts = [HeldOut(self.metric("class_accuracy") or 0.0, np.bincount(self.targets))] * self.is_measured
+        if self.val_accuracy is not None and not self.subset.validates_on_head:
+            counts = self.trial.index.classes["val"][self.classes].to_numpy()
+            is_class_averaged = self.trial.spec.select_by == "class_accuracy" or len(set(counts)) == 1
+            parts += [HeldOut(self.val_accuracy, counts)] * bool(counts.any() and is_class_averaged)
+        return parts
+
+    @property
+    def learning(self) -> str:
+        """`finished`, `unfinished`, `failed` or `diverged`."""
+        return self.lesson.word if self.lesson else "finished"
+
+    @property
+    def caveats(self) -> list[Caveat]:
+        """All that must go wherever its figures go."""
+        caveats = [self.lesson] if self.lesson else []
+        if self.edited_files:
+            files = " and ".join(self.edited_files)
+            caveats.append(
+                Caveat("other code", f"It ran an earlier text of {files}. `longtail run` trains it anew.")
+            )
+        return caveats
+
+    @property
+    def predictions_file(self) -> str:
+        """Where in the workspace its test predictions are. Its trial's own have no remedy, and no folds."""
+        if self.remedy == "none" and not self.folds:
+            return f"trials/{self.trial.id}/predictions.csv"
+        folds = f"-{len(self.folds)}-folds" if self.folds else ""
+        return f"report/predictions/{self.trial.id}-{self.remedy_asked}{folds}.csv"
 
     def scores(self) -> np.ndarray:
         """Read the test scores. They can be large, so they are not kept."""
@@ -204,13 +258,33 @@ def count_that_halves(counts: np.ndarray) -> int:
 def read_cell_results(state: StudyState) -> list[CellResult]:
     """List the finished cells, in the study's order."""
     reader = TrialOutputReader(state)
-    return [
+    runs = [
         CellResult(
             cell=cell,
             own=reader.read(cell),
             folds=tuple(reader.read(fold) for fold in state.folds_of(cell)),
             remedy_asked=cell.settings.remedy,
+            edited_files=state.plan.inputs.edited_files(cell.settings, reader.read(cell).trial.spec),
         )
         for cell in state.cells()
         if state.status(cell).name == "done"
     ]
+    _compare_with_frozen_methods(runs)
+    return runs
+
+
+def _compare_with_frozen_methods(runs: list[CellResult]) -> None:
+    """Tell each trained cell what the study's SVMs and probes score. Trials of earlier releases ran no probe."""
+
+    def key(run: CellResult) -> object:
+        model = run.trial.spec.model
+        return fingerprint(
+            [model.name, model.weights, model.image_size, run.subset.labels, run.subset.counts]
+        )
+
+    best: dict[object, float] = {}
+    for run in runs:
+        if not run.trial.method.trains_on_images and run.trial.spec.model.weights != "random":
+            best[key(run)] = max(best.get(key(run), 0.0), run.result.class_accuracy or 0.0)
+    for run in runs:
+        run.probe_accuracy = best.get(key(run)) if best else None

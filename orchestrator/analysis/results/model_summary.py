@@ -34,6 +34,10 @@ class ModelSummary:
     holds_for: str
     grouped_by: tuple[str, ...]
     groups: int
+    # If it won a contest on the folds: the number of rivals, and the points that were taken off for that
+    rivals: int = 0
+    allowance: float = 0.0
+    is_gain_on_some_folds: bool = False  # its accuracy is another's on all folds, plus its gain on its own
 
 
 def summarise_model(run: CellResult, results: StudyResults) -> ModelSummary:
@@ -59,12 +63,22 @@ def summarise_model(run: CellResult, results: StudyResults) -> ModelSummary:
         estimate = results.groups.accuracy(
             run.test_rows, {run.cell.seed: correct}, weights * is_included[run.targets]
         )
-        return ClassRange(len(counts), int(counts.min()), int(counts.max()), estimate)
+        marked = estimate.marked(caveat.word for caveat in run.caveats)
+        return ClassRange(len(counts), int(counts.min()), int(counts.max()), marked)
 
     is_common = is_measured & (run.train_counts > count_that_halves(run.train_counts[is_measured]))
+    summary = replace(unmeasured, class_accuracy=class_range(is_measured).class_accuracy)
+    contest = results.contest
+    if contest and contest.is_on_folds and run is contest.winner.best_run and len(contest.points) > 1:
+        summary = replace(
+            summary,
+            class_accuracy=contest.stated(class_range(is_measured).class_accuracy),
+            rivals=len(contest.points) - 1,
+            allowance=contest.allowance,
+            is_gain_on_some_folds=contest.is_partial(contest.winner),
+        )
     return replace(
-        unmeasured,
-        class_accuracy=class_range(is_measured).class_accuracy,
+        summary,
         common=class_range(is_common) if is_common.any() else None,
         rare=class_range(is_measured & ~is_common) if is_common.any() else None,
         unmeasured=tuple(np.array(run.classes)[~is_measured].tolist()),

@@ -12,7 +12,7 @@ from search_spaces.config.keys import as_text, declared_keys
 from search_spaces.config.settings import Settings
 from search_spaces.methods import METHODS
 from search_spaces.trials import dotted_settings
-from storage.workspace.result_rows import MEASURED_COLUMNS, TEST_METRICS
+from storage.workspace.result_rows import MEASURED_COLUMNS, OUTCOME_COLUMNS, TEST_METRICS
 
 # The settings that have a column even where no cell uses them, in the order of their declaration
 _USED_BY_SOME_METHOD = {key for name in METHODS for key in dotted_settings(Settings(method=name))}
@@ -32,9 +32,13 @@ def results_table(cells: Sequence[CellResult]) -> pd.DataFrame:
             "trial": run.trial.id,
             **_setting_values(run.cell),
             "outcome": run.outcome,
+            "learning": run.learning,
+            "caveat": " ".join(caveat.advice for caveat in run.caveats) or None,
             "remedy_applied": run.remedy,
+            "predictions": run.predictions_file if run.is_measured else None,
             "classes": run.result.classes,
             "train_images": run.result.train_images,
+            "imbalance_ratio": run.subset.ratio,
             "epochs": run.result.epochs,
             "best_epoch": run.result.best_epoch,
             "penalty": run.result.penalty,
@@ -43,9 +47,7 @@ def results_table(cells: Sequence[CellResult]) -> pd.DataFrame:
         }
         for run in cells
     ]
-    return _table(
-        rows, first=["experiment", "seed", "trial"], last=["outcome", "remedy_applied", *MEASURED_COLUMNS]
-    )
+    return _table(rows, first=["experiment", "seed", "trial"], last=[*OUTCOME_COLUMNS, *MEASURED_COLUMNS])
 
 
 def searches_table(state: StudyState) -> pd.DataFrame:

@@ -4,16 +4,21 @@ import logging
 from collections import defaultdict
 from functools import cached_property
 
-from orchestrator.analysis.results.aggregates import SeedAggregate, choose_point
+from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.cell_results import CellResult, read_cell_results
+from orchestrator.analysis.results.contest import Contest
+from orchestrator.analysis.results.learning import Caveat
 from orchestrator.analysis.results.recipes import RecipeGroup, group_by_recipe
 from orchestrator.analysis.statistics.intervals import HeldOutGroups
 from orchestrator.analysis.triage.fitting import ModelTriage
 from orchestrator.planning.recorded import recorded_plan
 from orchestrator.planning.state import StudyState
 from search_spaces.config.study import Study
+from search_spaces.wording import name_some
 
 log = logging.getLogger("longtail.report")
+
+MOST_NAMED = 6
 
 
 class StudyResults:
@@ -40,19 +45,30 @@ class StudyResults:
     @cached_property
     def points(self) -> list[SeedAggregate]:
         """The grid points that have been measured at any seed."""
-        runs_by_point = defaultdict(list)
+        measured: dict[int, list[CellResult]] = defaultdict(list)
+        unmeasured: dict[int, list[CellResult]] = defaultdict(list)
         for run in self.cells:
-            if run.is_measured:
-                runs_by_point[id(run.cell.point)].append(run)
-        return [SeedAggregate(runs, self.groups) for runs in runs_by_point.values()]
+            (measured if run.is_measured else unmeasured)[id(run.cell.point)].append(run)
+        return [SeedAggregate(runs, self.groups, unmeasured[point]) for point, runs in measured.items()]
+
+    @cached_property
+    def caveats(self) -> list[str]:
+        """Say which cells are marked, why, and what to change. Cells with the same words share a sentence."""
+        cells: dict[Caveat, list[str]] = defaultdict(list)
+        for run in self.cells:
+            for caveat in run.caveats:
+                cells[caveat].append(str(run.cell))
+        return [
+            f"[{word}] {name_some(names, MOST_NAMED)}: {advice}" for (word, advice), names in cells.items()
+        ]
 
     @cached_property
     def recipes(self) -> list[RecipeGroup]:
         return group_by_recipe(self.points)
 
     @cached_property
-    def featured(self) -> SeedAggregate | None:
-        """The model that one would use: the best of those with the most classes and images."""
+    def contest(self) -> Contest | None:
+        """The choice among the points with the most classes and images."""
 
         def size(point: SeedAggregate) -> tuple[int, int]:
             return point.subset.classes, point.subset.train_images
@@ -60,7 +76,12 @@ class StudyResults:
         if not self.points:
             return None
         largest = max(map(size, self.points))
-        return choose_point([point for point in self.points if size(point) == largest])
+        return Contest([point for point in self.points if size(point) == largest])
+
+    @property
+    def featured(self) -> SeedAggregate | None:
+        """The model that one would use."""
+        return self.contest.winner if self.contest else None
 
 
 def read_results(study: Study) -> StudyResults:

@@ -1,7 +1,7 @@
 """Estimates with 95% intervals over test groups and seeds."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -42,7 +42,14 @@ class Estimate:
     @property
     def can_be_judged(self) -> bool:
         """Whether its interval covers all that could have moved it."""
-        return self.uncertainty.has_enough_groups and self.uncertainty.covers_seeds
+        return self.uncertainty.has_enough_groups and self.uncertainty.covers_seeds and not self.marks
+
+    @property
+    def marks(self) -> frozenset[str]:
+        return self.uncertainty.marks
+
+    def marked(self, marks: Iterable[str]) -> "Estimate":
+        return replace(self, uncertainty=replace(self.uncertainty, marks=self.marks.union(marks)))
 
     def excludes(self, value: float) -> bool:
         """Say whether a value lies outside the interval, by more than rounding."""
@@ -82,13 +89,14 @@ class SeedSpread:
 
     mean: float
     deviation: float | None
+    marks: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "SeedSpread | None":
+    def of(cls, values: Sequence[float], marks: Iterable[str] = ()) -> "SeedSpread | None":
         if not len(values):
             return None
         deviation = float(np.std(values, ddof=1)) if len(values) > 1 else None
-        return cls(float(np.mean(values)), deviation)
+        return cls(float(np.mean(values)), deviation, frozenset(marks))
 
 
 class HeldOutGroups:

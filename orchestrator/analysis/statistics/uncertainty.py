@@ -53,6 +53,8 @@ class Uncertainty:
     has_enough_groups: bool
     # False if it rests on one seed of something that depends on the seed.
     covers_seeds: bool
+    # The words that mark any cell that it rests on, such as `diverged`. No interval allows for those.
+    marks: frozenset[str] = frozenset()
 
     @classmethod
     def of_accuracy(
@@ -103,6 +105,7 @@ class Uncertainty:
             by_seeds=by_seeds,
             has_enough_groups=self.has_enough_groups and other.has_enough_groups,
             covers_seeds=self.covers_seeds and other.covers_seeds,
+            marks=self.marks | other.marks,
         )
 
     @property
@@ -112,10 +115,14 @@ class Uncertainty:
             float(self.weights.sum() ** 2 / np.square(self.weights).sum()) if self.weights.any() else math.inf
         )
 
+    @property
+    def group_effects(self) -> np.ndarray:
+        """How far each group moves the estimate, over all seeds."""
+        return np.sum([deviations.of_groups.mean(axis=0) for deviations in self.by_seeds.values()], axis=0)
+
     def variance(self) -> Variance:
         group_freedom = max(self.effective_groups - 1, 1)
-        group_means = sum(deviations.of_groups.mean(axis=0) for deviations in self.by_seeds.values())
-        of_groups = Variance(float(np.square(group_means).sum()), group_freedom)
+        of_groups = Variance(float(np.square(self.group_effects).sum()), group_freedom)
         of_seeds = []
         of_residuals = []
         for seeds, deviations in self.by_seeds.items():

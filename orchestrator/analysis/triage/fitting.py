@@ -89,10 +89,12 @@ class ModelTriage:
 
     @cached_property
     def _folds(self) -> np.ndarray:
-        """The fold of each row of the evidence. Validation images are dealt out by group."""
+        """The fold of each row of the evidence. Validation images, or a single fold's, are dealt out by group."""
         run = self.run
-        if run.folds:
+        if len(run.folds) > 1:
             folds = np.repeat(np.arange(len(run.folds)), [len(fold.test_rows) for fold in run.folds])
+        elif run.folds:
+            folds = pd.factorize(self._groups.group_of_row[run.test_rows])[0] % VALIDATION_FOLDS
         else:
             folds = (
                 pd.factorize(group_keys(run.folder.images().query("split == 'val'")))[0] % VALIDATION_FOLDS

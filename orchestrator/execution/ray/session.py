@@ -121,9 +121,6 @@ def _start_local_ray(stack: ExitStack, for_ray_train: bool) -> None:
         "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{port}",
         # Else Ray makes a token of its own, leaves it in the home folder, and says so past our log.
         "RAY_AUTH_TOKEN": secrets.token_hex(),
-        # glibc then keeps freed tensors' memory for the next step, which makes training on a CPU up to a fifth faster.
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
     }
     stack.enter_context(environment(own_environment | {"RAY_TMPDIR": _folder_for_sockets()}))
     marker = stack.enter_context(reaping())

@@ -15,7 +15,7 @@ from search_spaces.methods import Method
 def _why_undecided(estimate: Estimate) -> str:
     if estimate.can_be_judged:
         return "not distinguishable from no change"
-    return "no verdict" if estimate.uncertainty.covers_seeds else "no verdict from one seed"
+    return "no verdict" if estimate.uncertainty.covers_seeds or estimate.marks else "no verdict from one seed"
 
 
 def _describe_change(change: Estimate, if_up: str, if_down: str) -> str:

@@ -11,17 +11,13 @@ MOST_CURVES = 12
 MOST_NAMED = 6
 
 
-def undertraining_warning(results: StudyResults) -> Iterator[Block]:
-    """Warn of fine-tunes that `max_epochs` ended while they were still learning."""
-    runs = {run.trial.id: run for run in results.cells if run.has_model and run.result.epochs}
-    still_learning = sum(run.ended_while_learning() for run in runs.values())
-    if still_learning:
-        warning = (
-            f"{still_learning:,} of {len(runs):,} fine-tunes reached training.max_epochs with validation "
-            "loss still falling. "
-            "Small datasets get few updates, so more epochs would help them most, and would soften these effects."
+def marked_cells(results: StudyResults) -> Iterator[Block]:
+    """Say why figures are marked, and what to change."""
+    if results.caveats:
+        opening = (
+            "These cells' figures are marked wherever they appear, and no comparison with them has a verdict."
         )
-        yield TextBlock("Read with care", [warning])
+        yield TextBlock("Read with care", [opening, *results.caveats])
 
 
 def _largest(runs: list[CellResult]) -> tuple[list[CellResult], str]:

@@ -69,9 +69,8 @@ def experiment_tables(results: StudyResults) -> Iterator[Block]:
 
 
 def _describe_point(point: SeedAggregate) -> dict[str, object]:
-    values = point.point.grid | point.first.cell.searched
     return {
-        **{key: as_text(value) for key, value in values.items()},
+        **point.first.cell.place,
         "Classes": point.subset.classes,
         "Images": point.subset.train_images,
         "n": len(point.runs),

@@ -11,7 +11,7 @@ from orchestrator.analysis.results.model_summary import summarise_model
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE
 from orchestrator.report.blocks import Block, TextBlock
-from orchestrator.report.model_summary import describe_divergence, describe_model
+from orchestrator.report.model_summary import describe_caveats, describe_model
 from orchestrator.report.tables import ReportTables
 from orchestrator.report.triage_summary import NO_TRIAGE, describe_acceptance
 from search_spaces.config.study import Trust, as_percent
@@ -28,7 +28,7 @@ def the_answer(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
     sentences = describe_model(summarise_model(run, results))
     yield TextBlock(
         "How good it is",
-        [_describe_choice(results, run), *sentences, *filter(None, [describe_divergence(run)])],
+        [_describe_choice(results, run), *sentences, *describe_caveats(run)],
     )
     if results.featured:
         triage = results.triage(run)

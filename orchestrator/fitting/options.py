@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.fitting.steps import STEPS
 from orchestrator.planning.loading import Overrides, default_workspace, override_values
 from search_spaces.config.keys import as_text, flatten, within, without_sections
 from search_spaces.config.study import SOURCE_LIST_KEYS, SOURCE_PATH_KEYS
@@ -15,6 +16,7 @@ from search_spaces.hashing import digest, fingerprint
 from storage.fs.paths import AnyPath, StoragePath, as_texts, decode_text, resolve_path
 from storage.fs.records import read_record
 from storage.workspace.records import FitRecord
+from trainables.backbones.own_backbone import is_own_network
 from trainables.backbones.sources import ModelFolder, find_source
 
 log = logging.getLogger("longtail.fit")
@@ -119,11 +121,11 @@ def _remembered_options(record: FitRecord, folder: StoragePath) -> dict[str, Any
 def _check_keys(values: Mapping[str, Any]) -> None:
     for key in values:
         is_other_experiment = within(key, "experiments") and not re.match(
-            r"experiments\.(probe|adapter)\.", key
+            rf"experiments\.({'|'.join(STEPS)})\.", key
         )
         if key == "method" or is_other_experiment:
             raise BadInput(
-                f"--set {key}: fit has two experiments, probe and adapter. For others, add to the study that it "
+                f"--set {key}: fit's experiments are {', '.join(STEPS)}. For others, add to the study that it "
                 "writes, and use `longtail run`."
             )
 
@@ -132,8 +134,10 @@ def _with_absolute_paths(values: Mapping[str, Any], start: str) -> dict[str, Any
     """Keep the meaning of paths wherever the next fit is started, and in a study file that lies elsewhere."""
     resolved = dict(values)
     for key, value in values.items():
-        names_a_file = key in PATH_KEYS or key.endswith(("model.weights", "training.loss.use"))
-        if key.endswith("model.name") and isinstance(source := find_source(str(value), start), ModelFolder):
+        names_a_file = key in PATH_KEYS or key.endswith(("model.weights", "loss.use", "recipe.use"))
+        if key.endswith("model.name") and is_own_network(str(value)):
+            resolved[key] = resolve_path(str(value), start)
+        elif key.endswith("model.name") and isinstance(source := find_source(str(value), start), ModelFolder):
             resolved[key] = source.path.url
         elif key in LIST_KEYS:
             files = value if isinstance(value, list | tuple) else [value]

@@ -1,11 +1,11 @@
 """The study that `fit` runs, and writes into its workspace."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orchestrator.fitting.options import RECORD_FILE, STUDY_FILE, FitOptions
+from orchestrator.fitting.steps import STEPS, TRAINING_STEPS
 from orchestrator.planning.collection import read_collection
-from orchestrator.planning.fit_options import RECORD_FILE, STUDY_FILE, FitOptions
 from orchestrator.planning.loading import load_options, with_resolved_paths
 from orchestrator.planning.study_text import collection_keys
 from orchestrator.rendering import render
@@ -22,17 +22,14 @@ from storage.fs.records import write_record
 from storage.workspace.layout import Workspace
 from storage.workspace.records import FitRecord
 
-METHODS_OF_FIT = ("probe", "adapter")
 FOLDS = 5
 # Several layers' features take eight times the memory and the disk.
 MOST_FOR_LAYERS = 30_000
-BATCH_SIZES = (16, 32, 64, 128)
-UPDATES_PER_EPOCH = 20
 
 
 @dataclass(frozen=True)
 class FitStudy:
-    """The `keys` that `fit` chose, with an experiment named after each method. The user's options come on top."""
+    """The `keys` that `fit` chose, with an experiment for each step so far. The user's options come on top."""
 
     options: FitOptions
     keys: dict[str, Any]
@@ -44,25 +41,26 @@ class FitStudy:
     def with_keys(self, keys: dict[str, Any]) -> "FitStudy":
         return replace(self, keys=merge(self.keys, keys))
 
-    def _document(self, methods: Sequence[str]) -> dict[str, Any]:
+    def _document(self) -> dict[str, Any]:
         document = merge(self.keys, nest_dotted_keys(without_sections(self.options.values, ["collection"])))
-        return document | {"experiments": {method: document["experiments"][method] for method in methods}}
+        return document | {
+            "experiments": {step: document["experiments"][step] for step in self.keys["experiments"]}
+        }
 
-    def study(self, methods: Sequence[str]) -> Study:
-        """Return the study with the experiments of these methods."""
+    def study(self) -> Study:
         folder = self.options.workspace.url
-        study = build_study(self._document(methods), KeyLocations("fit"), self.options.name)
+        study = build_study(self._document(), KeyLocations("fit"), self.options.name)
         return with_resolved_paths(replace(study, workspace=folder, folder=folder), folder)
 
-    def write(self, methods: Sequence[str]) -> None:
+    def write(self) -> None:
         """Write that study for `longtail run`, and the record for the next fit."""
-        text = render("fit.yaml.j2", document=self._document(methods))
+        text = render("fit.yaml.j2", document=self._document())
         options = self.options
         present = [fingerprint(decode_text(self.file.read(), self.file))] if self.file.exists() else []
         record = FitRecord(
             collection=options.collection,
             options=options.values,
-            methods=tuple(methods),
+            methods=tuple(self.keys["experiments"]),
             studies=(*present, fingerprint(text)),
             saved_corrections=options.save_corrections(),
         )
@@ -80,10 +78,13 @@ def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collectio
         "workspace": ".",
         "split": {"source": "drawn", "folds": FOLDS},
         "model": {"name": GPU_BACKBONE if has_gpus else CPU_BACKBONE, "eval_crop": "full"},
-        "experiments": {method: {"method": method} for method in METHODS_OF_FIT},
+        "experiments": {"probe": {"method": "probe"}},
     }
     design = FitStudy(options, keys)
-    study = design.study(METHODS_OF_FIT)  # so that a mistake in either shows before any work
+    every_step = {step: {"method": step if step in TRAINING_STEPS else "probe"} for step in STEPS}
+    study = design.with_keys(
+        {"experiments": every_step}
+    ).study()  # so that a mistake in any shows before any work
     collection = read_collection(
         replace(study, collection=replace(study.collection, duplicates=None)),
         workspace=Workspace.open(study.workspace),
@@ -93,13 +94,4 @@ def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collectio
         design = design.with_keys({"split": {"scope": "collection"}})
     if len(collection.table) <= MOST_FOR_LAYERS and "model.features" not in options.values:
         design = design.with_keys({"experiments": {"probe": {"model": {"features": "layers"}}}})
-    if "training.batch_size" not in options.values:
-        batch_size = _adapter_batch_size(len(collection.table))
-        design = design.with_keys({"experiments": {"adapter": {"training": {"batch_size": batch_size}}}})
     return design, collection
-
-
-def _adapter_batch_size(images: int) -> int:
-    """Take LIFT's 128, or less where an epoch would then make too few updates to learn anything."""
-    fitting = [size for size in BATCH_SIZES if images >= UPDATES_PER_EPOCH * size]
-    return max(fitting, default=min(BATCH_SIZES))
