@@ -57,6 +57,10 @@ def schema() -> str:
     mapping = {"type": "object", "patternProperties": {r"\.": {}}, "additionalProperties": False}
     grid = {"type": "object", "description": "Dotted key to a list of values."}
     own = {"grid": grid, "search": {"$ref": "#/$defs/Search"}, "seeds": header["properties"]["seeds"]}
+    own["use_winner_of"] = {
+        "type": "string",
+        "description": "An experiment whose search gives this one its values.",
+    }
     experiment = mapping | {"type": ["object", "null"], "properties": settings["properties"] | own}
     keys = header["properties"] | settings["properties"]
     keys["collection"] = {"anyOf": [{"type": "string"}, keys["collection"]]}

@@ -14,7 +14,7 @@ def _with_code(text: str) -> Markup:
     return Markup(re.sub(r"`(longtail [^`]*)`", r"<code>\1</code>", str(escape(text))))
 
 
-def _as_markdown(text: str) -> str:
+def as_markdown(text: str) -> str:
     """Escape a sentence for Markdown, and leave the commands in it as code."""
     return re.sub(r"(`longtail [a-z]+`)|[\\`*_\[\]<>|#&$~]", lambda found: found[1] or f"\\{found[0]}", text)
 
@@ -33,6 +33,6 @@ def render(template: str, **values: Any) -> str:
     )
     environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
     environment.filters["thousands"] = "{:,}".format
-    environment.filters["markdown"] = _as_markdown
+    environment.filters["markdown"] = as_markdown
     environment.filters["with_code"] = _with_code
     return environment.get_template(template).render(**values)

@@ -1,5 +1,6 @@
 """Search ranges, and the rule that prunes a poor candidate."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from search_spaces.config.study import Range, Search
 
 WHOLE_NUMBER_KEYS = {key.name for key in declared_keys(Settings) if int in key.types}
 CURVES_NEEDED_TO_PRUNE = 3
+# The share of a range, at each end, that counts as its edge
+EDGE = 0.15
 
 
 def bounds(key: str, values: Range) -> tuple[Any, ...]:
@@ -30,6 +33,31 @@ def extremes(search: Search) -> list[dict[str, Any]]:
     for key, values in search.space.items():
         candidates += [lowest | {key: value} for value in bounds(key, values)[1:]]
     return candidates
+
+
+def position_in(values: Range, value: float) -> float:
+    """Say how far along its range a value lies, from 0 to 1, on the scale that it is searched on."""
+    low, high, at = (
+        math.log(number) if values.log else number for number in (values.low or 0, values.high or 0, value)
+    )
+    return (at - low) / (high - low)
+
+
+def value_at(key: str, values: Range, position: float) -> Any:
+    """Undo `position_in`. Each choice has an equal stretch."""
+    if values.choices:
+        return values.choices[int(position * len(values.choices))]
+    low, high = bounds(key, values)
+    value = low * (high / low) ** position if values.log else low + position * (high - low)
+    return round(value) if key in WHOLE_NUMBER_KEYS else value
+
+
+def is_at_an_edge(value: Any, tried: Sequence[Any], values: Range) -> bool:
+    """Say whether a better value might lie beyond the range."""
+    if values.choices:
+        return False
+    position = position_in(values, value)
+    return bool((position <= EDGE and value == min(tried)) or (position >= 1 - EDGE and value == max(tried)))
 
 
 def should_prune(

@@ -1,6 +1,7 @@
 """Phrases that many messages need."""
 
 import difflib
+import shlex
 from collections.abc import Iterable
 
 
@@ -25,3 +26,8 @@ def name_some(names: Iterable[object], most: int = 5) -> str:
     if len(quoted) > most:
         return f"{listed} and {len(quoted) - most:,} more"
     return listed
+
+
+def export_command(study_file: str, trial_id: str, remedy: str) -> str:
+    """Write the command that exports just this cell's model."""
+    return f"longtail export {shlex.quote(study_file)} {trial_id} --remedy {remedy} -o model"

@@ -1,13 +1,15 @@
-"""Timing a few steps of a network on blank images, to tell how long a trial will take on this machine."""
+"""How fast a network and its input pipeline are, to tell how long a trial will take."""
 
 import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from search_spaces.trials import TrialSpec
 from storage.cache.images import Resized
@@ -15,7 +17,6 @@ from storage.fs.paths import StoragePath
 from storage.images import decode
 from trainables.backbones.classifier import main_scores, move_to
 from trainables.backbones.libraries import open_backbone
-from trainables.backbones.network import VIEWS
 from trainables.data.augment import random_crop
 from trainables.data.decoded import images_that_stay_decoded, room_for_images
 from trainables.finetune.optimizer import build_optimizer
@@ -25,6 +26,41 @@ from trainables.worker import Worker
 # Batches grow until a step takes this long, so a large network on a CPU is timed on a few images.
 LONG_STEP_SECONDS = 0.5
 FEWEST_IMAGES = 2
+# What a GPU such as an A10G or an L4 is assumed to keep up in mixed precision. None of these was measured.
+GPU_FLOPS = 20e12
+GPU_SECONDS_PER_PIECE = 0.03  # launching the kernels takes this long, however small the network
+GPU_BUILDING_SECONDS = 3.0
+PASSES_OF_A_STEP = 3  # the backward pass costs twice the forward one
+
+
+class Speeds(NamedTuple):
+    """The seconds that a network takes for an image, and to be built."""
+
+    inference: float
+    training: float
+    building: float
+
+
+def timed_speeds(spec: TrialSpec, worker: Worker) -> Speeds:
+    """Time a trial's network on this worker."""
+    worker.set_threads()
+    timer = StepTimer(spec, worker)
+    return Speeds(
+        timer.inference(),
+        timer.training() if spec.method_info.trains_on_images else 0,
+        timer.building_seconds,
+    )
+
+
+def counted_speeds(spec: TrialSpec) -> Speeds:
+    """Count a network's arithmetic, and assume a GPU's speed at it."""
+    size = spec.model.image_size
+    network = open_backbone(spec.model).outline().eval()
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        network(torch.zeros(1, 3, size, size, device=next(network.parameters()).device))
+    forward = counter.get_total_flops() / GPU_FLOPS
+    training = max(PASSES_OF_A_STEP * forward, GPU_SECONDS_PER_PIECE / (spec.training.piece_size or 1))
+    return Speeds(forward, training, GPU_BUILDING_SECONDS)
 
 
 class StepTimer:
@@ -41,7 +77,7 @@ class StepTimer:
 
     def inference(self) -> float:
         infer = Inference(self._network, self._dtype)
-        return VIEWS[self._spec.model.views] * self._time(lambda pixels: infer(pixels).cpu(), most_images=32)
+        return self._time(lambda pixels: infer(pixels).cpu(), most_images=32)
 
     def training(self) -> float:
         network = self._network.train()

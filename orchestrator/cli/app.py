@@ -26,6 +26,7 @@ from orchestrator.cli.options import (
     load_named_study,
     resumable,
 )
+from orchestrator.cli.table import table
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ResourceLimits
 
 app = typer.Typer(
@@ -92,6 +93,10 @@ def init(
     ] = "study.yaml",
     template: Annotated[Template | None, Option(help="A bundled study, at its own sizes.")] = None,
     preset: Annotated[Preset | None, Option(help="ResNet-18 and a short recipe, for a laptop.")] = None,
+    hours: Annotated[float | None, Option(min=0, help="Size it to end within this time.")] = None,
+    cluster: Annotated[
+        str | None, Option(metavar="FILE", help="Count those hours on this Ray cluster file's GPUs.")
+    ] = None,
     overrides: CollectionOverrides = None,
     annotations_only: AnnotationsOnlyFlag = False,
     verbose: VerboseFlag = False,
@@ -99,7 +104,9 @@ def init(
     """Write a study that a collection can fill."""
     from orchestrator.cli.init import write_study
 
-    write_study(collection, output, template, preset == Preset.cpu, overrides or [], annotations_only)
+    write_study(
+        collection, output, template, preset == Preset.cpu, overrides or [], annotations_only, hours, cluster
+    )
 
 
 @app.command()
@@ -296,6 +303,7 @@ def clean(
     clean_caches(load_named_study(study, workspace, overrides).workspace if study else workspace, dry_run)
 
 
+app.command()(table)
 app.command()(model_commands.evaluate)
 app.command()(model_commands.export)
 app.command()(model_commands.predict)

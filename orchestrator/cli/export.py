@@ -1,6 +1,6 @@
 """`longtail export`: what was exported, and where."""
 
-from orchestrator.report.formatting import METRIC_NAMES
+from orchestrator.report.formatting import METRIC_NAMES, with_marks
 from orchestrator.terminal import show
 from orchestrator.workflows.export import Export, register_export
 
@@ -11,6 +11,7 @@ def show_export(export: Export, output: str, register_as: str | None) -> None:
     accuracy = "not measured"
     if run.is_measured:
         accuracy = f"test {METRIC_NAMES[run.headline_metric]} {run.metric(run.headline_metric):.1f}%"
+        accuracy = with_marks(accuracy, [caveat.word for caveat in run.caveats])
     show(
         f"Exported {run.cell.experiment} (trial {run.trial.id}, remedy {run.remedy}, {accuracy}) to {output}"
     )

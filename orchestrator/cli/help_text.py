@@ -25,6 +25,7 @@ EXAMPLES_BY_TASK = {
         "run": "longtail run study.yaml --max-hours 8",
         "status": "longtail status study.yaml",
         "report": "longtail report study.yaml",
+        "table": "longtail table study.yaml --rows variant --baseline cross_entropy -o table.tex",
         "ui": "longtail ui study.yaml",
         "export": "longtail export study.yaml everything -o model",
         "clean": "longtail clean study.yaml --dry-run",

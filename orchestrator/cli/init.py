@@ -15,7 +15,12 @@ from search_spaces.config.study import Split
 from search_spaces.config.study_file import parse_overrides
 from search_spaces.errors import BadInput
 from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
-from search_spaces.templates.sizes import choose_split, long_tailed_dataset, scale_design
+from search_spaces.templates.sizes import (
+    Scale,
+    choose_split,
+    long_tailed_dataset,
+    scale_design,
+)
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath, resolve_path
 
@@ -36,11 +41,19 @@ def write_study(
     for_cpu: bool,
     overrides: Sequence[str],
     annotations_only: bool,
+    hours: float | None = None,
+    cluster_file: str | None = None,
 ) -> None:
     """Write a bundled study, or the paper's design scaled to what the collection can fill."""
     file = StoragePath(resolve_path(output))
     if file.exists():
         raise BadInput(f"{output} exists already, and is left as it is. Name another file with -o.")
+    if cluster_file and not hours:
+        raise BadInput("--cluster says whose --hours are meant. Give both.")
+    if hours is not None and (template or annotations_only):
+        raise BadInput(
+            "--hours sizes the usual study by its images, so it takes no --template or --annotations-only."
+        )
     settings = load_options(path, overrides)
     collection = read_collection(settings, annotations_only or template in TEMPLATE_SPLITS)
     user_keys = parse_overrides(overrides)
@@ -48,7 +61,7 @@ def write_study(
     split = replace(
         settings.split, **{key: value for key, value in suggested.items() if f"split.{key}" not in user_keys}
     )
-    design: object = None
+    index = None
     if template not in TEMPLATE_SPLITS:  # the others are sized to the collection
         index = choose_split(
             collection.table,
@@ -56,17 +69,28 @@ def write_study(
             size_is_fixed="split.test" in user_keys or "split.val" in user_keys,
         )
         split = replace(index.split, scope=split.scope)
-        design = long_tailed_dataset(index, for_cpu) if template else scale_design(index, for_cpu)
-    text = render(
-        f"{template or 'scaled'}.yaml.j2",
-        design=design,
-        file=file.name,
-        collection=collection_keys(settings.collection, file),
-        split=_split_keys(split, file),
-        sites=collection.groups_are_sites,
-        cpu=for_cpu,
-        backbone=CPU_BACKBONE if for_cpu else GPU_BACKBONE,
-    )
+
+    def text_at(scale: Scale) -> str:
+        return render(
+            f"{template or 'scaled'}.yaml.j2",
+            design=index
+            and (long_tailed_dataset(index, for_cpu) if template else scale_design(index, scale)),
+            scale=scale,
+            file=file.name,
+            collection=collection_keys(settings.collection, file),
+            split=_split_keys(split, file),
+            sites=collection.groups_are_sites,
+            cpu=scale.for_cpu,
+            backbone=CPU_BACKBONE if scale.for_cpu else GPU_BACKBONE,
+        )
+
+    text = text_at(Scale(for_cpu=for_cpu))
+    if hours is not None:
+        from orchestrator.cli.init_hours import (
+            largest_that_fits,
+        )  # it needs torch, which takes seconds to import
+
+        text = largest_that_fits(text_at, collection, file, for_cpu, hours, cluster_file)
     file.write(text)
     for note in collection.notes:
         log.warning("Note: %s", note)

@@ -37,9 +37,7 @@ def fit(
     collection: CollectionArgument,
     output: Annotated[str, Option("--output", "-o", metavar="MODEL", help="The model folder to write.")],
     model: BackboneOption = None,
-    minutes: Annotated[
-        float | None, Option(min=0, help="Also try an adapter, if it can finish in this time.")
-    ] = None,
+    minutes: Annotated[float | None, Option(min=0, help="Spend up to this long on a better model.")] = None,
     corrections: CorrectionsOption = None,
     workspace: FitWorkspaceOption = None,
     overrides: StudyOverrides = None,

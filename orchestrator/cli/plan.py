@@ -7,13 +7,14 @@ from dataclasses import asdict, replace
 
 from orchestrator.cli.status import show_reasons
 from orchestrator.execution.capacity import ResourceLimits
-from orchestrator.execution.ray.launches import LaunchPlan, plan_launches, read_cluster_file
+from orchestrator.execution.ray.launches import LaunchPlan, cluster_worker, plan_launches, read_cluster_file
 from orchestrator.execution.runner import workers_sharing_cores
+from orchestrator.planning.budget import ExperimentCost, costs_by_experiment, hours_in_all
 from orchestrator.planning.cells import backbones_of
 from orchestrator.planning.costs import Costs, estimate_costs
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
-from orchestrator.planning.timing import time_on_this_machine
+from orchestrator.planning.timing import TrialTimes
 from orchestrator.terminal import format_duration, show, show_table
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -23,12 +24,10 @@ from storage.tracking.store import Tracking
 from storage.workspace.records import RunRecord
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.sources import Unreachable
+from trainables.timing import GPU_FLOPS
 from trainables.worker import Worker
 
 log = logging.getLogger("longtail.planning")
-
-# What every run spends on imports, on Ray and on the report.
-STARTING_SECONDS = 30
 
 
 def show_plan(
@@ -43,8 +42,13 @@ def show_plan(
     if not annotations_only:
         _check_what_run_checks(state)
     costs = estimate_costs(state)
-    if costs.trials and not annotations_only:
-        costs = replace(costs, seconds_here=time_on_this_machine(state, state.remaining_trials(), Worker()))
+    here = None if annotations_only else TrialTimes(state, Worker())
+    worker = cluster_worker(cluster) if cluster and not annotations_only else None
+    by_experiment = costs_by_experiment(
+        state, here, TrialTimes(state, worker, is_timed=False) if worker else None
+    )
+    if costs.trials and here:
+        costs = replace(costs, seconds_here=3600 * hours_in_all(by_experiment))
     trial_workers = [trial.workers for trial in state.remaining_trials()]
     launches = None
     if cluster and trial_workers:
@@ -53,10 +57,11 @@ def show_plan(
         log.warning("Note: %s", warning)
     if as_json:
         answer = {**asdict(record), "remaining": asdict(costs), "warnings": state.plan.warnings}
+        answer["costs"] = {name: asdict(cost) for name, cost in by_experiment.items()}
         show(json.dumps(answer | {"cluster": asdict(launches)} if launches else answer))
     else:
         _show_cells(record)
-        _show_costs(costs)
+        _show_costs(costs, by_experiment)
         if launches:
             _show_launches(launches)
     if all(cell.status == "short" for cell in record.cells):
@@ -95,9 +100,22 @@ def _show_cells(record: RunRecord) -> None:
     show(f"\n{counted(len(record.cells), 'cell')} ({statuses}) in {counted(record.trials, 'trial')}.")
 
 
-def _show_costs(costs: Costs) -> None:
+def _show_costs(costs: Costs, by_experiment: dict[str, ExperimentCost]) -> None:
     if not costs.trials:
         return
+    rows = [
+        [
+            name,
+            cost.trials,
+            cost.images,
+            *(hours and f"{hours:,.2f}" for hours in (cost.hours, cost.gpu_hours)),
+        ]
+        for name, cost in by_experiment.items()
+        if cost.trials
+    ]
+    show()
+    show_table(["experiment", "trials", "images", "hours here", "GPU-hours"], rows)
+    show()
     show(
         f"Still to run, with search candidates: {counted(costs.trials, 'trial')}, "
         f"{costs.images_per_epoch:,} images per epoch of all fine-tunes together."
@@ -110,8 +128,14 @@ def _show_costs(costs: Costs) -> None:
         show(f"{about} for {costs.timed:,} of them; the others have no timings to go by.")
     if costs.seconds_here is not None:
         show(
-            f"On this machine: about {format_duration(costs.seconds_here + STARTING_SECONDS)}, by a few timed steps. "
+            f"On this machine: about {format_duration(costs.seconds_here)}, by a few timed steps. "
             "It is less if trials stop early."
+        )
+    if any(cost.gpu_hours for cost in by_experiment.values()):
+        show(
+            f"On the cluster: about {hours_in_all(by_experiment, on_gpu=True):,.1f} GPU-hours if no trial stops early. "
+            f"That counts each network's arithmetic, assumes {GPU_FLOPS / 1e12:g} TFLOP/s, and times decoding here. "
+            "No GPU was timed."
         )
 
 

@@ -30,7 +30,10 @@ def show_status(study: Study, as_json: bool) -> None:
         candidates = len(search.trials) + search.to_propose
         show(f"Search in {search.experiment}: {search.done} of {candidates} candidates done.")
     if status.cells:
-        counts = f"{status.done} done, {status.todo} to do, {status.failed} failed, {status.short} short"
+        running = sum(cell.status == "running" for cell in status.cells)
+        busy = f"{running} running, " if running else ""
+        counts = f"{status.done} done, {busy}{status.todo - running} to do, {status.failed} failed, "
+        counts += f"{status.short} short"
         show(f"\nCells of the latest run: {counts}.")
     show(f"A run is going on: {status.running}." if status.running else "No run is going on.")
 

@@ -4,18 +4,17 @@ Several candidates run at once, and finish in any order. So that this order deci
 only from those far enough before it that they must have ended by the time it is proposed.
 """
 
-import sys
 from dataclasses import replace
 from typing import Any
 
 from orchestrator.planning.cells import Cell
-from orchestrator.planning.state import SearchState
+from orchestrator.planning.search_state import SearchState
 from search_spaces.config.study import Range
 from search_spaces.hashing import fingerprint
-from search_spaces.search import bounds
+from search_spaces.search import bounds, value_at
 from storage.workspace.records import SearchRecord
 
-RANDOM_CANDIDATES = 4
+FEWEST_SPREAD = 4
 MOST_ATTEMPTS = 200
 
 
@@ -32,14 +31,39 @@ def can_propose(search: SearchState) -> bool:
 
 
 def propose(search: SearchState) -> SearchRecord:
-    """Return the search's record with one more candidate, whose work none has done; or else as exhausted."""
+    """Return the search's record with an untried candidate added, or else as exhausted."""
     taken = {candidate.trial.id for candidate in search.candidates if candidate.trial}
     for attempt in range(MOST_ATTEMPTS):
-        values = _ask_optuna(search, attempt)
+        is_spread = attempt == 0 and len(search.candidates) < _spread_candidates(search)
+        values = _spread_evenly(search) if is_spread else _ask_optuna(search, attempt)
         trial = search.planned.candidate(values).trial
         if trial and trial.id not in taken:
             return SearchRecord(candidates=(*search.record.candidates, values))
     return replace(search.record, exhausted=True)
+
+
+def _spread_candidates(search: SearchState) -> int:
+    """Count the first candidates, which have too few results to learn from."""
+    planned = search.planned
+    return min(
+        planned.settings.trials,
+        max(FEWEST_SPREAD, planned.candidates_at_once + 2, len(planned.settings.space) + 2),
+    )
+
+
+def _spread_evenly(search: SearchState) -> dict[str, Any]:
+    """Cut each range into equal stretches, and give each one's middle to one candidate: a Latin hypercube."""
+    from scipy.stats import qmc
+
+    space = search.planned.settings.space
+    hypercube = qmc.LatinHypercube(
+        len(space), scramble=False, optimization="random-cd", rng=int(search.id[:8], 16)
+    )
+    positions = hypercube.random(_spread_candidates(search))[len(search.candidates)]
+    return {
+        key: _rounded(value_at(key, values, float(position)), values)
+        for (key, values), position in zip(space.items(), positions, strict=True)
+    }
 
 
 def _ask_optuna(search: SearchState, attempt: int) -> dict[str, Any]:
@@ -51,19 +75,31 @@ def _ask_optuna(search: SearchState, attempt: int) -> dict[str, Any]:
     distributions = {key: _distribution(key, values) for key, values in space.items()}
     number = len(search.candidates)
     seed = int(fingerprint([search.id, number, attempt])[:8], 16)
-    # TPE likes to repeat its favourite in a space of few values, so later attempts are random.
-    random_trials = RANDOM_CANDIDATES if attempt == 0 else sys.maxsize
-    sampler = optuna.samplers.TPESampler(n_startup_trials=random_trials, seed=seed)
+    # A Gaussian process may repeat its favourite in a space of few values, so later attempts are random.
+    sampler = (
+        optuna.samplers.RandomSampler(seed)
+        if attempt
+        else optuna.samplers.GPSampler(seed=seed, n_startup_trials=2)
+    )
     study = optuna.create_study(direction="maximize", sampler=sampler)
-    for candidate in candidates_known_to(search, number):
-        if result := search.result(candidate):
-            params = {key: _to_optuna(value, space[key]) for key, value in candidate.searched.items()}
+    known = candidates_known_to(search, number)
+    for candidate in search.candidates:
+        params = {key: _to_optuna(value, space[key]) for key, value in candidate.searched.items()}
+        if candidate not in known:  # the sampler keeps away from those that may still be running
+            running = optuna.trial.TrialState.RUNNING
+            study.add_trial(
+                optuna.trial.create_trial(params=params, distributions=distributions, state=running)
+            )
+        elif result := search.result(candidate):
             value = result.val_accuracy or 0.0
             study.add_trial(
                 optuna.trial.create_trial(params=params, distributions=distributions, value=value)
             )
     params = study.ask(distributions).params
-    return {key: _from_optuna(params[key], values) for key, values in space.items()}
+    return {
+        key: values.choices[params[key]] if values.choices else _rounded(params[key], values)
+        for key, values in space.items()
+    }
 
 
 def _distribution(key: str, values: Range) -> Any:
@@ -81,10 +117,8 @@ def _to_optuna(value: Any, values: Range) -> Any:
     return values.choices.index(value) if values.choices else value
 
 
-def _from_optuna(param: Any, values: Range) -> Any:
-    if values.choices:
-        return values.choices[param]
-    if isinstance(param, int):
+def _rounded(param: Any, values: Range) -> Any:
+    if values.choices or isinstance(param, int):
         return param
     assert values.low is not None
     assert values.high is not None

@@ -23,7 +23,8 @@ from orchestrator.execution.lost_workers import LostAttempts
 from orchestrator.execution.proposals import can_propose, candidates_known_to, propose
 from orchestrator.planning.cells import Trial, trials_of
 from orchestrator.planning.costs import relative_length
-from orchestrator.planning.state import SearchState, StudyState
+from orchestrator.planning.search_state import SearchState
+from orchestrator.planning.state import StudyState
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StorageError
 from storage.workspace.records import TrialResult
@@ -189,7 +190,11 @@ class Scheduler:
         """Yield what is wanted, in order. Searches come first, since their candidates must follow one another."""
         for search in self._state.searches(self._only):
             yield from self._candidate_requests(search)
-            winners_cells = [cell for cell in search.cells() if not self._state.result(cell)]
+            winners_cells = [
+                cell
+                for cell in self._state.cells_of_winners(search, self._only)
+                if not self._state.result(cell)
+            ]
             yield from (_Request(trial) for trial in trials_of(winners_cells))
         yield from (_Request(trial) for trial in self._queue.values())
 

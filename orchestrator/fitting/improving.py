@@ -14,11 +14,12 @@ from orchestrator.execution.machines import Machines
 from orchestrator.fitting.steps import STEPS, TRAINING_STEPS, Standing, order_of_steps
 from orchestrator.fitting.study import FitStudy
 from orchestrator.planning.state import StudyState
-from orchestrator.planning.timing import time_on_this_machine
+from orchestrator.planning.timing import TrialTimes
 from orchestrator.report.formatting import format_estimate
 from search_spaces.errors import BadInput
 from storage.cache.images import originals_of
 from storage.images import decode
+from trainables.timing import Speeds
 
 log = logging.getLogger("longtail.fit")
 
@@ -40,6 +41,7 @@ class Improving:
     may_spend: bool
     # Why a step has no result
     reasons: dict[str, str] = field(default_factory=dict)
+    _speeds: dict[str, Speeds] = field(default_factory=dict)
 
     def steps(self) -> Iterator[StudyResults]:
         """Yield the results after each step."""
@@ -101,7 +103,9 @@ class Improving:
     def _seconds_for(self, state: StudyState, step: str) -> float:
         if self.machines.address or self.deadline == math.inf:
             return 0  # a cluster's speed is unknown here, so there the deadline alone decides
-        return time_on_this_machine(state, state.remaining_trials([step]), self.machines.worker_here())
+        return TrialTimes(state, self.machines.worker_here(), speeds=self._speeds).seconds(
+            state.remaining_trials([step])
+        )
 
     def describe(self) -> list[str]:
         """Say what each step gained over the best before it, and why the others have no result."""

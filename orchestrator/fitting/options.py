@@ -15,13 +15,13 @@ from search_spaces.errors import BadInput
 from search_spaces.hashing import digest, fingerprint
 from storage.fs.paths import AnyPath, StoragePath, as_texts, decode_text, resolve_path
 from storage.fs.records import read_record
+from storage.workspace.layout import FIT_RECORD_FILE
 from storage.workspace.records import FitRecord
 from trainables.backbones.own_backbone import is_own_network
 from trainables.backbones.sources import ModelFolder, find_source
 
 log = logging.getLogger("longtail.fit")
 
-RECORD_FILE = "fit.json"
 STUDY_FILE = "study.yaml"
 COPIES_FILE = "copies-found-by-fit.csv"
 CORRECTIONS = "collection.corrections"
@@ -87,7 +87,7 @@ def gather_options(
 
 
 def _read_record(folder: StoragePath) -> FitRecord:
-    return read_record(folder / RECORD_FILE, FitRecord) or _record_of_release_0_2(folder)
+    return read_record(folder / FIT_RECORD_FILE, FitRecord) or _record_of_release_0_2(folder)
 
 
 def _is_anothers(record: FitRecord, location: str) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.fitting.options import RECORD_FILE, STUDY_FILE, FitOptions
+from orchestrator.fitting.options import STUDY_FILE, FitOptions
 from orchestrator.fitting.steps import STEPS, TRAINING_STEPS
 from orchestrator.planning.collection import read_collection
 from orchestrator.planning.loading import load_options, with_resolved_paths
@@ -19,7 +19,7 @@ from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath, decode_text
 from storage.fs.records import write_record
-from storage.workspace.layout import Workspace
+from storage.workspace.layout import FIT_RECORD_FILE, Workspace
 from storage.workspace.records import FitRecord
 
 FOLDS = 5
@@ -50,7 +50,9 @@ class FitStudy:
     def study(self) -> Study:
         folder = self.options.workspace.url
         study = build_study(self._document(), KeyLocations("fit"), self.options.name)
-        return with_resolved_paths(replace(study, workspace=folder, folder=folder), folder)
+        return with_resolved_paths(
+            replace(study, workspace=folder, folder=folder, file=self.file.url), folder
+        )
 
     def write(self) -> None:
         """Write that study for `longtail run`, and the record for the next fit."""
@@ -64,7 +66,7 @@ class FitStudy:
             studies=(*present, fingerprint(text)),
             saved_corrections=options.save_corrections(),
         )
-        write_record(options.workspace / RECORD_FILE, record)
+        write_record(options.workspace / FIT_RECORD_FILE, record)
         self.file.write(text)
 
 

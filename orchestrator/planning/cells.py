@@ -92,6 +92,11 @@ class Cell:
             key: self.shown(key, value) for key, value in (variant | self.point.grid | self.searched).items()
         }
 
+    @property
+    def searched_at(self) -> str:
+        """The values that a search gave it."""
+        return " ".join(f"{last_part(key)}={as_text(value)}" for key, value in self.searched.items())
+
     def shown(self, key: str, value: Any) -> str:
         """Write a setting's value. Whole images can make a dataset's ratio another than the one asked for."""
         if (

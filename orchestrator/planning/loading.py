@@ -18,15 +18,23 @@ AnyStudySettings = TypeVar("AnyStudySettings", bound=StudySettings)
 def load_study(path: Any, workspace: Any = None, overrides: Overrides = None) -> Study:
     """Read and check a study file. `overrides` are as for `--set`: a mapping, or `key=value` texts."""
     file = StoragePath(resolve_path(str(path)))
-    text = _read_study_file(file, str(path))
+    return study_of_text(_read_study_file(file, str(path)), file, str(path), workspace, overrides)
+
+
+def study_of_text(
+    text: str, file: StoragePath, path: str = "", workspace: Any = None, overrides: Overrides = None
+) -> Study:
+    """Check the text that a study file has, or will have. `path` is the file as the user named it."""
     default_name = file.name.rpartition(".")[0] or file.name
-    study = parse_study(text, str(path), default_name, override_values(overrides))
+    study = parse_study(text, path or file.name, default_name, override_values(overrides))
     folder = file.parent.url
     if workspace:
         workspace_url = resolve_path(str(workspace))
     else:
         workspace_url = resolve_path(study.workspace or default_workspace(study.name), folder)
-    return with_resolved_paths(replace(study, workspace=workspace_url, folder=folder), folder)
+    return with_resolved_paths(
+        replace(study, workspace=workspace_url, folder=folder, file=path or file.url), folder
+    )
 
 
 def override_values(overrides: Overrides) -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """The plan: what a study comes to on its collection. It holds no run state, and writes nothing."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from orchestrator.planning.backbone_cautions import backbone_warnings
 from orchestrator.planning.cautions import collection_warnings
 from orchestrator.planning.cells import Cell, CellFactory, trials_of
 from orchestrator.planning.collection import FeatureLook, SplitCollection, apply_split, read_collection
 from orchestrator.planning.inputs import InputResolver
-from orchestrator.planning.searches import PlannedSearch
+from orchestrator.planning.searches import PlannedSearch, SearchedPoint
+from search_spaces.config.following import leader_of
 from search_spaces.config.study import Study
+from search_spaces.errors import BadInput
 from storage.workspace.layout import Workspace
 
 
@@ -21,7 +23,7 @@ class Plan:
     workspace: Workspace
     collection: SplitCollection
     inputs: InputResolver
-    entries: tuple[Cell | PlannedSearch, ...]
+    entries: tuple[Cell | SearchedPoint, ...]
     # Set if `collection` is the workspace's record of one that has changed since.
     change_notice: str | None = None
 
@@ -73,12 +75,23 @@ def make_plan(
 def plan_on(collection: SplitCollection, study: Study, workspace: Workspace, inputs: InputResolver) -> Plan:
     """Expand a study's points on a collection that has been read."""
     factory = CellFactory(collection, inputs, study.select_by or workspace.select_by())
-    entries: list[Cell | PlannedSearch] = []
-    for point in study.points:
-        # Each fold searches for itself, so that its test images decide nothing.
+    # Each fold searches for itself, so that its test images decide nothing.
+    search_of = cache(lambda position, fold: PlannedSearch(study.points[position], factory, fold))
+    positions = {id(point): position for position, point in enumerate(study.points)}
+    entries: list[Cell | SearchedPoint] = []
+    for position, point in enumerate(study.points):
+        leader = leader_of(point, study.points) if point.leader else None
+        if leader and not set(factory.folds_of(point)) <= set(factory.folds_of(leader)):
+            raise BadInput(
+                f"Experiment {point.experiment} tests folds in which {leader.experiment} does not search."
+            )
         for fold in (None, *factory.folds_of(point)):
             if point.search:
-                entries.append(PlannedSearch(point, factory, fold))
+                entries.append(search_of(position, fold))
+            elif leader:
+                search = search_of(positions[id(leader)], fold)
+                search.followers.append(SearchedPoint(point, search.settings, factory, fold))
+                entries.append(search.followers[-1])
             else:
                 entries += [factory.make(point, seed, fold=fold) for seed in point.seeds]
     return Plan(

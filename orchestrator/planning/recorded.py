@@ -14,6 +14,7 @@ from orchestrator.planning.collection import (
 )
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.plan import Plan, make_plan, plan_on
+from orchestrator.planning.study_as_run import keep_study
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted
@@ -27,6 +28,7 @@ def record_plan(plan: Plan) -> None:
     workspace = plan.workspace
     record_collection(plan.collection, workspace)
     workspace.write_resolved_inputs(plan.inputs.to_record())
+    keep_study(plan.study, workspace)
 
 
 def recorded_plan(study: Study) -> Plan:

@@ -1,16 +1,16 @@
 """How far a plan has come: the workspace's results, failures and search candidates, seen cell by cell."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import NamedTuple
 
 from orchestrator.planning.cells import Cell, Trial, trials_of
 from orchestrator.planning.damage import Damage, DamageFinder
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.searches import PlannedSearch
+from orchestrator.planning.search_state import SearchState
+from orchestrator.planning.searches import PlannedSearch, SearchedPoint
+from search_spaces.hashing import fingerprint
 from search_spaces.trials import dotted_settings
 from storage.fs.paths import DamagedFile
 from storage.workspace.records import (
@@ -43,7 +43,10 @@ class StudyState:
         # By id, since two points can come to the same search.
         self.search_records = {search.id: self.workspace.search(search.id) for search in plan.searches}
         self._searches = {search: SearchState(search, self) for search in plan.searches}
-        self._fold_entries: dict[int, list[Cell | PlannedSearch]] = defaultdict(list)  # by their point
+        self._deciding: dict[SearchedPoint, SearchState] = {
+            point: state for search, state in self._searches.items() for point in (search, *search.followers)
+        }
+        self._fold_entries: dict[int, list[Cell | SearchedPoint]] = defaultdict(list)  # by their point
         for entry in plan.entries:
             if entry.fold:
                 self._fold_entries[id(entry.point)].append(entry)
@@ -81,9 +84,21 @@ class StudyState:
         self.workspace.write_search(search_id, record)
         self.search_records[search_id] = record
 
-    def searches(self, only: Sequence[str] = ()) -> list["SearchState"]:
-        """List the searches, of all experiments or `only` of some."""
-        return [search for search in self._searches.values() if not only or search.point.experiment in only]
+    def searches(self, only: Sequence[str] = ()) -> list[SearchState]:
+        """List the searches, of all experiments, or those that `only` some of them wait for."""
+        deciding = [
+            state for point, state in self._deciding.items() if not only or point.point.experiment in only
+        ]
+        return list(dict.fromkeys(deciding))
+
+    def _searched_points(self, only: Sequence[str]) -> list[SearchedPoint]:
+        return [point for point in self._deciding if not only or point.point.experiment in only]
+
+    def cells_of_winners(self, search: SearchState, only: Sequence[str]) -> list[Cell]:
+        """List the cells that take a search's values: its own point's, and its followers'."""
+        return self._cells_of(
+            [point for point in self._searched_points(only) if self._deciding[point] is search]
+        )
 
     def cells_and_folds(self, only: Sequence[str] = ()) -> list[Cell]:
         """List all that asks for a trial, in the study's order, of all experiments or `only` of some."""
@@ -98,10 +113,10 @@ class StudyState:
         entries = self._fold_entries.get(id(cell.point), [])
         return [fold for fold in self._cells_of(entries) if fold.seed == cell.seed]
 
-    def _cells_of(self, entries: Sequence[Cell | PlannedSearch]) -> list[Cell]:
+    def _cells_of(self, entries: Sequence[Cell | SearchedPoint]) -> list[Cell]:
         cells: list[Cell] = []
         for entry in entries:
-            cells += [entry] if isinstance(entry, Cell) else self._searches[entry].cells()
+            cells += [entry] if isinstance(entry, Cell) else entry.cells_with(self._deciding[entry].winner())
         return cells
 
     def runnable(self, only: Sequence[str] = ()) -> list[Cell]:
@@ -148,26 +163,37 @@ class StudyState:
             return Status("done")
         return Status("failed", cause) if cause else Status("todo")
 
-    def _search_of(self, cell: Cell) -> "SearchState":
+    def _search_of(self, cell: Cell) -> SearchState:
         return next(
-            search
-            for search in self.searches()
-            if search.point is cell.point and search.planned.fold == cell.fold
+            state
+            for point, state in self._deciding.items()
+            if point.point is cell.point and point.fold == cell.fold
         )
 
-    def remaining_trials(self, only: Sequence[str] = ()) -> list[Trial]:
-        """List the trials still to run. Those that a search has yet to name have stand-ins without an id."""
+    def remaining_trials(self, only: Sequence[str] = (), with_leaders: bool = True) -> list[Trial]:
+        """List the trials still to run. Those that a search has yet to name have stand-ins without an id.
+
+        `with_leaders` adds the searches of other experiments that these wait for.
+        """
         known = [cell for cell in self.runnable(only) if not self.result(cell)]
         stand_ins: list[Trial] = []
         for search in self.searches(only):
+            if not (with_leaders or search.point.experiment in only):
+                continue
             known += [candidate for candidate in search.candidates if not search.result(candidate)]
-            stand_ins += search.stand_ins()
+            stand_ins += search.planned.stand_ins(search.to_propose)
+        for point in self._searched_points(only):
+            if not self._deciding[point].winner():
+                # A search's winner has already run at its own point's first seed.
+                stand_ins += point.stand_ins(len(point.point.seeds) - isinstance(point, PlannedSearch))
         return trials_of(known) + stand_ins
 
     def possible_trials(self, only: Sequence[str] = ()) -> list[Trial]:
-        """List trials that between them ask for all that the remaining ones can."""
-        unfinished_searches = [search for search in self.searches(only) if search.to_propose]
-        extreme_cells = [cell for search in unfinished_searches for cell in search.planned.extremes]
+        """List the remaining trials, plus each unfinished search's extremes."""
+        points = [*(search.planned for search in self.searches(only)), *self._searched_points(only)]
+        extreme_cells = [
+            cell for point in points if self._deciding[point].to_propose for cell in point.extremes
+        ]
         return self.remaining_trials(only) + trials_of(extreme_cells)
 
     def to_record(self) -> RunRecord:
@@ -178,6 +204,9 @@ class StudyState:
                 experiment=search.point.experiment,
                 trials=tuple(candidate.trial.id for candidate in search.candidates if candidate.trial),
                 to_propose=search.to_propose,
+                name=search.name,
+                places=tuple(candidate.searched_at for candidate in search.candidates if candidate.trial),
+                winner=winner.trial.id if (winner := search.winner()) and winner.trial else None,
             )
             for search in self.searches()
         )
@@ -188,8 +217,8 @@ class StudyState:
 
     def _cell_record(self, cell: Cell) -> CellRecord:
         settings = dotted_settings(cell.settings)
-        if cell.point.search and not cell.trial and not cell.short:
-            settings |= dict.fromkeys(cell.point.search.space)
+        if not cell.trial and not cell.short:
+            settings |= dict.fromkeys(self._search_of(cell).planned.settings.space)
         fold_trials = [self._trial_name(fold) for fold in self.folds_of(cell)]
         status = self.status(cell)
         return CellRecord(
@@ -209,75 +238,9 @@ class StudyState:
         """Return the id of a cell's trial, or a name for the one that its search has yet to choose."""
         if cell.trial:
             return cell.trial.id
-        return None if cell.short else f"search-{self._search_of(cell).id[:8]}-{cell.seed}"
+        return None if cell.short else self._name_of_unknown_trial(cell)
 
-
-class SearchState:
-    """A search's candidates so far. They are written down before they run, so a search can stop at any moment."""
-
-    def __init__(self, planned: PlannedSearch, study_state: StudyState) -> None:
-        self.planned = planned
-        self.id = planned.id
-        self.point = planned.point
-        self._study_state = study_state
-        self._candidates: list[Cell] = []
-
-    @property
-    def record(self) -> SearchRecord:
-        return self._study_state.search_records[self.id]
-
-    @property
-    def candidates(self) -> list[Cell]:
-        proposed = self.record.candidates[: self.planned.settings.trials]
-        not_made_yet = proposed[len(self._candidates) :]
-        self._candidates += [self.planned.candidate(values) for values in not_made_yet]
-        return list(self._candidates)
-
-    @property
-    def to_propose(self) -> int:
-        """The number of candidates that are still to be proposed."""
-        if self.record.exhausted or self.planned.sample.short:
-            return 0
-        return max(0, self.planned.settings.trials - len(self.record.candidates))
-
-    def result(self, candidate: Cell) -> TrialResult | None:
-        """Return a candidate's result. One that another search pruned does not count."""
-        result = self._study_state.results.get(candidate.trial.id) if candidate.trial else None
-        return result if result and result.search in (None, self.id) else None
-
-    def is_settled(self, candidate: Cell) -> bool:
-        """Say whether a candidate has a result, has failed, or cannot run."""
-        return bool(not candidate.trial or self.result(candidate) or self._study_state.failure(candidate))
-
-    def failure(self) -> str | None:
-        """Return the first candidate's failure, if all candidates have failed."""
-        causes = [self._study_state.failure(candidate) for candidate in self.candidates if candidate.trial]
-        return causes[0] if causes and all(causes) else None
-
-    def best_so_far(self) -> Cell | None:
-        """Return the best candidate on validation, among those that ran to their end."""
-        accuracies = {}
-        for candidate in self.candidates:
-            result = self.result(candidate)
-            if result and result.outcome != "pruned":
-                # One that diverged at once has no accuracy, and loses even to an accuracy of 0.
-                accuracies[candidate] = -math.inf if result.val_accuracy is None else result.val_accuracy
-        return max(accuracies, key=lambda candidate: accuracies[candidate], default=None)
-
-    def winner(self) -> Cell | None:
-        """Return the best candidate, once the search is over."""
-        is_over = not self.to_propose and all(self.is_settled(candidate) for candidate in self.candidates)
-        return self.best_so_far() if is_over else None
-
-    def cells(self) -> list[Cell]:
-        """List the point's cells, which have no trial until there is a winner."""
-        winner = self.winner()
-        return self.planned.cells_with(winner.searched) if winner else self.planned.waiting_cells()
-
-    def stand_ins(self) -> list[Trial]:
-        """List a typical trial for each unproposed candidate, and for each later seed of an unknown winner."""
-        sample = self.planned.sample.trial
-        if sample is None:
-            return []
-        later_seeds = 0 if self.winner() else len(self.point.seeds) - 1
-        return [replace(sample, spec=replace(sample.spec, id=""))] * (self.to_propose + later_seeds)
+    def _name_of_unknown_trial(self, cell: Cell) -> str:
+        search = self._search_of(cell)
+        follower = "" if search.point is cell.point else f"-{fingerprint(cell.point_name)[:4]}"
+        return f"search-{search.id[:8]}{follower}-{cell.seed}"

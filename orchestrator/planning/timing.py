@@ -1,4 +1,4 @@
-"""How long some trials would take on this machine, from a few timed steps of each network."""
+"""How long trials would take: on this machine from a few timed steps, or on a cluster's GPU from their arithmetic."""
 
 import time
 from collections import defaultdict
@@ -15,7 +15,7 @@ from storage.cache.features import FeatureStore
 from storage.cache.images import Cropped, originals_of
 from storage.cache.shards import images_not_in
 from trainables.backbones.network import VIEWS
-from trainables.timing import StepTimer, seconds_per_crop
+from trainables.timing import Speeds, counted_speeds, seconds_per_crop, timed_speeds
 from trainables.worker import Worker
 
 IMAGES_TIMED = 5
@@ -25,58 +25,96 @@ BUILDS_PER_TRIAL = 2
 SOLVER_SECONDS_PER_SCORE = 1e-5
 
 
-def time_on_this_machine(state: StudyState, trials: Sequence[Trial], worker: Worker) -> float:
-    """Return seconds, with all cores or one GPU, if every trial runs all the epochs that it may."""
-    alike: dict[str, list[Trial]] = defaultdict(list)
-    for trial in trials:
-        training = trial.spec.training
-        key = [trial.spec.method, trial.spec.model.identity(), training.piece_size, training.precision]
-        alike[fingerprint(key)].append(trial)
-    return sum(_time_alike(state, like_trials, worker) for like_trials in alike.values())
+def images_through_network(trial: Trial) -> int:
+    """Count a trial's training crops and scored images, if it runs all the epochs that it may."""
+    epochs = trial.spec.training.all_epochs if trial.method.trains_on_images else 1
+    validated, tested = (trial.index.count(trial.subset.labels, part) for part in (VAL, TEST))
+    return epochs * (trial.subset.train_images + validated) + tested
 
 
-def _time_alike(state: StudyState, trials: Sequence[Trial], worker: Worker) -> float:
-    first = trials[0]
-    cache = state.workspace.cache
-    timer = StepTimer(first.spec, worker)
-    inference = timer.inference()
-    images = pd.concat([trial.images()[["image", "digest"]] for trial in trials])
-    seconds = 0.0
-    if first.method.freezes_backbone or first.spec.training.init == "probe":
-        model = replace(first.spec.model, views="one") if first.method.trains_on_images else first.spec.model
-        lacking = FeatureStore.of_backbone(cache, model).lacking(images)
-        passes = len(lacking) * VIEWS[model.views] / VIEWS[first.spec.model.views]
-        seconds += inference * passes + _reading_seconds(state, first, lacking) / worker.threads
-    if not first.method.trains_on_images:
-        scores = sum(trial.subset.train_images * trial.subset.classes for trial in trials)
-        return seconds + SOLVER_SECONDS_PER_SCORE * scores
+class TrialTimes:
+    """Gives seconds with all of a worker's cores or its GPU. What it has counted once, such as features, it skips.
 
-    uncached = images_not_in(cache / Cropped.of(first.spec.model).folder_name, images)
-    seconds += _reading_seconds(state, first, uncached) / worker.threads
-    step = timer.training()
-    originals = [each.read(state.plan.collection.root) for each in originals_of(images[:IMAGES_TIMED])]
-    for trial in trials:
+    Unless `is_timed`, the worker stands for one of a cluster's GPUs. `speeds` can be shared between studies.
+    """
+
+    def __init__(
+        self,
+        state: StudyState,
+        worker: Worker,
+        is_timed: bool = True,
+        speeds: dict[str, Speeds] | None = None,
+    ) -> None:
+        self._state = state
+        self._worker = worker
+        self._is_timed = is_timed
+        self._speeds = {} if speeds is None else speeds
+        self._counted: dict[str, set[str]] = defaultdict(set)
+
+    def seconds(self, trials: Sequence[Trial]) -> float:
+        """Add up some trials, if each runs all the epochs that it may."""
+        alike: dict[str, list[Trial]] = defaultdict(list)
+        for trial in trials:
+            training = trial.spec.training
+            model = replace(trial.spec.model, views="one", layer_widths=())
+            method = trial.spec.method if trial.method.trains_on_images else "frozen"
+            alike[fingerprint([method, model.identity(), training.piece_size, training.precision])].append(
+                trial
+            )
+        for key, (first, *_) in alike.items():
+            if key not in self._speeds:
+                self._speeds[key] = (
+                    timed_speeds(first.spec, self._worker) if self._is_timed else counted_speeds(first.spec)
+                )
+        return sum(
+            self._seconds_of(trial, self._speeds[key]) for key, like in alike.items() for trial in like
+        )
+
+    def _seconds_of(self, trial: Trial, speeds: Speeds) -> float:
+        spec = trial.spec
+        cache = self._state.workspace.cache
+        images = trial.images()[["image", "digest"]]
+        seconds = 0.0
+        if trial.method.freezes_backbone or spec.training.init == "probe":
+            model = replace(spec.model, views="one") if trial.method.trains_on_images else spec.model
+            store = FeatureStore.of_backbone(cache, model)
+            lacking = store.lacking(self._not_counted(store.folder.name, images))
+            seconds += speeds.inference * VIEWS[model.views] * len(lacking) + self._reading_seconds(
+                trial, lacking
+            )
+        if not trial.method.trains_on_images:
+            return seconds + SOLVER_SECONDS_PER_SCORE * trial.subset.train_images * trial.subset.classes
+        folder = Cropped.of(spec.model).folder_name
+        seconds += self._reading_seconds(
+            trial, images_not_in(cache / folder, self._not_counted(folder, images))
+        )
+        return seconds + self._training_seconds(trial, speeds, images) + BUILDS_PER_TRIAL * speeds.building
+
+    def _training_seconds(self, trial: Trial, speeds: Speeds, images: pd.DataFrame) -> float:
+        worker = self._worker
+        originals = [
+            each.read(self._state.plan.collection.root) for each in originals_of(images[:IMAGES_TIMED])
+        ]
         crop = seconds_per_crop(trial.spec, originals, trial.subset.train_images, worker)
         # Beside a GPU, the loaders work while it does.
-        training = (
-            max(step, crop / worker.loader_processes)
-            if worker.loader_processes
-            else step + crop / worker.threads
+        loaders = worker.loader_processes
+        step = max(speeds.training, crop / loaders) if loaders else speeds.training + crop / worker.threads
+        scoring = speeds.inference * VIEWS[trial.spec.model.views]
+        epoch = step * trial.subset.train_images + scoring * trial.index.count(trial.subset.labels, VAL)
+        epochs_done = len(self._state.workspace.trial(trial.id).history()) if trial.id else 0
+        return (trial.spec.training.all_epochs - epochs_done) * epoch + scoring * trial.index.count(
+            trial.subset.labels, TEST
         )
-        epochs_done = len(state.workspace.trial(trial.id).history()) if trial.id else 0
-        epoch = training * trial.subset.train_images + inference * trial.index.count(trial.subset.labels, VAL)
-        seconds += (trial.spec.training.all_epochs - epochs_done) * epoch
-        seconds += (
-            inference * trial.index.count(trial.subset.labels, TEST)
-            + BUILDS_PER_TRIAL * timer.building_seconds
-        )
-    return seconds
 
+    def _not_counted(self, kind: str, images: pd.DataFrame) -> pd.DataFrame:
+        new = images[[digest not in self._counted[kind] for digest in images["digest"].tolist()]]
+        self._counted[kind].update(new["digest"].tolist())
+        return new
 
-def _reading_seconds(state: StudyState, trial: Trial, images: pd.DataFrame) -> float:
-    """Time a few originals on one core, and scale to all."""
-    sample = originals_of(images[:IMAGES_TIMED])
-    began = time.monotonic()
-    for original in sample:
-        Cropped.of(trial.spec.model).pixels(original.read(state.plan.collection.root))
-    return (time.monotonic() - began) / max(len(sample), 1) * len(images)
+    def _reading_seconds(self, trial: Trial, images: pd.DataFrame) -> float:
+        """Time a few originals on one core, and scale to all."""
+        sample = originals_of(images[:IMAGES_TIMED])
+        began = time.monotonic()
+        for original in sample:
+            Cropped.of(trial.spec.model).pixels(original.read(self._state.plan.collection.root))
+        return (time.monotonic() - began) / max(len(sample), 1) * len(images) / self._worker.threads

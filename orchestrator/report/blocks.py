@@ -44,6 +44,13 @@ class TextBlock:
 
 
 @dataclass(frozen=True)
+class KeyFiguresBlock:
+    """A few numbers in large type, each by what it is of."""
+
+    figures: dict[str, str]
+
+
+@dataclass(frozen=True)
 class MissingBlock:
     """Something that cannot be made yet, and the cells that it needs. The page lists them all at its end."""
 
@@ -77,7 +84,7 @@ class GalleryBlock:
     rows: list[GalleryRow]
 
 
-Block = FigureBlock | TableBlock | TextBlock | GalleryBlock | MissingBlock
+Block = FigureBlock | TableBlock | TextBlock | KeyFiguresBlock | GalleryBlock | MissingBlock
 BlockMaker = Callable[[StudyResults], Iterator[Block]]
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
 from orchestrator.analysis.statistics.intervals import Estimate, SeedSpread
-from search_spaces.config.keys import as_text, last_part
+from search_spaces.config.keys import as_text, last_part, without_sections
 
 METRIC_NAMES = {"accuracy": "accuracy", "class_accuracy": "class-averaged accuracy"}
 DIFFERENCE_MARKS = (
@@ -70,23 +71,40 @@ def format_difference(change: Estimate) -> str:
     return f"{text} *" if change.differs_from(0) else text
 
 
-def format_spread(spread: SeedSpread | None, spec: str = ".1f") -> str:
-    """Write `mean ± deviation`."""
+def format_spread(spread: SeedSpread | None, spec: str = ".1f", marked: bool = True) -> str:
+    """Write `mean ± deviation`. The marks can be left out where another cell of its row has them."""
     if spread is None:
         return ""
     deviation = "" if spread.deviation is None else f" ± {spread.deviation:{spec}}"
-    return with_marks(f"{spread.mean:{spec}}{deviation}", spread.marks)
+    return with_marks(f"{spread.mean:{spec}}{deviation}", spread.marks if marked else ())
 
 
 def recipe_name(recipe: RecipeGroup) -> str:
     """Name a recipe by its method, its variant, and how else it differs from that method's commonest."""
     variant = recipe.points[0].settings.variant
-    differing = {
-        key: value for key, value in recipe.distinctive_settings.items() if key not in recipe.variant_keys
-    }
+    differing = without_sections(
+        recipe.distinctive_settings, ["variant", *recipe.points[0].point.variant_keys]
+    )
     differences = [f"{last_part(key)} {as_text(value)}" for key, value in differing.items()]
     differences = [variant, *differences] if variant else differences
     return f"{recipe.method.title} ({', '.join(differences)})" if differences else recipe.method.title
+
+
+def dataset_name(point: SeedAggregate) -> str:
+    """Name a dataset by its classes and their images."""
+    subset = point.subset
+    counts = subset.counts
+    name = f"{subset.classes:,} classes of {max(counts):,} to {min(counts):,}"
+    if subset.is_uniform:
+        name = f"{subset.classes:,} classes of {counts[0]:,}"
+    elif len(set(counts)) == 2 and subset.head_classes:
+        tail = subset.classes - subset.head_classes
+        name = f"{subset.head_classes:,} classes of {counts[0]:,}, {tail:,} of {counts[-1]:,}"
+    elif point.settings.dataset.shape != "all":
+        name += f", {point.settings.dataset.shape.replace('_', ' ')}"
+    if point.settings.dataset.train_on == "tail":
+        name += f", after the first {point.settings.dataset.head_classes:,}"
+    return f"{name}, validated on the head" if subset.validates_on_head else name
 
 
 def head_tail_name(point: HeadTailPoint) -> str:
@@ -129,12 +147,16 @@ def numeric_columns(table: pd.DataFrame) -> list[bool]:
     ]
 
 
+def as_latex(text: str) -> str:
+    """Escape text for LaTeX."""
+    return text.translate(str.maketrans(LATEX_ESCAPES))
+
+
 def to_latex(table: pd.DataFrame) -> str:
     """Write a `tabular` that needs the booktabs package."""
-    escapes = str.maketrans(LATEX_ESCAPES)
 
     def line(texts: Iterable[str]) -> str:
-        return " & ".join(text.translate(escapes) for text in texts) + r" \\"
+        return " & ".join(map(as_latex, texts)) + r" \\"
 
     alignment = "".join("r" if is_numeric else "l" for is_numeric in numeric_columns(table))
     lines = [

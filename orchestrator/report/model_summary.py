@@ -3,6 +3,7 @@
 import math
 
 from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.mistakes import weakest_classes
 from orchestrator.analysis.results.model_summary import ClassRange, ModelSummary
 from orchestrator.analysis.statistics.intervals import Estimate
 from orchestrator.report.formatting import with_marks
@@ -10,6 +11,7 @@ from search_spaces.wording import counted, name_some
 
 GAP_WORTH_SAYING = 1
 SMALLEST_SHOWN = 0.05
+MOST_WEAK = 5
 
 
 def describe_model(summary: ModelSummary) -> list[str]:
@@ -33,6 +35,11 @@ def describe_model(summary: ModelSummary) -> list[str]:
     if summary.common and summary.rare:
         sentences.append(f"Common classes: {_describe_range(summary.common)}.")
         sentences.append(f"Rare classes: {_describe_range(summary.rare)}.")
+    if len(weakest := weakest_classes(run)):
+        named = [
+            f"{row.label!r} ({row.right} of {row.tested} right)" for row in weakest[:MOST_WEAK].itertuples()
+        ]
+        sentences.append(f"Weakest classes: {', '.join(named)}.")
     if summary.unmeasured:
         reason = (
             "one image or one group" if run.folds and not run.cell.settings.tested_folds else "no test image"

@@ -20,15 +20,17 @@ from orchestrator.report.blocks import (
     BlockMaker,
     FigureBlock,
     GalleryBlock,
+    KeyFiguresBlock,
     MissingBlock,
     TableBlock,
     TextBlock,
 )
 from orchestrator.report.formatting import format_rows, numeric_columns, to_latex
-from orchestrator.report.plots.style import RC_PARAMS
+from orchestrator.report.plots.style import RC_PARAMS, part_labels
 from orchestrator.report.sections import (
     answers,
     collect,
+    comparison,
     curves,
     experiments,
     large_batches,
@@ -45,6 +47,7 @@ from storage.fs.checksums import read_checksums, write_checksums
 from storage.fs.outputs import remove_stale_files
 from storage.fs.paths import StoragePath
 from storage.fs.tables import csv_text
+from storage.workspace.layout import FIT_RECORD_FILE
 
 CSV_FILES = ("classes.csv", "collect.csv", "mistakes.csv")
 DPI = 150
@@ -75,22 +78,28 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
         ranks.rank_table(results),
         trust.class_blocks(results, tables),
     ]
+    the_model = {"The model": [model.the_answer(results, tables)], "What to trust": trust_parts}
+    # The owner of a collection wants its model first, and a researcher the comparison.
+    is_about_one_model = len(results.points) < 2 or (results.plan.workspace.path / FIT_RECORD_FILE).exists()
     return {
-        "The model": [model.the_answer(results, tables), curves.marked_cells(results)],
-        # With nothing to compare, the model's own section comes next.
-        **({"What to trust": trust_parts} if _has_one_dataset(results) else {}),
+        "Read with care": [curves.marked_cells(results)],
+        **(the_model if is_about_one_model else {}),
+        "Comparison": [comparison.comparison(results)],
         "Four questions": questions,
         "Figures": [make(results) for make in FIGURES],
         "Tables": [make(results) for make in TABLES],
-        "Experiments": [experiments.experiment_tables(results), experiments.every_cell(tables.results)],
+        "Experiments": [
+            experiments.experiment_tables(results),
+            experiments.every_cell(results, tables.results),
+        ],
         "Large batches": [large_batches.top1_table(results), large_batches.batch_figures(results)],
         "Repair": [remedies.remedy_comparisons(results)],
-        **({} if _has_one_dataset(results) else {"What to trust": trust_parts}),
+        **({} if is_about_one_model else the_model),
         "What to collect": [collect.forecast_blocks(results, tables.forecast, tables.collect)],
         "Curves": [
             curves.training_curves(results),
             curves.penalty_curves(results),
-            curves.search_curves(results),
+            curves.search_curves(results, tables),
         ],
         "Record": [
             record.cells_without_numbers(results),
@@ -145,9 +154,11 @@ class _ReportFiles:
         self._folder = folder
         self._written: set[str] = set()
 
-    def save(self, block: TextBlock | FigureBlock | TableBlock | GalleryBlock) -> dict[str, Any]:
+    def save(
+        self, block: TextBlock | KeyFiguresBlock | FigureBlock | TableBlock | GalleryBlock
+    ) -> dict[str, Any]:
         """Write a block's files, and return the values that the page's template shows of it."""
-        if isinstance(block, TextBlock):
+        if isinstance(block, TextBlock | KeyFiguresBlock):
             return {"kind": type(block).__name__, **vars(block)}
         if isinstance(block, GalleryBlock):
             shown: dict[str, Any] = {"rows": block.rows, "as_jpeg": _as_jpeg}
@@ -162,6 +173,7 @@ class _ReportFiles:
         }
 
     def _save_figure(self, block: FigureBlock) -> dict[str, Any]:
+        part_labels(block.figure)
         png = io.BytesIO()
         block.figure.savefig(png, format="png", dpi=DPI, pil_kwargs={"compress_level": 3})
         block.figure.set_layout_engine("none")  # laying out is half the cost, and once is enough
@@ -171,13 +183,16 @@ class _ReportFiles:
         self._write(f"figures/{block.name}.pdf", pdf.getvalue())
         return {
             "png": base64.b64encode(png.getvalue()).decode(),
+            "pdf": base64.b64encode(pdf.getvalue()).decode(),
             "width": round(PAGE_PIXELS_PER_INCH * block.figure.get_figwidth()),
         }
 
     def _save_table(self, block: TableBlock) -> dict[str, Any]:
-        self._write(f"tables/{block.name}.csv", csv_text(block.table))
-        self._write(f"tables/{block.name}.tex", to_latex(block.table))
+        texts = {"csv": csv_text(block.table), "tex": to_latex(block.table)}
+        for ending, text in texts.items():
+            self._write(f"tables/{block.name}.{ending}", text)
         return {
+            **{ending: base64.b64encode(text.encode()).decode() for ending, text in texts.items()},
             "columns": list(block.table.columns),
             "rows": format_rows(block.table),
             "numeric": numeric_columns(block.table),

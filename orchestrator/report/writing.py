@@ -65,7 +65,14 @@ def _fingerprint_inputs(results: StudyResults, tables: ReportTables) -> str:
             "tables": [csv_text(tables.results), csv_text(tables.searches)],
             "cells": asdict(results.state.to_record()),
             "cautions": [results.plan.change_notice, results.plan.warnings],
-            "study": [study.name, asdict(study.trust), asdict(study.collect), results.collection.taxonomy],
+            "study": [
+                study.name,
+                asdict(study.trust),
+                asdict(study.collect),
+                study.file,
+                study.report.shots,
+                results.collection.taxonomy,
+            ],
             "code": _code_stamps(),
         }
     )

@@ -33,7 +33,14 @@ function sortBy(heading) {
 }
 
 for (const table of document.querySelectorAll("table")) {
-  for (const heading of table.querySelectorAll("th")) heading.addEventListener("click", () => sortBy(heading));
+  for (const heading of table.querySelectorAll("th")) {
+    // A real button would be blank in the headings that a printer repeats on later pages.
+    heading.addEventListener("click", () => sortBy(heading));
+    heading.addEventListener("keydown", (event) => event.key === "Enter" && sortBy(heading));
+  }
   table.closest("article").querySelector(".finder input")?.addEventListener("input", () => showRows(table));
   showRows(table);
 }
+
+// The page holds each picture once.
+for (const link of document.querySelectorAll("a.png")) link.href = link.closest("article").querySelector("img").src;

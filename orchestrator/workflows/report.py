@@ -84,7 +84,7 @@ def conclude(
         marks[run.cell.point_name].update(caveat.word for caveat in run.caveats)
     return Outcome(
         marks=marks,
-        caveats=results.caveats,
+        caveats=results.caveats + results.winners_at_an_edge,
         results=table,
         points=pd.Series([run.cell.point_name for run in results.cells]),
         headline_metric="accuracy"

@@ -29,7 +29,10 @@ class SearchStatus(SearchProgress):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkspaceStatus:
-    """What `longtail status` shows. `running` describes the process that holds the workspace."""
+    """What `longtail status` shows. `running` describes the process that holds the workspace.
+
+    `todo` counts the cells that are running too.
+    """
 
     running: str | None
     done: int
@@ -57,15 +60,21 @@ def read_status(workspace: Workspace) -> WorkspaceStatus:
             cells.append(CellProgress(**vars(cell)))
         else:
             cells.append(CellProgress(**vars(replace(cell, status="todo", reason=None))))
+    holder = lock_holder(workspace.path)
+    running = set(workspace.running_trials() if holder else ())
+    cells = [
+        replace(cell, status="running", reason=None) if _is_running(cell, latest_run, running) else cell
+        for cell in cells
+    ]
     counts = Counter(cell.status for cell in cells)
     searches = [
         SearchStatus(**vars(search), done=sum(trial_id in results for trial_id in search.trials))
         for search in latest_run.searches
     ]
     return WorkspaceStatus(
-        running=lock_holder(workspace.path),
+        running=holder,
         done=counts["done"],
-        todo=counts["todo"],
+        todo=counts["todo"] + counts["running"],
         failed=counts["failed"],
         short=counts["short"],
         trials=latest_run.trials,
@@ -73,6 +82,13 @@ def read_status(workspace: Workspace) -> WorkspaceStatus:
         searches=tuple(searches),
         collection=latest_run.collection,
     )
+
+
+def _is_running(cell: CellRecord, latest_run: RunRecord, running: set[str]) -> bool:
+    """A cell that waits for its own search runs while any candidate does."""
+    own = [search for search in latest_run.searches if search.name == cell.name and not search.winner]
+    trials = [cell.trial, *cell.folds, *(trial_id for search in own for trial_id in search.trials)]
+    return cell.status != "done" and not running.isdisjoint(trials)
 
 
 def _read_progress_with_folds(

@@ -20,6 +20,7 @@ from search_spaces.trials import SCHEDULE_KEYS
 from search_spaces.wording import did_you_mean
 
 Plain = dict[str, Any]
+LEADER_KEY = "use_winner_of"
 
 # In an override such as `grid.dataset.images` or `search.space.training.lr.low`, the setting keeps its dots.
 GRID_OR_SPACE_KEY = re.compile(
@@ -133,7 +134,9 @@ def expand_experiment(
     Settings merge in this order: `shared` from the top of the file, the experiment's own, its variant's, the grid,
     `overrides`.
     """
-    own = {key: value for key, value in experiment.items() if key not in ("grid", "search", "seeds")}
+    own = {
+        key: value for key, value in experiment.items() if key not in ("grid", "search", "seeds", LEADER_KEY)
+    }
     for key in [*own, *experiment["grid"]]:
         if key.partition(".")[0] in field_types(StudySettings):
             raise ConfigError(key, "holds for the whole study: move it to the top of the file.")
@@ -176,6 +179,8 @@ def expand_experiment(
                 seeds=experiment["seeds"],
                 search=point_search,
                 written=merged,
+                leader=str(experiment[LEADER_KEY]) if experiment.get(LEADER_KEY) else None,
+                variant_keys=tuple(key.removesuffix(".use") for key in flatten(variant) if key not in grid),
             )
         )
     if search and not any(point.search for point in points):

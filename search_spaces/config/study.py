@@ -197,6 +197,16 @@ class Collect(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Report(Section):
+    """How results are broken down."""
+
+    shots: tuple[int, int] = setting(
+        (100, 20),
+        "Many-shot classes have more training images than the first, and few-shot fewer than the second.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class StudySettings(Section):
     """The keys that hold for a whole study."""
 
@@ -228,6 +238,7 @@ class StudySettings(Section):
         Trust, "What a class must reach to be called reliable, and a prediction to be accepted."
     )
     collect: Collect = setting(Collect, "The questions that the forecast answers.")
+    report: Report = setting(Report, "How results are broken down.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -241,6 +252,8 @@ class GridPoint:
     search: Search | None = None
     # The settings as they were written, without defaults. A search lays its values over these.
     written: dict[str, Any] = field(default_factory=dict)
+    variant_keys: tuple[str, ...] = ()  # the settings that its variant's name stands for
+    leader: str | None = None  # the experiment whose search gives it values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,6 +262,9 @@ class Study(StudySettings):
 
     points: tuple[GridPoint, ...] = ()
     folder: str = "."
+    file: str = "STUDY"  # as a command would name it
+    # Its keys with all overrides applied, from which the same points would come again
+    document: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def experiments(self) -> list[str]:

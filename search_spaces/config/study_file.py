@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from search_spaces.config.experiments import (
+    LEADER_KEY,
     check_idle_keys,
     expand_experiment,
     nest_dotted_keys,
     read_experiments,
     read_variants,
 )
+from search_spaces.config.following import leader_of
 from search_spaces.config.keys import field_types, flatten, merge, without_sections
 from search_spaces.config.locations import KeyLocations
 from search_spaces.config.settings import Settings
@@ -92,9 +94,44 @@ def build_study(
 
     with locations.reporting():
         check_idle_keys(flatten(shared), points, shared_settings)
+        for point in points:
+            if point.leader and "search" not in experiments.get(point.leader, {"search": None}):
+                raise ConfigError(
+                    f"experiments.{point.experiment}.{LEADER_KEY}",
+                    f"names {point.leader}, which has no search.",
+                )
+            if point.leader:
+                leader_of(point, points)
         _check_run_first(study_settings.run_first, list(experiments))
     study_settings = replace(study_settings, name=study_settings.name or default_name)
-    return Study(**vars(study_settings), points=tuple(points))
+    pinned = flatten(setting_overrides)
+    as_run = merge(document, shared) | {
+        "variants": {name: _without_keys(variant, pinned) for name, variant in variants.items()},
+        "experiments": {
+            name: _without_pinned(experiment, pinned) for name, experiment in experiments.items()
+        },
+    }
+    return Study(**vars(study_settings), points=tuple(points), document=as_run)
+
+
+def _without_keys(nested: Mapping[str, Any], keys: Iterable[str], prefix: str = "") -> dict[str, Any]:
+    return {
+        key: _without_keys(value, keys, f"{prefix}{key}.") if isinstance(value, Mapping) else value
+        for key, value in nested.items()
+        if prefix + key not in keys
+    }
+
+
+def _without_pinned(experiment: Mapping[str, Any], pinned: Iterable[str]) -> dict[str, Any]:
+    """Take out of an experiment the keys that `--set` has fixed for all."""
+    keys = [f"{section}{key}" for key in pinned for section in ("", "grid.", "search.space.")]
+    kept: dict[str, Any] = _without_keys(experiment, keys) | {"seeds": list(experiment["seeds"])}
+    has_lost_its_search = "search" in kept and not kept["search"]["space"]
+    return {
+        key: value
+        for key, value in kept.items()
+        if value != {} and not (key == "search" and has_lost_its_search)
+    }
 
 
 def _check_study_settings(plain: Mapping[str, Any]) -> StudySettings:
@@ -105,6 +142,9 @@ def _check_study_settings(plain: Mapping[str, Any]) -> StudySettings:
     if source.path and (source.train or source.val or source.test):
         raise ConfigError("collection", "takes either path, or train with val and test.")
     _check_seeds(settings.seeds)
+    many, few = settings.report.shots
+    if not many >= few >= 1:
+        raise ConfigError("report.shots", f"cannot be {[many, few]}: give the larger first, as in [100, 20].")
     split = settings.split
     if split.source is None:
         split = replace(split, source="given" if source.train else "drawn")

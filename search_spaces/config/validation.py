@@ -19,7 +19,7 @@ from search_spaces.wording import did_you_mean
 
 T = TypeVar("T")
 STUDY_KEYS = [key.name for section in (StudySettings, Settings) for key in declared_keys(section)]
-STUDY_KEYS += ["experiments", "variants", "grid", "search"]
+STUDY_KEYS += ["experiments", "variants", "grid", "search", "use_winner_of"]
 SEARCH_KEYS = [key.name for section in (Search, Range) for key in declared_keys(section)]
 # pydantic puts the member of a union that it tried into the location of an error.
 UNION_MEMBERS = ("literal[", "float", "str", "tuple[", "OwnClass")

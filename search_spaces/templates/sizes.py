@@ -1,5 +1,6 @@
 """The paper's design, scaled to what a collection can fill."""
 
+import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -46,9 +47,35 @@ PAPER_LIMITS = SizeLimits(classes=1000, head_images=10_000, tail_images=10, whol
 CPU_LIMITS = SizeLimits(classes=100, head_images=100, tail_images=10, whole_collection_images=12_000)
 CPU_FINETUNE_CLASSES = 20
 CPU_FINETUNE_IMAGES = 600
+FEWEST_CLASSES = 6
+FEWEST_HEAD_IMAGES = 8
 CPU_BASELINE_IMAGES = 3000
 # A collection has a long tail of its own if its largest class is this many times its smallest.
 LEAST_RATIO = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale:
+    """How much of the paper's design a study has. `shrink` divides its images, and its root divides the classes."""
+
+    for_cpu: bool
+    shrink: int = 1
+    max_epochs: int | None = None
+    seeds: int = 3
+
+    @property
+    def has_whole_collection(self) -> bool:
+        """Its cells score every class's test images, which no shrinking makes fewer."""
+        return self.shrink < 32
+
+
+def scales_to_try(for_cpu: bool, has_gpu: bool) -> list[Scale]:
+    """List ever cheaper studies. Fewer epochs come first. Without a GPU, the small network comes next."""
+    of_paper = [Scale(for_cpu=False, max_epochs=epochs) for epochs in (None, 60, 30)]
+    shrinks = [2**power for power in range(9)]
+    if has_gpu and not for_cpu:
+        return of_paper + [Scale(for_cpu=False, shrink=shrink, max_epochs=30, seeds=2) for shrink in shrinks]
+    return ([] if for_cpu else of_paper) + [Scale(for_cpu=True, shrink=shrink) for shrink in shrinks]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,18 +154,24 @@ def choose_split(table: pd.DataFrame, split: Split, size_is_fixed: bool) -> Spli
     return best
 
 
-def scale_design(index: SplitIndex, for_cpu: bool) -> Design:
+def scale_design(index: SplitIndex, scale: Scale) -> Design:
     """Fit the experiments to the classes that can fill the split."""
-    limits = CPU_LIMITS if for_cpu else PAPER_LIMITS
-    available = _training_images_available(index)
-    full = _fit_sizes(available[: limits.classes], limits.head_images, limits.tail_images)
+    limits = CPU_LIMITS if scale.for_cpu else PAPER_LIMITS
+    available = _training_images_available(index)[: limits.classes]
+    root = math.sqrt(scale.shrink)
+    available = available[: max(FEWEST_CLASSES, int(len(available) / root))]
+    head_images = max(FEWEST_HEAD_IMAGES, int(min(available[0], limits.head_images) / root))
+    full = _fit_sizes(available, head_images, limits.tail_images)
     tuned = full
-    if for_cpu:
-        classes = min(full.classes, CPU_FINETUNE_CLASSES)
+    if scale.for_cpu:
+        classes = min(full.classes, max(FEWEST_CLASSES, int(CPU_FINETUNE_CLASSES / root)))
         most_images = min(full.images[-1], CPU_FINETUNE_IMAGES // classes)
         tuned = _fit_sizes(available[:classes], most_images, most_tail_images=full.images[0])
-    max_images = _cap_per_class(index.classes["train"], limits.whole_collection_images)
-    return Design(full=full, tuned=tuned, max_images=max_images)
+    everything = index.classes["train"]
+    most_in_all = min(limits.whole_collection_images or math.inf, everything.sum())
+    return Design(
+        full=full, tuned=tuned, max_images=_cap_per_class(everything, int(most_in_all / scale.shrink))
+    )
 
 
 def long_tailed_dataset(index: SplitIndex, for_cpu: bool) -> dict[str, str | int]:
@@ -177,8 +210,8 @@ def _cap_per_class(available: pd.Series, most_in_all: int | None) -> int | None:
     """Find the highest cap on a class's images that keeps the total within a limit, if one is needed."""
     if most_in_all is None or available.sum() <= most_in_all:
         return None
-    caps = range(1, most_in_all + 1)
-    return max((cap for cap in caps if available.clip(upper=cap).sum() <= most_in_all), default=1)
+    caps = range(1, int(available.max()) + 1)
+    return max(1, bisect.bisect_right(caps, most_in_all, key=lambda cap: available.clip(upper=cap).sum()))
 
 
 def _fit_sizes(available: list[int], most_images: int, most_tail_images: int) -> Sizes:

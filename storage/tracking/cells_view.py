@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from search_spaces.config.keys import last_part
+from search_spaces.config.keys import last_part, within
 from storage.tracking.runs import KIND_TAG
 from storage.workspace.result_rows import OUTCOME_COLUMNS, ResultRow
 
@@ -32,19 +32,25 @@ def varied_settings(rows: Sequence[ResultRow]) -> list[str]:
 
 def cell_name(row: ResultRow, varied: Sequence[str]) -> str:
     """Put first what tells a cell from the others of its experiment, since the table cuts a name short."""
-    values = [f"{last_part(key)}={row.texts[key]}" for key in varied if key in row.texts]
-    return " ".join([*values, row.experiment])
+    named = [
+        key
+        for key in varied
+        if "variant" not in varied or key in ("variant", "seed") or within(key, "dataset")
+    ]
+    values = [f"{last_part(key)}={row.texts[key]}" for key in named if key in row.texts]
+    learning = row.texts.get("learning", "finished")
+    return " ".join([f"[{learning}]"] * (learning != "finished") + [*values, row.experiment])
 
 
 def cells_view(rows: Sequence[ResultRow]) -> str:
     """Describe a table of the cells alone, the most accurate first."""
-    metrics = ["class_accuracy", "accuracy", "classes", "train_images"]
-    settings = ["experiment", *varied_settings(rows)[:MOST_SETTING_COLUMNS]]
+    metrics = ["class_accuracy", "accuracy"]
+    settings = ["learning", "experiment", *varied_settings(rows)[:MOST_SETTING_COLUMNS]]
     columns = [f"metrics.`{name}`" for name in metrics] + [f"params.`{name}`" for name in settings]
     view = {
         "searchFilter": f"tags.`{KIND_TAG}` = 'cell'",
         "orderByKey": columns[0],
         "orderByAsc": False,
-        "selectedColumns": ["attributes.`Dataset`", *columns],
+        "selectedColumns": columns,
     }
     return json.dumps(view)

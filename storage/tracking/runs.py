@@ -2,17 +2,24 @@
 
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from search_spaces.config.keys import as_text
 from storage.fs.paths import StoragePath
+from storage.progress import ProgressCallback
+from storage.tracking.store import SERVER_SCHEMES, time_for_uploads
 
 KIND_TAG = "longtail.kind"
 KEY_TAG = "longtail.key"
 OWNER_TAG = "longtail.workspace"
 # Set last, to a fingerprint of what the run was made from.
 CONTENTS_TAG = "longtail.contents"
+PARENT_TAG = "mlflow.parentRunId"
+NOTE_TAG = "mlflow.note.content"
+# Requests to a server mostly wait. A database in a file takes one writer at a time.
+SERVER_THREADS = 8
 # MLflow's limits
 LONGEST_NAME = 250
 LONGEST_PARAM = 6000
@@ -37,30 +44,28 @@ class LoggedDataset(NamedTuple):
 
 def log_folder(client: Any, run_id: str, folder: StoragePath, name: str | None) -> None:
     """Upload a folder, from a disk or a bucket, as a run's artifacts."""
-    if folder.local:
-        client.log_artifacts(run_id, folder.url, name)
-        return
-    with tempfile.TemporaryDirectory() as copy:
-        folder.copy_into(StoragePath(copy))
-        client.log_artifacts(run_id, copy, name)
+    with tempfile.TemporaryDirectory() as copy, time_for_uploads():
+        if not folder.local:
+            folder.copy_into(StoragePath(copy))
+        client.log_artifacts(run_id, folder.url if folder.local else copy, name)
 
 
 class MirroredRun:
     """One MLflow run, and what has been sent to it."""
 
-    def __init__(self, client: Any, info: Any, contents: str | None = None) -> None:
+    def __init__(self, client: Any, run: Any) -> None:
         self._client = client
-        self._start_time: int = info.start_time
-        self._status: str = info.status
-        self.id: str = info.run_id
-        self.contents = contents
+        self._start_time: int = run.info.start_time
+        self._status: str = run.info.status
+        self._tags: dict[str, str] = dict(run.data.tags)
+        self.id: str = run.info.run_id
+        self.artifact_uri: str = run.info.artifact_uri
+        self.params: dict[str, str] = dict(run.data.params)
         self.steps_logged = 0
 
-    def has_params(self) -> bool:
-        return bool(self._client.get_run(self.id).data.params)
-
-    def artifact_uri(self) -> str:
-        return str(self._client.get_run(self.id).info.artifact_uri)
+    @property
+    def contents(self) -> str | None:
+        return self._tags.get(CONTENTS_TAG)
 
     def log(
         self,
@@ -70,16 +75,27 @@ class MirroredRun:
     ) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
-        given = {key: value for key, value in (params or {}).items() if value is not None}
+        given = {
+            key: as_text(value)[:LONGEST_PARAM] for key, value in (params or {}).items() if value is not None
+        }
         self._client.log_batch(
             self.id,
             # MLflow drops a repeated value only if its time is the same too, so the time follows from the step.
             metrics=[
                 Metric(name, float(value), self._start_time + step, step) for name, value, step in metrics
             ],
-            params=[Param(key, as_text(value)[:LONGEST_PARAM]) for key, value in given.items()],
+            params=[Param(key, value) for key, value in given.items()],
             tags=[RunTag(key, value[:LONGEST_TAG]) for key, value in (tags or {}).items()],
         )
+        self.params |= given
+        self._tags |= tags or {}
+
+    def update_tags(self, tags: Mapping[str, str]) -> None:
+        if changed := {key: value for key, value in tags.items() if self._tags.get(key) != value}:
+            self.log(tags=changed)
+
+    def log_text(self, text: str, name: str) -> None:
+        self._client.log_text(self.id, f"{text}\n", name)
 
     def log_dataset(self, dataset: LoggedDataset) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag
@@ -93,15 +109,19 @@ class MirroredRun:
     def log_folder(self, folder: StoragePath, name: str | None) -> None:
         log_folder(self._client, self.id, folder, name)
 
-    def set_status(self, status: str, contents: str | None = None) -> None:
+    def set_status(self, status: str, contents: str | None = None, ended: float | None = None) -> None:
         if status != self._status and status == "RUNNING":
             self._client.update_run(self.id, status=status)
         elif status != self._status:
-            self._client.set_terminated(self.id, status=status)
+            self._client.set_terminated(self.id, status, _milliseconds(ended))
         if contents:
             self._client.set_tag(self.id, CONTENTS_TAG, contents)
+            self._tags[CONTENTS_TAG] = contents
         self._status = status
-        self.contents = contents
+
+
+def _milliseconds(seconds: float | None) -> int | None:
+    return round(1000 * seconds) if seconds and seconds > 0 else None
 
 
 class MirroredRuns:
@@ -127,7 +147,7 @@ class MirroredRuns:
             elif key in self._runs:
                 client.delete_run(run.info.run_id)  # a request that timed out, but went through
             else:
-                self._runs[key] = MirroredRun(client, run.info, tags.get(CONTENTS_TAG))
+                self._runs[key] = MirroredRun(client, run)
 
     def _search(self) -> list[Any]:
         page = self._client.search_runs([self._experiment_id], max_results=1000)
@@ -140,13 +160,41 @@ class MirroredRuns:
     def tag_experiment(self, key: str, value: str) -> None:
         self._client.set_experiment_tag(self._experiment_id, key, value)
 
+    def find(self, kind: str, key: str) -> MirroredRun | None:
+        return self._runs.get((kind, key))
+
+    def link_to(self, run: MirroredRun) -> str:
+        return f"#/experiments/{self._experiment_id}/runs/{run.id}"
+
+    def delete_where(self, kind: str, is_replaced: Callable[[str, MirroredRun], bool]) -> None:
+        for (own_kind, key), run in list(self._runs.items()):
+            if own_kind == kind and is_replaced(key, run):
+                self._client.delete_run(run.id)
+                del self._runs[kind, key]
+
+    def for_each(self, copy: Callable[[str], None], keys: Sequence[str], progress: ProgressCallback) -> None:
+        """Make many runs, several at once where the store allows."""
+        is_server = self._client.tracking_uri.startswith(SERVER_SCHEMES)
+        pool = ThreadPoolExecutor(SERVER_THREADS if is_server else 1)
+        try:
+            for done, _ in enumerate(pool.map(copy, keys), start=1):
+                progress(done, len(keys))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
     def is_current(self, kind: str, key: str, contents: str) -> bool:
         """Say whether a run has these contents: ours, or one from before the workspace was moved or upgraded."""
         run = self._runs.get((kind, key))
         return run.contents == contents if run else (kind, key, contents) in self._in_others_runs
 
     def open(
-        self, kind: str, key: str, contents: str | None, name: str, tags: Mapping[str, str]
+        self,
+        kind: str,
+        key: str,
+        contents: str | None,
+        name: str,
+        tags: Mapping[str, str],
+        began: float | None = None,
     ) -> MirroredRun:
         """Find or make a run. One that was completed with other contents is out of date, and is replaced."""
         run = self._runs.get((kind, key))
@@ -155,6 +203,8 @@ class MirroredRuns:
         if run:
             self._client.delete_run(run.id)
         all_tags = {KIND_TAG: kind, KEY_TAG: key, OWNER_TAG: self._owner or "", **tags}
-        created = self._client.create_run(self._experiment_id, tags=all_tags, run_name=name[:LONGEST_NAME])
-        self._runs[kind, key] = MirroredRun(self._client, created.info)
+        created = self._client.create_run(
+            self._experiment_id, _milliseconds(began), all_tags, name[:LONGEST_NAME]
+        )
+        self._runs[kind, key] = MirroredRun(self._client, created)
         return self._runs[kind, key]

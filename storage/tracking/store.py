@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,9 @@ FAIL_FAST = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+UPLOAD_SECONDS = "1800"
+SERVER_SCHEMES = ("http://", "https://", "databricks")
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,12 @@ class Tracking:
 
     @property
     def is_server(self) -> bool:
-        return self.uri.startswith(("http://", "https://", "databricks"))
+        return self.uri.startswith(SERVER_SCHEMES)
+
+    def experiment_name(self, study_name: str) -> str:
+        """Databricks keeps experiments at paths in its workspace, and refuses any other name."""
+        needs_path = self.uri.startswith("databricks") and not study_name.startswith("/")
+        return f"/Shared/{study_name}" if needs_path else study_name
 
     def connect(self, study_name: str) -> tuple[Any, str]:
         """Return a client, and the id of the experiment that has the study's name."""
@@ -62,12 +72,14 @@ class Tracking:
             self.folder.mkdir(parents=True, exist_ok=True)
             artifacts = (self.folder / "mlflow-artifacts").as_uri()
         client = import_mlflow().MlflowClient(self.uri, self.uri)
-        experiment = client.get_experiment_by_name(study_name)
+        experiment = client.get_experiment_by_name(self.experiment_name(study_name))
         if experiment and artifacts and experiment.artifact_location != artifacts:
             follow_move(client, experiment, artifacts)
             experiment = None
         if experiment is None:
-            return client, client.create_experiment(study_name, artifacts, {KIND_TAG: MODEL_TRAINING})
+            return client, client.create_experiment(
+                self.experiment_name(study_name), artifacts, {KIND_TAG: MODEL_TRAINING}
+            )
         if experiment.lifecycle_stage == "deleted":
             client.restore_experiment(experiment.experiment_id)
         if KIND_TAG not in experiment.tags:
@@ -83,14 +95,32 @@ class Tracking:
         if not self.is_server:
             return
         try:
-            import_mlflow().MlflowClient(self.uri, self.uri).get_experiment_by_name(study_name)
+            import_mlflow().MlflowClient(self.uri, self.uri).get_experiment_by_name(
+                self.experiment_name(study_name)
+            )
         except Exception as error:
-            is_mlflows = isinstance(error, import_mlflow().MlflowException)
-            if is_mlflows and error.get_http_status_code() in (401, 403):  # type: ignore[attr-defined]
+            if status_of_refusal(error) in (401, 403):
                 raise BadInput(
                     f"The MLflow server {self} rejects our credentials or this host name. Set "
                     "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
                 ) from None
+
+
+def status_of_refusal(error: Exception) -> int | None:
+    """Give the HTTP status with which a server turned a request down. One that did not answer gave none."""
+    status = error.get_http_status_code() if isinstance(error, import_mlflow().MlflowException) else 0
+    return status if 400 <= status < 500 else None
+
+
+@contextmanager
+def time_for_uploads() -> Iterator[None]:
+    """MLflow's timeout covers an upload too, and ours is meant for a server that is down. A user's own stays."""
+    before = os.environ[TIMEOUT_VARIABLE]
+    os.environ[TIMEOUT_VARIABLE] = UPLOAD_SECONDS if before == FAIL_FAST[TIMEOUT_VARIABLE] else before
+    try:
+        yield
+    finally:
+        os.environ[TIMEOUT_VARIABLE] = before
 
 
 def import_mlflow() -> Any:

@@ -1,6 +1,7 @@
 """The workspace: the folder or bucket that holds all that a study has produced."""
 
 import uuid
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ OWN_FOLDERS = {"backbones", "cache", "collections", "report", "searches", "trial
 # Any of these shows that a folder is a workspace, even if it has lost its `workspace.json`.
 OWN_FILES = ("logs/longtail.log", "cache/digests.parquet", "report/searches.csv")
 WORKSPACE_FILE = "workspace.json"
+FIT_RECORD_FILE = "fit.json"
+RUNNING_FILE = "running.json"
 
 
 def check_format(found: object, path: StoragePath, newest: int = FORMAT) -> None:
@@ -101,6 +104,19 @@ class Workspace:
     @property
     def results_csv(self) -> StoragePath:
         return self.report / "results.csv"
+
+    @property
+    def study_as_run(self) -> StoragePath:
+        return self.path / "study-as-run.yaml"
+
+    def running_trials(self) -> list[str]:
+        """Name the trials that the last run had on a machine. They count only while it holds the workspace."""
+        with suppress(DamagedFile):
+            return list((self.logs / RUNNING_FILE).read_json() or [])
+        return []
+
+    def write_running_trials(self, trial_ids: Iterable[str]) -> None:
+        (self.logs / RUNNING_FILE).write_json(sorted(trial_ids))
 
     def latest_run(self) -> RunRecord | None:
         return read_record(self.path / "cells.json", RunRecord)

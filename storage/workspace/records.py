@@ -8,8 +8,8 @@ from search_spaces.related.grouping import Grouping
 from search_spaces.trials import BackboneSpec
 
 TrialOutcome = Literal["complete", "pruned", "diverged"]
-CellStatus = Literal["todo", "done", "failed", "short"]
-WORST_STATUS_FIRST = ("short", "failed", "todo", "done")
+CellStatus = Literal["todo", "running", "done", "failed", "short"]
+WORST_STATUS_FIRST = ("short", "failed", "running", "todo", "done")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,6 +168,9 @@ class SearchProgress:
     experiment: str
     trials: tuple[str, ...]
     to_propose: int
+    name: str = ""
+    places: tuple[str, ...] = ()  # the values of each of `trials`
+    winner: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -105,6 +105,18 @@ class TrialFolder:
     def result(self) -> TrialResult | None:
         return read_record(self.path / "result.json", TrialResult)
 
+    def stopped_by(self, result: TrialResult) -> str:
+        """Say what ended it: `pruning`, `divergence`, `patience`, or the `end` of its steps."""
+        if result.outcome != "complete":
+            return "pruning" if result.outcome == "pruned" else "divergence"
+        spec = self.spec()
+        most_steps = (
+            spec.training.all_epochs if spec.method_info.trains_on_images else len(spec.svm.penalties)
+        )
+        return (
+            "patience" if not spec.method_info.cross_validates and len(self.history()) < most_steps else "end"
+        )
+
     def result_fingerprint(self) -> str | None:
         """Return what changes whenever the trial is trained again, or nothing if it has no result."""
         plain = (self.path / "result.json").read_json()

@@ -211,7 +211,9 @@ class SavedModel:
         else:
             network = self._as_timm_network() if self.is_layered else self.loaded.network
             state = state_with_classifier(network, classifier) if classifier else dict(network.state_dict())
-            _save_as_timm(folder, self.spec if self.is_layered else self.loaded.backbone, state, self.classes, about)
+            _save_as_timm(
+                folder, self.spec if self.is_layered else self.loaded.backbone, state, self.classes, about
+            )
         write_checksums(folder, ["model.safetensors"])
 
     def _is_plain_timm_model(self) -> bool:

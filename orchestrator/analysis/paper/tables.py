@@ -76,6 +76,24 @@ def published_long_tail_rows() -> pd.DataFrame:
     return pd.DataFrame(rows, columns=LONG_TAIL_COLUMNS)
 
 
+def head_tail_marks(recipe: RecipeGroup) -> list[str]:
+    """Give the marks of the cells behind each of `head_tail_rows`."""
+    points = recipe.head_tail_points
+    return [
+        _marks(point.aggregate, recipe.part_models(point.aggregate.subset, point.head_classes).head)
+        for point in points
+    ]
+
+
+def long_tail_marks(recipe: RecipeGroup) -> list[str]:
+    """Give the marks of the cells behind each of `long_tail_rows`."""
+    return [_marks(point, *recipe.part_models(point.subset)) for point in recipe.long_tails]
+
+
+def _marks(*points: SeedAggregate | None) -> str:
+    return ", ".join(sorted({word for point in points if point for word in point.marks}))
+
+
 def _mean_accuracy(point: SeedAggregate | None) -> float:
     return point.mean() if point else math.nan
 

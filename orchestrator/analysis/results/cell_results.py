@@ -20,13 +20,11 @@ from orchestrator.analysis.results.trial_results import TrialOutput, TrialOutput
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.state import StudyState
 from search_spaces.hashing import fingerprint
-from search_spaces.splits.parts import TRAIN, VAL
+from search_spaces.splits.parts import TRAIN
 from storage.workspace.records import HistoryRow
 from storage.workspace.result_rows import HEAD_TAIL_METRICS, SHOT_METRICS
 from trainables.metrics import class_accuracies, percent, predict_among, predict_isolated
 
-# The training images of the classes that each metric covers
-SHOT_RANGES = dict(zip(SHOT_METRICS, [(101, math.inf), (20, 100), (0, 19)], strict=True))
 TRAINING_ADVICE = "Try a tenth of training.lr, or else ten times it, and look at its training curve."
 FROZEN_ADVICE = "Check model.weights and the labels."
 
@@ -49,6 +47,7 @@ class CellResult:
     own: TrialOutput
     folds: tuple[TrialOutput, ...] = ()
     remedy_asked: str
+    shots: tuple[int, int]  # as `report.shots`
     edited_files: tuple[str, ...] = ()  # the user's own, which have changed since it ran
     probe_accuracy: float | None = None  # of the study's best frozen method on the same backbone and dataset
 
@@ -206,8 +205,9 @@ class CellResult:
         correct = self.predicted == self.targets
         if metric == "class_accuracy":
             return ImageOutcomes(correct, 1 / np.bincount(self.targets)[self.targets])
-        if metric in SHOT_RANGES:
-            fewest, most = SHOT_RANGES[metric]
+        if metric in SHOT_METRICS:
+            many, few = self.shots
+            fewest, most = [(many + 1, math.inf), (few, many), (0, few - 1)][SHOT_METRICS.index(metric)]
             is_in_range = (self.train_counts >= fewest) & (self.train_counts <= most)
             return ImageOutcomes(correct, is_in_range[self.targets].astype(float))
         if metric not in HEAD_TAIL_METRICS:
@@ -264,6 +264,7 @@ def read_cell_results(state: StudyState) -> list[CellResult]:
             own=reader.read(cell),
             folds=tuple(reader.read(fold) for fold in state.folds_of(cell)),
             remedy_asked=cell.settings.remedy,
+            shots=state.plan.study.report.shots,
             edited_files=state.plan.inputs.edited_files(cell.settings, reader.read(cell).trial.spec),
         )
         for cell in state.cells()

@@ -67,7 +67,7 @@ def give_to_neediest(have: np.ndarray, errors: np.ndarray, slope: float, budget:
 
 
 def collect_table(results: StudyResults, forecast: Forecast | None) -> pd.DataFrame:
-    """Make `collect.csv`. Gains, in points of a class's accuracy, need a forecast. One that is withheld empties it."""
+    """Make `collect.csv`, the neediest class first. Gains need a forecast, and one that is withheld empties it."""
     if not results.featured or (forecast and forecast.withheld_because):
         return pd.DataFrame(columns=COLLECT_COLUMNS)
     run = results.featured.best_run
@@ -76,10 +76,13 @@ def collect_table(results: StudyResults, forecast: Forecast | None) -> pd.DataFr
     tested = np.bincount(run.targets, minlength=len(run.classes))
     mistakes = np.bincount(run.targets, run.predicted != run.targets, len(run.classes))
     errors = pd.Series(relative_errors(run.train_counts, tested, mistakes, slope), run.classes)
+    if mistakes.any():  # more images of a class without a mistake could show no gain
+        errors[(tested > 0) & (mistakes == 0)] = 0
     errors = errors.reindex(have.index, fill_value=1.0)
     table = pd.DataFrame({"have": have, "recall": pd.Series(run.class_accuracies(), run.classes)}, have.index)
     table["add"] = give_to_neediest(have.to_numpy(), errors.to_numpy(), slope, collecting_budget(results))
-    table = table[table["add"] > 0].sort_values("add", ascending=False, kind="stable")
+    table["need"] = [gain_of_an_image(count, error, slope) for count, error in zip(have, errors, strict=True)]
+    table = table[table["add"] > 0].sort_values(["need", "recall"], ascending=[False, True], kind="stable")
     if forecast:
         gain_of = cache(forecast.gain)  # many classes have the same counts
         gains = [gain_of(count, add) for count, add in zip(table["have"], table["add"], strict=True)]
@@ -88,5 +91,4 @@ def collect_table(results: StudyResults, forecast: Forecast | None) -> pd.DataFr
             * errors[table.index].to_numpy()[:, None]
         )
         table[COLLECT_COLUMNS[3:6]] = points.clip(max=100)
-        table = table.sort_values(["expected_gain", "label"], ascending=[False, True])
     return table.reset_index().reindex(columns=COLLECT_COLUMNS)

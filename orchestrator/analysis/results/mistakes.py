@@ -1,7 +1,9 @@
 """A model's mistakes on its test images: one by one, and by pairs of classes."""
 
+import numpy as np
 import pandas as pd
 
+from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.results.study_results import StudyResults
 
 MISTAKE_COLUMNS = ["image", "label", "predicted"]
@@ -24,3 +26,12 @@ def confused_pairs(mistakes: pd.DataFrame, classes: pd.DataFrame) -> pd.DataFram
     test_images = pairs["label"].map(classes.set_index("label")["test_images"]).astype(float)
     pairs["percent_of_class"] = 100 * pairs["images"] / test_images
     return pairs.sort_values(["images", "percent_of_class"], ascending=False, kind="stable")
+
+
+def weakest_classes(run: CellResult) -> pd.DataFrame:
+    """List the classes that have a mistake, the lowest recall first, and among equals the best tested."""
+    tested = np.bincount(run.targets, minlength=len(run.classes))
+    right = np.bincount(run.targets[run.predicted == run.targets], minlength=len(run.classes))
+    table = pd.DataFrame({"label": run.classes, "right": right, "tested": tested}).query("right < tested")
+    table["recall"] = 100 * table["right"] / table["tested"]
+    return table.sort_values(["recall", "tested"], ascending=[True, False], kind="stable")

@@ -66,16 +66,6 @@ class RecipeGroup:
     # The settings in which the recipe differs from the commonest one of its method
     distinctive_settings: dict[str, Any]
 
-    @property
-    def variant_keys(self) -> set[str]:
-        """The settings that a variant's name stands for: all but those on the point's own grid."""
-        point = self.points[0]
-        return (
-            set(self.distinctive_settings) - (set(point.point.grid) - {"variant"})
-            if point.settings.variant
-            else set()
-        )
-
     def find(
         self, subset: Subset, ranks: slice = slice(None), sampling: str = "natural"
     ) -> SeedAggregate | None:

@@ -12,7 +12,9 @@ from search_spaces.config.keys import as_text, declared_keys
 from search_spaces.config.settings import Settings
 from search_spaces.methods import METHODS
 from search_spaces.trials import dotted_settings
+from storage.workspace.records import TrialResult
 from storage.workspace.result_rows import MEASURED_COLUMNS, OUTCOME_COLUMNS, TEST_METRICS
+from storage.workspace.trial_folder import TrialFolder
 
 # The settings that have a column even where no cell uses them, in the order of their declaration
 _USED_BY_SOME_METHOD = {key for name in METHODS for key in dotted_settings(Settings(method=name))}
@@ -59,6 +61,7 @@ def searches_table(state: StudyState) -> pd.DataFrame:
             if not (candidate.trial and search.is_settled(candidate)):
                 continue
             result = search.result(candidate)
+            folder = state.workspace.trial(candidate.trial.id)
             rows.append(
                 {
                     "experiment": candidate.experiment,
@@ -68,15 +71,24 @@ def searches_table(state: StudyState) -> pd.DataFrame:
                     **_setting_values(candidate),
                     "outcome": result.outcome if result else "failed",
                     "epochs": result.epochs if result else None,
+                    "stopped_by": folder.stopped_by(result) if result else "error",
                     "val_accuracy": result.val_accuracy if result else None,
+                    "val_loss": _selected_val_loss(folder, result) if result else None,
                     "chosen": as_text(candidate is winner),
                 }
             )
     return _table(
         rows,
         first=["experiment", "trial", "candidate"],
-        last=["outcome", "epochs", "val_accuracy", "chosen", "fold"],
+        last=["outcome", "epochs", "stopped_by", "val_accuracy", "val_loss", "chosen", "fold"],
     )
+
+
+def _selected_val_loss(folder: TrialFolder, result: TrialResult) -> float | None:
+    selected = [
+        row for row in folder.history() if (row.epoch, row.penalty) == (result.best_epoch, result.penalty)
+    ]
+    return selected[0].val_loss if selected else None
 
 
 def _setting_values(cell: Cell) -> dict[str, Any]:

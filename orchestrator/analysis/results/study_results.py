@@ -63,6 +63,15 @@ class StudyResults:
         ]
 
     @cached_property
+    def winners_at_an_edge(self) -> list[str]:
+        """Name the searches that might have found a better value in a wider range."""
+        return [
+            f"The winner of the search in {search.name} is at an edge of the range of {key}. Widen it."
+            for search in self.state.searches()
+            for key in search.keys_at_an_edge()
+        ]
+
+    @cached_property
     def recipes(self) -> list[RecipeGroup]:
         return group_by_recipe(self.points)
 

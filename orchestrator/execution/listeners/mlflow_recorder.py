@@ -2,19 +2,23 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from orchestrator.execution.events import Event, TrialFinished, TrialStarted, TrialStopped
 from orchestrator.execution.jobs import explain_error
+from orchestrator.terminal import progress_bar
 from storage.fs.paths import DamagedFile
+from storage.progress import ProgressCallback
 from storage.tracking.mirror import Mirror
-from storage.tracking.store import Tracking
+from storage.tracking.store import Tracking, status_of_refusal
 from storage.workspace.layout import Workspace
 
 log = logging.getLogger("longtail.mlflow")
 
 COPY_SECONDS = 2.0
+QUIET_SECONDS = 3.0
 LONGEST_WAIT_AFTER_ERROR = 2.0
 
 
@@ -26,6 +30,7 @@ class MlflowRecorder:
         self._study_name = study_name
         self._workspace = workspace
         self._mirror: Mirror | None = None
+        self._trouble = ""
         self._running: set[str] = set()
         self._out_of_date = set(workspace.trial_ids())
 
@@ -63,8 +68,11 @@ class MlflowRecorder:
         self._out_of_date = set(self._workspace.trial_ids())
 
         def copy_everything(mirror: Mirror) -> None:
-            self._copy_trials(mirror)
-            mirror.copy_cells(collection_id)
+            with _progress_if_slow("Recording trials in MLflow") as progress:
+                self._copy_trials(mirror, progress=progress)
+            mirror.trials.copy_searches()
+            with _progress_if_slow("Recording cells in MLflow") as progress:
+                mirror.cells.copy(collection_id, progress)
             mirror.copy_report(collection_id)
 
         was_connected = self._mirror is not None
@@ -80,23 +88,28 @@ class MlflowRecorder:
             )
         trials = f"up to {len(self._out_of_date):,} trials, " if self._out_of_date else ""
         return (
-            f"MLflow at {self._tracking} did not answer ({cause[:200]}). Unrecorded there: {trials}the cells and the "
-            "report. The workspace has them all, and the next `longtail run` or `longtail report` fills them in."
+            f"MLflow at {self._tracking} {self._trouble} ({cause[:200]}). Unrecorded there: {trials}the cells and "
+            "the report. The workspace has them all, and the next `longtail run` or `longtail report` fills them in."
         )
 
-    def _copy_trials(self, mirror: Mirror, stopped: threading.Event | None = None) -> None:
-        for trial_id in sorted(self._out_of_date | self._running):
+    def _copy_trials(
+        self, mirror: Mirror, stopped: threading.Event | None = None, progress: ProgressCallback | None = None
+    ) -> None:
+        trial_ids = sorted(self._out_of_date | self._running)
+        for done, trial_id in enumerate(trial_ids, start=1):
             if stopped and stopped.is_set():
                 return
             # First, so that an event during the copy marks it again.
             self._out_of_date.discard(trial_id)
             try:
-                mirror.copy_trial(self._workspace.trial(trial_id), is_running=trial_id in self._running)
+                mirror.trials.copy(self._workspace.trial(trial_id), is_running=trial_id in self._running)
             except DamagedFile as damage:
                 log.debug("Not copied to MLflow: %s", damage.finding)
             except Exception:
                 self._out_of_date.add(trial_id)
                 raise
+            if progress:
+                progress(done, len(trial_ids))
 
     def _attempt(self, copy: Callable[[Mirror], None]) -> str | None:
         """Run a copy, connecting first if need be. Return the cause if it failed."""
@@ -105,6 +118,14 @@ class MlflowRecorder:
             copy(self._mirror)
         except Exception as error:
             self._mirror = None
-            log.debug("MLflow did not answer: %s", error)
+            self._trouble = "refused a request" if status_of_refusal(error) else "did not answer"
+            log.debug("MLflow %s: %s", self._trouble, error)
             return explain_error(error)
         return None
+
+
+@contextmanager
+def _progress_if_slow(title: str) -> Iterator[ProgressCallback]:
+    began = time.monotonic()
+    with progress_bar(title) as progress:
+        yield lambda done, total: progress(done, total) if time.monotonic() - began > QUIET_SECONDS else None

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 import yaml
 
 from orchestrator.execution.capacity import ResourceLimits
@@ -13,6 +14,7 @@ from orchestrator.execution.ray.autoscaler import ClusterFile, NodeType
 from orchestrator.execution.ray.private_api import ask_autoscaler, check_cluster_file
 from search_spaces.errors import BadInput
 from storage.fs.paths import StoragePath, decode_text
+from trainables.worker import Worker
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,13 @@ def plan_launches(
         launches=tuple(launch for launch in launches if launch.machines),
         least_worker_vcpus=min(least_vcpus, default=0),
     )
+
+
+def cluster_worker(cluster: ClusterFile) -> Worker | None:
+    """Describe one of a cluster's GPUs with its share of cores, if it has any."""
+    kinds = [kind.resources for kind in cluster.node_types if kind.resources.get("GPU")]
+    cores = [int(kind.get("CPU", 0) // kind["GPU"]) for kind in kinds]
+    return Worker(torch.device("cuda"), threads=max(1, min(cores))) if cores else None
 
 
 def _describe(node_type: NodeType, machines: int) -> Launch:

@@ -12,7 +12,7 @@ from orchestrator.execution.jobs import Job
 from orchestrator.execution.ray.train import distributed_steps
 from orchestrator.execution.ray.workers import ON_HEAD_NODE, allocation_of, collect_garbage_seldom
 from search_spaces.config.keys import from_dict
-from storage.workspace.records import HistoryRow, TrialResult
+from storage.workspace.records import HistoryRow
 from storage.workspace.trial_folder import TrialFolder
 
 
@@ -76,17 +76,9 @@ def _last_result(folder: TrialFolder) -> dict[str, Any]:
     history = folder.history() if has_steps else [HistoryRow(val_accuracy=result.val_accuracy)]
     return _metrics(history[-1]) | {
         "done": True,
-        "stopped_by": _stopped_by(folder, result, len(history)) if has_steps else "end",
+        "stopped_by": folder.stopped_by(result),
         "selected_val_accuracy": math.nan if result.val_accuracy is None else result.val_accuracy,
     }
-
-
-def _stopped_by(folder: TrialFolder, result: TrialResult, steps: int) -> str:
-    if result.outcome != "complete":
-        return "pruning" if result.outcome == "pruned" else "divergence"
-    spec = folder.spec()
-    most_steps = spec.training.all_epochs if spec.method_info.trains_on_images else len(spec.svm.penalties)
-    return "patience" if steps < most_steps else "end"
 
 
 def config_of(job: Job) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from orchestrator.analysis.results.cell_results import CellResult
-from orchestrator.planning.state import SearchState
+from orchestrator.planning.search_state import SearchState
+from orchestrator.report.formatting import with_marks
 from orchestrator.report.plots.style import (
     COLOURS,
     GREY,
@@ -18,6 +19,7 @@ from orchestrator.report.plots.style import (
     ring,
     series_style,
     shorten,
+    wrapped,
 )
 from search_spaces.config.keys import as_text
 
@@ -36,7 +38,7 @@ def _history_table(run: CellResult) -> pd.DataFrame:
 
 def plot_training_curves(runs: Sequence[CellResult]) -> Figure:
     """Draw each run's losses by epoch, with the selected epoch and the stop."""
-    figure, panels = make_panels(len(runs), across=4, size=(2.65, 2.1))
+    figure, panels = make_panels(len(runs), across=4, size=(2.65, 2.3))
     for axes, run in zip(panels, runs, strict=True):
         history = _history_table(run)
         marker_size = 2.5 if len(history) <= MOST_EPOCHS_WITH_MARKERS else 0
@@ -46,10 +48,9 @@ def plot_training_curves(runs: Sequence[CellResult]) -> Figure:
                 axes.plot(history["epoch"], history[column], label=label, **style)
         axes.axvline(run.result.best_epoch, color=COLOURS[2], linewidth=5, alpha=0.35, label="Selected epoch")
         axes.axvline(run.result.epochs, color="black", linewidth=1, linestyle=":", label="Stop")
-        axes.set(xlabel="Epoch", ylim=(0, None))
-        axes.set_title(
-            f"{shorten(run.cell.experiment, 36)}\n{shorten(run.cell.at, 40)}".strip(), fontsize=7.5
-        )
+        axes.set(xlabel="Epoch", ylabel="Loss", ylim=(0, None))
+        title = with_marks(run.cell.point_name, [caveat.word for caveat in run.caveats])
+        axes.set_title(wrapped(title, 38), fontsize=7.5)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     legend_below(figure, across=4)
     return figure
@@ -62,7 +63,7 @@ def plot_penalty_curves(runs: Sequence[CellResult]) -> Figure:
         history = _history_table(run)
         style = series_style(index, line=index // len(COLOURS))
         axes.plot(
-            history["penalty"], history["val_accuracy"], label=shorten(run.cell.point_name, 52), **style
+            history["penalty"], history["val_accuracy"], label=wrapped(run.cell.point_name, 52), **style
         )
         ring(axes, run.result.penalty, run.result.val_accuracy)
     axes.set(xlabel="Penalty C", ylabel="Validation accuracy (%)")
@@ -97,11 +98,14 @@ def _draw_search(axes: Axes, search: SearchState, key: str) -> None:
         axes.set_xticks(
             range(len(values.choices)), [shorten(as_text(choice), 14) for choice in values.choices]
         )
-    elif values.log:
-        log_axis(axes, "x")
+    else:
+        for end in (values.low, values.high):
+            axes.axvline(end or 0, color=GREY, linestyle=":", linewidth=1, label="Ends of the range")
+        if values.log:
+            log_axis(axes, "x")
     grid_values = " ".join(as_text(value) for value in search.point.grid.values())
     axes.set(
         xlabel=key,
         ylabel="Validation accuracy (%)",
-        title=shorten(f"{search.point.experiment} {grid_values}", 40),
+        title=wrapped(f"{search.point.experiment} {grid_values}", 40),
     )

@@ -18,6 +18,7 @@ from orchestrator.report.plots.style import (
     legend_below,
     log_axis,
     make_panels,
+    mark,
     published_style,
     series_style,
 )
@@ -44,6 +45,8 @@ def plot_error_by_batch(points: Mapping[BatchSetting, SeedAggregate]) -> Figure:
                 label=f"Warm-up: {warmup}",
                 **series_style(index, index),
             )
+        for batch, spread in ours.items():
+            mark(axes, batch, spread.mean, by_batch[batch].marks)
         theirs = _known({batch: published_top1_error(point.settings) for batch, point in by_batch.items()})
         if theirs:
             means = [spread.mean for spread in theirs.values()]

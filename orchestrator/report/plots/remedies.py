@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.remedies import TauPath
-from orchestrator.report.plots.style import label_point, legend_below, make_panels, series_style
+from orchestrator.report.plots.style import label_point, legend_below, make_panels, mark, series_style
 
 
 def plot_tau_paths(paths: Sequence[TauPath], without_remedy: SeedAggregate) -> Figure:
@@ -22,6 +22,7 @@ def plot_tau_paths(paths: Sequence[TauPath], without_remedy: SeedAggregate) -> F
         chosen_style = series_style(index, index, markersize=10, linestyle="none", markeredgecolor="black")
         axes.plot(*_head_and_tail(path.chosen), label=f"{path.remedy}, τ from validation", **chosen_style)
     axes.plot(*_head_and_tail(without_remedy), "*", color="black", markersize=11, label="none")
+    mark(axes, *_head_and_tail(without_remedy), without_remedy.marks)
     axes.set(xlabel="Head accuracy (%)", ylabel="Tail accuracy (%)")
     axes.margins(0.08)
     legend_below(figure)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from orchestrator.analysis.results.recipes import HeadTailPoint
-from orchestrator.report.formatting import head_tail_name
+from orchestrator.report.formatting import head_tail_name, with_marks
 from orchestrator.report.plots.style import (
     COLOURS,
     GREY,
@@ -18,6 +18,7 @@ from orchestrator.report.plots.style import (
     make_panels,
     plot_estimates,
     series_style,
+    wrapped,
 )
 
 PANEL_TITLES = {
@@ -70,9 +71,8 @@ def plot_classes_by_sampling(pairs: Sequence[SamplingPair]) -> Figure:
         axes.set(
             xlabel="Accuracy, uniform sampling (%)", ylabel="Accuracy, natural sampling (%)", aspect="equal"
         )
-        axes.set_title(
-            f"{head_tail_name(natural)}; {natural.head_images:,} and {natural.tail_images:,} images"
-        )
+        title = f"{head_tail_name(natural)}; {natural.head_images:,} and {natural.tail_images:,} images"
+        axes.set_title(wrapped(with_marks(title, natural.aggregate.marks | uniform.aggregate.marks), 50))
     legend_below(figure)
     return figure
 

@@ -19,12 +19,16 @@ from orchestrator.report.plots.style import (
     plot_estimates,
     published_style,
     series_style,
-    shorten,
+    wrapped,
 )
 from search_spaces.methods import METHODS
 from search_spaces.shapes.subsets import Subset
 
-SHAPE_TITLES = {"power_law": "Power-law datasets", "head_tail": "Head-and-tail datasets"}
+SHAPE_TITLES = {
+    "power_law": "Power-law datasets",
+    "head_tail": "Head-and-tail datasets",
+    "exponential": "Exponential datasets",
+}
 
 
 def plot_class_sizes(
@@ -44,10 +48,11 @@ def plot_class_sizes(
             label="Broken power law",
         )
     collection_axes.set(title="(a) The collection", ylabel="Images")
-    for axes, letter, (shape, subsets) in zip(dataset_axes, "bc", datasets.items(), strict=False):
+    for axes, letter, (shape, subsets) in zip(dataset_axes, "bcd", datasets.items(), strict=False):
         drawstyle = "steps-mid" if shape == "head_tail" else "default"
         for index, subset in enumerate(subsets):
-            label = f"{subset.head_classes:,} head: {subset.counts[0]:,} to {subset.counts[-1]:,}"
+            size = f"{subset.head_classes:,} head" if subset.head_classes else f"Ratio {subset.ratio:.3g}"
+            label = f"{size}: {subset.counts[0]:,} to {subset.counts[-1]:,}"
             style = series_style(index, index, markevery=[0], drawstyle=drawstyle)
             axes.plot(range(1, subset.classes + 1), subset.counts, label=label, **style)
         axes.set(title=f"({letter}) {SHAPE_TITLES[shape]}", ylabel="Training images")
@@ -73,7 +78,7 @@ def plot_learning_curves(recipes: Sequence[RecipeGroup]) -> Figure:
     for line, recipe in enumerate(by_method, start=first_line):
         for classes, curve in recipe.learning_curves.items():
             errors = {images: 100 - point.class_accuracy for images, point in curve.items()}
-            label = f"{classes:,} classes, {shorten(recipe_name(recipe))}"
+            label = f"{classes:,} classes, {wrapped(recipe_name(recipe), 40)}"
             plot_estimates(axes, errors, label=label, **series_style(numbers_of_classes.index(classes), line))
 
     comparable = {
@@ -112,7 +117,7 @@ def plot_mistakes(mistakes: Sequence[Mistake]) -> Figure:
     for axes, mistake in zip(panels, mistakes, strict=True):
         axes.imshow(mistake.pixels)
         axes.set_title(
-            f"{shorten(mistake.label, 30)}\ntaken for {shorten(mistake.predicted, 24)}", fontsize=8
+            wrapped(mistake.label, 34) + "\n" + wrapped(f"taken for {mistake.predicted}", 34), fontsize=8
         )
         axes.set_axis_off()
     return figure

@@ -2,12 +2,14 @@
 
 import itertools
 import math
+import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Annotation
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from orchestrator.analysis.statistics.intervals import Estimate
@@ -17,6 +19,10 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<")
 LINES = ("-", "--", ":", "-.")
 GREY = "#666666"
+RED = "#B00020"
+POINT_LABEL = "point label"
+# In points
+LABEL_SHIFTS = (0, 9, -9, 18, -18, 27, -27, 36, -36)
 RC_PARAMS: dict[str, Any] = {
     "text.parse_math": False,  # a label such as $x$ stays text
     "text.usetex": False,
@@ -70,11 +76,40 @@ def ring(axes: Axes, x: Any, y: Any, label: str | None = None) -> None:
     axes.plot(x, y, "o", color="black", markersize=11, markerfacecolor="none", label=label)
 
 
+def mark(axes: Axes, x: float, y: float, marks: Iterable[str]) -> None:
+    """Cross out a point that rests on a cell which has not learnt, or which ran other code."""
+    if words := ", ".join(sorted(marks)):
+        axes.plot(
+            x, y, "x", color=RED, markersize=11, markeredgewidth=1.3, label=f"Marked: {words}", zorder=3
+        )
+
+
 def label_point(
     axes: Axes, text: str, at: tuple[float, float], offset: tuple[float, float], **style: Any
 ) -> None:
     """Write a number beside a point."""
-    axes.annotate(text, at, xytext=offset, textcoords="offset points", **{"fontsize": 7.5, **style})
+    axes.annotate(
+        text, at, xytext=offset, textcoords="offset points", gid=POINT_LABEL, **{"fontsize": 7.5, **style}
+    )
+
+
+def part_labels(figure: Figure) -> None:
+    """Move each point's label up or down until it covers no earlier one. This lays the figure out."""
+    for axes in figure.axes:
+        labels = [
+            text for text in axes.texts if isinstance(text, Annotation) and text.get_gid() == POINT_LABEL
+        ]
+        if len(labels) < 2:
+            continue
+        figure.draw_without_rendering()
+        for index, label in enumerate(labels):
+            across, up = label.xyann
+            for shift in LABEL_SHIFTS:
+                label.xyann = (across, up + shift)
+                if not label.get_window_extent().count_overlaps(
+                    [other.get_window_extent() for other in labels[:index]]
+                ):
+                    break
 
 
 def plot_estimates(axes: Axes, estimates: Mapping[int, Estimate | None], **style: Any) -> None:
@@ -84,6 +119,7 @@ def plot_estimates(axes: Axes, estimates: Mapping[int, Estimate | None], **style
     for x, estimate in known.items():
         low, high = np.nan_to_num(estimate.interval, nan=estimate.value)
         axes.vlines(x, low, high, color=style["color"], linewidth=0.8, alpha=0.6)
+        mark(axes, x, estimate.value, estimate.marks)
 
 
 def log_axis(axes: Axes, which: str, ticks: Iterable[float] = ()) -> None:
@@ -128,6 +164,11 @@ def legend_below(figure: Figure, across: int = 3) -> None:
         handles_by_label.values(), handles_by_label.keys(), loc="outside lower center", ncols=columns
     )
     figure.set_figheight(figure.get_figheight() + 0.17 * rows)
+
+
+def wrapped(text: str, width: int) -> str:
+    """Break a title into lines, so that none of it is cut off."""
+    return "\n".join(textwrap.wrap(text, width))
 
 
 def shorten(text: str, most: int = 34) -> str:

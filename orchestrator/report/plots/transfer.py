@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
 from orchestrator.analysis.statistics.intervals import Estimate
-from orchestrator.report.formatting import head_tail_name
+from orchestrator.report.formatting import head_tail_name, with_marks
 from orchestrator.report.plots.style import (
     COLOURS,
     GREY,
@@ -20,8 +20,10 @@ from orchestrator.report.plots.style import (
     legend_below,
     log_axis,
     make_panels,
+    mark,
     plot_estimates,
     series_style,
+    wrapped,
 )
 
 ERROR_BINS = np.linspace(0, 100, 11)
@@ -43,6 +45,7 @@ def plot_tail_against_head(
         offset = (4, 5) if index % 2 == 0 else (4, -11)
         for point, head, tail in zip(series, heads, tails, strict=True):
             label_point(axes, f"{point.head_images:,}", (head, tail), offset, color=style["color"])
+            mark(axes, head, tail, point.aggregate.marks)
     axes.set(
         title="(a) As the head grows",
         xlabel="Head accuracy (%)",
@@ -75,7 +78,9 @@ def _draw_error_histogram(
     _draw_part(axes, "Tail", joint.accuracy_by_rank[head_classes:], alone.tail, colour_index=0, hatch="")
     _draw_part(axes, "Head", joint.accuracy_by_rank[:head_classes], alone.head, colour_index=1, hatch="////")
     sizes = f"{head_classes:,} head, {subset.classes - head_classes:,} tail"
-    axes.set_title(f"{title_prefix}{sizes}; {subset.counts[0]:,} to {subset.counts[-1]:,} images", pad=10)
+    title = f"{title_prefix}{sizes}; {subset.counts[0]:,} to {subset.counts[-1]:,} images"
+    marks = {word for point in (joint, *alone) if point for word in point.marks}
+    axes.set_title(wrapped(with_marks(title, marks), 56), pad=10)
     axes.set(xlabel="A class's test error (%)", ylabel="Share of the part's classes (%)", xlim=(0, 100))
     axes.set_ylim(0, axes.get_ylim()[1] * 1.12)
 
@@ -195,3 +200,4 @@ def _draw_bar(axes: Axes, x: float, error: Estimate | None, label: str, colour: 
         )
         axes.vlines(x, *error.interval, color="black", linewidth=0.9)
         label_point(axes, f"{error.value:.1f}", (x, error.value), offset=(2, 2), fontsize=8)
+        mark(axes, x, error.value, error.marks)

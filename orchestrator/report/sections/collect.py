@@ -65,7 +65,8 @@ def forecast_blocks(
 def _where_to_collect(collect: pd.DataFrame) -> TableBlock:
     table = collect.set_axis(["Class", "Have", "Add", "Expected gain", "Low", "High", "Recall (%)"], axis=1)
     caption = (
-        "They go to classes that are rare, or weak for their size. `longtail select` finds them in a pile."
+        "They go to the classes with mistakes that are rare, or weak for their size, the neediest first. "
+        "`longtail select` finds them in a pile."
     )
     if collect["expected_gain"].notna().any():
         caption += " Gains are in points of that class's accuracy."

@@ -2,13 +2,20 @@
 
 from collections.abc import Iterator
 
+import pandas as pd
+
 from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.results.study_results import StudyResults
-from orchestrator.report.blocks import Block, FigureBlock, TextBlock
+from orchestrator.report.blocks import Block, FigureBlock, TableBlock, TextBlock
+from orchestrator.report.formatting import as_heading
 from orchestrator.report.plots.curves import plot_penalty_curves, plot_searches, plot_training_curves
+from orchestrator.report.tables import ReportTables
+from search_spaces.config.keys import as_text
+from search_spaces.config.study import Range
 
 MOST_CURVES = 12
 MOST_NAMED = 6
+SEARCH_COLUMNS = ("val_accuracy", "val_loss", "epochs", "stopped_by", "chosen")
 
 
 def marked_cells(results: StudyResults) -> Iterator[Block]:
@@ -17,7 +24,7 @@ def marked_cells(results: StudyResults) -> Iterator[Block]:
         opening = (
             "These cells' figures are marked wherever they appear, and no comparison with them has a verdict."
         )
-        yield TextBlock("Read with care", [opening, *results.caveats])
+        yield TextBlock("Marked cells", [opening, *results.caveats])
 
 
 def _largest(runs: list[CellResult]) -> tuple[list[CellResult], str]:
@@ -56,10 +63,36 @@ def penalty_curves(results: StudyResults) -> Iterator[Block]:
         yield TextBlock("Penalties at an end of the range", [advice])
 
 
-def search_curves(results: StudyResults) -> Iterator[Block]:
+def search_curves(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
     """Show validation accuracy against each searched setting."""
     searches = [search for search in results.state.searches() if search.best_so_far()]
     searched_keys = [(search, key) for search in searches for key in search.planned.settings.space]
     if searched_keys:
-        caption = "Each candidate's best epoch. searches.csv lists them all."
+        caption = "Each candidate's best epoch."
         yield FigureBlock("search-curves", "Searches", caption, plot_searches(searched_keys[:MOST_CURVES]))
+        keys = list(dict.fromkeys(key for _, key in searched_keys if key in tables.searches))
+        table = tables.searches[["experiment", "fold", "candidate", *keys, *SEARCH_COLUMNS]].dropna(
+            axis=1, how="all"
+        )
+        for key in (*keys, "val_loss"):
+            table[key] = tables.searches[key].map(_to_four_digits)
+        ranges = "; ".join(
+            dict.fromkeys(
+                f"{key} {_describe_range(search.planned.settings.space[key])}"
+                for search, key in searched_keys
+            )
+        )
+        caption = " ".join([f"Searched: {ranges}.", *results.winners_at_an_edge])
+        yield TableBlock(
+            "candidates", "Each candidate, and why it stopped", caption, table.rename(columns=as_heading)
+        )
+
+
+def _to_four_digits(value: object) -> str:
+    return "" if pd.isna(value) else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _describe_range(values: Range) -> str:
+    if values.choices:
+        return f"among {as_text(values.choices)}"
+    return f"from {values.low:g} to {values.high:g}{' on a log scale' * values.log}"

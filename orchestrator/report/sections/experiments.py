@@ -36,6 +36,7 @@ MAIN_COLUMNS = [
     "trial",
     "method",
     "remedy",
+    "learning",
     "classes",
     "train_images",
     "epochs",
@@ -76,7 +77,10 @@ def _describe_point(point: SeedAggregate) -> dict[str, object]:
         "n": len(point.runs),
         "Class accuracy": format_spread(point.spread("class_accuracy")),
         "Interval": format_interval(point.class_accuracy),
-        **{column: format_spread(point.spread(metric)) for column, metric in SPREAD_COLUMNS.items()},
+        **{
+            column: format_spread(point.spread(metric), marked=False)
+            for column, metric in SPREAD_COLUMNS.items()
+        },
     }
 
 
@@ -96,10 +100,12 @@ def _differences(
     return differences
 
 
-def every_cell(rows: pd.DataFrame) -> Iterator[Block]:
+def every_cell(results: StudyResults, rows: pd.DataFrame) -> Iterator[Block]:
     """Show the main columns of `results.csv`."""
     if len(rows):
         table = rows[MAIN_COLUMNS].dropna(axis=1, how="all").rename(columns=as_heading)
+        table.insert(1, "Grid", [run.cell.at for run in results.cells])
+        table = without_empty_columns(table)
         yield TableBlock(
             "results", "Every cell", "results.csv has these rows with all their settings and metrics.", table
         )

@@ -43,7 +43,10 @@ def _describe_point(runs: list[CellResult]) -> dict[str, object]:
         "Cell": cell.point_name,
         "Batch": cell.settings.training.batch_size,
         "Warm-up": cell.settings.training.warmup,
-        "Top-1 error (%)": format_spread(SeedSpread.of(errors), ".2f") or "none",
+        "Top-1 error (%)": format_spread(
+            SeedSpread.of(errors, {caveat.word for run in runs for caveat in run.caveats}), ".2f"
+        )
+        or "none",
         "n": len(errors),
         "Published on ImageNet": format_spread(published_top1_error(cell.settings), ".2f"),
         "Note": "; ".join(notes),

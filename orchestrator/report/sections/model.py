@@ -1,4 +1,4 @@
-"""The answer that the report opens with: how good the model is, what to trust, and what to do next."""
+"""The model that one would use: how good it is, what to trust, and what to do next."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,16 +6,17 @@ from collections.abc import Iterator
 import pandas as pd
 
 from orchestrator.analysis.results.cell_results import CellResult
-from orchestrator.analysis.results.mistakes import confused_pairs
-from orchestrator.analysis.results.model_summary import summarise_model
+from orchestrator.analysis.results.model_summary import ModelSummary, summarise_model
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE
-from orchestrator.report.blocks import Block, TextBlock
+from orchestrator.report.blocks import Block, KeyFiguresBlock, TextBlock
+from orchestrator.report.formatting import with_marks
 from orchestrator.report.model_summary import describe_caveats, describe_model
+from orchestrator.report.sections.trust import class_figure
 from orchestrator.report.tables import ReportTables
 from orchestrator.report.triage_summary import NO_TRIAGE, describe_acceptance
 from search_spaces.config.study import Trust, as_percent
-from search_spaces.wording import counted, name_some
+from search_spaces.wording import counted, export_command, name_some
 
 MOST_NAMED = 5
 
@@ -25,18 +26,33 @@ def the_answer(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
     run = results.featured.best_run if results.featured else next(iter(results.cells), None)
     if run is None:
         return
-    sentences = describe_model(summarise_model(run, results))
+    summary = summarise_model(run, results)
+    sentences = describe_model(summary)
+    if figures := _key_figures(summary, results):
+        yield KeyFiguresBlock(figures)
     yield TextBlock(
         "How good it is",
         [_describe_choice(results, run), *sentences, *describe_caveats(run)],
     )
     if results.featured:
+        yield from class_figure(results, tables)
         triage = results.triage(run)
         acceptance = describe_acceptance(triage.outcome) if triage else NO_TRIAGE
         yield TextBlock(
             "What to trust", [acceptance, *_describe_verdicts(tables.classes, results.study.trust)]
         )
         yield TextBlock("What to do next", list(_next_steps(results, run, tables)))
+
+
+def _key_figures(summary: ModelSummary, results: StudyResults) -> dict[str, str]:
+    triage = results.triage(summary.run)
+    estimates = {
+        "class-averaged accuracy": summary.class_accuracy,
+        "on common classes": summary.common.class_accuracy if summary.common else None,
+        "on rare classes": summary.rare.class_accuracy if summary.rare else None,
+    }
+    figures = {name: with_marks(f"{each.value:.1f}%", each.marks) for name, each in estimates.items() if each}
+    return figures | ({"of images need no look": f"{triage.outcome.accepted:.0f}%"} if triage else {})
 
 
 def _describe_choice(results: StudyResults, run: CellResult) -> str:
@@ -65,13 +81,13 @@ def _describe_verdicts(classes: pd.DataFrame, trust: Trust) -> Iterator[str]:
 
 def _next_steps(results: StudyResults, run: CellResult, tables: ReportTables) -> Iterator[str]:
     classes = tables.classes
-    weak = classes[classes["recall"] < as_percent(results.study.trust.recall)].sort_values("recall_high")
-    if len(weak):
-        yield f"Add training images of the classes that it misses most clearly: {name_some(weak['label'], MOST_NAMED)}."
-    pairs = confused_pairs(tables.mistakes, classes)
-    if len(pairs) and pairs["images"].iloc[0] > 1:
-        label, taken_for, images, _ = pairs.iloc[0]
-        yield f"Check the labels of its commonest mistake: {images:,} images of {label!r} were taken for {taken_for!r}."
+    if len(tables.collect):
+        yield f"Add training images, above all of {name_some(tables.collect['label'][:MOST_NAMED], MOST_NAMED)}."
+    if len(tables.mistakes):
+        yield (
+            "Its most confident mistakes are often wrong labels. mistakes.csv has those first, and `longtail audit` "
+            "makes a page on which to correct them."
+        )
     open_classes = classes["images_to_settle"][classes["recall_verdict"] == UNDECIDED].dropna()
     if len(open_classes):
         yield (
@@ -81,5 +97,5 @@ def _next_steps(results: StudyResults, run: CellResult, tables: ReportTables) ->
     if len(open_classes) and not run.folds:
         yield "This study tests only some of the images. `longtail fit`, or split.folds, tests them all."
     if results.triage(run):
-        export = f"`longtail export STUDY {run.cell.experiment} -o model`"
+        export = f"`{export_command(results.study.file, run.trial.id, run.remedy_asked)}`"
         yield f"To use it, run {export} unless you have the model, and `longtail predict model IMAGES --triage`."

@@ -28,7 +28,7 @@ def figure_1(results: StudyResults) -> Iterator[Block]:
     """Show the collection's class sizes with the fitted law, and the long-tailed datasets."""
     counts = np.sort(results.collection.index.classes["images"].to_numpy())[::-1]
     law = fit_broken_law(counts)
-    datasets = {shape: _long_tailed_subsets(results, shape) for shape in ("power_law", "head_tail")}
+    datasets = {shape: _long_tailed_subsets(results, shape) for shape in scaling.SHAPE_TITLES}
     caption = (
         f"The collection has {counts.sum():,} images of {len(counts):,} classes, "
         f"from {counts[0]:,} down to {counts[-1]:,}. "
@@ -51,9 +51,7 @@ def _long_tailed_subsets(results: StudyResults, shape: str) -> list[Subset]:
         cell.subset for cell in results.state.cells() if cell.subset and cell.settings.dataset.shape == shape
     ]
     distinct = {
-        (subset.head_classes, subset.counts): subset
-        for subset in subsets
-        if subset.head_classes and not subset.is_uniform
+        (subset.head_classes or 0, subset.counts): subset for subset in subsets if not subset.is_uniform
     }
     return [distinct[size] for size in sorted(distinct)]
 

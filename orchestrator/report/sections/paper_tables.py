@@ -11,8 +11,12 @@ from orchestrator.report.blocks import Captioned, per_recipe
 NEEDS_HEAD_TAIL = "cells with dataset.shape: head_tail"
 
 
+def _with_marks(table: pd.DataFrame, marks: list[str]) -> pd.DataFrame:
+    return table.assign(Marked=marks) if any(marks) else table
+
+
 def _head_tail_table(recipe: RecipeGroup, make: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
-    table = make(paper_tables.head_tail_rows(recipe))
+    table = _with_marks(make(paper_tables.head_tail_rows(recipe)), paper_tables.head_tail_marks(recipe))
     if not recipe.method.has_published_figures:
         return table
     published = make(paper_tables.published_head_tail_rows())
@@ -44,7 +48,7 @@ def table_2(recipe: RecipeGroup) -> Captioned | None:
 def table_3(recipe: RecipeGroup) -> Captioned | None:
     if not recipe.long_tails:
         return None
-    table = paper_tables.long_tail_rows(recipe)
+    table = _with_marks(paper_tables.long_tail_rows(recipe), paper_tables.long_tail_marks(recipe))
     if recipe.method.has_published_figures:
         table = paper_tables.beside_published(
             table, paper_tables.published_long_tail_rows(), paper_tables.LONG_TAIL_SIZES

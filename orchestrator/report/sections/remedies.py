@@ -57,9 +57,10 @@ def _caption(variants: dict[str, SeedAggregate]) -> str:
         choice = f"Of these, {best} is best on validation"
     reasons = [why_not_applicable(name, variants["none"].first.trial.spec) for name in REMEDIES]
     left_out = "".join(f" The {reason}." for reason in reasons if reason)
+    many, few = variants["none"].first.shots
     return (
         f"{choice}. Test accuracy in percent, then the paired difference from none. {DIFFERENCE_MARKS} "
-        f"Many-shot classes have over 100 training images, few-shot under 20.{left_out}"
+        f"Many-shot classes have over {many} training images, few-shot under {few}.{left_out}"
     )
 
 
@@ -77,5 +78,5 @@ def _table(variants: dict[str, SeedAggregate]) -> pd.DataFrame:
             if estimate and baseline:
                 row[column] = estimate.value
                 row[f"Δ {column.lower()}"] = "" if name == "none" else format_difference(estimate - baseline)
-        rows.append(row)
+        rows.append(row | {"Marked": ", ".join(sorted(point.marks))})
     return without_empty_columns(pd.DataFrame(rows))

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from orchestrator.analysis.results.mistakes import confused_pairs
+from orchestrator.analysis.results.mistakes import confused_pairs, weakest_classes
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.triage.trust import MOST_IMAGES_TO_SETTLE
 from orchestrator.report.blocks import (
@@ -20,7 +20,7 @@ from orchestrator.report.blocks import (
     TextBlock,
     Thumbnail,
 )
-from orchestrator.report.formatting import without_empty_columns
+from orchestrator.report.formatting import with_marks, without_empty_columns
 from orchestrator.report.plots.trust import plot_acceptance, plot_accuracy_by_images
 from orchestrator.report.tables import ReportTables
 from orchestrator.report.triage_summary import curve_table, describe_triage, triage_curve
@@ -49,12 +49,25 @@ def triage_blocks(results: StudyResults) -> Iterator[Block]:
     yield TextBlock("Accept, review or unknown", describe_triage(triage))
     curve = triage_curve(triage)
     if any(outcome.precision for outcome in curve):
-        caption = (
-            "Numbers are values of trust.accept, and the ring marks this study's. Bars are 95% intervals."
+        ring = (
+            ", and the ring marks this study's"
+            if triage.outcome.precision
+            else ". This study's accepts nothing"
         )
+        caption = f"Numbers are values of trust.accept{ring}. Bars are 95% intervals."
         figure = plot_acceptance(curve, triage.outcome.promised)
         yield FigureBlock("triage-curve", "Images that need no look, against precision", caption, figure)
         yield TableBlock("triage", "Other promises", "", curve_table(curve))
+
+
+def class_figure(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
+    """Draw each class's accuracy, if the classes differ in size."""
+    if results.featured and tables.classes["train_images"].nunique() > 1:
+        caption = "Each mark is a class. Hollow marks have fewer than five test images, and say little by themselves."
+        figure = plot_accuracy_by_images(tables.classes, as_percent(results.study.trust.recall))
+        if results.featured.marks:
+            figure.suptitle(with_marks("This model is marked", results.featured.marks))
+        yield FigureBlock("class-accuracy", "Each class's accuracy against its images", caption, figure)
 
 
 def class_blocks(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
@@ -64,10 +77,6 @@ def class_blocks(results: StudyResults, tables: ReportTables) -> Iterator[Block]
         return
     classes = tables.classes
     pairs = confused_pairs(tables.mistakes, classes)
-    if classes["train_images"].nunique() > 1:
-        caption = "Each mark is a class. Hollow marks have fewer than five test images, and say little by themselves."
-        figure = plot_accuracy_by_images(classes, as_percent(results.study.trust.recall))
-        yield FigureBlock("class-accuracy", "Each class's accuracy against its images", caption, figure)
     yield TableBlock("classes", "Classes", CLASSES_CAPTION, _classes_table(classes))
     if len(pairs):
         table = pairs[:MOST_PAIRS].set_axis(
@@ -104,9 +113,9 @@ def _classes_table(classes: pd.DataFrame) -> pd.DataFrame:
 
 def _gallery(results: StudyResults, tables: ReportTables) -> GalleryBlock:
     mistakes = tables.mistakes
-    with_mistakes = tables.classes[tables.classes["label"].isin(mistakes["label"])]
-    weakest = with_mistakes.sort_values(["recall_high", "recall"], kind="stable")[:MOST_CLASSES_PICTURED]
     assert results.featured
+    with_mistakes = weakest_classes(results.featured.best_run)
+    weakest = with_mistakes[:MOST_CLASSES_PICTURED]
     crop = results.featured.best_run.trial.spec.model.eval_crop
     table = results.collection.table
     rows = []
@@ -126,9 +135,7 @@ def _gallery(results: StudyResults, tables: ReportTables) -> GalleryBlock:
             )
             for original, note in zip(originals_of(images), notes, strict=True)
         ]
-        rows.append(
-            GalleryRow(weak.label, f"{len(own):,} of {weak.test_images:,} test images wrong", thumbnails)
-        )
+        rows.append(GalleryRow(weak.label, f"{len(own):,} of {weak.tested:,} test images wrong", thumbnails))
     caption = (
         "Each class's most confident mistakes, as the network saw them, and last an image of its usual rival."
     )

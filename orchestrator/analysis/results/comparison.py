@@ -1,0 +1,185 @@
+"""The points of one or more studies, laid out by rows and columns, with their differences from a baseline."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from orchestrator.analysis.results.aggregates import SeedAggregate
+from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.statistics.intervals import Estimate, SeedSpread
+from search_spaces.config.keys import as_text, last_part
+from search_spaces.errors import BadInput
+from search_spaces.trials import dotted_settings
+from search_spaces.wording import did_you_mean, name_some
+from storage.workspace.result_rows import SHOT_METRICS, TEST_METRICS
+
+Place = tuple[str, ...]
+SHORT_METRIC_NAMES = {
+    metric.removesuffix("_accuracy").removesuffix("_shot"): metric for metric in TEST_METRICS
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One grid point of one study. It has no `point` if none of its seeds has a figure."""
+
+    study: str
+    collection: str
+    first: CellResult
+    point: SeedAggregate | None
+
+    @cached_property
+    def values(self) -> dict[str, str]:
+        """The text of each key that applies to it."""
+        cell = self.first.cell
+        settings = dotted_settings(cell.settings) | cell.point.grid
+        texts = {key: cell.shown(key, value) for key, value in settings.items() if value is not None}
+        return {"study": self.study, "experiment": cell.experiment} | texts
+
+    def place(self, keys: Sequence[str]) -> Place:
+        return tuple(self.values.get(key, "") for key in keys)
+
+    def estimate(self, metric: str) -> Estimate | None:
+        if self.point and metric == "top1_error":
+            return self.point.error()
+        return self.point.estimate(metric) if self.point else None
+
+    def spread(self, metric: str) -> SeedSpread | None:
+        return self.point.spread(metric) if self.point else None
+
+    def minus(self, other: "Entry", metric: str) -> Estimate | None:
+        """Give the paired difference. Only points with the same test images have one."""
+        ours, theirs = self.estimate(metric), other.estimate(metric)
+        has_same_test = self.collection == other.collection and self.first.classes == other.first.classes
+        return ours - theirs if ours and theirs and has_same_test else None
+
+
+def entries_of(results: StudyResults, name: str) -> list[Entry]:
+    """List a study's finished points."""
+    measured = {id(point.point): point for point in results.points}
+    first_runs = {id(run.cell.point): run for run in reversed(results.cells)}
+    finished = [id(point) for point in results.study.points if id(point) in first_runs]
+    return [Entry(name, results.collection.id, first_runs[point], measured.get(point)) for point in finished]
+
+
+class Comparison:
+    """Each entry has one place, by its values of the keys of the rows and of the columns."""
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        rows: Sequence[str] = (),
+        columns: Sequence[str] = (),
+        *,
+        baseline: str | None = None,
+        metrics: Sequence[str] = (),
+        where: Mapping[str, object] | None = None,
+    ) -> None:
+        known = list(dict.fromkeys(key for entry in entries for key in entry.values))
+        wanted = {_full_key(key, known): as_text(value) for key, value in (where or {}).items()}
+        entries = [
+            entry
+            for entry in entries
+            if all(_reads_as(entry.values.get(key, ""), wanted[key]) for key in wanted)
+        ]
+        if not entries:
+            raise BadInput(
+                f"No finished cell{' has those values' if wanted else ' is there'}. Start with `longtail run`."
+            )
+        self.row_keys = [
+            _full_key(key, known) for key in rows or ["variant" if "variant" in known else "experiment"]
+        ]
+        self.column_keys = [_full_key(key, known) for key in columns]
+        self.entries = self._place(entries)
+        self.rows = list(dict.fromkeys(row for row, _ in self.entries))
+        self.columns = list(dict.fromkeys(column for _, column in self.entries))
+        self.metrics = [_full_metric(metric) for metric in metrics] or _usual_metrics(entries)
+        self.baseline = None if baseline is None else self._find_row(baseline)
+
+    def _place(self, entries: Sequence[Entry]) -> dict[tuple[Place, Place], Entry]:
+        """Never average unlike cells. Those that are the same trials, under two names, count once."""
+        sharing: dict[tuple[Place, Place], list[Entry]] = defaultdict(list)
+        for entry in entries:
+            sharing[entry.place(self.row_keys), entry.place(self.column_keys)].append(entry)
+        for (row, column), alike in sharing.items():
+            if (
+                len(
+                    {
+                        (entry.first.trial.id, entry.first.remedy_asked, len(entry.first.folds))
+                        for entry in alike
+                    }
+                )
+                > 1
+            ):
+                shared_keys = [key for key in alike[0].values if all(key in entry.values for entry in alike)]
+                differing = [key for key in shared_keys if len({entry.values[key] for entry in alike}) > 1]
+                raise BadInput(
+                    f"Several cells would share the place {', '.join(filter(None, row + column))}. They differ in "
+                    f"{name_some(differing, 6)}. Add such a key to --rows or --columns, or choose a value with --where."
+                )
+        return {
+            place: max(alike, key=lambda entry: len(entry.point.runs) if entry.point else 0)
+            for place, alike in sharing.items()
+        }
+
+    def _find_row(self, name: str) -> Place:
+        for row in self.rows:
+            parts = name.split(",", len(row) - 1)
+            if len(parts) == len(row) and all(map(_reads_as, row, parts)):
+                return row
+        names = [",".join(row) for row in self.rows]
+        raise BadInput(
+            f"--baseline {name} is no row.{did_you_mean(name, names)} The rows are {name_some(names, 12)}."
+        )
+
+    def difference(self, row: Place, column: Place, metric: str) -> Estimate | None:
+        """Compare an entry with the baseline of its column."""
+        entry = self.entries.get((row, column))
+        baseline = self.entries.get((self.baseline, column)) if self.baseline else None
+        return entry.minus(baseline, metric) if entry and baseline and entry is not baseline else None
+
+    def is_best(self, row: Place, column: Place, metric: str) -> bool:
+        """Say whether an entry beats each other of its column that has learnt, by more than chance allows."""
+        entry = self.entries.get((row, column))
+        others = [
+            other for (_, place), other in self.entries.items() if place == column and other is not entry
+        ]
+        rivals = [
+            other for other in others if other.point and not other.point.marks and other.estimate(metric)
+        ]
+        if not (entry and rivals):
+            return False
+        sign = -1 if metric == "top1_error" else 1
+        marked = [other.minus(entry, metric) for other in others if other not in rivals]
+        leads = [entry.minus(rival, metric) for rival in rivals]
+        is_highest = all(sign * behind.value < 0 for behind in marked if behind)
+        return is_highest and all(lead and lead.differs_from(0) and sign * lead.value > 0 for lead in leads)
+
+
+def _reads_as(shown: str, typed: str) -> bool:
+    """A ratio may be shown with the one that it really has."""
+    return typed.strip() in (shown, shown.partition(" (really")[0], f"{shown}.0")
+
+
+def _full_key(key: str, known: Sequence[str]) -> str:
+    """Take a dotted key, or its last part where that is enough."""
+    matches = [key] if key in known else [full for full in known if last_part(full) == key]
+    if len(matches) != 1:
+        hint = f" Did you mean {' or '.join(matches)}?" if matches else did_you_mean(key, known)
+        raise BadInput(f"{key} is not a key of any finished cell.{hint}")
+    return matches[0]
+
+
+def _full_metric(name: str) -> str:
+    if (metric := SHORT_METRIC_NAMES.get(name, name)) not in TEST_METRICS:
+        raise BadInput(f"--metrics {name}: choose from {', '.join(TEST_METRICS)}.")
+    return metric
+
+
+def _usual_metrics(entries: Sequence[Entry]) -> list[str]:
+    """Lead with the measure that suits the test images. Split it by shots if the classes' sizes call for that."""
+    is_balanced = all(entry.first.has_balanced_test for entry in entries)
+    shots = [metric for metric in SHOT_METRICS if any(entry.spread(metric) for entry in entries)]
+    return ["accuracy" if is_balanced else "class_accuracy", *(shots if len(shots) > 1 else [])]

@@ -1,0 +1,167 @@
+"""A comparison as one table: in numbers, in Markdown, or in LaTeX."""
+
+import math
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from orchestrator.analysis.results.comparison import Comparison, Place
+from orchestrator.rendering import as_markdown
+from orchestrator.report.formatting import as_latex, format_number, format_spread, with_marks
+from search_spaces.config.keys import last_part
+
+METRIC_HEADINGS = {
+    "many_shot_accuracy": "Many",
+    "medium_shot_accuracy": "Medium",
+    "few_shot_accuracy": "Few",
+    "top1_error": "Top-1 error",
+}
+
+
+class Shown(NamedTuple):
+    """The text of one cell of the table."""
+
+    text: str
+    is_best: bool = False
+
+
+def as_numbers(comparison: Comparison) -> pd.DataFrame:
+    """Give a row for each place in the table, and columns for each metric."""
+    rows = []
+    for (row, column), entry in comparison.entries.items():
+        values: dict[str, Any] = dict(
+            zip(comparison.row_keys + comparison.column_keys, row + column, strict=True)
+        )
+        values["seeds"] = len(entry.point.runs) if entry.point else 0
+        values["marks"] = ", ".join(sorted(entry.point.marks)) if entry.point else entry.first.learning
+        for metric in comparison.metrics:
+            spread = entry.spread(metric)
+            values |= {metric: spread and spread.mean, f"{metric}_std": spread and spread.deviation}
+            values[f"{metric}_is_best"] = comparison.is_best(row, column, metric)
+            if comparison.baseline:
+                change = comparison.difference(row, column, metric)
+                low, high = change.interval if change else (math.nan, math.nan)
+                values[f"{metric}_difference"] = change.value if change else math.nan
+                values |= {f"{metric}_difference_low": low, f"{metric}_difference_high": high}
+                values[f"{metric}_differs"] = bool(change and change.differs_from(0))
+        rows.append(values)
+    return pd.DataFrame(rows)
+
+
+def _headings(comparison: Comparison) -> list[str]:
+    """Name the columns under each group. The difference follows the first metric."""
+    first, *others = (
+        METRIC_HEADINGS.get(metric, metric.replace("_", " ").capitalize()) for metric in comparison.metrics
+    )
+    return [first, *["Δ"] * bool(comparison.baseline), *others]
+
+
+def _group_name(comparison: Comparison, column: Place) -> str:
+    pairs = zip(comparison.column_keys, column, strict=True)
+    return ", ".join(
+        value if key == "study" else f"{last_part(key)} {value}" for key, value in pairs if value
+    )
+
+
+def _cells(comparison: Comparison, row: Place, column: Place) -> list[Shown]:
+    entry = comparison.entries.get((row, column))
+    if entry is None or entry.point is None:
+        note = with_marks("", [entry.first.learning]).strip() if entry else ""
+        return [Shown(note)] + [Shown("")] * (len(_headings(comparison)) - 1)
+    first, *others = (
+        Shown(format_spread(entry.spread(metric)), comparison.is_best(row, column, metric))
+        for metric in comparison.metrics
+    )
+    text = ""
+    if change := comparison.difference(row, column, comparison.metrics[0]):
+        verdict = " *" if change.differs_from(0) else "" if change.uncertainty.covers_seeds else " ‡"
+        text = with_marks(format_number(change.value, "+.1f") + verdict, change.marks)
+    return [first, *[Shown(text)] * bool(comparison.baseline), *others]
+
+
+def _body(comparison: Comparison) -> list[list[Shown]]:
+    return [
+        [
+            *map(Shown, row),
+            *(cell for column in comparison.columns for cell in _cells(comparison, row, column)),
+        ]
+        for row in comparison.rows
+    ]
+
+
+def notes(comparison: Comparison) -> list[str]:
+    """Say what the table's figures and marks mean."""
+    entries = comparison.entries.values()
+    seeds = " or ".join(map(str, sorted({len(entry.point.runs) for entry in entries if entry.point})))
+    texts = "".join(cell.text for row in _body(comparison) for cell in row[len(comparison.row_keys) :])
+    sentences = [
+        f"Test results in percent: mean ± sample standard deviation over {seeds} seed{'s' * (seeds != '1')}."
+    ]
+    if set(comparison.metrics) & set(METRIC_HEADINGS) - {"top1_error"}:
+        bounds = dict.fromkeys(entry.first.shots for entry in entries)
+        ranges = ", or ".join(
+            f"over {many} training images, and few-shot ones under {few}" for many, few in bounds
+        )
+        sentences.append(f"Many-shot classes have {ranges}.")
+    if comparison.baseline:
+        sentences.append(
+            f"Δ is the paired difference from {', '.join(comparison.baseline)}, on the same test images, and * marks "
+            "one whose 95% interval excludes 0."
+        )
+    if "‡" in texts:
+        sentences.append("‡ marks a difference from a single seed, which has no verdict.")
+    sentences.append(
+        "A figure is bold only if it is better than each other in its column by more than chance allows."
+    )
+    if "[" in texts:
+        sentences.append(
+            "A word in brackets marks a cell that did not learn or ran other code, and it has no verdict."
+        )
+    return sentences
+
+
+def as_markdown_table(comparison: Comparison) -> str:
+    """Write the table, with each group's name before its headings, and then the notes."""
+    headings = [*comparison.row_keys]
+    for column in comparison.columns:
+        group = _group_name(comparison, column)
+        headings += [f"{group}: {heading}" if group else heading for heading in _headings(comparison)]
+    rows = [
+        [f"**{as_markdown(text)}**" if is_best else as_markdown(text) for text, is_best in row]
+        for row in _body(comparison)
+    ]
+    alignment = ["---"] * len(comparison.row_keys) + ["--:"] * (len(headings) - len(comparison.row_keys))
+    lines = [f"| {' | '.join(cells)} |" for cells in (map(as_markdown, headings), alignment, *rows)]
+    return "\n".join([*lines, "", as_markdown(" ".join(notes(comparison)))]) + "\n"
+
+
+def as_latex_table(comparison: Comparison) -> str:
+    """Write a `tabular` that needs the booktabs package, and then the notes."""
+    headings = _headings(comparison)
+    keys = len(comparison.row_keys)
+    lines = [
+        f"\\begin{{tabular}}{{{'l' * keys}{'r' * len(headings) * len(comparison.columns)}}}",
+        r"\toprule",
+    ]
+    if comparison.column_keys:
+        names = [as_latex(_group_name(comparison, column)) for column in comparison.columns]
+        starts = [keys + 1 + index * len(headings) for index in range(len(names))]
+        lines.append(
+            " & ".join([""] * keys + [f"\\multicolumn{{{len(headings)}}}{{c}}{{{name}}}" for name in names])
+            + r" \\"
+        )
+        lines.append(" ".join(f"\\cmidrule(lr){{{start}-{start + len(headings) - 1}}}" for start in starts))
+    lines += [
+        " & ".join(map(as_latex, comparison.row_keys + headings * len(comparison.columns))) + r" \\",
+        r"\midrule",
+    ]
+    for row in _body(comparison):
+        cells = [f"\\textbf{{{as_latex(text)}}}" if is_best else as_latex(text) for text, is_best in row]
+        lines.append(" & ".join(cells) + r" \\")
+    lines += [
+        r"\bottomrule",
+        r"\end{tabular}",
+        "",
+        f"{{\\footnotesize {as_latex(' '.join(notes(comparison)))}\\par}}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,75 @@
+"""`longtail table`: one comparison table from one or more studies."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import pandas as pd
+
+from orchestrator.analysis.results.comparison import Comparison, entries_of
+from orchestrator.analysis.results.study_results import read_results
+from orchestrator.report.comparison_table import as_latex_table, as_markdown_table, as_numbers
+from search_spaces.config.study import Study
+from search_spaces.errors import BadInput
+from search_spaces.wording import counted
+from storage.fs.outputs import OutputFile
+from storage.fs.paths import AnyPath
+from storage.fs.tables import csv_text
+
+log = logging.getLogger("longtail.table")
+
+WRITERS: dict[str, Callable[[Comparison], str]] = {
+    "tex": as_latex_table,
+    "md": as_markdown_table,
+    "csv": lambda comparison: csv_text(as_numbers(comparison)),
+}
+
+
+def compare_studies(
+    studies: Sequence[Study],
+    rows: str | Sequence[str] = (),
+    columns: str | Sequence[str] = (),
+    *,
+    baseline: object = None,
+    metrics: str | Sequence[str] = (),
+    where: Mapping[str, object] | None = None,
+) -> Comparison:
+    """Lay out the studies' finished cells. Their workspaces alone are enough."""
+    name, count = Counter(study.name for study in studies).most_common(1)[0] if studies else ("", 0)
+    if count != 1:
+        raise BadInput(
+            f"Two studies are called {name}. Give each its own name." if count else "Give a study."
+        )
+    entries = []
+    for study in studies:
+        results = read_results(study)
+        if missing := len(results.state.cells()) - len(results.cells):
+            log.warning(
+                "Note: the table lacks %s of %s, which did not finish.", counted(missing, "cell"), study.name
+            )
+        for caveat in results.caveats:
+            log.warning("%s", caveat)
+        entries += entries_of(results, study.name)
+    return Comparison(
+        entries,
+        _listed(rows),
+        _listed(columns),
+        baseline=None if baseline is None else str(baseline),
+        metrics=_listed(metrics),
+        where=where,
+    )
+
+
+def _listed(keys: str | Sequence[str]) -> list[str]:
+    texts = [keys] if isinstance(keys, str) else keys
+    return [key.strip() for text in texts for key in text.split(",") if key.strip()]
+
+
+def write_table(comparison: Comparison, output: AnyPath, force: bool = False) -> pd.DataFrame:
+    """Write the table in the form that the file's ending names, and return its numbers."""
+    file = OutputFile(str(output))
+    if file.path.ending not in WRITERS:
+        raise BadInput(f"{output} must end in .tex, .md or .csv.")
+    file.check([], force)
+    file.write([WRITERS[file.path.ending](comparison).encode()])
+    return as_numbers(comparison)

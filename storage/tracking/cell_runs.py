@@ -1,0 +1,103 @@
+"""An MLflow run for each row of `results.csv`, under one for its experiment."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from search_spaces.config.keys import without_sections
+from search_spaces.hashing import fingerprint
+from storage.fs.paths import DamagedFile
+from storage.progress import ProgressCallback
+from storage.tracking.cells_view import VIEW_TAG, cell_name, cells_view, varied_settings
+from storage.tracking.runs import NOTE_TAG, PARENT_TAG, MetricPoint, MirroredRun, MirroredRuns
+from storage.tracking.trial_runs import EXPORT_FILE, TrialRuns, curves
+from storage.workspace.layout import Workspace
+from storage.workspace.result_rows import OUTCOME_COLUMNS, ResultRow, read_result_rows
+from storage.workspace.trial_folder import TrialFolder
+
+# Whatever columns a release adds to a row, these say which cell it is.
+IDENTITY = ("experiment", "seed", "trial", "remedy")
+
+
+def _identity(texts: Mapping[str, str]) -> tuple[str | None, ...]:
+    return tuple(texts.get(name) for name in IDENTITY)
+
+
+class CellRuns:
+    """A cell's run has its row, its trial's curves and duration, a link to its trial, and the way to its model."""
+
+    def __init__(self, runs: MirroredRuns, workspace: Workspace, trials: TrialRuns) -> None:
+        self._runs = runs
+        self._workspace = workspace
+        self._trials = trials
+
+    def copy(self, collection_id: str, progress: ProgressCallback) -> None:
+        rows = read_result_rows(self._workspace.results_csv)
+        self._runs.tag_experiment(VIEW_TAG, cells_view(rows))
+        by_key = {
+            fingerprint(without_sections(row.description, ["trial", *OUTCOME_COLUMNS])): row for row in rows
+        }
+        current = {_identity(row.texts) for row in rows}
+        self._runs.delete_where(
+            "cell", lambda key, run: key not in by_key and _identity(run.params) in current
+        )
+        lacking = {
+            key: row
+            for key, row in by_key.items()
+            if not self._runs.is_current("cell", key, fingerprint(row.texts))
+        }
+        varied_in = {
+            experiment: varied_settings([row for row in rows if row.experiment == experiment])
+            for experiment in {row.experiment for row in lacking.values()}
+        }
+        tags = {"collection": collection_id}
+        parents = {name: self._runs.open("experiment", name, None, name, tags) for name in varied_in}
+        for parent in parents.values():
+            parent.set_status("FINISHED")
+
+        def copy_one(key: str) -> None:
+            row = lacking[key]
+            own_tags = tags | {PARENT_TAG: parents[row.experiment].id}
+            self._copy_row(key, row, cell_name(row, varied_in[row.experiment]), own_tags)
+
+        self._runs.for_each(copy_one, list(lacking), progress)
+
+    def _copy_row(self, key: str, row: ResultRow, name: str, tags: dict[str, str]) -> None:
+        folder = self._workspace.trial(row.texts["trial"])
+        result = None
+        with suppress(DamagedFile):
+            result = folder.result()
+        began = result.finished - result.timings.seconds if result else None
+        contents = fingerprint(row.texts)
+        run = self._runs.open("cell", key, contents, name, tags, began)
+        metrics = [MetricPoint(column, value) for column, value in row.measurements.items()]
+        tags = {"learning": row.texts.get("learning", ""), "trial": folder.id}
+        with suppress(DamagedFile):
+            if result:
+                # `val_accuracy` is the selected epoch's, under the cell's remedy.
+                history = [
+                    point._replace(name="val_accuracy_by_epoch") if point.name == "val_accuracy" else point
+                    for point in curves(folder.spec(), folder.history())
+                ]
+                metrics += history
+                tags |= {
+                    "stopped_by": folder.stopped_by(result),
+                    NOTE_TAG: self._offer_model(run, row, folder),
+                }
+                run.log_dataset(self._trials.dataset_of(folder))
+        run.log(params=row.description, metrics=metrics, tags=tags)
+        run.set_status("FINISHED", contents, result.finished if result else None)
+        if (trial := self._runs.find("trial", folder.id)) and "learning" in row.texts:
+            trial.update_tags({"learning": row.texts["learning"]})
+
+    def _offer_model(self, run: MirroredRun, row: ResultRow, folder: TrialFolder) -> str:
+        """Give the run its model if that is the trial's own and costs no disk, and write its description."""
+        sentences = [f"**{row.texts['caveat']}**"] if "caveat" in row.texts else []
+        if trial := self._runs.find("trial", folder.id):
+            sentences.append(f"This cell's trial is [{folder.id}]({self._runs.link_to(trial)}).")
+        if folder.model.exists():
+            command = self._trials.export_command(folder.id, row.texts.get("remedy", "none"))
+            run.log_text(command, EXPORT_FILE)
+            sentences.append(f"To get its model, with its remedy and its calibration, run `{command}`.")
+            if row.texts.get("remedy_applied") == "none" and not folder.spec().method_info.freezes_backbone:
+                self._trials.link_model(run, folder)
+        return "\n\n".join(sentences)
