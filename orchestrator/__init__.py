@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         run,
         select,
         sweep,
+        table,
         tally,
     )
 
@@ -34,6 +35,7 @@ __all__ = [
     "run",
     "select",
     "sweep",
+    "table",
     "tally",
 ]
 

@@ -1,6 +1,6 @@
 """Longtail from a notebook or a script. Bad input raises `BadInput`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
@@ -19,6 +19,7 @@ from orchestrator.planning.state import StudyState
 from orchestrator.prediction.pile import find_pile, pile_options
 from orchestrator.prediction.predictor import Predictor
 from orchestrator.prediction.triage_options import TriageOptions
+from orchestrator.report.comparison_table import as_numbers
 from orchestrator.workflows.audit import audit_collection as audit
 from orchestrator.workflows.fit import fit_model as fit
 from orchestrator.workflows.predict import open_scorer
@@ -27,6 +28,7 @@ from orchestrator.workflows.review import review_predictions as review
 from orchestrator.workflows.run import run_study
 from orchestrator.workflows.select import select_images as select
 from orchestrator.workflows.sweep import Sweep, open_sweep
+from orchestrator.workflows.table import compare_studies, write_table
 from orchestrator.workflows.tally import tally_predictions as tally
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -44,6 +46,7 @@ __all__ = [
     "run",
     "select",
     "sweep",
+    "table",
     "tally",
 ]
 StudyLike = Study | AnyPath
@@ -147,3 +150,21 @@ def _names(experiments: str | Sequence[str]) -> tuple[str, ...]:
 def results(study: StudyLike) -> pd.DataFrame:
     """Return the rows of `results.csv`: one for each cell that has finished. The workspace alone is enough."""
     return results_table(read_results(_loaded(study)).cells)
+
+
+def table(
+    *studies: StudyLike,
+    rows: str | Sequence[str] = (),
+    columns: str | Sequence[str] = (),
+    baseline: object = None,
+    metrics: str | Sequence[str] = (),
+    where: Mapping[str, object] | None = None,
+    output: AnyPath | None = None,
+    force: bool = False,
+) -> pd.DataFrame:
+    """Return the numbers of `longtail table`, a row for each of its places. `output` also writes the table."""
+    loaded = [_loaded(study) for study in studies]
+    comparison = compare_studies(loaded, rows, columns, baseline=baseline, metrics=metrics, where=where)
+    if output:
+        write_table(comparison, output, force)
+    return as_numbers(comparison)

@@ -1,6 +1,5 @@
 """`longtail init --hours`: the largest study that fits into a time."""
 
-
 from collections.abc import Callable
 
 import torch

@@ -4,8 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-import pandas as pd
-
 from orchestrator.analysis.results.comparison import Comparison, entries_of
 from orchestrator.analysis.results.study_results import read_results
 from orchestrator.report.comparison_table import as_latex_table, as_markdown_table, as_numbers
@@ -65,11 +63,10 @@ def _listed(keys: str | Sequence[str]) -> list[str]:
     return [key.strip() for text in texts for key in text.split(",") if key.strip()]
 
 
-def write_table(comparison: Comparison, output: AnyPath, force: bool = False) -> pd.DataFrame:
-    """Write the table in the form that the file's ending names, and return its numbers."""
+def write_table(comparison: Comparison, output: AnyPath, force: bool = False) -> None:
+    """Write the table in the form that the file's ending names."""
     file = OutputFile(str(output))
     if file.path.ending not in WRITERS:
         raise BadInput(f"{output} must end in .tex, .md or .csv.")
     file.check([], force)
     file.write([WRITERS[file.path.ending](comparison).encode()])
-    return as_numbers(comparison)

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import unicodedata
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -53,3 +55,18 @@ def save(page, file="saved.csv"):
     assert download.value.suggested_filename == "corrections.csv"
     download.value.save_as(file)
     return read_corrections(StoragePath(os.path.abspath(file)))[["image", "label"]].to_numpy().tolist()
+
+
+def cells_missing_from_print(page, file, paper):
+    """Print the page, and list the rows whose text the PDF lacks, and the pages of a table that lack its headings."""
+    page.pdf(path=file, format=paper)
+    text = subprocess.run(["pdftotext", "-raw", file, "-"], check=True, capture_output=True, text=True).stdout
+    pages = ["".join(unicodedata.normalize("NFKC", sheet).split()) for sheet in text.split("\f")]
+    tables = page.evaluate(
+        "[...document.querySelectorAll('table')].map((table) => [...table.rows].map((row) => row.textContent))"
+    )
+    missing = []
+    for table in tables:
+        headings, *rows = ("".join(unicodedata.normalize("NFKC", row).split()) for row in table)
+        missing += [row for row in rows if not any(row in sheet and headings in sheet for sheet in pages)]
+    return missing

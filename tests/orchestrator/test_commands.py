@@ -138,6 +138,7 @@ def test_plan_shows_shared_and_short_cells_and_leaves_no_trace(command, study, t
         ("model.weights=pretrained", "cannot be fetched"),
         ("dataset={shape: uniform, classes: 50, images: 1}", "No cell can run"),
         ("workspace=memory://x", "private to one process"),
+        ("split.val=0", "split.val is 0, but experiment"),
         ("training.loss={use: absent.py:Loss}", "there is no file"),
         ("tracking_uri=./mlruns", "no MLflow store"),
     ],

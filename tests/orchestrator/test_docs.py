@@ -38,7 +38,8 @@ STUDIES = [text for page in REFERENCE_PAGES for text in blocks(page, "yaml") if 
 def home(tmp_path, monkeypatch):
     write_images(tmp_path / "photos", [44] * 5)
     write_images(tmp_path / "held-out", [2] * 5, size=(40, 48))
-    (tmp_path / "my_loss.py").write_text(blocks(ROOT / "docs/study-file.md", "python")[0])
+    for code in blocks(ROOT / "docs/recipes.md", "python"):
+        (tmp_path / code.split()[1]).write_text(code)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -95,6 +96,18 @@ def test_each_study_file_runs(home, run_here, text):
     assert outcome.exit_status == 0
     assert len(outcome.results)
     assert not outcome.short
+
+
+@pytest.mark.usefixtures("without_mlflow", "without_page")
+def test_the_recipe_of_thirty_lines_ends_in_a_table(home, command):
+    page = ROOT / "docs/recipes.md"
+    assert len(blocks(page, "python")[0].splitlines()) <= 30
+    (home / "study.yaml").write_text(blocks(page, "yaml")[0])
+    for line in blocks(page, "sh")[0].splitlines():
+        status, _, err = command(*shlex.split(line, comments=True)[1:], *(f"--set={text}" for text in TINY))
+        assert status == 0, err
+    rows = re.findall(r"^\| (\S+) \| \**\d", (home / "table.md").read_text().replace("\\", ""), re.MULTILINE)
+    assert rows == ["cross_entropy", "mixup", "balanced_softmax", "rare_mixup"]
 
 
 @pytest.mark.usefixtures("without_mlflow", "hub_cache")

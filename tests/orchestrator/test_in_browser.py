@@ -1,7 +1,14 @@
 """An audit and a report, in Chromium."""
 
+import shutil
+
+import pandas as pd
+import pytest
+
 import orchestrator
-from tests.orchestrator.browser import IN_BROWSER, press, save
+from orchestrator.report.writing import write_report
+from tests.orchestrator.browser import IN_BROWSER, cells_missing_from_print, press, save
+from tests.orchestrator.finished import made_up
 from tests.orchestrator.owner import TINY_FIT, write_scenes
 
 pytestmark = IN_BROWSER
@@ -35,3 +42,27 @@ def test_audit_correct_by_keyboard_reload_save_and_fit_better(page, tmp_path):
     assert page.evaluate(
         "[document.body, ...document.querySelectorAll('.scroll')].every((box) => box.scrollWidth <= box.clientWidth)"
     )
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext")
+@pytest.mark.parametrize("paper", ["A4", "Letter"])
+def test_a_report_that_is_sent_alone_prints_every_cell_of_every_table(page, study, tmp_path, paper):
+    labels = [f"Genus_with_a_long_name_species_{number:03}" for number in range(230)]
+    rows = [
+        (f"{label}/{image}.jpg", label)
+        for number, label in enumerate(labels)
+        for image in range(16 + number % 9)
+    ]
+    pd.DataFrame(rows, columns=["image", "label"]).to_csv(tmp_path / "m.csv", index=False)
+    grid = {
+        "training.lr": [0.1, 0.2],
+        "training.sampling": ["natural", "uniform"],
+        "dataset.head_classes": [9],
+    }
+    file = study({"a": {"grid": grid}}, collection="m.csv", split={"test": 5, "val": 2})
+    write_report(made_up(file, lambda counts: 2 / counts))
+    shutil.move(tmp_path / "runs/study/report/index.html", tmp_path / "alone.html")
+    page.goto(f"file://{tmp_path}/alone.html")
+    assert page.inner_text("h2") == "Comparison"
+    assert page.evaluate("[...document.links].every((link) => /^(#|data:)/.test(link.getAttribute('href')))")
+    assert cells_missing_from_print(page, tmp_path / "report.pdf", paper) == []

@@ -106,7 +106,7 @@ experiments:
         ("dataset: {train_on: head}\n" + ONE, "needs dataset.head_classes"),
         ("training: {warmup: gradual}\n" + ONE, "set training.reference_batch"),
         ("training: {schedule: {milestones: [2]}}\n" + ONE, "milestones does nothing with kind exponential"),
-        ("split: {val: 0}\n" + ONE, "split.val is 0, but experiment a"),
+        ("report: {shots: [20, 100]}\n" + ONE, "give the larger first"),
         ("experiments:\n  a:\n    grid:\n      training.lrr: [1]\n", "line 5.*Did you mean training.lr"),
         ("experiments:\n  a:\n    grid:\n      training.lr: 1\n", "line 5.*give a list"),
         ("experiments:\n  a:\n    grid:\n      training.lr: [1, x]\n", "line 5.*cannot be x"),
