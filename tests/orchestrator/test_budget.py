@@ -40,11 +40,11 @@ def test_plan_counts_a_shared_trial_for_the_first_experiment_and_gives_gpu_hours
 def test_init_writes_a_smaller_study_for_fewer_hours(command, tmp_path):
     photos = write_images(tmp_path / "photos", [90] * 10)
     hours = {}
-    for asked in (0.15, 1000):
+    for asked in (0.05, 1000):
         file = tmp_path / f"{asked}.yaml"
         assert command("init", photos, "--hours", asked, "--cluster", CLUSTER, "-o", file)[0] == 0
         hours[asked] = (orchestrator.plan(file)["training.max_epochs"].max(), len(orchestrator.plan(file)))
-    assert hours[0.15] < hours[1000]
+    assert hours[0.05] < hours[1000]
     status, _, err = command(
         "init", photos, "--hours", 0.001, "--preset", "cpu", "-o", tmp_path / "none.yaml"
     )

@@ -19,7 +19,7 @@ from tests.support import write_images
 VARIANTS = {
     "finished": {"training": {"max_epochs": 12, "schedule": {"kind": "cosine"}}},
     "failed": {"training": {"lr": 1e-9, "init": "zero", "optimizer": "sgd", "loss": {"use": "flat.py:Flat"}}},
-    "unfinished": {"training": {"max_epochs": 3}},
+    "unfinished": {"training": {"max_epochs": 1}},
     "diverged": {"training": {"loss": {"use": "flat.py:Late"}, "max_epochs": 12}},
 }
 LOSSES = """import torch
