@@ -61,6 +61,15 @@ def test_a_format_1_workspace_has_its_results_without_the_photographs(old):
     assert export_model(study, "svm", str(old / "again")).run.remedy == "logit_adjust"
 
 
+def holds(now, before):
+    """Say whether a JSON value is as it was, but for keys that have been added."""
+    if isinstance(before, dict):
+        return all(holds(now[key], value) for key, value in before.items())
+    if isinstance(before, list):
+        return all(holds(*pair) for pair in zip(now, before, strict=True))
+    return now == before
+
+
 @pytest.mark.parametrize(
     ("pattern", "kind", "omit_none"),
     [
@@ -71,13 +80,13 @@ def test_a_format_1_workspace_has_its_results_without_the_photographs(old):
         ("trials/*/remedies/[!b]*/fitted.json", FittedRemedy, True),
     ],
 )
-def test_records_are_written_as_format_1_wrote_them(tmp_path, pattern, kind, omit_none):
+def test_records_keep_all_that_format_1_wrote(tmp_path, pattern, kind, omit_none):
     files = list((FORMAT_1 / "workspace").glob(pattern))
     copy = StoragePath(f"{tmp_path}/copy.json")
     assert files
     for file in files:
         write_record(copy, read_record(StoragePath(str(file)), kind), omit_none)
-        assert copy.read_json() == json.loads(file.read_text())
+        assert holds(copy.read_json(), json.loads(file.read_text()))
 
 
 def test_a_format_1_model_predicts_as_it_did_and_as_a_new_export_does(old):
@@ -93,8 +102,9 @@ def test_training_still_gives_the_scores_that_its_ids_stand_for(old, run_here):
     released = Workspace.open(str(shutil.move(old / "workspace", old / "released")))
     run_here(old / "study.yaml")
     now = Workspace.open(str(old / "workspace"))
-    assert now.trial_ids() == released.trial_ids()
-    for trial_id in now.trial_ids():
+    in_both = set(now.trial_ids()) & set(released.trial_ids())
+    assert len(in_both) == 2  # the grid's trials; a new search spreads its first values in its own way
+    for trial_id in in_both:
         assert np.allclose(
             now.trial(trial_id).scores()["test"], released.trial(trial_id).scores()["test"], atol=5e-3
         )

@@ -64,6 +64,11 @@ def test_inception_learns_by_the_default_recipe(result_of):
     assert result_of(INCEPTION, training={"max_epochs": 14})["accuracy"] > LEARNT
 
 
+@pytest.mark.parametrize("repository", [RESNET, CPU_BACKBONE])
+def test_a_fine_tune_learns_with_no_training_key(result_of, repository):
+    assert result_of(repository)["accuracy"] > LEARNT
+
+
 def test_resnet_learns_by_the_cpu_presets_recipe(result_of):
     training = {"optimizer": "adamw", "lr": 0.001, "max_epochs": 10, "augment": {"area": [0.35, 1.0]}}
     assert result_of(RESNET, training=training)["accuracy"] > LEARNT

@@ -39,7 +39,8 @@ def fast_kernels(enabled: bool) -> Iterator[None]:
 @contextmanager
 def training_precision(inputs: Tensor, dtype: torch.dtype | None) -> Iterator[None]:
     """Run a forward pass of training in mixed precision."""
-    if not (inputs.is_cpu and dtype == torch.bfloat16 and inputs.shape[-1] <= LARGEST_FOR_PLAIN_ATTENTION):
+    is_bf16_on_cpu = inputs.device.type == "cpu" and dtype == torch.bfloat16
+    if not is_bf16_on_cpu or inputs.shape[-1] > LARGEST_FOR_PLAIN_ATTENTION:
         with autocast(inputs.device, dtype):
             yield
         return
@@ -65,7 +66,7 @@ class Inference:
             for name, layer in encoder.named_modules()
             if dtype == torch.bfloat16 and not isinstance(layer, _BatchNorm) and "own_classifier" not in name
             for key, parameter in layer.named_parameters(recurse=False)
-            if parameter.is_cpu and parameter.is_floating_point()
+            if parameter.device.type == "cpu" and parameter.is_floating_point()
         }
 
     @torch.no_grad()

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -116,9 +115,9 @@ def seconds_per_crop(spec: TrialSpec, originals: Sequence[bytes], images: int, w
     form = Resized.of(spec.model)
     stored = [form.make(original) for original in originals]
     began = time.thread_time()
-    decoded = [np.asarray(decode(data)) for data in stored]
+    decoded = [decode(data) for data in stored]
     decoding = time.thread_time() - began
-    for pixels in decoded:
-        random_crop(pixels, spec.model.image_size, spec.training.augment, random.Random(0))
+    for image in decoded:
+        random_crop(image, spec.model.image_size, spec.training.augment, random.Random(0))
     share_kept = min(1, images_that_stay_decoded(form, room_for_images(worker)) / images)
     return (time.thread_time() - began - share_kept * decoding) / len(stored)

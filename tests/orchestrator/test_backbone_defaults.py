@@ -37,7 +37,7 @@ def test_pretrained_inception_has_its_own_defaults_and_what_the_user_writes_wins
     [
         (INCEPTION | {"weights": "random"}, {}),
         (INCEPTION, {"optimizer": "adamw"}),
-        ({"name": "resnet18"}, {}),
+        ({"name": "resnet18"}, {"lr": 0.001}),
     ],
 )
 def test_other_trials_are_as_they_were(planned, model, training):

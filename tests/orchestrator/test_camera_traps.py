@@ -13,6 +13,7 @@ from scipy.special import softmax
 import orchestrator
 from orchestrator.prediction.pile import find_pile
 from search_spaces.config.study import Source
+from search_spaces.errors import BadInput
 from storage.collection.loading import load_collection
 from storage.collection.samples import read_sample
 from storage.images import centre_crop, decode
@@ -93,8 +94,8 @@ def test_each_labelled_box_is_a_sample_with_its_own_pixels(survey):
     assert collection.excluded.to_numpy().tolist() == [["nothing.png", "an empty frame"]]
     data, _ = read_sample(collection.root / "site0/0.png#xywh=0.75,0.25,0.25,0.5")
     assert decode(data).tobytes() == picture(1, 0, (32, 32)).tobytes()
-    whole_frames = load_collection(Source(path=str(survey), boxes=False), annotations_only=True)
-    assert whole_frames.excluded["reason"].str.startswith("listed under two labels").sum() == 36
+    with pytest.raises(BadInput, match=r"72 of 73 images would be left out \(listed under two labels"):
+        load_collection(Source(path=str(survey), boxes=False), annotations_only=True)
 
 
 @pytest.mark.parametrize("options", [[], ["--scope", "class"], ["--set", "collection.columns.group=none"]])
@@ -173,7 +174,7 @@ def test_a_pile_keeps_its_sites_apart_and_finds_one_stations_detections(tmp_path
     )
     one_station = find_pile([str(tmp_path / "B")], Source(detections=str(tmp_path / "md.json")))
     assert one_station.samples["box"].tolist() == ["0.75,0.25,0.25,0.5"]
-    assert find_pile([str(tmp_path / "m.csv")], Source(), with_bursts=True).samples["burst"].is_unique
+    assert find_pile([str(tmp_path / "m.csv")], Source(), needs_bursts=True).samples["burst"].is_unique
 
 
 @pytest.mark.usefixtures("without_mlflow")

@@ -2,9 +2,11 @@
 
 import random
 import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import orchestrator
 from search_spaces.config.settings import Dataset
@@ -34,7 +36,9 @@ def test_a_padded_crop_is_a_window_of_the_padded_image():
     pixels = np.asarray(picture(0, 0, (32, 32)))
     padded = np.pad(pixels, ((4, 4), (4, 4), (0, 0)))
     windows = {padded[top : top + 32, left : left + 32].tobytes() for top in range(9) for left in range(9)}
-    crops = {padded_crop(pixels, 32, 4, random.Random(seed)).numpy().tobytes() for seed in range(1000)}
+    crops = {
+        padded_crop(Image.fromarray(pixels), 32, 4, random.Random(seed)).tobytes() for seed in range(1000)
+    }
     assert crops == windows
 
 
@@ -44,11 +48,14 @@ def test_the_template_gives_both_figures_from_one_trial(command, tmp_path, monke
     write_images(tmp_path / "cifar/train", [16] * 3, size=(32, 32))
     write_images(tmp_path / "cifar/test", [3] * 3, size=(33, 32))
     assert command("init", "cifar", "--template", "cifar100-lt")[0] == 0
+    file = Path("study.yaml")
+    file.write_text(file.read_text().replace("reweight_from: 161", "reweight_from: 2"))
     smaller = {"dataset.top_images": 16, "dataset.ratio": 4, "training.max_epochs": 2}
     study = orchestrator.load_study("study.yaml", overrides=smaller)
     results = orchestrator.run(study, in_process=True).results
-    assert (results["trial"].nunique(), results["train_images"].tolist()) == (1, [28, 28])
-    assert results["remedy_applied"].tolist() == ["none", "logit_adjust_fixed"]
+    assert (results["trial"].nunique(), results["trial"][:2].nunique()) == (3, 1)
+    assert results["train_images"].tolist() == [28] * 4
+    assert results["remedy_applied"].tolist() == ["none", "logit_adjust_fixed", "none", "none"]
     trial = Workspace.open(study.workspace).trial(results["trial"][0])
     shift = trial.scores("logit_adjust_fixed")["test"] - trial.scores()["test"]
     assert shift[0] == pytest.approx(-np.log(np.array([16, 8, 4]) / 28), abs=1e-3)

@@ -61,7 +61,7 @@ def test_a_second_fit_reads_only_the_new_images_and_their_likeliest_copies(image
     original_read = StoragePath.read
     monkeypatch.setattr(StoragePath, "read", lambda path: read.append(path.url) or original_read(path))
     assert orchestrator.fit(photos, "model").images == 128
-    images_read = {url for url in read if url.endswith(".png")}
+    images_read = {url for url in read if url.startswith(f"{photos}/")}
     assert f"{photos}/c5/new.png" in images_read
     assert len(images_read) <= 1 + NEIGHBOURS
 

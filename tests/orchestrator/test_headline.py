@@ -85,5 +85,5 @@ def test_a_diverged_trial_is_exported_with_a_warning(study, command, run_here, t
     run_here(file)
     status, _, err = command("export", file, "a", "-o", tmp_path / "model")
     assert status == 0
-    assert "Training diverged in epoch 3" in err
-    assert "Training diverged in epoch 3" in (tmp_path / "model/README.md").read_text()
+    assert "[diverged]. Its loss was not finite in epoch 3" in err
+    assert "Its loss was not finite in epoch 3" in (tmp_path / "model/README.md").read_text()

@@ -69,9 +69,7 @@ def test_inputs_are_never_replaced_and_other_files_only_by_force(home, command):
 
 
 def test_own_output_is_replaced_until_it_is_edited(home, command, monkeypatch):
-    assert (
-        command("predict", "model", "photos", "-o", "predicted.csv")[0] == 0
-    )  # the first release wrote this one
+    assert command("predict", "model", "photos", "-o", "predicted.csv", "--force")[0] == 0
     assert command("predict", "model", "photos", "-o", "predicted.csv", "--top", 1)[0] == 0
     Path("predicted.csv").write_text(Path("predicted.csv").read_text() + "added.png,corrected,1\n")
     assert command("predict", "model", "photos", "-o", "predicted.csv")[0] == 2
@@ -85,6 +83,7 @@ def test_own_output_is_replaced_until_it_is_edited(home, command, monkeypatch):
 def test_an_interrupted_prediction_leaves_the_old_file_and_goes_on(home, command, monkeypatch):
     monkeypatch.setattr(predictor, "CHUNK_SAMPLES", 5)
     expected = command("predict", "model", "photos", "--top", 2)[1]
+    command("predict", "model", "photos", "-o", "predicted.csv", "--force")
     before = Path("predicted.csv").read_bytes()
     calls = itertools.count(1)
     encode = Encoder.encode
@@ -116,6 +115,7 @@ def full_disk_after(writes, monkeypatch):
 
 def test_a_full_disk_leaves_the_earlier_outputs_whole(home, command, monkeypatch):
     command("export", "study.yaml", "tuned", "-o", "again")
+    command("predict", "model", "photos", "-o", "predicted.csv", "--force")
     before = contents(home / "again"), Path("predicted.csv").read_bytes()
     for arguments in (
         ["export", "study.yaml", "svm", "-o", "again"],

@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from PIL import Image
+from sklearn.metrics import adjusted_rand_score
 
 import orchestrator
 from orchestrator.curation.pixel_match import match_pixels, small_grey
@@ -76,7 +77,8 @@ def test_views_that_share_no_pixels_are_found_by_fit_and_by_run(tmp_path, comman
     assert checked(command, photos)["grouped_by"] == []
     assert fitted.class_accuracy == pytest.approx(100 / CLASSES, abs=15)
     assert fitted.ungrouped_class_accuracy > 80
-    assert latest_split("runs/study")["group"].equals(latest_split("runs/fit-photos")["group"])
+    groups = [latest_split(workspace)["group"] for workspace in ("runs/study", "runs/fit-photos")]
+    assert adjusted_rand_score(*groups) > 0.9  # fit sees whole frames, and the study centre crops
     assert orchestrator.plan(file)["trial"].item() != before
     assert orchestrator.plan(file)["status"].item() == "done"
 

@@ -73,7 +73,12 @@ def test_the_pace_forgets_a_pause():
 
 @pytest.mark.parametrize(
     ("method", "trained", "scored"),
-    [("finetune", 3 * 21, 3 * 6 + 9), ("adapter", 3 * 21, 36 + 3 * 6 + 9), ("svm", 0, 36), ("probe", 0, 36)],
+    [
+        ("finetune", 3 * 21, 36 + 3 * 6 + 9),
+        ("adapter", 3 * 21, 36 + 3 * 6 + 9),
+        ("svm", 0, 36),
+        ("probe", 0, 36),
+    ],
 )
 def test_plan_counts_each_pass_over_an_image(study, command, backbones, monkeypatch, method, trained, scored):
     """There are 21, 6 and 9 images in the three parts, and three epochs. Each kind of pass is given a time."""

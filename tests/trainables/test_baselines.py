@@ -7,7 +7,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch.nn import functional
 from torchvision import transforms
 
@@ -158,12 +157,10 @@ def test_a_policy_is_torchvisions_on_the_crop(tmp_path, images, policy, theirs):
     changed = 0
     for position, row in enumerate(batch.order.rows):
         rng = random.Random(f"0 1 {position}")
-        crop = random_crop(loop.dataset.images[row], 32, augment, rng).numpy()
+        crop = random_crop(loop.dataset.images[row], 32, augment, rng)
         random_jitter(augment, rng)
         torch.manual_seed(rng.getrandbits(32))
-        expected = np.asarray(
-            theirs(interpolation=transforms.InterpolationMode.BILINEAR)(Image.fromarray(crop))
-        )
+        expected = np.asarray(theirs(interpolation=transforms.InterpolationMode.BILINEAR)(crop))
         assert np.array_equal(batch.pixels[position], expected)
         changed += not np.array_equal(crop, expected)
     assert changed >= 4

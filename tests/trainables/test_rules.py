@@ -114,11 +114,10 @@ def test_sampling_gives_the_rare_class_its_share(sampling, share):
 
 
 def test_crops_keep_to_their_ranges():
-    boxes = [crop_box(400, 300, Augment(), random.Random(seed)) for seed in range(500)]
-    height, width = np.array([[side.stop - side.start for side in box] for box in boxes]).T
-    assert min(side.start for box in boxes for side in box) >= 0
-    assert max(rows.stop for rows, _ in boxes) <= 300
-    assert max(columns.stop for _, columns in boxes) <= 400
+    boxes = np.array([crop_box(400, 300, Augment(), random.Random(seed)) for seed in range(500)])
+    width, height = (boxes[:, 2:] - boxes[:, :2]).T
+    assert boxes.min() >= 0
+    assert (boxes[:, 2:] <= (400, 300)).all()
     assert 0.098 <= (width * height).min() / 120_000 < 0.12
     assert 0.69 < (width / height).min() < (width / height).max() < 1.345
 

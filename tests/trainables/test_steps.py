@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from search_spaces.config.settings import Model
 from search_spaces.config.training import Augment
@@ -129,10 +130,11 @@ def test_the_weights_that_are_kept_are_the_moving_average_and_training_goes_on_f
 def test_turns_give_all_eight_orientations():
     pixels = np.arange(4 * 4 * 3, dtype=np.uint8).reshape(4, 4, 3)
     crops = [
-        random_crop(pixels, 4, Augment(whole=True, turns=True), random.Random(seed)) for seed in range(80)
+        random_crop(Image.fromarray(pixels), 4, Augment(whole=True, turns=True), random.Random(seed))
+        for seed in range(80)
     ]
     wanted = [np.rot90(side, turns) for side in (pixels, pixels[:, ::-1]) for turns in range(4)]
-    assert {crop.numpy().tobytes() for crop in crops} == {each.tobytes() for each in wanted}
+    assert {crop.tobytes() for crop in crops} == {each.tobytes() for each in wanted}
 
 
 def test_images_are_the_same_whether_or_not_there_is_room_to_keep_them_decoded(tmp_path, images):

@@ -4,20 +4,20 @@ import math
 import random
 from collections.abc import Callable
 
-import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
-from torch.nn import functional
 
 from search_spaces.config.training import Augment
 
 LUMA = (0.299, 0.587, 0.114)
 CROP_ATTEMPTS = 10
 
+Box = tuple[float, float, float, float]
 
-def crop_box(width: int, height: int, augment: Augment, rng: random.Random) -> tuple[slice, slice]:
-    """Draw a crop's rows and columns by its share of the area and its aspect, as Inception's training does."""
+
+def crop_box(width: int, height: int, augment: Augment, rng: random.Random) -> Box:
+    """Draw a crop by its share of the area and its aspect, as Inception's training does."""
     narrowest, widest = augment.aspect
     for _ in range(CROP_ATTEMPTS):
         area = width * height * rng.uniform(*augment.area)
@@ -34,46 +34,29 @@ def crop_box(width: int, height: int, augment: Augment, rng: random.Random) -> t
         crop_height = min(height, width / aspect)
         left = (width - crop_width) / 2
         top = (height - crop_height) / 2
-    return _whole_pixels(top, crop_height, height), _whole_pixels(left, crop_width, width)
+    return left, top, min(left + crop_width, width), min(top + crop_height, height)
 
 
-def _whole_pixels(start: float, length: float, side: int) -> slice:
-    first = min(round(start), side - 1)
-    return slice(first, max(first + 1, round(start + length)))
-
-
-def resize(pixels: np.ndarray, size: int, mode: str) -> Tensor:
-    """Resize height × width × 3 bytes to a square. This is Pillow's result to within a level, and faster."""
-    image = torch.from_numpy(np.array(pixels))[None].permute(0, 3, 1, 2)
-    return functional.interpolate(image, (size, size), mode=mode, antialias=True).permute(0, 2, 3, 1)[0]
-
-
-def padded_crop(pixels: np.ndarray, size: int, padding: int, rng: random.Random) -> Tensor:
+def padded_crop(image: Image.Image, size: int, padding: int, rng: random.Random) -> Image.Image:
     """Shift the image's central square by up to `padding` pixels each way. What comes into view is black."""
-    side = min(pixels.shape[:2])
-    top, left = ((length - side) // 2 for length in pixels.shape[:2])
-    square = pixels[top : top + side, left : left + side]
-    padded = np.zeros((size + 2 * padding, size + 2 * padding, 3), np.uint8)
-    padded[padding : padding + size, padding : padding + size] = (
-        square if side == size else resize(square, size, "bilinear").numpy()
-    )
-    left = padding + rng.randint(-padding, padding)
-    top = padding + rng.randint(-padding, padding)
-    return torch.from_numpy(padded[top : top + size, left : left + size])
+    square = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
+    left = rng.randint(-padding, padding)
+    top = rng.randint(-padding, padding)
+    return square.crop((left, top, left + size, top + size))
 
 
-def random_crop(pixels: np.ndarray, size: int, augment: Augment, rng: random.Random) -> Tensor:
+def random_crop(image: Image.Image, size: int, augment: Augment, rng: random.Random) -> Image.Image:
     """Crop, resize, and perhaps mirror and turn."""
     if augment.whole:
-        crop = resize(pixels, size, "bicubic")
+        crop = image.resize((size, size), Image.Resampling.BICUBIC)
     elif augment.padding is None:
-        height, width, _ = pixels.shape
-        crop = resize(pixels[crop_box(width, height, augment, rng)], size, "bilinear")
+        box = crop_box(image.width, image.height, augment, rng)
+        crop = image.resize((size, size), Image.Resampling.BILINEAR, box=box)
     else:
-        crop = padded_crop(pixels, size, augment.padding, rng)
+        crop = padded_crop(image, size, augment.padding, rng)
     if augment.flip and rng.random() < 0.5:
-        crop = crop.flip(1)
-    return crop.rot90(rng.randrange(4)) if augment.turns else crop
+        crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return crop.rotate(90 * rng.randrange(4)) if augment.turns else crop
 
 
 def build_policy(name: str) -> Callable[[Image.Image], Image.Image]:

@@ -1,9 +1,10 @@
-"""Training images that stay decoded while there is room, since decoding one costs five times what cropping it does."""
+"""Training images that stay decoded while there is room, since decoding one costs more than cropping it."""
 
 import mmap
 import os
 
 import numpy as np
+from PIL import Image
 
 from storage.cache.images import CachedImages, Resized
 from storage.images import decode
@@ -41,24 +42,23 @@ class DecodedImages:
         self._slot_bytes = _slot_bytes(images.form)
         slots = min(len(images), images_that_stay_decoded(images.form, room))
         self._pixels = _shared(slots * self._slot_bytes).reshape(slots, self._slot_bytes)
-        self._shapes = _shared(8 * slots).view(np.int32).reshape(slots, 2)
+        self._sizes = _shared(8 * slots).view(np.int32).reshape(slots, 2)
 
     def __len__(self) -> int:
         return len(self._images)
 
-    def __getitem__(self, position: int) -> np.ndarray:
-        """Return an image as height × width × 3 bytes, which the caller must not change."""
-        has_slot = position < len(self._shapes)
-        height, width = self._shapes[position].tolist() if has_slot else (0, 0)
-        if height and width:
-            return self._pixels[position, : height * width * 3].reshape(height, width, 3)
-        pixels = np.asarray(decode(self._images[position]))
-        if has_slot and pixels.size <= self._slot_bytes:
-            self._pixels[position, : pixels.size] = pixels.ravel()
-            self._shapes[position] = pixels.shape[
-                :2
-            ]  # last, since it tells other processes that the slot is filled
-        return pixels
+    def __getitem__(self, position: int) -> Image.Image:
+        has_slot = position < len(self._sizes)
+        width, height = self._sizes[position].tolist() if has_slot else (0, 0)
+        if width and height:
+            return Image.fromarray(self._pixels[position, : height * width * 3].reshape(height, width, 3))
+        image = decode(self._images[position])
+        length = image.width * image.height * 3
+        if has_slot and length <= self._slot_bytes:
+            self._pixels[position, :length] = np.asarray(image).ravel()
+            # This comes last, since it tells other processes that the slot is filled.
+            self._sizes[position] = image.size
+        return image
 
 
 def _shared(size: int) -> np.ndarray:

@@ -56,7 +56,7 @@ class MicroBatchDataset(Dataset[MicroBatch]):
         rngs = [random.Random(f"{self.spec.seed} {order.epoch} {position}") for position in positions]
 
         def augment_image(index: int) -> tuple[float, float]:
-            pixels[index] = random_crop(self.images[rows[index]], size, augment, rngs[index]).numpy()
+            pixels[index] = np.asarray(random_crop(self.images[rows[index]], size, augment, rngs[index]))
             return random_jitter(augment, rngs[index])
 
         jitter = torch.tensor(list(map_images(augment_image, range(len(pixels)))))

@@ -37,7 +37,7 @@ def save_attributes(recipe: Recipe, network: nn.Module) -> dict[str, Any]:
                 return "living", living[id(value)]
             if isinstance(value, Tensor):
                 tensors.setdefault(id(value), value)
-                return "cpu" if value.is_cpu else "device", list(tensors).index(id(value))
+                return "cpu" if value.device.type == "cpu" else "device", list(tensors).index(id(value))
             return None
 
     attributes = [
