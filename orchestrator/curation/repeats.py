@@ -5,12 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from orchestrator.curation.copies import PixelComparer
+from orchestrator.curation.copies import NEIGHBOURS, PixelComparer
 from storage.cache.images import Original
 from storage.collection.bursts import LONGEST_GAP, exif_time, parse_times
 from storage.fs.paths import StoragePath
 
-NEAREST_CHECKED = 2
 # Cosines of centred features. Under the first, two images are no copies.
 LEAST_COSINE = 0.5
 # From these on, two frames without a time are taken for one burst.
@@ -61,7 +60,7 @@ class RepeatFilter:
     def _repeats_pixels(self, original: Original, unit: np.ndarray) -> bool:
         cosines = self._unit[: len(self._originals)] @ unit
         close = np.flatnonzero(cosines >= LEAST_COSINE)
-        for index in close[np.argsort(-cosines[close])[:NEAREST_CHECKED]]:
+        for index in close[np.argsort(-cosines[close])[:NEIGHBOURS]]:
             match = self._comparer.compare(original, self._originals[index])
             if match.is_copy or (cosines[index] >= BURST_COSINE and match.similarity >= BURST_SIMILARITY):
                 return True

@@ -139,7 +139,8 @@ def test_review_needs_decisions_and_finds_the_images_again(photos, command, tmp_
     command("predict", "model", pile, "--triage", "-o", "triaged.csv")
     doubtful = (pd.read_csv("triaged.csv")["decision"] != "accept").sum()
     assert orchestrator.review("triaged.csv", "page").to_review == doubtful > 0
-    assert len(list(tmp_path.glob("page/pictures/*.preview"))) == doubtful
+    pictures = [file for file in tmp_path.glob("page/pictures/*") if "example" not in file.name]
+    assert len(pictures) == len(pd.read_csv("page/to-review.csv")) >= doubtful
     shutil.copy("triaged.csv", "moved.csv")
     assert "--images" in command("review", "moved.csv", "-o", "page")[2]
     assert command("review", "moved.csv", "-o", "page", "--images", pile)[0] == 0

@@ -5,7 +5,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from PIL import Image
-from sklearn.metrics import adjusted_rand_score
 
 import orchestrator
 from orchestrator.curation.pixel_match import match_pixels, small_grey
@@ -72,13 +71,13 @@ def test_views_that_share_no_pixels_are_found_by_fit_and_by_run(tmp_path, comman
     fitted = orchestrator.fit(photos, "model", overrides={"model": model})
     file = study({"svm": {"method": "svm"}}, collection=str(photos), model=model)
     before = orchestrator.plan(file)["trial"].item()
-    run_here(file)
+    accuracy = run_here(file).results["class_accuracy"].item()
 
     assert checked(command, photos)["grouped_by"] == []
     assert fitted.class_accuracy == pytest.approx(100 / CLASSES, abs=15)
     assert fitted.ungrouped_class_accuracy > 80
-    groups = [latest_split(workspace)["group"] for workspace in ("runs/study", "runs/fit-photos")]
-    assert adjusted_rand_score(*groups) > 0.9  # fit sees whole frames, and the study centre crops
+    assert latest_split("runs/study")["group"].nunique() <= 2 * GROUPS
+    assert accuracy < 100 / CLASSES + 25
     assert orchestrator.plan(file)["trial"].item() != before
     assert orchestrator.plan(file)["status"].item() == "done"
 

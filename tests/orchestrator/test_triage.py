@@ -228,7 +228,8 @@ def test_lists_of_classes_and_frequencies_as_users_save_them(model, command):
 def test_a_study_with_validation_images_exports_thresholds(
     study, run_here, command, images, tmp_path, method
 ):
-    file = study({"a": {"method": method}}, split={"test": 1, "val": 6}, trust={"accept": 70, "escape": 30})
+    experiment = {"method": method} | ({"training": {"max_epochs": 12}} if method == "finetune" else {})
+    file = study({"a": experiment}, split={"test": 1, "val": 6}, trust={"accept": 70, "escape": 30})
     run_here(file)
     command("export", file, "a", "-o", tmp_path / "model")
     decided = orchestrator.predict(tmp_path / "model", images, triage=True)
