@@ -137,7 +137,10 @@ def test_a_missing_file_is_not_replaced_by_its_namesake(tmp_path):
     [
         (["batch_1/1.jpg", "batch_2/2.jpg"], "look like batches"),
         (["100RECNX/1.jpg", "101RECNX/2.jpg"], "look like batches"),
+        (["group0041/0041/1.jpg", "group1300/1300/2.jpg"], "look like batches"),
         (["images/1.jpg", "no_label/2.jpg"], "no labels"),
+        (["signs/0/1.jpg", "signs/1/2.jpg", "examples/3.jpg"], "inside 'signs', give that folder"),
+        (["raw/owl/1.jpg", "split/train/owl/1.jpg", "split/val/jay/2.jpg"], "not laid out alike"),
         (
             [f"{shoe}/{view}/1.jpg" for shoe in ("boot", "clog") for view in ("top", "left", "sole")],
             "level to 1 or to 2",
@@ -151,6 +154,12 @@ def test_a_missing_file_is_not_replaced_by_its_namesake(tmp_path):
 def test_folders_that_may_not_be_the_classes_are_refused(tmp_path, files, message):
     with pytest.raises(BadInput, match=message):
         load(touch(tmp_path, files))
+
+
+def test_lists_of_bare_names_find_the_files_of_their_own_parts(tmp_path):
+    files = {"train/a.jpg": "0", "train/b.jpg": "1", "val/a.jpg": "1", "val/b.jpg": "0"}
+    write(touch(tmp_path, files), {"train.txt": "a.jpg 0\nb.jpg 1\n", "val.txt": "a.jpg 1\nb.jpg 0\n"})
+    assert labels(tmp_path) == files
 
 
 def test_class_folders_inside_download_parts_are_one_set_of_classes(tmp_path):

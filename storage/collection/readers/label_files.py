@@ -134,7 +134,7 @@ def _with_what_files_add(by_folders: Annotations, files: Sequence[FileBeside]) -
     notes = tuple(
         f"The classes are the folders' names. For the labels of {file.name}, give that file as the collection."
         for file in files[:3]
-        if file.has_labels and not set(file.rows["label"]) <= {*classes, ""}
+        if file.has_labels and fates[file.name] == READ and not set(file.rows["label"]) <= {*classes, ""}
     )
     return replace(by_folders, table=table, columns=columns, notes=by_folders.notes + notes, files=fates)
 

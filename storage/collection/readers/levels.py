@@ -28,7 +28,7 @@ VIEW_NAME = re.compile(
 )
 BATCH_NAME = re.compile(
     r"(?i)(?:.*[ _-])?(?:part|batch|upload|download|chunk|shard|folder|archive|export|images|imgs)[ _-]?\d+(?:of\d+)?"
-    r"|(?-i:\d{3}[A-Z_][A-Z\d_]{4})|\d{4}-\d\d-\d\d"
+    r"|(?-i:\d{3}[A-Z_][A-Z\d_]{4})|\d{4}-\d\d-\d\d|group[ _-]?\d{3,}"
 )
 NOT_YET_LABELLED = r"unlabell?ed|no[ _-]?labels?|unsorted|to[ _-]?(?:sort|label)"
 UNLABELLED_FOLDER = re.compile(
@@ -70,10 +70,10 @@ def find_levels(paths: Sequence[Path], class_level: int | None, origin: object) 
     while True:
         names = folders_at(paths, level)
         are_batches = bool(names) and all(BATCH_NAME.fullmatch(name) for name in names)
-        has_more_below = 2 * sum(len(path) > level + 2 for path in paths) > len(paths)
+        is_wrapper = len(names) == 1 and bool(folders_at(paths, level + 1))
         if part is None and _are_parts(names):
             part = level
-        elif not ((len(names) == 1 and folders_at(paths, level + 1)) or (are_batches and has_more_below)):
+        elif not (is_wrapper or (are_batches and _may_hold_classes(paths, level))):
             break
         level += 1
     if part is None:
@@ -95,6 +95,7 @@ def find_levels(paths: Sequence[Path], class_level: int | None, origin: object) 
             f"species. Give a table of labels; or, if they are the classes, set collection.level: {level + 1}."
         )
     _refuse_two_likely_levels(paths, level, origin)
+    _refuse_unlike_folders(paths, level, origin)
     return Levels(label=level, part=part, note=_note_on_deeper_level(paths, level))
 
 
@@ -138,6 +139,13 @@ def _share_repeated(subfolders: dict[str, set[str]]) -> float:
     return sum(count for count in uses.values() if count > 1) / max(1, uses.total())
 
 
+def _may_hold_classes(paths: Sequence[Path], level: int) -> bool:
+    """Say whether most images lie in subfolders, and those are more than a second wrapping of each folder."""
+    subfolders = _subfolders(paths, level)
+    are_wrappers = all(inner in name for name, names in subfolders.items() for inner in names)
+    return 2 * sum(len(path) > level + 2 for path in paths) > len(paths) and not are_wrappers
+
+
 def _inner_names_that_could_be_classes(paths: Sequence[Path], level: int) -> set[str]:
     subfolders = _subfolders(paths, level)
     inner = set().union(*subfolders.values())
@@ -169,6 +177,24 @@ def _refuse_two_likely_levels(paths: Sequence[Path], level: int, origin: object)
             f"The classes of {origin} could be {name_some(sorted(folders_at(paths, level)), 3)}, or the folders that "
             f"recur inside those, {name_some(sorted(inner), 3)}. Set collection.level to {level + 1} or to {level + 2}."
         )
+
+
+def _refuse_unlike_folders(paths: Sequence[Path], level: int, origin: object) -> None:
+    """Classes are laid out alike. Folders that are not, as in a project's own folder, may each hold a collection."""
+    depths = defaultdict(set)
+    for path in paths:
+        if len(path) > level + 1:
+            depths[path[level]].add(len(path))
+    images = Counter(path[level] for path in paths if len(path) > level + 1)
+    for name, inner in _subfolders(paths, level).items():
+        alike = sum(not depths[name].isdisjoint(other) for other in depths.values())
+        holds_most = 2 * images[name] > images.total()
+        if holds_most and len(inner) > 1 and level + 2 not in depths[name] and 2 * alike <= len(depths):
+            raise BadInput(
+                f"The folders of {origin} ({name_some(sorted(depths), 3)}) are not laid out alike, so they may not be "
+                f"classes. If the classes are inside {name!r}, give that folder as the collection. Otherwise set "
+                f"collection.level: {level + 1}."
+            )
 
 
 def _note_on_deeper_level(paths: Sequence[Path], level: int) -> str | None:

@@ -4,6 +4,8 @@ import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
+from storage.collection.readers.columns import images_root
+from storage.collection.readers.locating import locate_images
 from storage.collection.readers.table import Annotations, read_within_limit
 from storage.fs.paths import StoragePath, decode_text
 
@@ -27,4 +29,5 @@ def read_list(path: StoragePath, source: Source) -> Annotations:
             )
         rows.append((image, label))
     table = pd.DataFrame(rows, columns=["image", "label"])
+    table["image"] = locate_images(table["image"], images_root(path, source), path)
     return Annotations(table, path.parent, "a list of paths and labels")
