@@ -70,7 +70,7 @@ class CellRuns:
         contents = fingerprint(row.texts)
         run = self._runs.open("cell", key, contents, name, tags, began)
         metrics = [MetricPoint(column, value) for column, value in row.measurements.items()]
-        tags = {"learning": row.texts.get("learning", ""), "trial": folder.id}
+        tags = {"learning": row.texts.get("learning", "")}
         with suppress(DamagedFile):
             if result:
                 # `val_accuracy` is the selected epoch's, under the cell's remedy.

@@ -16,8 +16,10 @@ FAILING_LOSS = """import torch
 class Failing(torch.nn.Module):
     def __init__(self, counts):
         super().__init__()
+        self.calls = 0
     def forward(self, scores, targets):
-        assert len(targets) <= 2, "a slip"
+        self.calls += 1
+        assert self.calls <= 2, "a slip"  # later than planning looks
         return scores.sum()
 """
 
