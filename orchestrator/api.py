@@ -1,5 +1,7 @@
 """Longtail from a notebook or a script. Bad input raises `BadInput`."""
 
+import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -13,14 +15,19 @@ from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ResourceLimits
 from orchestrator.execution.machines import Machines
 from orchestrator.execution.runner import RunOptions
 from orchestrator.logs import log_to_terminal
-from orchestrator.planning.loading import Overrides, load_study
+from orchestrator.planning import loading
+from orchestrator.planning.dataframes import CollectionLike, checked_path, study_of_dict, write_manifest
+from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
+from orchestrator.prediction.loaded_model import LoadedModel, checked_images, paths_among
 from orchestrator.prediction.pile import find_pile, pile_options
 from orchestrator.prediction.predictor import Predictor
 from orchestrator.prediction.triage_options import TriageOptions
 from orchestrator.report.comparison_table import as_numbers
 from orchestrator.workflows.audit import audit_collection as audit
+from orchestrator.workflows.evaluate import Evaluation, evaluate_model
+from orchestrator.workflows.export import choose_cell, export_again, export_model, register_export
 from orchestrator.workflows.fit import fit_model as fit
 from orchestrator.workflows.predict import open_scorer
 from orchestrator.workflows.report import Outcome
@@ -32,35 +39,56 @@ from orchestrator.workflows.table import compare_studies, write_table
 from orchestrator.workflows.tally import tally_predictions as tally
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
-from storage.fs.paths import AnyPath, as_texts
+from storage.fs.paths import AnyPath, StoragePath
+from trainables.inference.model import TrainedModel
 
 __all__ = [
     "BadInput",
     "audit",
+    "evaluate",
+    "export",
     "fit",
+    "load_model",
     "load_study",
     "plan",
     "predict",
     "results",
     "review",
     "run",
+    "scores",
     "select",
     "sweep",
     "table",
     "tally",
 ]
-StudyLike = Study | AnyPath
+StudyLike = Study | AnyPath | Mapping[str, Any]
 
 log_to_terminal()
+
+
+def load_study(
+    path: AnyPath | Mapping[str, Any], workspace: AnyPath | None = None, overrides: Overrides = None
+) -> Study:
+    """Check a study: a file, or a dict with the same keys. `overrides` are as for `--set`."""
+    if isinstance(path, Mapping):
+        return study_of_dict(path, workspace, overrides)
+    if not isinstance(path, str | os.PathLike):
+        raise BadInput(f"A study is a path or a dict, not {type(path).__name__}.")
+    return loading.load_study(path, workspace, overrides)
 
 
 def _loaded(study: StudyLike) -> Study:
     return study if isinstance(study, Study) else load_study(study)
 
 
+def load_model(folder: AnyPath, *, device: str = "auto") -> LoadedModel:
+    """Load a model once, to ask it about many images."""
+    return LoadedModel(TrainedModel(os.fspath(folder)), Machines(device=device).worker_here())
+
+
 def predict(
     model: AnyPath,
-    *images: AnyPath,
+    *images: Any,
     top: int = 3,
     detections: AnyPath | None = None,
     bursts: bool = False,
@@ -74,12 +102,75 @@ def predict(
     device: str = "auto",
     max_wait: float = DEFAULT_MAX_WAIT,
 ) -> pd.DataFrame:
-    """Return the rows that `longtail predict` writes, for images, folders or annotation files."""
-    pile = find_pile(as_texts(images), pile_options(overrides, detections), needs_bursts=bursts)
+    """Return the rows that `longtail predict` writes, for images in any form, folders or annotation files."""
+    listed = checked_images(images[0] if len(images) == 1 else images)
+    paths = paths_among(listed)
     scorer = open_scorer(model, Machines(address, device, max_wait), workspace, full_decode)
+    if len(paths) < len(listed):
+        if detections or bursts or workspace or overrides or address:
+            raise BadInput("detections, bursts, workspace, overrides and address are for images in files.")
+        loaded = LoadedModel(scorer.model, scorer.machines.worker_here())
+        return loaded.predict(listed, triage, top=top, classes=classes, frequencies=frequencies)
+    pile = find_pile(paths, pile_options(overrides, detections), needs_bursts=bursts)
     rules = TriageOptions(triage, classes, frequencies).open(scorer.model)
-    predictor = Predictor(scorer, pile, top, bursts, rules)
-    return predictor.table(list(predictor.predictions()))
+    return Predictor(scorer, pile, top, bursts, rules).whole_table()
+
+
+def evaluate(
+    model: AnyPath,
+    collection: CollectionLike,
+    *,
+    output: AnyPath | None = None,
+    resize: int | None = None,
+    crop: int | None = None,
+    part: str | None = None,
+    triage: bool = False,
+    overrides: Overrides = None,
+    workspace: AnyPath | None = None,
+    address: str | None = None,
+    device: str = "auto",
+    max_wait: float = DEFAULT_MAX_WAIT,
+    force: bool = False,
+) -> Evaluation:
+    """Measure a model on a collection, over all classes and in each."""
+    scorer = open_scorer(model, Machines(address, device, max_wait), workspace)
+    with tempfile.TemporaryDirectory() as temporary:
+        if isinstance(collection, pd.DataFrame):
+            collection = write_manifest(collection, StoragePath(temporary))
+        source = loading.load_options(os.fspath(checked_path(collection)), overrides).collection
+        file = os.fspath(output) if output else None
+        return evaluate_model(scorer, source, resize, crop, part, triage, file, force)
+
+
+def export(
+    study: StudyLike,
+    trial: str | None = None,
+    *,
+    output: AnyPath,
+    remedy: str | None = None,
+    register: str | None = None,
+    onnx: bool = False,
+    force: bool = False,
+) -> str:
+    """Export a trial or an experiment's best cell, and return the folder. With no trial, `study` is a model folder."""
+    if trial is None:
+        if remedy or register or not isinstance(study, str | os.PathLike):
+            raise BadInput("Name the trial or the experiment to export. A model folder takes only onnx.")
+        return export_again(os.fspath(study), os.fspath(output), onnx, force).url
+    exported = export_model(_loaded(study), trial, os.fspath(output), remedy, onnx, force)
+    if register:
+        register_export(exported, register)
+    return exported.folder.url
+
+
+def scores(study: StudyLike, trial: str) -> pd.DataFrame:
+    """Return a row for each test `image` and its `label`, and a column of uncalibrated scores for each class."""
+    study_results = read_results(_loaded(study))
+    cell = choose_cell(study_results, trial)
+    if not cell.is_measured:
+        raise BadInput(f"{trial} has no test images.")
+    tested = study_results.collection.table.iloc[cell.test_rows][["image", "label"]].astype(str)
+    return pd.DataFrame(cell.scores()[:], pd.MultiIndex.from_frame(tested), cell.classes)
 
 
 def plan(study: StudyLike, *, annotations_only: bool = False) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """Image bytes into the picture that a viewer shows. Every path that decodes an image comes through here.
 
-An exported model carries a copy of this file for MLflow, so it imports nothing of Longtail's.
+An exported model carries a copy of this file, so it imports nothing of Longtail's.
 """
 
 import io
@@ -20,6 +20,8 @@ RESIZED_QUALITY = 95
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
 # An image that is longer than this many times its width is not resized as a whole.
 LONGEST_ASPECT = 32
+# Reduced decoding keeps at least this many times the pixels, along a side, that the image is then resized to.
+DECODING_MARGIN = 2
 
 # For images of more than 8 bits: the values that are black and white. With none, the file format's own range holds.
 PixelRange = Sequence[float] | Literal["own"]
@@ -151,6 +153,11 @@ def shrink(data: bytes, side: int, pixel_range: PixelRange = ()) -> bytes:
     out = io.BytesIO()
     image.resize(size, Image.Resampling.BICUBIC).save(out, "JPEG", quality=RESIZED_QUALITY)
     return out.getvalue()
+
+
+def reduced_side(size: int, share: float | Literal["full"]) -> int:
+    """Give the shorter side down to which a JPEG may be decoded for this evaluation crop."""
+    return DECODING_MARGIN * (size if share == "full" else int(size / share))
 
 
 def centre_crop(

@@ -9,12 +9,13 @@ from importlib import metadata
 import numpy as np
 
 from storage.workspace.records import Hardware, Timings, TrainingSummary, TrialResult
+from storage.workspace.scores import Scores
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.model_files import save_trial_model
 from trainables.backbones.weights import StateDict
 from trainables.data.trial_data import TrialData
 from trainables.early_stopping import select_step
-from trainables.metrics import accuracy, class_accuracy, predict_among
+from trainables.metrics import class_accuracies, percent, predict_among
 
 PACKAGES = ("longtail-sweep", "torch", "torchvision", "timm", "numpy", "pillow")
 
@@ -25,7 +26,7 @@ class SelectedModel:
 
     state: StateDict
     val_scores: np.ndarray
-    test_scores: np.ndarray
+    test_scores: Scores
 
 
 def library_versions(backbone_package: str = "timm") -> dict[str, str]:
@@ -51,9 +52,10 @@ def write_outcome(
         decode=data.spec.model.decode,
     )
     if selected:
-        _write_model_and_scores(data, selected)
-    if selected and len(selected.test_scores):
-        result = _with_test_metrics(result, selected.test_scores, data.targets["test"])
+        predicted = predict_among(selected.test_scores)
+        _write_model_and_scores(data, selected, predicted)
+        if len(predicted):
+            result = _with_test_metrics(result, predicted, data.targets["test"])
     data.folder.finish(result)
 
 
@@ -70,16 +72,17 @@ def write_as_pruned(data: TrialData, search: str | None, seconds: float, hardwar
     write_outcome(data, None, summary, hardware)
 
 
-def _write_model_and_scores(data: TrialData, selected: SelectedModel) -> None:
+def _write_model_and_scores(data: TrialData, selected: SelectedModel, predicted: np.ndarray) -> None:
     save_trial_model(data.folder, data.spec, selected.state, data.classes)
-    predicted = np.array(data.classes)[predict_among(selected.test_scores)]
-    predictions = data.images("test")[["image", "label"]].assign(predicted=predicted)
+    predictions = data.images("test")[["image", "label"]].assign(predicted=np.array(data.classes)[predicted])
     data.folder.write_scores({"val": selected.val_scores, "test": selected.test_scores}, predictions)
 
 
-def _with_test_metrics(result: TrialResult, scores: np.ndarray, targets: np.ndarray) -> TrialResult:
-    test_accuracy = accuracy(scores, targets)
-    top1_error = 100 - test_accuracy if result.top1_error is None else result.top1_error
+def _with_test_metrics(result: TrialResult, predicted: np.ndarray, targets: np.ndarray) -> TrialResult:
+    accuracy = percent(predicted == targets) or 0.0
     return replace(
-        result, accuracy=test_accuracy, class_accuracy=class_accuracy(scores, targets), top1_error=top1_error
+        result,
+        accuracy=accuracy,
+        class_accuracy=float(np.nanmean(class_accuracies(predicted, targets, targets.max() + 1))),
+        top1_error=100 - accuracy if result.top1_error is None else result.top1_error,
     )

@@ -293,6 +293,9 @@ def clean(
         str | None, Argument(metavar="[STUDY]", help="A study file. Without one, this user's own cache.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what the caches hold.")] = False,
+    earlier_trials: Annotated[
+        bool, Option("--earlier-trials", help="Also delete the trials that the latest run does not use.")
+    ] = False,
     workspace: WorkspaceOption = None,
     overrides: StudyOverrides = None,
     verbose: VerboseFlag = False,
@@ -300,7 +303,11 @@ def clean(
     """Say what the caches hold, and empty them."""
     from orchestrator.cli.clean import clean_caches
 
-    clean_caches(load_named_study(study, workspace, overrides).workspace if study else workspace, dry_run)
+    clean_caches(
+        load_named_study(study, workspace, overrides).workspace if study else workspace,
+        dry_run,
+        earlier_trials,
+    )
 
 
 app.command()(table)

@@ -2,7 +2,8 @@
 
 from orchestrator.report.formatting import METRIC_NAMES, with_marks
 from orchestrator.terminal import show
-from orchestrator.workflows.export import Export, register_export
+from orchestrator.workflows.export import Export, export_again, register_export
+from search_spaces.errors import BadInput
 
 
 def show_export(export: Export, output: str, register_as: str | None) -> None:
@@ -18,3 +19,11 @@ def show_export(export: Export, output: str, register_as: str | None) -> None:
     if register_as:
         version, tracking = register_export(export, register_as)
         show(f"Registered as models:/{register_as}/{version} at {tracking}")
+
+
+def export_folder(model: str, output: str, onnx: bool, force: bool, has_study_options: bool) -> None:
+    """Export a model folder again, which needs no study."""
+    if model.endswith((".yaml", ".yml")) or has_study_options:
+        raise BadInput("Name the trial or the experiment after the study. A model folder takes only --onnx.")
+    export_again(model, output, onnx, force)
+    show(f"Exported {model} to {output}")

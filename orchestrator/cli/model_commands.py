@@ -22,7 +22,6 @@ from orchestrator.cli.options import (
     MaxWaitOption,
     ModelArgument,
     StoreOption,
-    StudyArgument,
     StudyOverrides,
     VerboseFlag,
     WorkspaceOption,
@@ -31,6 +30,8 @@ from orchestrator.cli.options import (
 )
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 from search_spaces.errors import BadInput
+
+OnnxFlag = Annotated[bool, Option("--onnx", help="Add the model as ONNX. Needs the onnx extra.")]
 
 
 def fit(
@@ -44,6 +45,7 @@ def fit(
     forget: Annotated[
         bool, Option("--forget", help="Start without the last fit's options and corrections.")
     ] = False,
+    onnx: OnnxFlag = False,
     address: AddressOption = None,
     device: DeviceOption = Device.auto,
     max_wait: MaxWaitOption = DEFAULT_MAX_WAIT,
@@ -68,6 +70,7 @@ def fit(
             device=device.value,
             max_wait=max_wait,
             forget=forget,
+            onnx=onnx,
             force=force,
         )
     show_fit(fitted, as_json)
@@ -110,24 +113,31 @@ def evaluate(
 
 
 def export(
-    study: StudyArgument,
-    trial: Annotated[
-        str, Argument(metavar="TRIAL", help="A trial's id, or an experiment: its best cell on validation.")
-    ],
+    study: Annotated[str, Argument(metavar="STUDY", help="A study file, or a model folder to export again.")],
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    trial: Annotated[
+        str | None,
+        Argument(metavar="[TRIAL]", help="A trial's id, or an experiment: its best cell on validation."),
+    ] = None,
     remedy: Annotated[
         str | None, Option(metavar="R", help="Fold in this remedy; by default the cell's own.")
     ] = None,
     register: Annotated[
         str | None, Option(metavar="NAME", help="Also put it in MLflow's model registry.")
     ] = None,
-    onnx: Annotated[bool, Option("--onnx", help="Add the model as ONNX. Needs the onnx extra.")] = False,
+    onnx: OnnxFlag = False,
     force: ForceFlag = False,
     workspace: WorkspaceOption = None,
     overrides: StudyOverrides = None,
     verbose: VerboseFlag = False,
 ) -> None:
     """Write a model folder that stands alone."""
+    if trial is None:
+        from orchestrator.cli.export import export_folder
+
+        return export_folder(
+            study, output, onnx, force, has_study_options=any([remedy, register, workspace, overrides])
+        )
     loaded = load_named_study(study, workspace, overrides)
     from orchestrator.cli.export import show_export
     from orchestrator.workflows.export import export_model

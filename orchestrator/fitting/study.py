@@ -25,6 +25,8 @@ from storage.workspace.records import FitRecord
 FOLDS = 5
 # Several layers' features take eight times the memory and the disk.
 MOST_FOR_LAYERS = 30_000
+# In images times classes. Each of logistic regression's steps costs that much, and class means need only one pass.
+MOST_FOR_LOGISTIC_ON_CPU = 200_000_000
 
 
 @dataclass(frozen=True)
@@ -96,4 +98,7 @@ def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collectio
         design = design.with_keys({"split": {"scope": "collection"}})
     if len(collection.table) <= MOST_FOR_LAYERS and "model.features" not in options.values:
         design = design.with_keys({"experiments": {"probe": {"model": {"features": "layers"}}}})
+    scores = len(collection.table) * collection.table["label"].nunique()
+    if scores > MOST_FOR_LOGISTIC_ON_CPU and not has_gpus:
+        design = design.with_keys({"probe": {"classifier": "means"}})
     return design, collection

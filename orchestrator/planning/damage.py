@@ -11,6 +11,7 @@ from storage.fs.checksums import check_files, check_weights_file
 from storage.fs.paths import DamagedFile, StoragePath
 from storage.fs.tables import read_csv_as_text
 from storage.workspace.records import TrialResult
+from storage.workspace.scores import Scores, reduce_rows
 from storage.workspace.trial_folder import RemedyFolder, TrialFolder
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.model_files import SavedModel, frozen_backbone_folder
@@ -97,14 +98,18 @@ def _check_numbers(folder: TrialFolder, result: TrialResult) -> None:
 
 
 def _check_scores(
-    file: StoragePath, scores: dict[str, np.ndarray], data: TrialData, val_accuracy: float | None
+    file: StoragePath, scores: dict[str, Scores], data: TrialData, val_accuracy: float | None
 ) -> None:
     for part in ("val", "test"):
         if part not in scores or scores[part].shape != (len(data.targets[part]), len(data.classes)):
             raise DamagedFile.at(file, f"it does not have a score for each {part} image and class")
-        if not scores[part].any(axis=1).all():
+        if not reduce_rows(scores[part], lambda block, _: np.count_nonzero(block, axis=1)).all():
             raise DamagedFile.at(file, "a part of it is all zeros")
-    if len(scores["val"]) and val_accuracy and not np.isclose(data.val_accuracy(scores["val"]), val_accuracy):
+    if (
+        len(scores["val"])
+        and val_accuracy
+        and not np.isclose(data.val_accuracy(scores["val"][:]), val_accuracy)
+    ):
         raise DamagedFile.at(file, "it does not give the validation accuracy that was recorded")
 
 

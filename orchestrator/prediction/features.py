@@ -3,6 +3,7 @@
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -58,6 +59,15 @@ class ScoredFile:
     scores: np.ndarray | None
     digest: str
     problem: str
+
+
+class ScoresSamples(Protocol):
+    """What passes a pile's samples through a model."""
+
+    @property
+    def model(self) -> TrainedModel: ...
+
+    def score(self, chunks: Sequence[list[str]]) -> Generator[list[ScoredFile]]: ...
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The images to classify: from folders, annotation files and single files, with their boxes and bursts."""
 
+import itertools
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -49,7 +50,13 @@ def find_pile(
     arguments: Sequence[str], options: Source, needs_times: bool = False, needs_bursts: bool = False
 ) -> Pile:
     """List the images. `options` are the user's `collection` keys. Times that no table gives come from EXIF."""
-    tables = [_read_argument(argument, options, is_alone=len(arguments) == 1) for argument in arguments]
+    tables = []
+    for are_files, run in itertools.groupby(arguments, is_one_file):
+        names = list(run)
+        if are_files:
+            tables.append(pd.DataFrame({"image": names, "url": list(map(resolve_path, names))}))
+        else:
+            tables += [_read_argument(name, options, is_alone=len(arguments) == 1) for name in names]
     samples = pd.concat([_with_all_columns(table) for table in tables], ignore_index=True)
     origins = pd.concat([table[["url", *origin_columns(table)]] for table in tables], ignore_index=True)
     origins = origins.fillna("").drop_duplicates("url").rename(columns={"url": "image"})
@@ -76,6 +83,18 @@ def find_pile(
     detections = Detections(StoragePath(options.detections), urls, options.min_confidence)
     boxes = [list(dict.fromkeys(box for box, _ in detections.animals(image))) for image in frames["image"]]
     return Pile(frames, frames.assign(box=boxes).explode("box").dropna(subset="box"), detections, origins)
+
+
+def is_one_file(argument: str) -> bool:
+    """Say whether an argument stands for one image, and not for a folder or an annotation file."""
+    path = StoragePath(resolve_path(argument))
+    return path.ending not in FORM_BY_ENDING and not path.is_folder()
+
+
+def pile_of(names: Sequence[str], urls: Sequence[str]) -> Pile:
+    """Make a pile of images of which nothing more is known."""
+    samples = pd.DataFrame(dict.fromkeys(COLUMNS, "") | {"image": names, "url": urls})
+    return Pile(samples, samples, None, samples[:0])
 
 
 def with_exif_times(samples: pd.DataFrame) -> pd.DataFrame:
@@ -114,14 +133,10 @@ def _with_all_columns(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _read_argument(argument: str, options: Source, is_alone: bool) -> pd.DataFrame:
-    """List one argument's samples. Names start from a folder that is alone."""
+    """List the samples of a folder or an annotation file. Names start from a folder that is alone."""
     path = StoragePath(resolve_path(argument))
-    is_folder = path.is_folder()
-    is_camtrap_dp = is_folder and "camtrap_dp" in marked_forms(path)
-    if is_camtrap_dp or (not is_folder and path.ending in FORM_BY_ENDING):
+    if not path.is_folder() or "camtrap_dp" in marked_forms(path):
         return _read_annotated(path, options).assign(table=argument)
-    if not is_folder:
-        return pd.DataFrame({"image": [argument], "url": [path.url]})
     listed = pd.Series(list_images(path), dtype=str)
     names = listed[~is_excluded(listed, options.listed("exclude"))].tolist()
     prefix = "" if is_alone else argument.rstrip("/") + "/"

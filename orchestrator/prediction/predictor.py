@@ -13,9 +13,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, softmax
 
-from orchestrator.prediction.features import CHUNK_SAMPLES, ScoredFile, Scorer
+from orchestrator.prediction.features import CHUNK_SAMPLES, ScoredFile, ScoresSamples
 from orchestrator.prediction.pile import Pile
 from orchestrator.prediction.saved_chunks import ClassifiedChunk, SavedChunks
+from search_spaces.errors import BadInput
 from storage.collection.samples import box_shares, sample_names
 from storage.collection.writers.prediction import Prediction
 from storage.progress import ProgressCallback, ignore_progress
@@ -38,8 +39,15 @@ class Predictor:
     """Classifies a pile's samples. Unreadable files are logged, and skipped."""
 
     def __init__(
-        self, scorer: Scorer, pile: Pile, top: int, by_burst: bool = False, triage: Triage | None = None
+        self,
+        scorer: ScoresSamples,
+        pile: Pile,
+        top: int,
+        by_burst: bool = False,
+        triage: Triage | None = None,
     ) -> None:
+        if top < 1:
+            raise BadInput(f"top is at least 1, not {top}.")
         self._scorer = scorer
         self._triage = triage
         self._classes = scorer.model.classes
@@ -47,6 +55,7 @@ class Predictor:
         self._by_burst = by_burst
         self._samples = pile.samples.sort_values("burst", kind="stable") if by_burst else pile.samples
         self._has_boxes = pile.detections is not None or bool((pile.samples["box"] != "").any())
+        self._has_no_frames = pile.frames.empty
         self.unreadable: dict[str, str] = {}
         self.classified = 0
         self.resumed = 0
@@ -180,6 +189,16 @@ class Predictor:
             rank=triaged.rank,
             taxon=triaged.taxon,
         )
+
+    def whole_table(self) -> pd.DataFrame:
+        """Classify the whole pile, which must have a readable image."""
+        predictions = list(self.predictions())
+        if self.unreadable and not predictions:
+            image, problem = next(iter(self.unreadable.items()))
+            raise BadInput(f"No image could be read. The first, {image[:200]}: {problem}.")
+        if self._has_no_frames:
+            raise BadInput("There is no image to classify.")
+        return self.table(predictions)
 
     def table(self, predictions: Sequence[Prediction]) -> pd.DataFrame:
         """Make rows of `image,predicted,probability`, the runners-up, and any box, burst and triage."""

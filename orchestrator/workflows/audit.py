@@ -13,8 +13,10 @@ from orchestrator.curation.review_page import Review, ReviewItem
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
 from orchestrator.execution.machines import Machines
 from orchestrator.fitting.options import gather_options
+from orchestrator.fitting.room import check_room
 from orchestrator.fitting.study import design_fit
 from orchestrator.logs import logging_to_workspace
+from orchestrator.planning.dataframes import CollectionLike, as_file
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.loading import Overrides
 from orchestrator.planning.related import settle_by_features
@@ -54,7 +56,7 @@ class AuditOutcome:
 
 
 def audit_collection(
-    collection: AnyPath,
+    collection: CollectionLike,
     output: AnyPath,
     *,
     model: AnyPath | None = None,
@@ -68,6 +70,7 @@ def audit_collection(
 ) -> AuditOutcome:
     """Audit a collection with the backbone and in the workspace that `fit` would use, so that they share features."""
     machines = Machines(address, device, max_wait)
+    collection, workspace = as_file(collection, workspace, overrides)
     options = gather_options(collection, model, corrections, workspace, overrides)
     design, labelled = design_fit(options, machines.has_gpus())
     study = design.study()
@@ -93,6 +96,7 @@ def audit_study(
     backbone = InputResolver(
         study.folder, workspace.resolved_inputs(), pixel_range=collection.pixel_range
     ).backbone(study.points[0].settings)
+    check_room(collection.table, backbone, workspace)
     features = backbone_features(backbone, collection.table, collection.root, workspace, machines)
     if collection.clues and backbone.weights != "random":
         collection = settle_by_features(collection, features, workspace)

@@ -64,6 +64,18 @@ class Evaluation:
     unseen_errors: Errors | None
     excluded: pd.DataFrame
 
+    @property
+    def class_accuracy(self) -> float | None:
+        return self.errors.class_accuracy if self.errors else None
+
+    @property
+    def top1_error(self) -> float | None:
+        return self.errors.top1_error if self.errors else None
+
+    @property
+    def top5_error(self) -> float | None:
+        return self.errors.top5_error if self.errors else None
+
 
 def evaluate_model(
     scorer: Scorer,

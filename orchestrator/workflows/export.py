@@ -8,7 +8,7 @@ from orchestrator.analysis.results.contest import Contest
 from orchestrator.analysis.results.study_results import StudyResults, read_results
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.state import StudyState
-from orchestrator.prediction.mlflow_model import write_mlflow_files
+from orchestrator.prediction.mlflow_model import write_mlflow_files, write_onnx_loader
 from orchestrator.report.model_card import write_model_card
 from orchestrator.report.model_summary import describe_caveats
 from search_spaces.config.study import Study
@@ -16,14 +16,17 @@ from search_spaces.errors import BadInput
 from search_spaces.remedies import REMEDY_NAMES, is_chosen_on_validation, remedies_to_fit, why_not_applicable
 from search_spaces.splits.parts import VAL
 from search_spaces.wording import did_you_mean
-from storage.fs.checksums import checksum_of, read_checksums
+from storage.fs.checksums import check_files, checksum_of, read_checksums
 from storage.fs.outputs import EARLIER_CHECKSUMS, STAGING_FOLDER, is_as_written, is_within, replacing_files_in
 from storage.fs.paths import DamagedFile, StoragePath, resolve_path
 from storage.tracking.registry import register_model
 from storage.tracking.store import Tracking
 from storage.workspace.layout import OWN_FOLDERS, Workspace
 from trainables.backbones.libraries import open_backbone
-from trainables.inference.onnx_file import ONNX_FILES, check_onnx_is_installed, write_onnx
+from trainables.backbones.model_files import SavedModel
+from trainables.inference.onnx_file import ONNX_FILE, ONNX_FILES, check_onnx_is_installed, write_onnx
+from trainables.inference.triage import TRIAGE_FILE
+from trainables.outcome import library_versions
 from trainables.posthoc.calibration import write_calibrated_model, write_thresholds
 from trainables.posthoc.remedies import fit_remedies
 from trainables.worker import Worker
@@ -59,13 +62,13 @@ def export_model(
         return write_export(results, run, folder, onnx, force)
 
 
-def check_export_folder(output: str, workspace: Workspace, force: bool = False) -> StoragePath:
+def check_export_folder(output: str, workspace: Workspace | None, force: bool = False) -> StoragePath:
     """Refuse a folder that holds anything but an earlier export. With `force`, refuse only what must stay."""
     folder = StoragePath(resolve_path(output))
     if folder.is_file():
         raise BadInput(f"{output} is a file, and is left as it is. Name a folder with -o.")
     for name in sorted(OWN_FOLDERS):
-        if is_within(folder, workspace.path / name):
+        if workspace and is_within(folder, workspace.path / name):
             raise BadInput(f"{output} is inside the workspace's {name}. Name another folder with -o.")
     is_empty = not set(folder.names()) - {STAGING_FOLDER, EARLIER_CHECKSUMS}
     if not (force or is_empty or _loader_files(folder) or "MLmodel" in (read_checksums(folder) or {})):
@@ -98,9 +101,37 @@ def write_export(
         write_mlflow_files(staging, open_backbone(run.trial.spec.model), run.result.versions)
         if onnx:
             write_onnx(staging)
+            write_onnx_loader(staging)
         _keep_edited_card(folder, staging)
     log.debug("Exported trial %s with remedy %s to %s", run.trial.id, run.remedy, folder)
     return Export(folder=folder, run=run, results=results)
+
+
+def export_again(model: str, output: str, onnx: bool = False, force: bool = False) -> StoragePath:
+    """Copy an exported folder with this release's loaders, and perhaps as ONNX too. `output` may be the folder."""
+    if onnx:
+        check_onnx_is_installed()
+    source = StoragePath(resolve_path(model))
+    saved = SavedModel(source)
+    if not (source / "MLmodel").exists():
+        raise BadInput(f"{model} is a trial's own model. Name its study and the trial to export it.")
+    folder = check_export_folder(output, None, force)
+    earlier_files = [*_loader_files(folder), *ONNX_FILES] if _loader_files(folder) else []
+    recorded = read_checksums(source) or {}
+    names = set(recorded if "MLmodel" in recorded else source.files()) - set(_loader_files(source))
+    check_files(source, names & {"model.safetensors", TRIAGE_FILE, *ONNX_FILES})
+    backbone = open_backbone(saved.loaded.backbone)
+    with replacing_files_in(folder, earlier_files, force) as staging:
+        for name in names:
+            if (source / name).exists():
+                (staging / name).write((source / name).read())
+        write_mlflow_files(staging, backbone, library_versions(backbone.package))
+        if onnx:
+            write_onnx(staging)
+        if (staging / ONNX_FILE).exists():
+            write_onnx_loader(staging)
+        _keep_edited_card(folder, staging)
+    return folder
 
 
 def _keep_edited_card(folder: StoragePath, staging: StoragePath) -> None:

@@ -26,6 +26,7 @@ from orchestrator.fitting.improving import Improving
 from orchestrator.fitting.options import COPIES_FILE, gather_options
 from orchestrator.fitting.study import FitStudy, design_fit
 from orchestrator.planning.collection import SplitCollection, apply_split
+from orchestrator.planning.dataframes import CollectionLike, as_file
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import plan_on
@@ -45,6 +46,7 @@ from storage.fs.tables import write_csv
 from storage.tracking.store import Tracking
 from storage.workspace.examples import Examples
 from storage.workspace.layout import Workspace
+from trainables.inference.onnx_file import check_onnx_is_installed
 
 log = logging.getLogger("longtail.fit")
 
@@ -77,7 +79,7 @@ class FitOutcome:
 
 
 def fit_model(
-    collection: AnyPath,
+    collection: CollectionLike,
     output: AnyPath,
     *,
     model: AnyPath | None = None,
@@ -89,6 +91,7 @@ def fit_model(
     device: str = "auto",
     max_wait: float = DEFAULT_MAX_WAIT,
     forget: bool = False,
+    onnx: bool = False,
     force: bool = False,
 ) -> FitOutcome:
     """Write a study for a collection, run it, export its best model, and write its report."""
@@ -96,6 +99,9 @@ def fit_model(
         raise BadInput(f"minutes is at least 0, not {minutes}.")
     deadline = math.inf if minutes is None else time.time() + 60 * minutes
     machines = Machines(address, device, max_wait)
+    if onnx:
+        check_onnx_is_installed()
+    collection, workspace = as_file(collection, workspace, overrides)
     options = gather_options(collection, model, corrections, workspace, overrides, forget)
     folder = check_export_folder(str(output), Workspace.open(options.workspace.url), force)
     if not force:
@@ -116,14 +122,14 @@ def fit_model(
         labelled = with_copies_joined(labelled, design.study().collection.duplicates)
         fitting = _Fitting(apply_split(labelled, study.split), opened, machines, recorder, lock_lost)
         results = fitting.run_probe(design)
-        export = write_export(results, choose_cell(results, "probe"), folder, force=force)
+        export = write_export(results, choose_cell(results, "probe"), folder, onnx, force)
         Examples(audit.best_examples, labelled.root, opened).keep(results.collection.id)
         may_spend = has_gpus if minutes is None else minutes > 0
         improving = Improving(design, results, fitting.plan, fitting.run, machines, deadline, may_spend)
         for results in improving.steps():
             assert results.featured
             # Also where the winner stays, since the accuracy on its card allows for each rival.
-            export = write_export(results, results.featured.best_run, folder, force=force)
+            export = write_export(results, results.featured.best_run, folder, onnx, force)
         outcome = conclude(results, recorder)
         if outcome.unrecorded:
             log.warning("%s", outcome.unrecorded)

@@ -8,17 +8,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from search_spaces.trials import BackboneSpec
 from storage.cache.shards import ShardLookup, write_shard
 from storage.collection.samples import read_sample
 from storage.fs.paths import REMOTE_THREADS, StorageError, StoragePath
-from storage.images import centre_crop, decode, shrink
+from storage.image_forms import as_picture
+from storage.images import centre_crop, reduced_side, shrink
 from storage.machine import usable_cores
 
 SHARD_IMAGES = 512
-# A JPEG that is decoded smaller stays this many times the size that it is resized to. It then differs little.
-DECODING_MARGIN = 2
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,9 @@ class Cropped:
             map(str, ["cropped", self.size, self.share, self.interpolation, *reduced, *self.pixel_range])
         )
 
-    def pixels(self, original: bytes) -> np.ndarray:
-        resized_side = self.size if self.share == "full" else int(self.size / self.share)
-        picture = decode(
-            original, DECODING_MARGIN * resized_side if self.is_reduced else None, self.pixel_range
-        )
+    def pixels(self, original: bytes | Image.Image | np.ndarray) -> np.ndarray:
+        at_least = reduced_side(self.size, self.share) if self.is_reduced else None
+        picture = as_picture(original, at_least, self.pixel_range)
         return centre_crop(picture, self.size, self.share, self.interpolation)
 
     def make(self, original: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""What the caches hold, in a workspace and in the user's own folder. All that is listed can be made again."""
+"""What the caches hold, in a workspace and in the user's own folder. And the trials that earlier runs left."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -44,6 +44,18 @@ def workspace_caches(workspace: Workspace) -> list[Cache]:
             if not workspace.path.local:
                 found.append((f"this machine's copy of {holds}", local_copies_of(workspace.cache / name)))
     return _measure(found)
+
+
+def earlier_trials(workspace: Workspace) -> list[Cache]:
+    """List the trials that the latest run has no use for. These are results, which only training makes again."""
+    latest = workspace.latest_run()
+    if latest is None:
+        return []
+    used = {trial for cell in latest.cells for trial in (cell.trial, *cell.folds)}
+    used |= {trial for search in latest.searches for trial in search.trials}
+    return _measure(
+        ("trial", workspace.trial(name).path) for name in workspace.trial_ids() if name not in used
+    )
 
 
 def user_caches() -> list[Cache]:

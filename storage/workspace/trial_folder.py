@@ -15,6 +15,7 @@ from storage.fs.paths import DamagedFile, StoragePath
 from storage.fs.records import Record, read_record, write_record
 from storage.fs.tables import read_parquet, write_csv, write_parquet
 from storage.workspace.records import BestRemedy, Failure, FittedRemedy, HistoryRow, TrialResult
+from storage.workspace.scores import Scores, as_arrays, from_arrays
 
 OUTPUT_FILES = ("history.csv", "scores.safetensors", "predictions.csv")
 
@@ -88,14 +89,14 @@ class TrialFolder:
             ]
         return []
 
-    def write_scores(self, scores: Mapping[str, np.ndarray], predictions: pd.DataFrame) -> None:
-        write_arrays(self.path / "scores.safetensors", scores)
+    def write_scores(self, scores: Mapping[str, Scores], predictions: pd.DataFrame) -> None:
+        write_arrays(self.path / "scores.safetensors", as_arrays(scores))
         write_csv(self.path / "predictions.csv", predictions)
 
-    def scores(self, remedy: str = "none") -> dict[str, np.ndarray]:
+    def scores(self, remedy: str = "none") -> dict[str, Scores]:
         """Return `val` and `test` scores: rows as in `images.parquet`, columns in label order."""
         folder = self.path if remedy == "none" else self.remedy(remedy).path
-        return read_arrays(folder / "scores.safetensors")
+        return from_arrays(read_arrays(folder / "scores.safetensors"))
 
     def finish(self, result: TrialResult) -> None:
         write_checksums(self.path, set(OUTPUT_FILES).intersection(self.path.names()))
@@ -178,11 +179,11 @@ class RemedyFolder:
         self,
         fitted: FittedRemedy,
         classifier: Mapping[str, np.ndarray],
-        scores: Mapping[str, np.ndarray],
+        scores: Mapping[str, Scores],
         predictions_by_tau: np.ndarray | None,
     ) -> None:
         write_arrays(self.path / "head.safetensors", classifier)
-        write_arrays(self.path / "scores.safetensors", scores)
+        write_arrays(self.path / "scores.safetensors", as_arrays(scores))
         if predictions_by_tau is not None:
             write_arrays(self.path / "path.safetensors", {"predicted": predictions_by_tau.astype(np.int32)})
         write_checksums(self.path, [name for name in self.path.names() if name.endswith(".safetensors")])

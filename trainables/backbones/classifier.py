@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from storage.workspace.scores import FactoredScores, Scores, is_worth_factoring
 from trainables.backbones.weights import StateDict
 
 FEW_CHANNELS = 4
@@ -29,6 +30,12 @@ class LinearClassifier(NamedTuple):
 
     def scores(self, features: Tensor) -> Tensor:
         return torch.addmm(self.bias, features, self.weight.T)
+
+    def scores_to_keep(self, features: Tensor) -> Scores:
+        """Give the scores on the CPU, as their factors where those are smaller."""
+        if is_worth_factoring(len(features), *self.weight.shape):
+            return FactoredScores(*(tensor.detach().cpu().numpy() for tensor in (features, *self)))
+        return self.scores(features).cpu().numpy()
 
     def as_layers(self) -> StateDict:
         """Name its tensors as an `EncoderNetwork` does."""

@@ -33,7 +33,7 @@ from trainables.finetune.reference_probe import probe_accuracy
 from trainables.finetune.resume import ProgressSaver, TrainingProgress, progress_of, restore_stepper
 from trainables.finetune.schedule import learning_rate
 from trainables.finetune.step import Stepper
-from trainables.inference.forward import score_crops
+from trainables.inference.forward import score_crops, scores_to_keep
 from trainables.metrics import accuracy
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.precision import PRECISION_NAMES, fast_kernels
@@ -264,7 +264,10 @@ class TrainingLoop:
             return None
         self.stepper.load_trained_state(progress.best)
         state = as_saved(self.network, progress.best, self.spec, len(self.data.classes))
-        return SelectedModel(state, progress.best_val.numpy(), self._score("test"))
+        test = scores_to_keep(
+            self.network, self.spec, self.images["test"], len(self.data.classes), self.worker
+        )
+        return SelectedModel(state, progress.best_val.numpy(), test)
 
     def _update_clock(self) -> None:
         now = time.monotonic()

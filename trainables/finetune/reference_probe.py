@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 
+from storage.workspace.scores import Scores
 from trainables.backbones.network import to_unit_length
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
@@ -17,7 +17,7 @@ HELD_OUT_IMAGES_PER_CLASS = 10
 SHRINKAGE = 0.5
 
 
-def probe_accuracy(data: TrialData, test_scores: np.ndarray, worker: Worker) -> float | None:
+def probe_accuracy(data: TrialData, test_scores: Scores, worker: Worker) -> float | None:
     """Score whitened class means on the starting backbone, unless the trial cannot be far below them."""
     classes = len(data.classes)
     if data.spec.model.weights == "random" or not len(test_scores):

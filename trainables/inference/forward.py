@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from search_spaces.trials import BackboneSpec, TrialSpec
+from storage.workspace.scores import Scores, is_worth_factoring
 from trainables.backbones.classifier import LinearClassifier, features_of, linear_classifier_name
 from trainables.backbones.network import EncoderNetwork, to_unit_length
 from trainables.data.augment import ColourTransform
@@ -72,13 +73,38 @@ class BeforeHead(nn.Module):
 def score_crops(
     network: nn.Module, spec: TrialSpec, crops: Crops, classes: int, worker: Worker
 ) -> np.ndarray:
-    """Score a trial's crops, each once. Each worker fills its own rows, and the sum over the workers is the whole."""
-    scores = torch.zeros(len(crops), classes)
+    """Score a trial's crops, each once."""
+    return _row_for_each_crop(network, Head.of(network).scores, classes, spec, crops, worker).numpy()
+
+
+def scores_to_keep(network: nn.Module, spec: TrialSpec, crops: Crops, classes: int, worker: Worker) -> Scores:
+    """Score a trial's crops, and give the scores as their factors where those are smaller."""
+    if linear_classifier_name(network):
+        classifier = LinearClassifier.of(network)
+        width = classifier.weight.shape[1]
+        if is_worth_factoring(len(crops), classes, width):
+            inputs = _row_for_each_crop(
+                network, Head.of(network).classifier_inputs, width, spec, crops, worker
+            )
+            return classifier.copy_to(inputs.device).scores_to_keep(inputs)
+    return score_crops(network, spec, crops, classes, worker)
+
+
+def _row_for_each_crop(
+    network: nn.Module,
+    finish: Callable[[Tensor], Tensor],
+    width: int,
+    spec: TrialSpec,
+    crops: Crops,
+    worker: Worker,
+) -> Tensor:
+    """Each worker fills its own rows, and the sum over the workers is the whole."""
+    rows = torch.zeros(len(crops), width)
     if not len(crops):
-        return scores.numpy()
+        return rows
     dtype = worker.shared_dtype(network, spec.training.precision)
     own_rows = np.arange(worker.rank, len(crops), worker.world_size)
     features = image_features(BeforeHead(network), spec.model, crops, own_rows, worker, dtype)
-    if batches := list(map(Head.of(network).scores, features)):
-        scores[own_rows] = torch.cat(batches).cpu()
-    return worker.all_reduce(scores).cpu().numpy()
+    if batches := list(map(finish, features)):
+        rows[own_rows] = torch.cat(batches).cpu()
+    return worker.all_reduce(rows).cpu()

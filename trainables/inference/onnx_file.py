@@ -16,7 +16,8 @@ ONNX_FILE = "model.onnx"
 DESCRIPTION_FILE = "model.onnx.json"
 # Where the weights go if they are over the 2 GB that one file can hold
 DATA_FILE = "model.onnx.data"
-ONNX_FILES = (ONNX_FILE, DESCRIPTION_FILE, DATA_FILE)
+ONNX_LOADER = "onnx_classifier.py"
+ONNX_FILES = (ONNX_FILE, DESCRIPTION_FILE, DATA_FILE, ONNX_LOADER)
 
 
 def check_onnx_is_installed() -> None:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 
 from search_spaces.trials import StopConditions
@@ -12,7 +11,6 @@ from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.network import to_unit_length
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
-from trainables.inference.forward import Head
 from trainables.linear.probe_choice import accuracy_without_groups, choose_classifier, fit_chosen
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.worker import Worker
@@ -40,15 +38,13 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterable[H
     fitted = fit_chosen(to_unit_length(features["train"], centre, widths), targets, choice.candidate)
     classifier = choice.standardise(fitted)
 
-    def score(part: str) -> np.ndarray:
-        return Head(classifier.scores, centre, widths).scores(features[part]).cpu().numpy()
-
+    val, test = (to_unit_length(features[part], centre, widths) for part in ("val", "test"))
     layers = (
         classifier.as_layers()
         | {"centre": centre}
         | ({"layer_widths": torch.tensor(widths)} if widths else {})
     )
-    selected = SelectedModel(layers, score("val"), score("test"))
+    selected = SelectedModel(layers, classifier.scores(val).cpu().numpy(), classifier.scores_to_keep(test))
     has_validation_part = len(selected.val_scores) > 0
     images = data.images("train")
     ungrouped = None

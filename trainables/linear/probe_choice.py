@@ -2,9 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -23,7 +22,7 @@ from trainables.backbones.network import to_unit_length
 from trainables.linear.blend import blended, fit_blend
 from trainables.linear.logistic import ROUGH_TOLERANCE, TOLERANCE, logistic_path
 from trainables.linear.whitened_means import whitened_means
-from trainables.metrics import class_accuracy, predict_among
+from trainables.metrics import class_accuracies, class_accuracy, predict_among
 from trainables.temperature import fit_temperature
 
 INNER_FOLDS = 3
@@ -164,9 +163,7 @@ def choose_classifier(
 
     _, sample_targets = targets[rows].unique(return_inverse=True)
     tried = list(dict.fromkeys(candidates + members))
-    all_scores, tested_targets = _cross_validate(
-        features[rows], sample_targets, folds, layer_widths, partial(fit_candidates, candidates=tried)
-    )
+    all_scores, tested_targets = _cross_validate(features[rows], sample_targets, folds, layer_widths, tried)
     scores: dict[Candidate | Blend, np.ndarray] = {each: all_scores[tried.index(each)] for each in candidates}
     accuracies = {candidate: class_accuracy(own, tested_targets) for candidate, own in scores.items()}
     best = max(candidates, key=lambda candidate: accuracies[candidate])
@@ -211,11 +208,13 @@ def accuracy_without_groups(
     if not folds.any():
         return None
 
-    def fit(unit: Tensor, own_targets: Tensor, tolerance: float) -> list[LinearClassifier]:
-        return [fit_chosen(unit, own_targets, chosen, tolerance)]
-
-    (scores,), tested_targets = _cross_validate(features, targets, folds, layer_widths, fit)
-    return class_accuracy(scores, tested_targets)
+    predicted = np.zeros(len(targets), int)
+    for is_held_out, unit in _folds_with_unit_features(features, folds, layer_widths):
+        classifier = fit_chosen(unit[~is_held_out], targets[~is_held_out], chosen, ROUGH_TOLERANCE)
+        predicted[is_held_out.numpy()] = predict_among(classifier.scores_to_keep(unit[is_held_out]))
+    is_tested = folds != NO_FOLD
+    own = targets.cpu().numpy()
+    return float(np.nanmean(class_accuracies(predicted[is_tested], own[is_tested], own.max() + 1)))
 
 
 def _sample(targets: np.ndarray) -> np.ndarray:
@@ -230,20 +229,27 @@ def _sample(targets: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.isin(targets, classes) & (position_in_class < cap))
 
 
+def _folds_with_unit_features(
+    features: Tensor, folds: np.ndarray, layer_widths: Sequence[int]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield which rows each fold holds out, and all the features as its other rows centre them."""
+    for fold in np.unique(folds[folds != NO_FOLD]):
+        is_held_out = torch.from_numpy(folds == fold)
+        yield is_held_out, to_unit_length(features, features[~is_held_out].mean(dim=0), layer_widths)
+
+
 def _cross_validate(
     features: Tensor,
     targets: Tensor,
     folds: np.ndarray,
     layer_widths: Sequence[int],
-    fit: Callable[..., list[LinearClassifier]],
+    tried: Sequence[Candidate],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Score the images that have a fold, by each classifier that `fit` makes without it. Return their targets too."""
+    """Score the images that have a fold, by each candidate as it is fitted without it. Return their targets too."""
     scores_by_fold = []
     targets_by_fold = []
-    for fold in np.unique(folds[folds != NO_FOLD]):
-        is_held_out = torch.from_numpy(folds == fold)
-        unit = to_unit_length(features, features[~is_held_out].mean(dim=0), layer_widths)
-        classifiers = fit(unit[~is_held_out], targets[~is_held_out], tolerance=ROUGH_TOLERANCE)
+    for is_held_out, unit in _folds_with_unit_features(features, folds, layer_widths):
+        classifiers = fit_candidates(unit[~is_held_out], targets[~is_held_out], tried, ROUGH_TOLERANCE)
         scores_by_fold.append(
             torch.stack([classifier.scores(unit[is_held_out]) for classifier in classifiers])
         )

@@ -60,7 +60,7 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[H
     selected = SelectedModel(
         state=best.as_layers(),
         val_scores=best.scores(features["val"]).cpu().numpy(),
-        test_scores=best.scores(features["test"]).cpu().numpy(),
+        test_scores=best.scores_to_keep(features["test"]),
     )
     summary = TrainingSummary(
         penalty=history[selected_step].penalty,

@@ -8,6 +8,7 @@ import torch
 from storage.fs.paths import StoragePath
 from storage.fs.records import write_record
 from storage.fs.tables import write_parquet
+from storage.workspace.scores import Scores, sample_of_rows
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.classifier import LinearClassifier
 from trainables.inference.model import SEEN_FILE, TrainedModel, digests_seen_by
@@ -16,7 +17,7 @@ from trainables.temperature import fit_temperature
 
 
 def write_calibrated_model(
-    trial: TrialFolder, remedy: str, folder: StoragePath, scores: np.ndarray, targets: np.ndarray
+    trial: TrialFolder, remedy: str, folder: StoragePath, scores: Scores, targets: np.ndarray
 ) -> float | None:
     """Write the model folder, calibrated on the scores of images that did not train it. Return its temperature."""
     model = TrainedModel(trial.model.url)
@@ -26,7 +27,8 @@ def write_calibrated_model(
         classifier = LinearClassifier(torch.from_numpy(arrays["weight"]), torch.from_numpy(arrays["bias"]))
     temperature = None
     if classifier and len(scores):
-        temperature = fit_temperature(scores, targets)
+        rows = sample_of_rows(scores)
+        temperature = fit_temperature(scores[rows], targets[rows])
         classifier = LinearClassifier(classifier.weight / temperature, classifier.bias / temperature)
     about = {"trial": trial.id, "method": trial.spec().method, "remedy": remedy, "temperature": temperature}
     model.saved.export(folder, classifier, about | {"precision": model.precision})

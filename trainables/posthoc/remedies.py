@@ -10,6 +10,7 @@ from torch import Tensor
 
 from search_spaces.remedies import FIXED_ADJUSTMENT, applicable_remedies, taus_to_try
 from storage.workspace.records import BestRemedy, FittedRemedy, RemedyTry
+from storage.workspace.scores import Scores, with_offsets
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.classifier import LinearClassifier
 from trainables.data.trial_data import TrialData
@@ -62,16 +63,18 @@ class FinishedTrial:
             self._features[part] = self._model.head.classifier_inputs(features).to(self._worker.device)
         return self._features[part]
 
-    def scores(self, classifier: LinearClassifier, part: str) -> np.ndarray:
+    def scores(self, classifier: LinearClassifier, part: str) -> Scores:
         """Score one part with another classifier. If only the bias differs, the stored scores serve."""
         if classifier.weight is self.classifier.weight:
-            return self._stored_scores[part] + (classifier.bias - self.classifier.bias).cpu().numpy()
-        return classifier.scores(self.features(part)).cpu().numpy()
+            return with_offsets(
+                self._stored_scores[part], (classifier.bias - self.classifier.bias).cpu().numpy()
+            )
+        return classifier.scores_to_keep(self.features(part))
 
     def val_accuracy(self, classifier: LinearClassifier) -> float | None:
         if not len(self.data.targets["val"]):
             return None
-        return self.data.val_accuracy(self.scores(classifier, "val"))
+        return self.data.val_accuracy(self.scores(classifier, "val")[:])
 
 
 def _logit_adjust(trial: FinishedTrial, taus: Sequence[float] = ()) -> Iterator[Candidate]:

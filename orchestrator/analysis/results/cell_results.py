@@ -16,13 +16,14 @@ from orchestrator.analysis.results.learning import (
     cut_short,
     divergence,
 )
-from orchestrator.analysis.results.trial_results import TrialOutput, TrialOutputReader, pooled_test_scores
+from orchestrator.analysis.results.trial_results import PooledScores, TrialOutput, TrialOutputReader
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.state import StudyState
 from search_spaces.hashing import fingerprint
 from search_spaces.splits.parts import TRAIN
 from storage.workspace.records import HistoryRow
 from storage.workspace.result_rows import HEAD_TAIL_METRICS, SHOT_METRICS
+from storage.workspace.scores import Scores, reduce_rows
 from trainables.metrics import class_accuracies, percent, predict_among, predict_isolated
 
 TRAINING_ADVICE = "Try a tenth of training.lr, or else ten times it, and look at its training curve."
@@ -174,11 +175,11 @@ class CellResult:
         folds = f"-{len(self.folds)}-folds" if self.folds else ""
         return f"report/predictions/{self.trial.id}-{self.remedy_asked}{folds}.csv"
 
-    def scores(self) -> np.ndarray:
+    def scores(self) -> Scores:
         """Read the test scores. They can be large, so they are not kept."""
-        return pooled_test_scores(self.folds or [self.own], self.classes, self.remedy_asked)
+        return PooledScores(self.folds or [self.own], self.classes, self.remedy_asked)
 
-    def held_out_scores(self) -> tuple[np.ndarray, np.ndarray]:
+    def held_out_scores(self) -> tuple[Scores, np.ndarray]:
         """Return the scores and targets to calibrate the model on: its folds', or else its validation images'."""
         if self.folds and self.is_measured:
             return self.scores(), self.targets
@@ -193,7 +194,7 @@ class CellResult:
             self._predict_isolated(self.subset.head_classes, scores)
         return predict_among(scores)
 
-    def _predict_isolated(self, head_classes: int, scores: np.ndarray) -> None:
+    def _predict_isolated(self, head_classes: int, scores: Scores) -> None:
         is_head = self.ranks < head_classes
         self._isolated_predictions[head_classes] = predict_isolated(scores, self.targets, is_head)
 
@@ -243,9 +244,12 @@ class CellResult:
 
     def most_confident_mistakes(self) -> np.ndarray:
         """Return the positions of the misclassified test images, by how far their own class fell behind."""
-        scores = self.scores()
+
+        def behind_best(block: np.ndarray, rows: slice) -> np.ndarray:
+            return block[np.arange(len(block)), self.targets[rows]] - block.max(axis=1)
+
         mistakes = np.flatnonzero(self.predicted != self.targets)
-        margins = scores[mistakes, self.targets[mistakes]] - scores[mistakes, self.predicted[mistakes]]
+        margins = reduce_rows(self.scores(), behind_best)[mistakes]
         return mistakes[np.argsort(margins)]
 
 

@@ -10,6 +10,7 @@ from orchestrator.planning.cells import Cell, Trial
 from orchestrator.planning.state import StudyState
 from search_spaces.shapes.subsets import rows_and_targets_tested
 from storage.workspace.records import TrialResult
+from storage.workspace.scores import LazyScores, Rows
 from storage.workspace.trial_folder import TrialFolder
 
 # The score of a class that a fold's model never saw. It is finite, so that a softmax stays defined.
@@ -31,17 +32,36 @@ class TrialOutput:
         return pd.Index(classes).get_indexer(sorted(self.trial.subset.labels))
 
 
-def pooled_test_scores(outputs: Sequence[TrialOutput], classes: Sequence[str], remedy: str) -> np.ndarray:
-    """Stack the trials' test scores. Under `best`, each has the remedy that its own validation picked."""
-    blocks = []
-    for output in outputs:
-        scores = output.folder.scores(output.folder.applied_remedy(remedy))["test"]
-        if scores.shape[1] < len(classes):
-            widened = np.full((len(scores), len(classes)), NEVER_PREDICTED, scores.dtype)
-            widened[:, output.columns_among(classes)] = scores
-            scores = widened
-        blocks.append(scores)
-    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+class PooledScores(LazyScores):
+    """Some trials' test scores, one under another. Under `best`, each has the remedy that its own validation picked."""
+
+    def __init__(self, outputs: Sequence[TrialOutput], classes: Sequence[str], remedy: str) -> None:
+        self._parts = [
+            output.folder.scores(output.folder.applied_remedy(remedy))["test"] for output in outputs
+        ]
+        self._columns = [output.columns_among(classes) for output in outputs]
+        self._starts = np.cumsum([0, *map(len, self._parts)])
+        self._classes = len(classes)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return int(self._starts[-1]), self._classes
+
+    def __getitem__(self, rows: Rows) -> np.ndarray:
+        wanted = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        part_of_row = np.searchsorted(self._starts, wanted, side="right") - 1
+        scores = np.empty((len(wanted), self._classes), np.float32)
+        for part in np.unique(part_of_row):
+            is_own = part_of_row == part
+            scores[is_own] = self._widened(self._parts[part][wanted[is_own] - self._starts[part]], part)
+        return scores
+
+    def _widened(self, scores: np.ndarray, part: int) -> np.ndarray:
+        if scores.shape[1] == self._classes:
+            return scores
+        widened = np.full((len(scores), self._classes), NEVER_PREDICTED, scores.dtype)
+        widened[:, self._columns[part]] = scores
+        return widened
 
 
 class TrialOutputReader:

@@ -5,6 +5,7 @@ from scipy.optimize import minimize
 from scipy.special import logsumexp
 
 from orchestrator.analysis.results.trial_results import NEVER_PREDICTED
+from storage.workspace.scores import Scores, sample_of_rows
 from trainables.inference.triage import Calibration
 
 # Two numbers need no more scores than this to be fitted.
@@ -12,7 +13,7 @@ MOST_SCORES = 1 << 22
 
 
 def fit_calibration(
-    scores: np.ndarray,
+    scores: Scores,
     targets: np.ndarray,
     weights: np.ndarray,
     train_counts: np.ndarray,
@@ -22,10 +23,12 @@ def fit_calibration(
 
     The lean comes out near −1 for a model that has learnt how common its classes are, and near 0 for a balanced one.
     """
-    usable = np.flatnonzero(scores[np.arange(len(targets)), targets] > NEVER_PREDICTED / 2)
-    rows = np.random.default_rng(0).permutation(usable)[: max(1000, MOST_SCORES // scores.shape[1])]
+    rows = sample_of_rows(scores, MOST_SCORES)
+    sample = scores[rows]
+    is_usable = sample[np.arange(len(rows)), targets[rows]] > NEVER_PREDICTED / 2
+    rows = rows[is_usable]
     # Scaled to a usual size, since an SVM's scores are small and a network's large.
-    gaps = scores[rows] - scores[rows].max(axis=1, keepdims=True)
+    gaps = sample[is_usable] - sample[is_usable].max(axis=1, keepdims=True)
     spread = max(float(-np.median(gaps, axis=1).mean()), 1e-6)
     gaps = np.maximum(gaps.astype(float) / spread, -50)
     log_counts = np.log(train_counts) - np.log(train_counts).mean()

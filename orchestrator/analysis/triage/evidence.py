@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.analysis.results.trial_results import NEVER_PREDICTED
+from storage.workspace.scores import Scores, blocks_of_rows
 from trainables.inference.triage import MOST_CANDIDATES, Calibration, HigherRank
-
-SCORES_PER_BLOCK = 1 << 22
 
 
 def weigh_to_frequencies(targets: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
@@ -17,7 +16,7 @@ def weigh_to_frequencies(targets: np.ndarray, frequencies: np.ndarray) -> np.nda
 
 
 def gather_evidence(
-    scores: np.ndarray, targets: np.ndarray, calibration: Calibration, ranks: Sequence[HigherRank]
+    scores: Scores, targets: np.ndarray, calibration: Calibration, ranks: Sequence[HigherRank]
 ) -> pd.DataFrame:
     """Make a row for each `image`. Under `weight` classes are as in the collection, and under `even_weight` equal.
 
@@ -40,17 +39,16 @@ def gather_evidence(
 
 
 def _in_blocks(
-    scores: np.ndarray,
+    scores: Scores,
     targets: np.ndarray,
     calibration: Calibration,
     ranks: Sequence[HigherRank],
     is_stand_in: bool,
 ) -> pd.DataFrame:
-    rows_per_block = max(1, SCORES_PER_BLOCK // scores.shape[1])
     tables = []
-    for start in range(0, len(scores), rows_per_block):
-        block = scores[start : start + rows_per_block].copy()
-        own = targets[start : start + rows_per_block]
+    for rows in blocks_of_rows(scores):
+        block = scores[rows].copy()
+        own = targets[rows]
         if is_stand_in:
             block[np.arange(len(own)), own] = 2 * NEVER_PREDICTED
         tables.append(_evidence(block, own, calibration, ranks))
