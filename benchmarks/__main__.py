@@ -10,12 +10,15 @@ ROWS = {
     "startup": "scale.startup",
     "ray": "ray_start.patches",
     "fit": "fit.cold_and_again",
+    "busy": "fit.on_busy_cores",
     "grid": "grid.on_camera_jpegs",
     "thumbnails": "grid.on_thumbnails",
     "shrinking": "grid.shrinking",
     "throughput": "throughput.on_cpu",
     "svm": "svm.on_cpu",
     "predict": "predict.large_jpegs",
+    "small-images": "against_release.small_images",
+    "crops": "against_release.training_crops",
     "planning": "against_release.planning",
     "classes": "against_release.many_classes",
     "memory": "scale.memory",
@@ -34,7 +37,9 @@ parser = argparse.ArgumentParser(
 )
 parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(ROWS)}; by default all")
 parser.add_argument(
-    "--collection", type=Path, help="a folder per class, for fit, thumbnails, shrinking and svm"
+    "--collection",
+    type=Path,
+    help="a folder per class, for fit, busy, small-images, thumbnails, shrinking and svm",
 )
 parser.add_argument("--scratch", type=Path, help="keep the generated images here, to use them again")
 options = parser.parse_args()

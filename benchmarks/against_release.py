@@ -1,28 +1,69 @@
-"""Planning and checking large collections, against release 0.1 from this repository's history."""
+"""The same work here and in an earlier release, which is taken from this repository's history."""
 
+import shutil
 import subprocess
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from benchmarks.measuring import Finished, report, run_module
-from benchmarks.photos import write_ebird_manifest
+from benchmarks.photos import write_ebird_manifest, write_photos
 
-RELEASE = "0bb08a0"
+RELEASES = {"0.1": "0bb08a0", "0.2": "bb3ba56"}
+PILE_IMAGES = 3000
+
+
+def _tree_of(release: str, scratch: Path) -> Path:
+    tree = scratch / f"release-{release}"
+    if not tree.exists():
+        archive = subprocess.run(
+            ["git", "archive", RELEASES[release]], check=True, capture_output=True
+        ).stdout
+        tree.mkdir()
+        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+        shutil.copy(Path(__file__).with_name("crops.py"), tree / "benchmarks")
+        run_module("compileall", "-q", tree, scratch=scratch)
+    return tree
+
+
+def _run_in(release: str, module: str, *arguments: object, scratch: Path) -> Finished:
+    with chdir(_tree_of(release, scratch)):  # `python -m` looks in the current folder first
+        return run_module(module, *arguments, scratch=scratch)
 
 
 def _now_and_then(scratch: Path, *arguments: object) -> tuple[Finished, Finished]:
-    released = scratch / "release"
-    if not released.exists():
-        archive = subprocess.run(["git", "archive", RELEASE], check=True, capture_output=True).stdout
-        released.mkdir()
-        subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
-    with chdir(released):  # `python -m` looks in the current folder first
-        run_module("compileall", "-q", ".", scratch=scratch)
-        then = run_module("orchestrator", *arguments, scratch=scratch)
+    then = _run_in("0.1", "orchestrator", *arguments, scratch=scratch)
     return run_module("orchestrator", *arguments, scratch=scratch), then
+
+
+def small_images(scratch: Path, collection: Path | None) -> None:
+    """Fit DINOv2 at 112 pixels in each release, and time `predict` with that model on a pile of small images."""
+    work = scratch / "small-images"
+    shutil.rmtree(work, ignore_errors=True)
+    work.mkdir()
+    pile = collection or write_photos(scratch / "photos-thumbnails", 10, PILE_IMAGES // 10, (96, 72))
+    labelled = write_photos(scratch / "photos-10x10-thumbnails", 10, 10, (96, 72))
+    seconds = []
+    for name, run in (("now", run_module), ("then", partial(_run_in, "0.2"))):
+        options = ["--workspace", work / f"{name}-workspace", "--set", "model.image_size=112", "--minutes", 0]
+        run("orchestrator", "fit", labelled, "-o", work / name, *options, scratch=work)
+        arguments = ["predict", work / name, pile, "-o", work / f"{name}.csv"]
+        seconds.append(run("orchestrator", *arguments, scratch=work).seconds)
+    now, then = seconds
+    details = f"{len(pd.read_csv(work / 'now.csv')):,} images: {now:.0f} s against {then:.0f} s"
+    report("predict with DINOv2 on small images, times faster than release 0.2", then / now, 3, details)
+
+
+def training_crops(scratch: Path, collection: Path | None) -> None:
+    """Make Inception's training crops from 1,024-pixel JPEGs, on one core."""
+    photos = write_photos(scratch / "photos-2x66", 2, 66, (1024, 768))
+    now = float(run_module("benchmarks.crops", photos, scratch / "crops-now", scratch=scratch).output)
+    then = float(_run_in("0.2", "benchmarks.crops", photos, scratch / "crops-then", scratch=scratch).output)
+    details = f"{now:.0f} against {then:.0f} a second"
+    report("Training crops at 299 pixels, times the rate of release 0.2", now / then, 3, details)
 
 
 def planning(scratch: Path, collection: Path | None) -> None:

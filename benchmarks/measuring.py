@@ -1,5 +1,6 @@
 """Timing a process, and printing a comparison."""
 
+import os
 import re
 import subprocess
 import sys
@@ -12,9 +13,10 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Finished:
-    """A process's wall time, its peak of private memory in bytes, and its standard output."""
+    """A process's wall time and CPU time, its peak of private memory in bytes, and its standard output."""
 
     seconds: float
+    cpu_seconds: float
     memory: int
     output: str
 
@@ -26,6 +28,10 @@ def _private_memory(pid: int) -> int:
     return 0
 
 
+def _cpu_seconds_of_children() -> float:
+    return os.times().children_user + os.times().children_system
+
+
 def run_module(module: str, *arguments: object, scratch: Path) -> Finished:
     """Run `python -m module`, watching its anonymous resident memory, which needs Linux."""
     command: Sequence[str] = [sys.executable, "-m", module, *map(str, arguments)]
@@ -33,6 +39,7 @@ def run_module(module: str, *arguments: object, scratch: Path) -> Finished:
     log = scratch / "stderr.txt"
     peak = 0
     began = time.perf_counter()
+    cpu_before = _cpu_seconds_of_children()
     with (
         out.open("w") as stdout,
         log.open("w") as stderr,
@@ -43,7 +50,9 @@ def run_module(module: str, *arguments: object, scratch: Path) -> Finished:
             time.sleep(0.02)
     if process.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
-    return Finished(time.perf_counter() - began, peak, out.read_text())
+    return Finished(
+        time.perf_counter() - began, _cpu_seconds_of_children() - cpu_before, peak, out.read_text()
+    )
 
 
 def report(work: str, ratio: float, target: float | None, details: str, at_most: bool = False) -> None:

@@ -68,10 +68,8 @@ def files_beside(
 
 
 def _may_be_annotations(name: str) -> bool:
-    file = StoragePath(name)
-    return (
-        "." in file.name and file.ending in READ_ENDINGS + UNREAD_ENDINGS and not NOT_LABELS.match(file.name)
-    )
+    stem, dot, ending = name.rpartition("/")[2].rpartition(".")
+    return bool(dot) and ending.lower() in READ_ENDINGS + UNREAD_ENDINGS and not NOT_LABELS.match(stem)
 
 
 def _stem(name: str) -> str:

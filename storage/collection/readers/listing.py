@@ -74,7 +74,8 @@ def list_files(folder: StoragePath) -> list[str]:
         return known[folder]
     with folder.trying("list"):
         paths = _walk(folder.path, frozenset()) if folder.local else folder.fs.find(folder.path)
-        names = [path[len(folder.path) :].lstrip("/") for path in paths]
+        start = len(folder.path)
+        names = [path[start:].lstrip("/") for path in paths]
     check_row_limit(len(names), folder)
     ours = _longtails_own_folders(names)
     names = [name for name in names if not CLUTTER.search(name) and not name.startswith(ours)]
