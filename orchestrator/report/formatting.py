@@ -140,7 +140,7 @@ def format_rows(table: pd.DataFrame) -> list[list[str]]:
 
 def numeric_columns(table: pd.DataFrame) -> list[bool]:
     """Say which columns hold numbers, and so align to the right."""
-    number_or_empty = re.compile(r"[+−]?\d[\d,.]*( |$)|$")
+    number_or_empty = re.compile(r"[+−]?\d[\d,.]*( (?![a-z]{3})|$)|$")
     return [
         all(number_or_empty.match(format_table_value(value)) for value in column)
         for _, column in table.items()

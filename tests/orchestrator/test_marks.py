@@ -8,6 +8,7 @@ from matplotlib.text import Text
 
 import orchestrator
 from orchestrator.analysis.results.learning import HeldOut, at_chance, below_probe, cut_short
+from orchestrator.analysis.results.recipes import group_by_recipe
 from orchestrator.analysis.results.study_results import read_results
 from orchestrator.report.sections.comparison import comparison
 from orchestrator.report.sections.paper_figures import figure_2a
@@ -94,3 +95,28 @@ def test_a_schedule_that_has_run_its_course_is_finished():
     assert cut_short(rising + rising[-1:] * 4, Training(max_epochs=12), 10) is None
     for schedule in (Schedule(kind="cosine"), Schedule(kind="step", milestones=(4, 6))):
         assert cut_short(rising, Training(max_epochs=8, schedule=schedule), 10) is None
+
+
+def test_a_tail_that_is_not_learnt_yet_is_unfinished_though_the_accuracy_stands_still():
+    history = [HistoryRow(train_loss=0.7, val_loss=loss, val_accuracy=22.0) for loss in (5.2, 4.2, 3.86, 3.8)]
+    assert cut_short(history, Training(max_epochs=4), 40).word == "unfinished"
+    assert cut_short(history, Training(max_epochs=4), 100) is None
+
+
+@pytest.mark.usefixtures("without_mlflow", "without_page")
+def test_each_size_may_have_its_own_limit_on_the_epochs(study, run_here):
+    def recipes(*sizes_and_epochs):
+        experiments = {
+            f"e{number}": {
+                "dataset": {"shape": "uniform", "classes": 2, "images": images},
+                "training": {"max_epochs": epochs},
+            }
+            for number, (images, epochs) in enumerate(sizes_and_epochs)
+        }
+        file = study(experiments)
+        run_here(file)
+        return group_by_recipe(read_results(orchestrator.load_study(file)).points)
+
+    (together,) = recipes((2, 2), (4, 1))
+    assert list(together.learning_curves[2]) == [2, 4]
+    assert len(recipes((2, 2), (2, 1))) == 2

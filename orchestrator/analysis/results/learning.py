@@ -83,16 +83,23 @@ def below_probe(
     return Caveat("failed", f"A classifier on the same backbone, left frozen, scores {probe:.0f}%. {advice}")
 
 
-def cut_short(history: Sequence[HistoryRow], training: Training, classes: int) -> Caveat | None:
-    """Mark a trial that ran out of epochs while it was still clearly improving."""
+def has_set_course(training: Training) -> bool:
+    """Say whether the epochs are part of the recipe. Otherwise `max_epochs` is only a limit on the time."""
     schedule = training.schedule
-    has_set_course = (
-        schedule.kind == "cosine" or training.select == "last5" or bool(training.classifier_stage)
-    )
-    has_set_course |= (
+    has_last_step = (
         schedule.kind == "step" and max(schedule.milestones, default=math.inf) < training.max_epochs
     )
-    if has_set_course or len(history) < training.max_epochs:
+    return (
+        has_last_step
+        or schedule.kind == "cosine"
+        or training.select == "last5"
+        or bool(training.classifier_stage)
+    )
+
+
+def cut_short(history: Sequence[HistoryRow], training: Training, classes: int) -> Caveat | None:
+    """Mark a trial that ran out of epochs while it was still clearly improving."""
+    if has_set_course(training) or len(history) < training.max_epochs:
         return None
     guessing = HistoryRow(
         train_loss=math.log(classes), val_loss=math.log(classes), val_accuracy=100 / classes
@@ -106,6 +113,8 @@ def cut_short(history: Sequence[HistoryRow], training: Training, classes: int) -
 
     earlier_best, later_best = (max(row.val_accuracy or 0.0 for row in rows) for rows in (before, after))
     is_improving = falls("val_loss", LOSS_FALL) and later_best > earlier_best + ACCURACY_RISE
+    # While rare classes are still never predicted, the loss is above guessing's, and the accuracy stands still.
+    is_improving |= falls("val_loss", 0) and all((row.val_loss or 0.0) > math.log(classes) for row in history)
     if history[-1].val_loss is None:
         is_improving = falls("train_loss", TRAINING_LOSS_FALL)
     advice = (

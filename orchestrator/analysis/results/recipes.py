@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
+from orchestrator.analysis.results.learning import has_set_course
 from orchestrator.analysis.statistics.intervals import Estimate
 from search_spaces.methods import METHODS, Method
 from search_spaces.shapes.subsets import Subset
@@ -170,21 +171,31 @@ def _has_tail(subset: Subset) -> bool:
 
 def group_by_recipe(points: Sequence[SeedAggregate]) -> list[RecipeGroup]:
     """Group points by method, and within a method from the commonest recipe down."""
+    recipe_of = _recipes_of(points)
     sharing_recipe = defaultdict(list)
     for point in points:
-        sharing_recipe[repr(_recipe_of(point))].append(point)
+        sharing_recipe[repr(recipe_of[id(point)])].append(point)
     commonest_first = sorted(sharing_recipe.values(), key=len, reverse=True)
     groups = []
     for method in METHODS.values():
         of_method = [members for members in commonest_first if members[0].method == method]
         for members in of_method:
-            usual = _recipe_of(of_method[0][0])
+            usual = recipe_of[id(of_method[0][0])]
             distinctive = {
-                key: value for key, value in _recipe_of(members[0]).items() if usual.get(key) != value
+                key: value for key, value in recipe_of[id(members[0])].items() if usual.get(key) != value
             }
             groups.append(RecipeGroup(method=method, points=members, distinctive_settings=distinctive))
     return groups
 
 
-def _recipe_of(point: SeedAggregate) -> dict[str, Any]:
-    return point.settings_without("dataset", "training.sampling")
+def _recipes_of(points: Sequence[SeedAggregate]) -> dict[int, dict[str, Any]]:
+    """A limit on the epochs that goes with a dataset's size is no other recipe. One that varies on a dataset is."""
+    limits = defaultdict(set)
+    for point in points:
+        limits[repr(point.settings_without("training.max_epochs"))].add(point.settings.training.max_epochs)
+    are_compared = any(len(values) > 1 for values in limits.values())
+    recipes = {}
+    for point in points:
+        limit = [] if are_compared or has_set_course(point.settings.training) else ["training.max_epochs"]
+        recipes[id(point)] = point.settings_without("dataset", "training.sampling", *limit)
+    return recipes
