@@ -140,6 +140,8 @@ def as_latex_table(comparison: Comparison) -> str:
     headings = _headings(comparison)
     keys = len(comparison.row_keys)
     lines = [
+        r"\providecommand{\resizebox}[3]{#3}% With graphicx, a table that is wider than the text shrinks to fit.",
+        r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         f"\\begin{{tabular}}{{{'l' * keys}{'r' * len(headings) * len(comparison.columns)}}}",
         r"\toprule",
     ]
@@ -160,7 +162,7 @@ def as_latex_table(comparison: Comparison) -> str:
         lines.append(" & ".join(cells) + r" \\")
     lines += [
         r"\bottomrule",
-        r"\end{tabular}",
+        r"\end{tabular}}",
         "",
         f"{{\\footnotesize {as_latex(' '.join(notes(comparison)))}\\par}}",
     ]
