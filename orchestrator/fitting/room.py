@@ -47,5 +47,5 @@ def check_room(table: pd.DataFrame, backbone: BackboneSpec, workspace: Workspace
             narrower = "--set model.features=last" if backbone.layer_widths else "a narrower --model"
             raise BadInput(
                 f"{images:,} images of {classes:,} classes, with {width:,} features each, need about "
-                f"{needed / 1e9:.1f} GB of {what}, and {free / 1e9:.1f} GB are free. Use {advice}, or {narrower}."
+                f"{needed / 1e6:,.0f} MB of {what}, and {free / 1e6:,.0f} MB are free. Use {advice}, or {narrower}."
             )

@@ -69,10 +69,10 @@ def test_what_cannot_fit_is_refused_before_any_feature_is_computed(images, comma
     with monkeypatch.context() as patch:
         patch.setattr("orchestrator.fitting.room.free_memory", lambda: 10_000)
         status, _, err = command("fit", images, "-o", "model", "--workspace", "w", *TINY_FLAGS)
-        assert (status, "GB of memory" in err) == (2, True)
+        assert (status, "MB of memory" in err) == (2, True)
     usage = shutil.disk_usage(".")._replace(free=1000)
     monkeypatch.setattr("orchestrator.fitting.room.shutil.disk_usage", lambda path: usage)
-    assert "GB of disk" in command("fit", images, "-o", "model", "--workspace", "w", *TINY_FLAGS)[2]
+    assert "MB of disk" in command("fit", images, "-o", "model", "--workspace", "w", *TINY_FLAGS)[2]
     assert not list(Path("w").glob("cache/features-*/*"))
 
 

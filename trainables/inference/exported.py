@@ -122,15 +122,7 @@ class ExportedModel(ABC):
         """
         import pandas as pd
 
-        is_served = is_answering_a_client()
-        try:
-            return pd.DataFrame(self._rows(list_of_images(model_input), params or {}, is_served))
-        except ValueError as problem:
-            if not is_served:
-                raise
-            from mlflow.exceptions import MlflowException
-
-            raise MlflowException.invalid_parameter_value(str(problem)) from None
+        return pd.DataFrame(self._rows(list_of_images(model_input), params or {}, is_answering_a_client()))
 
     def _rows(
         self, images: Sequence[OneImage], params: Mapping[str, Any], is_served: bool
