@@ -1,7 +1,6 @@
 """How `fit`, `audit` and `select` grow with the number of images, whose features are made up and stored."""
 
 import io
-import json
 import shutil
 from pathlib import Path
 
@@ -66,22 +65,11 @@ def inaturalist(scratch: Path, collection: Path | None) -> None:
         labels = _long_tail(size, classes)
         photos = _write_with_features(work / "photos", labels, _open_store(work / "workspace"), noise=3.5)
         before = _bytes_in(work / "workspace")
-        arguments = [
-            photos,
-            "-o",
-            work / "model",
-            "--workspace",
-            work / "workspace",
-            "--minutes",
-            0,
-            "--json",
-        ]
+        arguments = [photos, "-o", work / "model", "--workspace", work / "workspace", "--minutes", 0]
         fitted = run_module("orchestrator", "fit", *arguments, "--model", CPU_BACKBONE, scratch=work)
         written = _bytes_in(work / "workspace", work / "model") - before
         name = f"fit of {len(labels):,} images in {classes:,} classes"
-        details = (
-            f"{fitted.seconds:.0f} s, for an accuracy of {json.loads(fitted.output)['class_accuracy']:.1f}"
-        )
+        details = f"{fitted.seconds:.0f} s, and {fitted.cpu_seconds:.0f} CPU seconds"
         report(f"{name}, GB of memory", fitted.memory / 1e9, 8, details, at_most=True)
         report(f"{name}, GB of new files", written / 1e9, 3, "in the workspace and the model", at_most=True)
 
