@@ -27,6 +27,7 @@ ROWS = {
     "inaturalist": "stored_features.inaturalist",
     "serving": "serving.one_image",
     "related": "related.growth",
+    "related-in-fit": "fit.with_and_without_related",
     "gpu": "throughput.on_gpu",
     "gpu-frozen": "frozen.on_gpu",
     "gpu-svm": "svm.on_gpu",
@@ -39,7 +40,7 @@ parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(
 parser.add_argument(
     "--collection",
     type=Path,
-    help="a folder per class, for fit, busy, small-images, thumbnails, shrinking and svm",
+    help="a folder per class, for fit, busy, related-in-fit, small-images, thumbnails, shrinking and svm",
 )
 parser.add_argument("--scratch", type=Path, help="keep the generated images here, to use them again")
 options = parser.parse_args()

@@ -20,10 +20,11 @@ from trainables.backbones.libraries import describe_backbone, open_backbone
 
 SIZE = 140
 NEW_IMAGES = 50
+ROUNDS = 2
 
 
 @contextmanager
-def _cold_fit(scratch: Path, collection: Path | None) -> Iterator[tuple[Path, Callable[[], Finished]]]:
+def _cold_fit(scratch: Path, collection: Path | None) -> Iterator[tuple[Path, Callable[..., Finished]]]:
     """Yield a copy of the photographs, and a function that fits them. No cache holds anything of them yet."""
     from huggingface_hub.constants import HF_HOME
 
@@ -36,7 +37,7 @@ def _cold_fit(scratch: Path, collection: Path | None) -> Iterator[tuple[Path, Ca
     arguments = ["fit", photos, "-o", work / "model", "--workspace", work / "workspace", "--model", MODEL]
     arguments += ["--set", f"model.image_size={SIZE}", "--minutes", 0]
     with environment({"HF_HOME": HF_HOME, "XDG_CACHE_HOME": str(work / "user-cache")}):
-        yield photos, lambda: run_module("orchestrator", *arguments, scratch=work)
+        yield photos, lambda *more: run_module("orchestrator", *arguments, *more, scratch=work)
 
 
 def cold_and_again(scratch: Path, collection: Path | None) -> None:
@@ -67,6 +68,24 @@ def on_busy_cores(scratch: Path, collection: Path | None) -> None:
             rival.wait()
     details = f"{busy:.0f} CPU seconds against {quiet:.0f}"
     report("fit on busy cores, over its CPU time on quiet ones", busy / quiet, 1.3, details, at_most=True)
+
+
+def with_and_without_related(scratch: Path, collection: Path | None) -> None:
+    """Time a cold `fit` with and without the search for related images. They take turns, and the best times count."""
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    for searches in (True, False) * ROUNDS:
+        with _cold_fit(scratch, collection) as (_, fit):
+            seconds[searches].append(fit("--set", f"collection.find_related={searches}".lower()).seconds)
+    searching = min(seconds[True])
+    plain = min(seconds[False])
+    details = f"{searching:.1f} s against {plain:.1f} s"
+    report(
+        "fit that looks for related images, over one that does not",
+        searching / plain,
+        1.2,
+        details,
+        at_most=True,
+    )
 
 
 def _add_images(photos: Path) -> int:

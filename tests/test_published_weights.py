@@ -37,7 +37,8 @@ def result_of(digits, tmp_path, run_here):
         if not is_downloaded(repository):
             pytest.skip(f"{repository} could not be downloaded. `make weights` tries again.")
         study = {
-            "collection": str(digits),
+            # That search would put all the digits through each network.
+            "collection": {"path": str(digits), "find_related": False},
             "split": {"test": test, "val": val},
             "dataset": {"shape": "uniform", "classes": CLASSES, "images": images},
             "experiments": {"only": {"model": MODELS[repository]} | settings},

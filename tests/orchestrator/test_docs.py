@@ -148,6 +148,3 @@ def test_each_local_command_runs(home, command):
                 "weights": "pretrained",
             }
             (home / "study.yaml").write_text(json.dumps(study))
-    exec(blocks(pages[2], "python")[0], notebook := {})
-    assert notebook["outcome"].exit_status == 0
-    assert len(notebook["table"]) == len(notebook["cells"])

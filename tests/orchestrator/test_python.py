@@ -233,5 +233,6 @@ def test_the_page_on_python_runs_as_a_notebook(tmp_path, monkeypatch):
         exec(block, names)
     assert (names["fitted"].images, len(names["many"]), len(names["features"])) == (200, 97, 97)
     assert names["scores"].shape == (100, 10)
+    assert (names["outcome"].exit_status, len(names["cells"])) == (0, 2)
     assert orchestrator.plan("runs/digits/study-as-run.yaml")["status"].tolist() == ["done"] * 2
     assert orchestrator.load_model("svm").classes == list("0123456789")
