@@ -42,6 +42,7 @@ def test_a_padded_crop_is_a_window_of_the_padded_image():
     assert crops == windows
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_mlflow")
 def test_the_template_gives_both_figures_from_one_trial(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

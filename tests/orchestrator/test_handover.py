@@ -85,6 +85,7 @@ def test_an_exports_loader_imports_nothing_of_longtails(study, command, run_here
     assert not imported & {"orchestrator", "search_spaces", "storage", "trainables"}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_page")
 def test_registered_models_move_with_their_workspace(study, command, tmp_path):
     file = study({"e": {"dataset": SKEWED, "method": "svm"}})

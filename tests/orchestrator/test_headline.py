@@ -27,6 +27,7 @@ def balanced_validation_accuracy(folder, remedy="none"):
     return 100 * balanced_accuracy_score(TrialData(folder).targets["val"], predicted)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_mlflow")
 def test_a_new_study_leads_with_class_accuracy_and_chooses_by_it(uneven, command, tmp_path):
     _, out, _ = command("run", uneven, "--in-process")

@@ -52,6 +52,7 @@ def test_a_machine_without_that_precision_gives_one_answer_with_a_workspace_or_w
     pd.testing.assert_frame_equal(stored, orchestrator.predict(model, images, triage=True), atol=2e-5)
 
 
+@pytest.mark.slow
 def test_remedies_predict_and_evaluate_share_one_set_of_features(
     exported, images, command, tmp_path, monkeypatch
 ):
@@ -80,6 +81,7 @@ def test_cameras_that_share_a_sequence_id_are_not_pooled(exported, images, tmp_p
     assert by_burst["burst"].is_unique
 
 
+@pytest.mark.slow
 def test_a_users_own_storage_module_is_left_alone(exported, images, tmp_path):
     model, _ = exported(method="svm")
     (tmp_path / "storage.py").write_text("whose = 'mine'")

@@ -83,6 +83,7 @@ def test_a_recipe_resumes_with_its_parameters_and_plain_attributes(tmp_path, ima
     assert np.array_equal(resumed.scores()["test"], alone.scores()["test"])
 
 
+@pytest.mark.slow
 def test_a_recipe_gives_the_same_on_two_workers_and_trains_only_what_it_lists(tmp_path, images):
     alone, shared = (own_trial(tmp_path / place, images) for place in "ab")
     run_trial(alone, CPU)

@@ -74,6 +74,7 @@ def test_the_broken_law_is_recovered():
     )
 
 
+@pytest.mark.slow
 def test_every_figure_and_table_is_drawn_whatever_the_names_and_text_stays_text(listed, tmp_path):
     law = {"shape": "power_law", "head_classes": 10, "top_images": 16, "min_images": 2}
     experiments = {

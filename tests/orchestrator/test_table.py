@@ -61,6 +61,7 @@ def from_scores(file, variant, ratio):
     return np.array(found)
 
 
+@pytest.mark.slow
 def test_four_variants_by_two_collections_and_two_ratios(studies, command, tmp_path):
     options = [
         "--rows",

@@ -224,6 +224,7 @@ def test_lists_of_classes_and_frequencies_as_users_save_them(model, command):
     assert "'many'" in command("predict", model, "new", "--frequencies", "counts.csv")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["finetune", "svm"])
 def test_a_study_with_validation_images_exports_thresholds(
     study, run_here, command, images, tmp_path, method

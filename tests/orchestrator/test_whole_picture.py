@@ -57,6 +57,7 @@ def test_an_adapter_that_is_scored_on_whole_frames_trains_on_them(study, backbon
     assert min(np.asarray(crop).mean(axis=2).max() for crop in crops) > 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "lowest", "span", "ending"), [(np.uint16, 0, 200, "png"), (np.float32, 290, 20, "tif")]
 )

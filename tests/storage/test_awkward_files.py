@@ -126,6 +126,7 @@ class FlakyHandler(http.server.SimpleHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 def test_a_flaky_server_changes_neither_the_split_nor_the_scores(images, tmp_path, run_here, monkeypatch):
     monkeypatch.setattr("storage.fs.retries.FIRST_PAUSE", 0.001)
     monkeypatch.setattr(http.server.ThreadingHTTPServer, "request_queue_size", 128)

@@ -362,6 +362,7 @@ def lay_out(folder, rng):
     return truth
 
 
+@pytest.mark.slow
 def test_no_collection_that_is_laid_out_at_random_is_misread(tmp_path):
     outcomes = {}
     for seed in range(150):

@@ -216,6 +216,7 @@ COMBINED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMBINED)
 def test_one_worker_two_workers_and_a_resumed_run_agree(tmp_path, images, name):
     options = {"dataset": SKEWED, "optimizer": "sgd", "lr": 0.002, "batch_size": 16, "piece_size": 8}

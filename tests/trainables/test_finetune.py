@@ -222,6 +222,7 @@ class Counting(torch.nn.Module):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_file", [False, True])
 def test_inception_trains_at_299_pixels_with_its_auxiliary_head(tmp_path, images, from_file):
     from torchvision.models import inception_v3
@@ -290,6 +291,7 @@ def test_a_model_that_cannot_work_is_bad_input(tmp_path, model, message):
         backbone.check_weights(StoragePath(str(tmp_path)))
 
 
+@pytest.mark.slow
 def test_a_trial_runs_in_plain_python(images, tmp_path):
     folder = trial(tmp_path, images)
     banned = ["ray", "pydantic", "mlflow", "optuna", "sklearn", "psutil"]

@@ -83,6 +83,7 @@ def test_sgd_recovers_from_a_first_step_that_overflows(tmp_path, images, monkeyp
     assert all(parameter.isfinite().all() for parameter in loop.network.parameters())
 
 
+@pytest.mark.slow
 def test_workers_whose_hardware_differs_keep_the_same_weights(tmp_path, images):
     folder = trial(tmp_path, images, optimizer="sgd", piece_size=4)
     first, second = weights_after_an_epoch(folder, tmp_path, "gloo", [torch.bfloat16, torch.float16])

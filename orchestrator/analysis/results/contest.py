@@ -25,6 +25,7 @@ class Contest:
         # Those that tested only some folds come last, and meet the best of those that tested all.
         self.points = sorted(points, key=self.is_partial) if self.is_on_folds else list(points)
         self.gain = cache(self._gain)
+        self._least_gain = cache(self._find_least_gain)
         self._luck = cache(self._draw_luck)
 
     def is_partial(self, point: SeedAggregate) -> bool:
@@ -37,13 +38,15 @@ class Contest:
             return point.class_accuracy - rival.class_accuracy
         return point.class_accuracy_on(rows) - rival.class_accuracy_on(rows)
 
+    def _find_least_gain(self, point: SeedAggregate, leader: SeedAggregate) -> float:
+        return LEAST_GAIN * float(np.nan_to_num(self.gain(point, leader).standard_error))
+
     def _leaders(self, gain_of: Callable[[SeedAggregate, SeedAggregate], float]) -> list[SeedAggregate]:
         """List the leader after each point has had its turn."""
         leaders = [self.points[0]]
         for point in self.points[1:]:
             leader = leaders[-1]
-            least = LEAST_GAIN * np.nan_to_num(self.gain(point, leader).standard_error)
-            leaders.append(point if gain_of(point, leader) > least else leader)
+            leaders.append(point if gain_of(point, leader) > self._least_gain(point, leader) else leader)
         return leaders
 
     @cached_property
