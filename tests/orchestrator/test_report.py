@@ -18,6 +18,7 @@ from orchestrator.analysis.statistics.laws import fit_broken_law
 from orchestrator.analysis.triage.trust import judge_classes, share_with_interval
 from orchestrator.planning.costs import estimate_costs
 from orchestrator.report.formatting import to_latex
+from orchestrator.report.plots.scaling import plot_class_sizes
 from orchestrator.report.sections.answers import four_answers
 from orchestrator.report.sections.collect import forecast_blocks
 from orchestrator.report.tables import ReportTables
@@ -253,3 +254,10 @@ def test_latex_keeps_text_as_text():
     assert r"a\_b \textbackslash{}input\{x\} 5\% & 1,200 & $-$0.5 \\" in to_latex(
         pd.DataFrame([(r"a_b \input{x} 5%", 1200, -0.5)], columns=list("abc"))
     )
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_classes_of_one_size_are_drawn_without_a_warning():
+    counts = np.full(4, 10)
+    (axes,) = plot_class_sizes(counts, fit_broken_law(counts), {}).axes
+    assert axes.get_ylim() == pytest.approx((8, 12.5))

@@ -59,6 +59,7 @@ def plot_class_sizes(
     for axes in figure.axes:
         axes.set_xlabel("Class, by rank")
         log_axis(axes, "x", range(1, int(axes.dataLim.x1) + 1))
+        axes.set_ylim(axes.dataLim.minposy / 1.25, axes.dataLim.y1 * 1.25)
         log_axis(axes, "y")
         columns = 2 if len(axes.lines) > 4 else 1
         axes.legend(
