@@ -91,9 +91,12 @@ class CellRuns:
 
     def _offer_model(self, run: MirroredRun, row: ResultRow, folder: TrialFolder) -> str:
         """Give the run its model if that is the trial's own and costs no disk, and write its description."""
-        sentences = [f"**{row.texts['caveat']}**"] if "caveat" in row.texts else []
+        sentences = []
+        # MLflow fades out what follows the first lines, and a link there cannot be clicked.
         if trial := self._runs.find("trial", folder.id):
             sentences.append(f"This cell's trial is [{folder.id}]({self._runs.link_to(trial)}).")
+        if "caveat" in row.texts:
+            sentences.append(f"**{row.texts['caveat']}**")
         if folder.model.exists():
             command = self._trials.export_command(folder.id, row.texts.get("remedy", "none"))
             run.log_text(command, EXPORT_FILE)
