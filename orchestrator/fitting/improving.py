@@ -6,12 +6,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.contest import Contest
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.execution.machines import Machines
-from orchestrator.fitting.steps import STEPS, TRAINING_STEPS, Standing, order_of_steps
+from orchestrator.fitting.steps import STEPS, TRAINING_STEPS, Standing, is_set, order_of_steps
 from orchestrator.fitting.study import FitStudy
 from orchestrator.planning.state import StudyState
 from orchestrator.planning.timing import TrialTimes
@@ -26,6 +27,21 @@ log = logging.getLogger("longtail.fit")
 # From this many images on, one fold measures a trained model well enough.
 MANY_IMAGES = 20_000
 IMAGES_MEASURED = 9
+# A short run gains most of what a full one does.
+FEWER_EPOCHS = (8, 6, 4)
+
+
+@dataclass(frozen=True)
+class _Way:
+    """One form of a step, which may take a share of the time that is left."""
+
+    design: FitStudy
+    state: StudyState
+    share_of_time: float = 0.95  # estimates can be a little short, and a run that is cut off gives no model
+
+    def was_cut_off(self, step: str) -> bool:
+        workspace = self.state.workspace
+        return any(workspace.trial(trial.id).history() for trial in self.state.remaining_trials([step]))
 
 
 @dataclass
@@ -76,25 +92,35 @@ class Improving:
             usual_side=statistics.median(min(decode(each.read(collection.root)).size) for each in sample),
         )
 
-    def _plan_in_time(self, step: str, design: FitStudy) -> tuple[FitStudy, StudyState] | None:
-        """Plan a step on all folds. Training may take half of the time that is left for that, or else one fold."""
+    def _ways_to_run(self, step: str, design: FitStudy) -> list[_Way]:
+        """List a step's forms, from the most thorough down: on all folds, on one, and on one with fewer epochs."""
         on_all = self.plan(design)
-        if not on_all.remaining_trials([step]):
-            return design, on_all
-        choices = [(design, on_all, 1.0)]
-        if step in TRAINING_STEPS:
-            single = design.with_keys({"experiments": {step: {"tested_folds": 1}}})
-            is_small = len(self.results.collection.table) < MANY_IMAGES
-            choices = [(design, on_all, 0.5)] * is_small + [(single, self.plan(single), 1.0)]
-        seconds = 0.0
-        for chosen, state, share_of_time in choices:
-            if not state.remaining_trials([step]):
-                return chosen, state
-            seconds = self._seconds_for(state, step) if self.may_spend else math.inf
-            if self.may_spend and seconds < share_of_time * (self.deadline - time.time()):
-                return chosen, state
+        if step not in TRAINING_STEPS or not on_all.remaining_trials([step]):
+            return [_Way(design, on_all)]
+        is_small = len(self.results.collection.table) < MANY_IMAGES
+        changes: list[dict[str, Any]] = [{}]
+        if not is_set(design.options.values, "training.max_epochs"):
+            usual = on_all.cells([step])[0].settings.training.max_epochs
+            changes += [{"training": {"max_epochs": epochs}} for epochs in FEWER_EPOCHS if epochs < usual]
+        on_one = [design.with_keys({"experiments": {step: {"tested_folds": 1} | keys}}) for keys in changes]
+        return [_Way(design, on_all, share_of_time=0.5)] * is_small + [
+            _Way(each, self.plan(each)) for each in on_one
+        ]
+
+    def _plan_in_time(self, step: str, design: FitStudy) -> tuple[FitStudy, StudyState] | None:
+        """Take the most thorough form of a step that is finished or would end in time. One that was cut off goes first."""
+        ways = sorted(self._ways_to_run(step, design), key=lambda way: not way.was_cut_off(step))
+        needed = math.inf
+        for way in ways:
+            if not way.state.remaining_trials([step]):
+                return way.design, way.state
+            if self.may_spend:
+                seconds = self._seconds_for(way.state, step)
+                if seconds < way.share_of_time * (self.deadline - time.time()):
+                    return way.design, way.state
+                needed = min(needed, seconds)
         self.reasons[step] = (
-            f"was not tried: it needs about {math.ceil(seconds / 60):,} minutes here."
+            f"was not tried: it needs about {math.ceil(needed / 60):,} minutes here."
             if self.may_spend
             else "is not finished for these images and settings. --minutes lets fit try it."
         )

@@ -34,6 +34,11 @@ def order_of_steps(class_accuracy: float) -> list[str]:
     return ["mirror", *LARGER_STEPS, "turns", *reversed(TRAINING_STEPS)]
 
 
+def is_set(options: Mapping[str, Any], key: str) -> bool:
+    """Say whether the user's options, by dotted key, set this key or one inside it."""
+    return any(within(option, key) for option in options)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Standing:
     """How far a fit has come. `options` are the user's, by dotted key, and no step overrides them."""
@@ -74,7 +79,4 @@ class Standing:
         return keys | {"batch_size": max(fitting, default=min(BATCH_SIZES))}
 
     def _unless_set(self, section: str, keys: Mapping[str, Any]) -> dict[str, Any]:
-        def is_set(key: str) -> bool:
-            return any(within(option, f"{section}.{key}") for option in self.options)
-
-        return {key: value for key, value in keys.items() if not is_set(key)}
+        return {key: value for key, value in keys.items() if not is_set(self.options, f"{section}.{key}")}

@@ -160,6 +160,22 @@ def test_a_large_collection_tests_a_trained_model_on_one_fold(images, monkeypatc
 
 
 @pytest.mark.usefixtures("without_page")
+def test_a_fine_tune_is_shortened_to_the_time_and_kept_by_the_next_fit(images, monkeypatch):
+    def an_hour_an_epoch(times, trials):
+        return sum(
+            3600 * trial.spec.training.max_epochs for trial in trials if trial.spec.method == "finetune"
+        )
+
+    monkeypatch.setattr("orchestrator.fitting.improving.order_of_steps", lambda _: ["finetune"])
+    monkeypatch.setattr("orchestrator.planning.timing.TrialTimes.seconds", an_hour_an_epoch)
+    overrides = {"model.image_size": 28, "split.folds": 2}
+    for minutes in (10 * 60, None):  # one fold and the final model, at four epochs each, take eight hours
+        fitted = orchestrator.fit(images, "model", minutes=minutes, overrides=overrides)
+        cells = orchestrator.plan(fitted.study).query("method == 'finetune'")
+        assert (list(cells["training.max_epochs"]), list(cells["status"])) == ([4], ["done"])
+
+
+@pytest.mark.usefixtures("without_page")
 @pytest.mark.parametrize(
     ("kind", "minutes", "reason"),
     [("dinov2", 1e-6, "it needs about"), ("resnet", 10, "method adapter needs a vision transformer")],
