@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -21,7 +21,7 @@ from trainables.backbones.classifier import LinearClassifier
 from trainables.backbones.network import to_unit_length
 from trainables.linear.blend import blended, fit_blend
 from trainables.linear.logistic import ROUGH_TOLERANCE, TOLERANCE, logistic_path
-from trainables.linear.whitened_means import whitened_means
+from trainables.linear.whitened_means import allow_for_noise, whitened_means
 from trainables.metrics import class_accuracies, class_accuracy, predict_among
 from trainables.temperature import fit_temperature
 
@@ -45,10 +45,15 @@ class Candidate:
     shrinkage: float | None = None
     penalty: float | None = None
     columns: range | None = None
+    noise: float = 0.0  # as `allow_for_noise` takes it
 
     @property
     def classifier(self) -> str:
         return "means" if self.shrinkage else "logistic"
+
+
+# All layers side by side. Among thousands of features, noise is much of a rare class's mean.
+JOINED_LAYERS = Candidate(shrinkage=0.3, noise=1.5)
 
 
 @dataclass(frozen=True)
@@ -102,9 +107,10 @@ def fit_candidates(
         )
         seen = features if columns is None else features[:, columns.start : columns.stop].contiguous()
         padding = (0, 0) if columns is None else (columns.start, features.shape[1] - columns.stop)
-        for candidate, (weight, bias) in zip(
+        for candidate, classifier in zip(
             own, _fit_to_all_columns(seen, targets, own, tolerance), strict=True
         ):
+            weight, bias = allow_for_noise(classifier, torch.bincount(targets), candidate.noise)
             fitted[candidate] = LinearClassifier(functional.pad(weight, padding), bias)
     return [fitted[candidate] for candidate in candidates]
 
@@ -136,11 +142,10 @@ def choose_classifier(
     """Take the candidate with the best class-averaged accuracy, if it clearly beats the usual one.
 
     Rare classes make that accuracy noisy, and always taking the highest would cost more than it gains. With several
-    layers, the candidates see the last, and their blend with the others' is taken if it does at least as well.
+    layers, the candidates see the last, and a blend with the means of all is taken if it does at least as well.
     """
-    ends = np.cumsum([0, *layer_widths]).tolist() if probe.classifier == "best" else []
-    layers = [range(start, end) for start, end in itertools.pairwise(ends)]
-    last = layers[-1] if layers else None
+    blends = bool(layer_widths) and probe.classifier == "best"
+    last = range(sum(layer_widths[:-1]), sum(layer_widths)) if blends else None
     shrinkages = [probe.shrinkage] if probe.shrinkage else SHRINKAGES
     means = [Candidate(shrinkage=value, columns=last) for value in shrinkages]
     logistic = [
@@ -149,9 +154,7 @@ def choose_classifier(
     candidates = {"best": means + logistic, "means": means, "logistic": logistic}[probe.classifier]
     usual_kind = means if probe.classifier == "means" else logistic
     usual = usual_kind[len(usual_kind) // 2]
-    members = [replace(means[len(means) // 2], columns=columns) for columns in layers] + [usual] * bool(
-        layers
-    )
+    members = [JOINED_LAYERS, means[len(means) // 2], usual] if blends else []
 
     rows = _sample(targets.cpu().numpy())
     # By digest, since paths are no part of a trial's id.

@@ -1,6 +1,6 @@
 """Whitened class means: a classifier in closed form, in which common classes lend their covariance to rare ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -27,16 +27,32 @@ def whitened_means(
     """
     means = class_means(features, targets, classes)
     residuals = features - means[targets]
-    covariance = (residuals.T @ residuals).double() / len(features)
-    mean_variance = covariance.diagonal().mean().clamp(min=LEAST_VARIANCE)
-    identity = torch.eye(len(covariance)).to(covariance)
+    # Relative to the mean variance, so that scores have about the size of cosines.
+    residuals /= (len(features) * residuals.square().mean().clamp(min=LEAST_VARIANCE)).sqrt()
     classifiers = []
-    for shrinkage in shrinkages:
-        # Relative to the mean variance, so that scores have about the size of cosines.
-        shrunk = (1 - shrinkage) * covariance / mean_variance + shrinkage * identity
-        directions = torch.cholesky_solve(means.double().T, torch.linalg.cholesky(shrunk)).T
+    for directions in _solve_shrunk(residuals, means, shrinkages):
         whitened_lengths = (directions * means).sum(dim=1, keepdim=True).clamp(min=LEAST_VARIANCE).sqrt()
         classifiers.append(
             LinearClassifier((directions / whitened_lengths).float(), means.new_zeros(classes))
         )
     return classifiers
+
+
+def _solve_shrunk(residuals: Tensor, means: Tensor, shrinkages: Sequence[float]) -> Iterator[Tensor]:
+    """Multiply the means by the inverse of (1 − s) RᵀR + s I. With few rows, Woodbury's identity makes that cheaper."""
+    is_wide = len(residuals) < residuals.shape[1]
+    products = (residuals @ residuals.T if is_wide else residuals.T @ residuals).double()
+    wanted = (residuals @ means.T if is_wide else means.T).double()
+    for shrinkage in shrinkages:
+        shrunk = (1 - shrinkage) * products
+        shrunk.diagonal().add_(shrinkage)
+        solved = torch.cholesky_solve(wanted, torch.linalg.cholesky(shrunk)).T
+        yield (means - (1 - shrinkage) * solved.float() @ residuals) / shrinkage if is_wide else solved
+
+
+def allow_for_noise(classifier: LinearClassifier, counts: Tensor, noise: float) -> LinearClassifier:
+    """Raise the scores of rare classes, whose means are noisy and so lie at a wider angle to new images.
+
+    `noise` is the ratio of one image's variance about its class's true mean to that mean's squared length.
+    """
+    return LinearClassifier(classifier.weight * (1 + noise / counts).sqrt()[:, None], classifier.bias)
