@@ -105,16 +105,23 @@ def _search(outer: Image.Image, inner: Image.Image) -> _Placement:
     for share in CROP_SHARES:
         covered = np.array(inner.size) * largest_fit * share
         size = np.clip(np.round(np.array(outer.size) / covered * (width, height)), (width, height), KEPT_SIDE)
-        windows = sliding_window_view(_resized(outer, (int(size[0]), int(size[1]))), (height, width))
+        scaled = _resized(outer, (int(size[0]), int(size[1])))
+        windows = sliding_window_view(scaled - scaled.mean(), (height, width))
         rows = windows.reshape(-1, height * width)
-        rows = rows - rows.mean(axis=1, keepdims=True)
-        correlations = rows @ patterns / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-6)
+        correlations = rows @ patterns / _lengths_about_mean(rows)[:, None]
         top, left, is_mirrored = np.unravel_index(correlations.argmax(), (*windows.shape[:2], 2))
         box = np.array([left, top, left + width, top + height]) * np.tile(outer.size / size, 2)
         placements.append(
             _Placement(correlations.max(), outer, ImageOps.mirror(inner) if is_mirrored else inner, box)
         )
     return max(placements, key=lambda placement: placement.correlation)
+
+
+def _lengths_about_mean(rows: np.ndarray) -> np.ndarray:
+    """Give each row's length after centring, without a centred copy. A blank row counts as faint noise."""
+    width = rows.shape[1]
+    squares = np.einsum("ij,ij->i", rows, rows) - np.square(rows @ np.ones(width, rows.dtype)) / width
+    return np.sqrt(squares.clip(min=LEAST_DETAIL**2 * width))
 
 
 def _refine(placement: _Placement) -> Match:

@@ -108,7 +108,7 @@ class Improving:
         ]
 
     def _plan_in_time(self, step: str, design: FitStudy) -> tuple[FitStudy, StudyState] | None:
-        """Take the most thorough form of a step that is finished or would end in time. One that was cut off goes first."""
+        """Take the most thorough form that is finished or would end in time. One that was cut off goes first."""
         ways = sorted(self._ways_to_run(step, design), key=lambda way: not way.was_cut_off(step))
         needed = math.inf
         for way in ways:

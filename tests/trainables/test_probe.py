@@ -41,16 +41,34 @@ def test_logistic_regression_is_scikit_learns_less_the_log_of_the_class_shares(p
     assert classifier.scores(unit).softmax(dim=1).numpy() == pytest.approx(expected.numpy(), abs=0.02)
 
 
-def test_whitened_means_rank_classes_by_the_cosine_after_whitening():
-    features, targets = clusters()
+@pytest.mark.parametrize("width", [12, 2 * sum(COUNTS)])
+def test_whitened_means_rank_classes_by_the_cosine_after_whitening(width):
+    features, targets = clusters(width=width)
     points = features.double().numpy()
     means = np.stack([points[targets == index].mean(axis=0) for index in range(len(COUNTS))])
     within = np.cov((points - means[targets]).T, bias=True)
-    values, vectors = np.linalg.eigh(0.7 * within + 0.3 * np.trace(within) / 12 * np.eye(12))
+    values, vectors = np.linalg.eigh(0.7 * within + 0.3 * np.trace(within) / width * np.eye(width))
     whiten = vectors / np.sqrt(values)
     cosines = (points @ whiten) @ (means @ whiten).T / np.linalg.norm(means @ whiten, axis=1)
     (classifier,) = whitened_means(features, targets, len(COUNTS), [0.3])
     assert (classifier.scores(features).argsort(dim=1).numpy() == cosines.argsort(axis=1)).all()
+
+
+def test_allowing_for_noise_gives_rare_classes_the_cosines_of_common_ones():
+    generator = torch.Generator().manual_seed(0)
+    centres = torch.randn(2, 20_000, generator=generator)
+    targets = torch.tensor([0] * 50 + [1] * 2)
+    known, new = (
+        centres[rows] + 1.5**0.5 * torch.randn(len(rows), 20_000, generator=generator)
+        for rows in (targets, torch.arange(2))
+    )
+    plain, allowing = fit_candidates(
+        known, targets, [Candidate(shrinkage=1.0), Candidate(shrinkage=1.0, noise=1.5)]
+    )
+    common, rare = plain.scores(new).diagonal()
+    assert rare < 0.8 * common
+    common, rare = allowing.scores(new).diagonal()
+    assert rare == pytest.approx(common, rel=0.07)
 
 
 def test_the_usual_classifier_stays_unless_another_clearly_wins():

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainables.backbones.classifier import LinearClassifier
+from trainables.linear.logistic import TOLERANCE, minimise
 
-MOST_ITERATIONS = 25
 # Keeps the weights finite where some member makes no mistake.
 DECAY = 1e-4
 SMALLEST_SHARE = 0.01
@@ -22,21 +22,17 @@ def fit_blend(scores: Tensor, targets: Tensor) -> tuple[float, ...]:
     sizes = scores.std(dim=2).mean(dim=1).clamp(min=1e-9)
     alike = scores / sizes[:, None, None]
     shares = 1 / torch.bincount(targets)[targets]
-    roots = torch.full([len(scores)], 0.5, requires_grad=True)  # squared, so that no weight is negative
-    optimizer = torch.optim.LBFGS([roots], max_iter=MOST_ITERATIONS, line_search_fn="strong_wolfe")
 
-    def loss() -> Tensor:
-        optimizer.zero_grad()
+    @torch.enable_grad()
+    def loss_and_gradient(point: Tensor) -> tuple[float, Tensor]:
+        roots = point.clone().requires_grad_()  # squared, so that no weight is negative
         losses = functional.cross_entropy(
             torch.tensordot(roots.square(), alike, 1), targets, reduction="none"
         )
         total = losses @ shares / shares.sum() + DECAY * roots.pow(4).sum()
-        total.backward()
-        return total
+        return total.item(), torch.autograd.grad(total, roots)[0]
 
-    with torch.enable_grad():
-        optimizer.step(loss)
-    weights = roots.detach().square()
+    weights = minimise(loss_and_gradient, torch.ones(len(scores)), TOLERANCE).square()
     return tuple((weights * (weights >= SMALLEST_SHARE * weights.sum()) / sizes).tolist())
 
 
