@@ -65,9 +65,9 @@ def test_allowing_for_noise_gives_rare_classes_the_cosines_of_common_ones():
     plain, allowing = fit_candidates(
         known, targets, [Candidate(shrinkage=1.0), Candidate(shrinkage=1.0, noise=1.5)]
     )
-    common, rare = plain.scores(new).diagonal()
+    common, rare = plain.scores(new).diagonal().tolist()
     assert rare < 0.8 * common
-    common, rare = allowing.scores(new).diagonal()
+    common, rare = allowing.scores(new).diagonal().tolist()
     assert rare == pytest.approx(common, rel=0.07)
 
 
