@@ -15,6 +15,7 @@ ROWS = {
     "thumbnails": "grid.on_thumbnails",
     "shrinking": "grid.shrinking",
     "throughput": "throughput.on_cpu",
+    "timm": "against_timm.epochs",
     "svm": "svm.on_cpu",
     "predict": "predict.large_jpegs",
     "small-images": "against_release.small_images",
@@ -40,7 +41,7 @@ parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(
 parser.add_argument(
     "--collection",
     type=Path,
-    help="a folder per class, for fit, busy, related-in-fit, small-images, thumbnails, shrinking and svm",
+    help="a folder per class, for fit, busy, related-in-fit, small-images, timm, thumbnails, shrinking and svm",
 )
 parser.add_argument("--scratch", type=Path, help="keep the generated images here, to use them again")
 options = parser.parse_args()

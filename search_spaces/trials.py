@@ -87,6 +87,11 @@ class TrialSpec:
     def method_info(self) -> Method:
         return METHODS[self.method]
 
+    @property
+    def frozen_model(self) -> "BackboneSpec":
+        """The backbone whose stored features the trial reads. One that trains only starts from them, in one view."""
+        return replace(self.model, views="one") if self.method_info.trains_on_images else self.model
+
     def method_sections(self) -> dict[str, Any]:
         """Return each method's section of the settings. Those of other methods have their defaults."""
         return {section: getattr(self, section) for section in METHOD_SECTIONS}

@@ -68,10 +68,10 @@ def frozen_images(trials: Sequence[Trial], cache: StoragePath) -> list[tuple[Fea
     """List each frozen backbone of the trials, with the images whose features they will read."""
     trials_by_store: dict[FeatureStore, list[Trial]] = defaultdict(list)
     for trial in _smallest_first(trial for trial in trials if trial.method.freezes_backbone):
-        trials_by_store[FeatureStore.of_backbone(cache, trial.spec.model)].append(trial)
+        trials_by_store[FeatureStore.of_backbone(cache, trial.spec.frozen_model)].append(trial)
     return [
         (
-            FeatureExtractor.of_backbone(sharing[0].spec.model, cache),
+            FeatureExtractor.of_backbone(sharing[0].spec.frozen_model, cache),
             pd.concat([trial.images()[["image", "digest"]] for trial in sharing]),
         )
         for sharing in trials_by_store.values()

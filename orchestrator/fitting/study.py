@@ -23,7 +23,7 @@ from storage.workspace.layout import FIT_RECORD_FILE, Workspace
 from storage.workspace.records import FitRecord
 
 FOLDS = 5
-# Several layers' features take eight times the memory and the disk.
+# Several layers' features take twelve times the memory and the disk.
 MOST_FOR_LAYERS = 30_000
 # In images times classes. Each of logistic regression's steps costs that much, and class means need only one pass.
 MOST_FOR_LOGISTIC_ON_CPU = 200_000_000

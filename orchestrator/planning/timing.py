@@ -76,7 +76,7 @@ class TrialTimes:
         images = trial.images()[["image", "digest"]]
         seconds = 0.0
         if trial.method.freezes_backbone or spec.training.init == "probe":
-            model = replace(spec.model, views="one") if trial.method.trains_on_images else spec.model
+            model = spec.frozen_model
             store = FeatureStore.of_backbone(cache, model)
             lacking = store.lacking(self._not_counted(store.folder.name, images))
             seconds += speeds.inference * VIEWS[model.views] * len(lacking) + self._reading_seconds(

@@ -39,7 +39,7 @@ TRANSFORMERS: FamilyDefaults = {
     "sgd": WITH_SGD,
     "rmsprop": WITH_SGD,
 }
-CONVOLUTIONAL_NETWORKS: FamilyDefaults = {UNTUNED: SHORT_RUN | {"lr": 1e-4, "batch_norm": "frozen"}}
+CONVOLUTIONAL_NETWORKS: FamilyDefaults = {UNTUNED: SHORT_RUN | {"lr": 2e-4, "batch_norm": "frozen"}}
 
 CROP_KEYS = ("augment.area", "augment.aspect", "augment.padding", "augment.whole")
 # A default gives way when the user writes any of these keys, with which it would clash.

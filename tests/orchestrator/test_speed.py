@@ -93,3 +93,9 @@ def test_plan_counts_each_pass_over_an_image(study, command, backbones, monkeypa
     file = study({"a": {"method": method}}, model={"name": str(backbones / "dinov2")}, dataset=dataset)
     seconds = json.loads(command("plan", file, "--json")[1])["remaining"]["seconds_here"]
     assert round(seconds / 1e6) == 1000 * trained + scored
+
+
+def test_an_adapter_with_views_extracts_only_the_one_view_that_it_starts_from(study, run_here, tmp_path):
+    model = {"name": "test_vit", "weights": "random", "image_size": 32, "views": "turns"}
+    run_here(study({"a": {"method": "adapter"}}, model=model, training={"max_epochs": 1}))
+    assert len(list(tmp_path.glob("runs/study/cache/features-*"))) == 1

@@ -62,7 +62,10 @@ def features_by_depth(encoder: Any, pixels: Tensor) -> list[Tensor]:
         tokens = (
             fitting[-1](tokens) if fitting else functional.layer_norm(tokens, tokens.shape[-1:])
         ).float()
-        found.extend([tokens[:, 1:].mean(dim=1)] + ([] if module is blocks[-1] else [tokens[:, 0]]))
+        patches = tokens[:, 1:]
+        mean = patches.mean(dim=1)
+        deviation = (patches - mean[:, None]).square().mean(dim=1).sqrt()  # `std` is far slower on a CPU
+        found.extend([mean, deviation] + ([] if module is blocks[-1] else [tokens[:, 0]]))
 
     hooks = [module.register_forward_hook(sum_up) for module in tapped]
     try:

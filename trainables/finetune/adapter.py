@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +47,7 @@ class AdapterLoop(TrainingLoop):
 
     def _class_means_of_frozen_features(self) -> Tensor:
         data = self.data
-        extractor = FeatureExtractor.of_backbone(replace(self.spec.model, views="one"), data.folder.cache)
+        extractor = FeatureExtractor.of_backbone(self.spec.frozen_model, data.folder.cache)
         features = extractor.load(data.images("train"), data.images_root, self.worker)
 
         return class_means(features, torch.from_numpy(data.targets["train"]), len(data.classes))

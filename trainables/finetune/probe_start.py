@@ -3,7 +3,6 @@
 This is LP-FT (Kumar et al. 2022).
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ def start_from_probe(network: Any, data: TrialData, worker: Worker) -> None:
     """Fit the network's classifier to the frozen features of its training images."""
     targets = data.targets["train"]
     rows = data.sample_of_each_class("train", MOST_IMAGES_PER_CLASS)
-    extractor = FeatureExtractor.of_backbone(replace(data.spec.model, views="one"), data.folder.cache)
+    extractor = FeatureExtractor.of_backbone(data.spec.frozen_model, data.folder.cache)
     features = extractor.load(data.images("train").iloc[rows], data.images_root, worker)
     sampled = torch.from_numpy(targets[rows])
     if isinstance(classifier := network.get_classifier(), CosineClassifier):

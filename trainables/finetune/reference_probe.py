@@ -1,7 +1,5 @@
 """What a quick probe scores on a trial's images, by which the report tells whether training has done harm."""
 
-from dataclasses import replace
-
 import torch
 
 from storage.workspace.scores import Scores
@@ -27,7 +25,7 @@ def probe_accuracy(data: TrialData, test_scores: Scores, worker: Worker) -> floa
         >= FAR_BELOW
     ):
         return None
-    extractor = FeatureExtractor.of_backbone(replace(data.spec.model, views="one"), data.folder.cache)
+    extractor = FeatureExtractor.of_backbone(data.spec.frozen_model, data.folder.cache)
     train = data.sample_of_each_class("train", TRAINING_IMAGES_PER_CLASS)
     test = data.sample_of_each_class("test", HELD_OUT_IMAGES_PER_CLASS)
     known = extractor.load(data.images("train").iloc[train], data.images_root, worker)

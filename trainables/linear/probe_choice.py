@@ -53,7 +53,7 @@ class Candidate:
 
 
 # All layers side by side. Among thousands of features, noise is much of a rare class's mean.
-JOINED_LAYERS = Candidate(shrinkage=0.3, noise=1.5)
+JOINED_LAYERS = Candidate(shrinkage=0.3, noise=2.0)
 
 
 @dataclass(frozen=True)
