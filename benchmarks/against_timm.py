@@ -27,7 +27,7 @@ from trainables.worker import Worker, cpu_has_bf16
 CLASSES = 10
 IMAGES_PER_CLASS = 16
 EPOCHS = 3
-RATE = 3e-4
+RATES = {"inception_v3": 3e-4, "resnet18.a1_in1k": 3e-3}
 BF16 = ["--amp", "--amp-dtype", "bfloat16"]
 
 
@@ -46,11 +46,11 @@ def epochs(scratch: Path, collection: Path | None) -> None:
         return
     photos = collection or write_photos(scratch / "photos-10x30", CLASSES, 30, (500, 375))
     work = scratch / "timm"
-    training = Training(
-        optimizer="adamw", lr=RATE, schedule=Schedule(kind="cosine"), max_epochs=EPOCHS, select="last"
-    )
     dataset = Dataset(shape="uniform", classes=CLASSES, images=IMAGES_PER_CLASS)
-    for name in ("inception_v3", "resnet18.a1_in1k"):
+    for name, rate in RATES.items():
+        training = Training(
+            optimizer="adamw", lr=rate, schedule=Schedule(kind="cosine"), max_epochs=EPOCHS, select="last"
+        )
         shutil.rmtree(work, ignore_errors=True)
         settings = Settings(dataset=dataset, model=Model(name=name), training=training)
         trial = make_trial(work / "workspace", photos, settings, Split(test=10, val=0))
@@ -96,7 +96,7 @@ def _timms_run(script: str, name: str, work: Path, options: list[str]) -> Run:
         "device": "cpu",
         "batch-size": 32,
         "opt": "adamw",
-        "lr": RATE,
+        "lr": RATES[name],
         "epochs": EPOCHS,
         "warmup-epochs": 0,
         "smoothing": 0,

@@ -129,7 +129,7 @@ def test_each_local_command_runs(home, command):
         for line in text.splitlines()
         if line.startswith("longtail ")
     ]
-    assert len(lines) == 18
+    assert len(lines) == 19
     for line in lines:
         arguments = shlex.split(line, comments=True)[1:]
         if arguments[0] == "run":
