@@ -86,6 +86,16 @@ def test_whitening_wins_where_one_direction_drowns_the_others():
     )
 
 
+@pytest.mark.parametrize("telling_layer", [0, 1])
+def test_a_probe_of_several_layers_finds_whichever_tells_the_classes_apart(telling_layer):
+    features, targets = clusters([30] * 5, noise=0.2)
+    layers = list(torch.randn(2, *features.shape, generator=torch.Generator().manual_seed(1)))
+    layers[telling_layer] = features
+    widths = [features.shape[1]] * 2
+    choice = choose_classifier(torch.cat(layers, dim=1), targets, images_of(targets), Probe(), 0, widths)
+    assert choice.class_accuracy > 95
+
+
 def test_the_choice_is_cross_validated_by_group():
     # Each photographer's images are alike, and say nothing of their class.
     features, photographers = clusters([8] * 24, width=40, noise=0.01)
