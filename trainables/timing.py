@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -116,7 +115,7 @@ def seconds_per_crop(spec: TrialSpec, originals: Sequence[bytes], images: int, w
     form = Resized.of(spec.model)
     stored = [form.make(original) for original in originals]
     began = time.thread_time()
-    decoded = [np.asarray(decode(data)) for data in stored]
+    decoded = [decode(data) for data in stored]
     decoding = time.thread_time() - began
     for image in decoded:
         random_crop(image, spec.model.image_size, spec.training.augment, random.Random(0))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import orchestrator
 from search_spaces.config.settings import Dataset
@@ -35,7 +36,9 @@ def test_a_padded_crop_is_a_window_of_the_padded_image():
     pixels = np.asarray(picture(0, 0, (32, 32)))
     padded = np.pad(pixels, ((4, 4), (4, 4), (0, 0)))
     windows = {padded[top : top + 32, left : left + 32].tobytes() for top in range(9) for left in range(9)}
-    crops = {padded_crop(pixels, 32, 4, random.Random(seed)).numpy().tobytes() for seed in range(1000)}
+    crops = {
+        padded_crop(Image.fromarray(pixels), 32, 4, random.Random(seed)).tobytes() for seed in range(1000)
+    }
     assert crops == windows
 
 

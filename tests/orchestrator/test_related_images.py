@@ -187,10 +187,7 @@ def test_an_added_image_keeps_its_site(way, tmp_path, command, monkeypatch):
     else:
         command("predict", "model", "pile/all.csv", "--triage", "-o", "p.csv")
         orchestrator.review("p.csv", "page")
-        chosen = [
-            str(tmp_path / "pile" / name)
-            for name in pd.read_csv("p.csv").query("decision != 'accept'")["image"]
-        ]
+        chosen = [str(tmp_path / "pile" / name) for name in pd.read_csv("p.csv")["image"]]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another-machine"))
     corrections = write_corrections("c.csv", [(image, Path(image).name[:2]) for image in chosen])
     orchestrator.fit("photos/all.csv", "model", corrections=corrections)

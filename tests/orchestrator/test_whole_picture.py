@@ -50,9 +50,7 @@ def test_an_adapter_that_is_scored_on_whole_frames_trains_on_them(study, backbon
         study({"a": {"grid": {"method": ["adapter", "finetune"]}}}, model=model, training={})
     )
     crops = [
-        random_crop(
-            np.asarray(frame(1, np.random.default_rng(0))), 32, Augment(whole=True), random.Random(seed)
-        )
+        random_crop(frame(1, np.random.default_rng(0)), 32, Augment(whole=True), random.Random(seed))
         for seed in range(20)
     ]
     assert cells["training.augment.whole"].tolist() == [True, True]

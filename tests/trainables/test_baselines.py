@@ -7,7 +7,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch.nn import functional
 from torchvision import transforms
 
@@ -161,9 +160,7 @@ def test_a_policy_is_torchvisions_on_the_crop(tmp_path, images, policy, theirs):
         crop = random_crop(loop.dataset.images[row], 32, augment, rng)
         random_jitter(augment, rng)
         torch.manual_seed(rng.getrandbits(32))
-        expected = np.asarray(
-            theirs(interpolation=transforms.InterpolationMode.BILINEAR)(Image.fromarray(crop))
-        )
+        expected = np.asarray(theirs(interpolation=transforms.InterpolationMode.BILINEAR)(crop))
         assert np.array_equal(batch.pixels[position], expected)
         changed += not np.array_equal(crop, expected)
     assert changed >= 4

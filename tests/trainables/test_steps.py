@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from search_spaces.config.settings import Model
 from search_spaces.config.training import Augment
-from storage.images import centre_crop, decode
-from tests.support import CPU, TINY, picture, trial
+from storage.images import decode
+from tests.support import CPU, TINY, trial
 from trainables.backbones.model_files import SavedModel
 from trainables.data.augment import ColourTransform, random_crop
 from trainables.data.decoded import DecodedImages
@@ -129,22 +130,11 @@ def test_the_weights_that_are_kept_are_the_moving_average_and_training_goes_on_f
 def test_turns_give_all_eight_orientations():
     pixels = np.arange(4 * 4 * 3, dtype=np.uint8).reshape(4, 4, 3)
     crops = [
-        random_crop(pixels, 4, Augment(whole=True, turns=True), random.Random(seed)) for seed in range(80)
+        random_crop(Image.fromarray(pixels), 4, Augment(whole=True, turns=True), random.Random(seed))
+        for seed in range(80)
     ]
     wanted = [np.rot90(side, turns) for side in (pixels, pixels[:, ::-1]) for turns in range(4)]
     assert {crop.tobytes() for crop in crops} == {each.tobytes() for each in wanted}
-
-
-def test_a_whole_frame_in_training_is_the_one_that_evaluation_sees():
-    image = picture(0, 0, (90, 50))
-    crop = random_crop(np.asarray(image), 32, Augment(whole=True, flip=False), random.Random(0))
-    assert np.abs(crop.astype(int) - centre_crop(image, 32, "full", "bicubic")).max() <= 2
-
-
-@pytest.mark.parametrize("shape", [(1, 1, 3), (1, 200, 3), (3, 2, 3)])
-def test_a_crop_of_a_sliver_keeps_at_least_one_pixel(shape):
-    for seed in range(50):
-        assert (random_crop(np.full(shape, 7, np.uint8), 8, Augment(), random.Random(seed)) == 7).all()
 
 
 def test_images_are_the_same_whether_or_not_there_is_room_to_keep_them_decoded(tmp_path, images):

@@ -4,11 +4,9 @@ import math
 import random
 from collections.abc import Callable
 
-import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
-from torch.nn import functional
 
 from search_spaces.config.training import Augment
 
@@ -39,43 +37,26 @@ def crop_box(width: int, height: int, augment: Augment, rng: random.Random) -> B
     return left, top, min(left + crop_width, width), min(top + crop_height, height)
 
 
-def _resized(image: np.ndarray, box: Box, size: int, mode: str = "bilinear") -> Tensor:
-    """Resize a box of whole pixels. On bytes, torch gives Pillow's result in a fifth of the time."""
-    left, top, right, bottom = box
-    region = np.array(image[_whole_pixels(top, bottom), _whole_pixels(left, right)])
-    planes = torch.from_numpy(region)[None].permute(0, 3, 1, 2)
-    return functional.interpolate(planes, (size, size), mode=mode, antialias=True)[0].permute(1, 2, 0)
-
-
-def _whole_pixels(start: float, end: float) -> slice:
-    first = min(round(start), math.ceil(end) - 1)
-    return slice(first, max(round(end), first + 1))
-
-
-def padded_crop(image: np.ndarray, size: int, padding: int, rng: random.Random) -> Tensor:
+def padded_crop(image: Image.Image, size: int, padding: int, rng: random.Random) -> Image.Image:
     """Shift the image's central square by up to `padding` pixels each way. What comes into view is black."""
-    height, width, _ = image.shape
-    side = min(width, height)
-    left = (width - side) // 2
-    top = (height - side) // 2
-    square = _resized(image, (left, top, left + side, top + side), size)
-    column = padding + rng.randint(-padding, padding)
-    row = padding + rng.randint(-padding, padding)
-    return functional.pad(square, (0, 0, *[padding] * 4))[row : row + size, column : column + size]
+    square = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
+    left = rng.randint(-padding, padding)
+    top = rng.randint(-padding, padding)
+    return square.crop((left, top, left + size, top + size))
 
 
-def random_crop(image: np.ndarray, size: int, augment: Augment, rng: random.Random) -> np.ndarray:
-    """Crop, resize, and perhaps mirror and turn. Both the image and the crop are bytes, as H × W × 3."""
-    height, width, _ = image.shape
+def random_crop(image: Image.Image, size: int, augment: Augment, rng: random.Random) -> Image.Image:
+    """Crop, resize, and perhaps mirror and turn."""
     if augment.whole:
-        crop = _resized(image, (0, 0, width, height), size, "bicubic")
+        crop = image.resize((size, size), Image.Resampling.BICUBIC)
     elif augment.padding is None:
-        crop = _resized(image, crop_box(width, height, augment, rng), size)
+        box = crop_box(image.width, image.height, augment, rng)
+        crop = image.resize((size, size), Image.Resampling.BILINEAR, box=box)
     else:
         crop = padded_crop(image, size, augment.padding, rng)
     if augment.flip and rng.random() < 0.5:
-        crop = crop.flip(1)
-    return (crop.rot90(rng.randrange(4)) if augment.turns else crop).numpy()
+        crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return crop.rotate(90 * rng.randrange(4)) if augment.turns else crop
 
 
 def build_policy(name: str) -> Callable[[Image.Image], Image.Image]:

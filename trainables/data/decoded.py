@@ -4,6 +4,7 @@ import mmap
 import os
 
 import numpy as np
+from PIL import Image
 
 from storage.cache.images import CachedImages, Resized
 from storage.images import decode
@@ -46,16 +47,17 @@ class DecodedImages:
     def __len__(self) -> int:
         return len(self._images)
 
-    def __getitem__(self, position: int) -> np.ndarray:
+    def __getitem__(self, position: int) -> Image.Image:
         has_slot = position < len(self._sizes)
-        height, width = self._sizes[position].tolist() if has_slot else (0, 0)
-        if height and width:
-            return self._pixels[position, : height * width * 3].reshape(height, width, 3)
-        image = np.asarray(decode(self._images[position]))
-        if has_slot and image.size <= self._slot_bytes:
-            self._pixels[position, : image.size] = image.ravel()
+        width, height = self._sizes[position].tolist() if has_slot else (0, 0)
+        if width and height:
+            return Image.fromarray(self._pixels[position, : height * width * 3].reshape(height, width, 3))
+        image = decode(self._images[position])
+        length = image.width * image.height * 3
+        if has_slot and length <= self._slot_bytes:
+            self._pixels[position, :length] = np.asarray(image).ravel()
             # This comes last, since it tells other processes that the slot is filled.
-            self._sizes[position] = image.shape[:2]
+            self._sizes[position] = image.size
         return image
 
 

@@ -18,7 +18,7 @@ from trainables.data.decoded import DecodedImages
 from trainables.data.order import BatchOrder
 from trainables.worker import Worker
 
-# Decoding a smaller image is mostly Python's work, and threads would only queue for its lock.
+# Making a smaller image is mostly Python's work, and threads would only queue for its lock.
 SMALLEST_SIZE_FOR_THREADS = 96
 
 
@@ -44,8 +44,8 @@ class MicroBatchDataset(Dataset[MicroBatch]):
     def __getitem__(self, order: BatchOrder) -> MicroBatch:
         return self.make(order, map)
 
-    def make(self, order: BatchOrder, map_images: Callable[..., Iterator[np.ndarray]]) -> MicroBatch:
-        """Make a micro-batch, with `map` or a thread pool's `map` to decode its images."""
+    def make(self, order: BatchOrder, map_images: Callable[..., Iterator[tuple[float, float]]]) -> MicroBatch:
+        """Make a micro-batch, with `map` or a thread pool's `map` to go through its images."""
         size = self.spec.model.image_size
         augment = self.spec.training.augment
         rows = order.rows + order.partners
@@ -54,9 +54,12 @@ class MicroBatchDataset(Dataset[MicroBatch]):
         positions = [f"{order.start + index}" for index in range(len(order.rows))]
         positions += [f"{position} partner" for position in positions[: len(order.partners)]]
         rngs = [random.Random(f"{self.spec.seed} {order.epoch} {position}") for position in positions]
-        for crop, image, rng in zip(pixels, map_images(self.images.__getitem__, rows), rngs, strict=True):
-            crop[:] = random_crop(image, size, augment, rng)
-        jitter = torch.tensor([random_jitter(augment, rng) for rng in rngs])
+
+        def augment_image(index: int) -> tuple[float, float]:
+            pixels[index] = np.asarray(random_crop(self.images[rows[index]], size, augment, rngs[index]))
+            return random_jitter(augment, rngs[index])
+
+        jitter = torch.tensor(list(map_images(augment_image, range(len(pixels)))))
         if self._policy:
             with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
                 for crop, rng in zip(pixels, rngs, strict=True):
@@ -88,7 +91,7 @@ def load_micro_batches(
 def _make_on_threads(
     dataset: MicroBatchDataset, orders: Iterable[BatchOrder], threads: int
 ) -> Iterator[MicroBatch]:
-    """Decode each micro-batch with all the cores that training has, which would otherwise wait for one."""
+    """Make each micro-batch with all the cores that training has, which would otherwise wait for one."""
     with ThreadPoolExecutor(threads) as pool:
         for order in orders:
             yield dataset.make(order, pool.map if threads > 1 else map)
