@@ -1,5 +1,6 @@
 """The same work here and in an earlier release, which is taken from this repository's history."""
 
+import json
 import shutil
 import subprocess
 from contextlib import chdir
@@ -11,6 +12,7 @@ import pandas as pd
 
 from benchmarks.measuring import Finished, report, run_module
 from benchmarks.photos import write_ebird_manifest, write_photos
+from search_spaces.config.families import PAPERS_RECIPE
 
 RELEASES = {"0.1": "0bb08a0", "0.2": "bb3ba56"}
 PILE_IMAGES = 3000
@@ -58,10 +60,13 @@ def small_images(scratch: Path, collection: Path | None) -> None:
 
 
 def training_crops(scratch: Path, collection: Path | None) -> None:
-    """Make Inception's training crops from 1,024-pixel JPEGs, on one core."""
+    """Make pretrained Inception's training crops from 1,024-pixel JPEGs, on one core."""
     photos = write_photos(scratch / "photos-2x66", 2, 66, (1024, 768))
-    now = float(run_module("benchmarks.crops", photos, scratch / "crops-now", scratch=scratch).output)
-    then = float(_run_in("0.2", "benchmarks.crops", photos, scratch / "crops-then", scratch=scratch).output)
+    augment = json.dumps(PAPERS_RECIPE["augment"])
+    now, then = (
+        float(run("benchmarks.crops", photos, scratch / f"crops-{name}", settings, scratch=scratch).output)
+        for name, run, settings in (("now", run_module, augment), ("then", partial(_run_in, "0.2"), "{}"))
+    )
     details = f"{now:.0f} against {then:.0f} a second"
     report("Training crops at 299 pixels, times the rate of release 0.2", now / then, 3, details)
 

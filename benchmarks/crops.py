@@ -1,7 +1,12 @@
-"""`python -m benchmarks.crops PHOTOS WORKSPACE`: print the training crops that one core makes in a second."""
+"""`python -m benchmarks.crops PHOTOS WORKSPACE AUGMENT`: print the training crops that one core makes in a second.
 
+AUGMENT is `training.augment`, as JSON.
+"""
+
+import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,9 +22,11 @@ IMAGES = 128
 EPOCHS = 6
 
 if __name__ == "__main__":
+    usual = Settings().training  # release 0.2 runs this too, and has that class in another module
     settings = Settings(
         dataset=Dataset(shape="uniform", classes=2, images=IMAGES // 2),
         model=Model(name="test_resnet", weights="random", image_size=299),
+        training=replace(usual, augment=replace(usual.augment, **json.loads(sys.argv[3]))),
     )
     trial = make_trial(Path(sys.argv[2]), Path(sys.argv[1]), settings, Split(test=1, val=1))
     micro_batches = TrainingLoop(TrialData(trial), Worker(torch.device("cpu"), threads=1)).micro_batches(1)

@@ -184,7 +184,8 @@ def _simplify_training(training: Training, classes_are_equal: bool) -> Training:
     if classes_are_equal:
         training = replace(training, sampling="natural")
     if training.augment.padding is not None or training.augment.whole:
-        augment = replace(training.augment, area=Augment().area, aspect=Augment().aspect)
+        usual = Augment()
+        augment = replace(training.augment, area=usual.area, aspect=usual.aspect, resizer=usual.resizer)
         training = replace(training, augment=augment)
     has_nothing_to_climb = training.warmup != "from_zero" and training.batch_size <= (
         training.reference_batch or 0

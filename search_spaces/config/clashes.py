@@ -22,7 +22,7 @@ def ignored_keys(settings: Settings) -> list[str]:
     augment = settings.training.augment
     ignored = ignored_sections(settings.method_info)
     if augment.whole or augment.padding is not None:
-        ignored += ["training.augment.area", "training.augment.aspect"]
+        ignored += ["training.augment.area", "training.augment.aspect", "training.augment.resizer"]
     if settings.training.select != "best":
         ignored += ["training.patience", "training.min_updates"]
     return ignored + {"means": ["probe.penalty"], "logistic": ["probe.shrinkage"]}.get(

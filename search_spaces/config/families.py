@@ -15,7 +15,13 @@ FamilyDefaults = dict[str, dict[str, Any]]
 UNTUNED = "untuned"  # the user wrote neither an optimizer nor a rate
 OWN_RATE = "own rate"  # the user wrote a rate, and no optimizer
 
-PAPERS_RECIPE = {"init": "zero", "batch_norm": "frozen", "clip_norm": 2.0, "min_updates": 64}
+PAPERS_RECIPE = {
+    "init": "zero",
+    "batch_norm": "frozen",
+    "clip_norm": 2.0,
+    "min_updates": 64,
+    "augment": {"resizer": "torch"},
+}
 INCEPTION: FamilyDefaults = {"sgd": PAPERS_RECIPE, "rmsprop": PAPERS_RECIPE}
 SHORT_RUN = {
     "optimizer": "adamw",
@@ -28,7 +34,7 @@ SHORT_RUN = {
     "schedule": {"kind": "cosine"},
     "max_epochs": 12,
     "select": "last",
-    "augment": {"area": [0.5, 1.0], "brightness": 0.0, "saturation": 0.0},
+    "augment": {"area": [0.5, 1.0], "resizer": "torch", "brightness": 0.0, "saturation": 0.0},
 }
 WITH_ADAMW = SHORT_RUN | {"lr": 5e-5, "layer_decay": 0.85}
 WITH_SGD = {"init": "probe", "clip_norm": 1.0}
@@ -63,7 +69,7 @@ GIVES_WAY_TO_HOOKS = {
 def for_whole_frames(family: FamilyDefaults, methods: list[str]) -> FamilyDefaults:
     """Train on whole frames in place of the family's crops. A subject at the edge would be in few of those."""
     whole = {"augment": {"whole": True}}
-    with_crops = {key: merge(own, whole) for key, own in family.items() if "augment" in own}
+    with_crops = {key: merge(own, whole) for key, own in family.items() if "augment.area" in flatten(own)}
     return family | with_crops | dict.fromkeys(methods, whole)
 
 

@@ -33,6 +33,10 @@ class Augment(Section):
     aspect: tuple[float, float] = setting(
         (0.7, 1.33), "The least and the greatest ratio of a training crop's width to its height."
     )
+    resizer: Literal["pillow", "torch"] = setting(
+        "pillow",
+        "The library that cuts such a crop. `torch` is twice as fast, and rounds it to whole pixels.",
+    )
     padding: int | None = setting(
         None,
         "In place of `area` and `aspect`: pad the image by this many black pixels, and crop it back.",

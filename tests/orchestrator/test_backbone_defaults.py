@@ -4,6 +4,7 @@ import pytest
 
 import orchestrator
 from orchestrator.planning.plan import make_plan
+from search_spaces.config.training import Augment
 
 INCEPTION = {"image_size": 75}
 AS_BEFORE = {"init": "default", "batch_norm": "train", "clip_norm": None, "min_updates": 0}
@@ -30,6 +31,18 @@ def test_pretrained_inception_has_its_own_defaults_and_what_the_user_writes_wins
         "min_updates": 64,
     }
     assert recipe_of(planned(INCEPTION, **AS_BEFORE)) == AS_BEFORE
+
+
+def test_the_changelogs_step_gives_pretrained_inception_the_plain_defaults(planned):
+    (cell,) = planned(INCEPTION, augment={"resizer": "pillow"}, **AS_BEFORE).grid_cells
+    (plain,) = planned(INCEPTION | {"weights": "random"}).grid_cells
+    assert cell.trial.spec.training == plain.trial.spec.training
+
+
+@pytest.mark.parametrize("eval_crop", [0.875, "full"])
+def test_pretrained_inception_has_the_papers_crops_from_the_fast_resizer(planned, eval_crop):
+    (cell,) = planned(INCEPTION | {"eval_crop": eval_crop}).grid_cells
+    assert cell.trial.spec.training.augment == Augment(resizer="torch")
 
 
 @pytest.mark.parametrize(

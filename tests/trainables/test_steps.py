@@ -12,9 +12,9 @@ from PIL import Image
 from search_spaces.config.settings import Model
 from search_spaces.config.training import Augment
 from storage.images import decode
-from tests.support import CPU, TINY, trial
+from tests.support import CPU, TINY, picture, trial
 from trainables.backbones.model_files import SavedModel
-from trainables.data.augment import ColourTransform, random_crop
+from trainables.data.augment import ColourTransform, random_crop, resized_crop
 from trainables.data.decoded import DecodedImages
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
@@ -135,6 +135,25 @@ def test_turns_give_all_eight_orientations():
     ]
     wanted = [np.rot90(side, turns) for side in (pixels, pixels[:, ::-1]) for turns in range(4)]
     assert {crop.tobytes() for crop in crops} == {each.tobytes() for each in wanted}
+
+
+@pytest.mark.parametrize("size", [16, 80])
+def test_both_resizers_give_the_same_crop_of_whole_pixels(size):
+    image = picture(0, 0, (90, 50))
+    with_pillow, with_torch = (
+        np.asarray(resized_crop(image, (10, 5, 70, 45), size, resizer), int)
+        for resizer in ("pillow", "torch")
+    )
+    assert (
+        np.abs(with_pillow - with_torch)[1:-1, 1:-1].max() <= 1
+    )  # at the edge, Pillow looks outside the box
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 200), (3, 2)])
+def test_a_crop_of_a_sliver_keeps_at_least_one_pixel(shape):
+    sliver = Image.new("RGB", shape, (7, 7, 7))
+    crops = [random_crop(sliver, 8, Augment(resizer="torch"), random.Random(seed)) for seed in range(50)]
+    assert (np.stack(crops) == 7).all()
 
 
 def test_images_are_the_same_whether_or_not_there_is_room_to_keep_them_decoded(tmp_path, images):

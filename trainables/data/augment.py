@@ -4,9 +4,11 @@ import math
 import random
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
+from torch.nn import functional
 
 from search_spaces.config.training import Augment
 
@@ -37,6 +39,17 @@ def crop_box(width: int, height: int, augment: Augment, rng: random.Random) -> B
     return left, top, min(left + crop_width, width), min(top + crop_height, height)
 
 
+def resized_crop(image: Image.Image, box: Box, size: int, resizer: str) -> Image.Image:
+    """Resize a box of the image. torch has vector instructions for this, but takes only whole pixels."""
+    if resizer == "pillow":
+        return image.resize((size, size), Image.Resampling.BILINEAR, box=box)
+    left, top, right, bottom = box
+    region = image.crop((math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)))
+    planes = torch.from_numpy(np.array(region))[None].permute(0, 3, 1, 2)
+    resized = functional.interpolate(planes, (size, size), mode="bilinear", antialias=True)
+    return Image.fromarray(resized[0].permute(1, 2, 0).numpy())
+
+
 def padded_crop(image: Image.Image, size: int, padding: int, rng: random.Random) -> Image.Image:
     """Shift the image's central square by up to `padding` pixels each way. What comes into view is black."""
     square = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
@@ -51,7 +64,7 @@ def random_crop(image: Image.Image, size: int, augment: Augment, rng: random.Ran
         crop = image.resize((size, size), Image.Resampling.BICUBIC)
     elif augment.padding is None:
         box = crop_box(image.width, image.height, augment, rng)
-        crop = image.resize((size, size), Image.Resampling.BILINEAR, box=box)
+        crop = resized_crop(image, box, size, augment.resizer)
     else:
         crop = padded_crop(image, size, augment.padding, rng)
     if augment.flip and rng.random() < 0.5:
