@@ -9,7 +9,9 @@ from orchestrator.cli.options import ForceFlag, StudyOverrides, VerboseFlag, loa
 
 def table(
     studies: Annotated[list[str], Argument(metavar="STUDY...", help="One or more study files.")],
-    rows: Annotated[str, Option(metavar="KEY,...", help="What tells rows apart.  [default: variant]")] = "",
+    rows: Annotated[
+        str, Option(metavar="KEY,...", help="What tells rows apart. By default, whatever is needed.")
+    ] = "",
     columns: Annotated[
         str, Option(metavar="KEY,...", help="What tells columns apart. study is a key too.")
     ] = "",

@@ -105,7 +105,7 @@ def test_its_latex_compiles(studies, tmp_path):
 
 
 def test_unlike_cells_never_share_a_place_and_other_test_images_give_no_difference(studies, command):
-    status, _, err = command("table", *studies, "--columns", "study")
+    status, _, err = command("table", *studies, "--rows", "variant", "--columns", "study")
     assert (status, "dataset.ratio" in err) == (2, True)
     assert "Did you mean plain" in command("table", studies[0], "--columns", "ratio", "--baseline", "plan")[2]
     across = orchestrator.table(
@@ -114,6 +114,12 @@ def test_unlike_cells_never_share_a_place_and_other_test_images_give_no_differen
     assert list(across["study"]) == ["birds", "fish"]
     assert across["accuracy_difference"].isna().all()
     assert not across["accuracy_is_best"].any()
+
+
+def test_without_rows_each_unlike_cell_gets_one(studies):
+    assert list(orchestrator.table(*studies))[:3] == ["variant", "study", "dataset.ratio"]
+    assert len(orchestrator.table(*studies)) == 16
+    assert list(orchestrator.table(studies[0], where={"ratio": 40}))[:2] == ["variant", "seeds"]
 
 
 def test_report_shots_moves_the_bounds(studies):

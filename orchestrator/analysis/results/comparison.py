@@ -88,10 +88,8 @@ class Comparison:
             raise BadInput(
                 f"No finished cell{' has those values' if wanted else ' is there'}. Start with `longtail run`."
             )
-        self.row_keys = [
-            _full_key(key, known) for key in rows or ["variant" if "variant" in known else "experiment"]
-        ]
         self.column_keys = [_full_key(key, known) for key in columns]
+        self.row_keys = [_full_key(key, known) for key in rows] or _usual_rows(entries, self.column_keys)
         self.entries = self._place(entries)
         self.rows = list(dict.fromkeys(row for row, _ in self.entries))
         self.columns = list(dict.fromkeys(column for _, column in self.entries))
@@ -100,21 +98,11 @@ class Comparison:
 
     def _place(self, entries: Sequence[Entry]) -> dict[tuple[Place, Place], Entry]:
         """Never average unlike cells. Those that are the same trials, under two names, count once."""
-        sharing: dict[tuple[Place, Place], list[Entry]] = defaultdict(list)
-        for entry in entries:
-            sharing[entry.place(self.row_keys), entry.place(self.column_keys)].append(entry)
+        sharing = _sharing(entries, self.row_keys, self.column_keys)
         for (row, column), alike in sharing.items():
-            if (
-                len(
-                    {
-                        (entry.first.trial.id, entry.first.remedy_asked, len(entry.first.folds))
-                        for entry in alike
-                    }
-                )
-                > 1
-            ):
+            if _are_unlike(alike):
                 shared_keys = [key for key in alike[0].values if all(key in entry.values for entry in alike)]
-                differing = [key for key in shared_keys if len({entry.values[key] for entry in alike}) > 1]
+                differing = [key for key in shared_keys if _differ_in(key, alike)]
                 raise BadInput(
                     f"Several cells would share the place {', '.join(filter(None, row + column))}. They differ in "
                     f"{name_some(differing, 6)}. Add such a key to --rows or --columns, or choose a value with --where."
@@ -156,6 +144,36 @@ class Comparison:
         leads = [entry.minus(rival, metric) for rival in rivals]
         is_highest = all(sign * behind.value < 0 for behind in marked if behind)
         return is_highest and all(lead and lead.differs_from(0) and sign * lead.value > 0 for lead in leads)
+
+
+def _sharing(
+    entries: Sequence[Entry], row_keys: Sequence[str], column_keys: Sequence[str]
+) -> dict[tuple[Place, Place], list[Entry]]:
+    sharing = defaultdict(list)
+    for entry in entries:
+        sharing[entry.place(row_keys), entry.place(column_keys)].append(entry)
+    return sharing
+
+
+def _are_unlike(entries: Sequence[Entry]) -> bool:
+    return (
+        len({(each.first.trial.id, each.first.remedy_asked, len(each.first.folds)) for each in entries}) > 1
+    )
+
+
+def _differ_in(key: str, entries: Sequence[Entry]) -> bool:
+    return len({entry.values.get(key) for entry in entries}) > 1
+
+
+def _usual_rows(entries: Sequence[Entry], column_keys: Sequence[str]) -> list[str]:
+    """Start from the variant or the experiment, and add the keys that give unlike cells their own places."""
+    keys = ["variant" if any("variant" in entry.values for entry in entries) else "experiment"]
+    grid_keys = (key for entry in entries for key in entry.first.cell.point.grid)
+    for key in dict.fromkeys(["study", "experiment", *grid_keys]):
+        crowded = filter(_are_unlike, _sharing(entries, keys, column_keys).values())
+        if any(_differ_in(key, alike) for alike in crowded):
+            keys.append(key)
+    return keys
 
 
 def _reads_as(shown: str, typed: str) -> bool:
