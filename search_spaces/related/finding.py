@@ -16,8 +16,6 @@ from search_spaces.related.stretches import cut_into_stretches
 
 SEEN = Grouping(by="shots of one scene, by their pixels", holds_for=NEW_SCENES)
 CLUMPED = Grouping(by="views of one thing, by their features", holds_for=NEW_SCENES)
-# A shared value names the origin itself, so it is preferred to an order that explains only a little more.
-ORDER_HANDICAP = 0.9
 
 
 def find_related(table: pd.DataFrame, groups: Groups, clues: Clues, looks: Looks) -> Groups:
@@ -26,20 +24,19 @@ def find_related(table: pd.DataFrame, groups: Groups, clues: Clues, looks: Looks
         return groups  # what recurs from stretch to stretch will recur in later frames too
     classes = shuffled_classes(table)
     untried = list(shared_values(table["image"], clues))
-    possible_orders = list(orders(table["image"], clues))
     while True:
         nearest = NearestInClass.find(classes, groups.names, looks)
         hits = [nearest.hits_of_values(values) for _, values in untried]
-        hits += [ORDER_HANDICAP * nearest.hits_of_order(positions) for _, positions in possible_orders]
         if not any(hits):
-            return _with_clumps(table, classes, groups, looks)
-        best = int(np.argmax(hits))
-        if best >= len(untried):
-            grouping, positions = possible_orders[best - len(untried)]
-            return groups.regrouped(
-                cut_into_stretches(table, classes, groups.names, positions, looks), grouping
-            )
-        groups = with_values_joined(groups, *untried.pop(best))
+            break
+        groups = with_values_joined(groups, *untried.pop(int(np.argmax(hits))))
+    # Orders come after the values, since a stretch could end among images that share one.
+    possible_orders = list(orders(table["image"], clues))
+    hits = [nearest.hits_of_order(positions) for _, positions in possible_orders]
+    if not any(hits):
+        return _with_clumps(table, classes, groups, looks)
+    grouping, positions = possible_orders[int(np.argmax(hits))]
+    return groups.regrouped(cut_into_stretches(table, classes, groups.names, positions, looks), grouping)
 
 
 def with_values_joined(groups: Groups, grouping: Grouping, values: pd.Series) -> Groups:

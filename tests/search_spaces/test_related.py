@@ -9,8 +9,8 @@ from search_spaces.related.looks import Looks
 from search_spaces.related.named import names_a_unit, names_photographers
 
 
-def groups_found(features, labels, rng):
-    names = [f"{number:032x}" for number in rng.integers(2**62, size=len(labels))]
+def groups_found(features, labels, rng, names=None):
+    names = names or [f"{number:032x}" for number in rng.integers(2**62, size=len(labels))]
     table = pd.DataFrame({"image": names, "label": labels.astype(str), "digest": names})
     empty = pd.Series("", table.index, dtype=str)
     clues = Clues(pd.DataFrame(index=table.index), np.full(len(table), np.nan), empty)
@@ -48,6 +48,17 @@ def test_a_rare_class_of_one_scene_is_one_group():
     scenes = np.arange(41).repeat(5)
     names = groups_found(views(scenes, rng), scenes // 20, rng).names
     assert names[scenes == 40].nunique() == 1
+
+
+def test_no_stretch_ends_within_a_clip_that_the_file_names_give():
+    rng = np.random.default_rng(0)
+    labels, clips, frames = np.indices((12, 8, 5)).reshape(3, -1)
+    # Each frame is like the next, so the order explains more neighbours than the clips do.
+    noise = rng.normal(size=(len(labels) + 1, 1024))
+    names = [f"{label}/{clip}_{frame}.jpg" for label, clip, frame in zip(labels, clips, frames, strict=True)]
+    groups = groups_found(noise[1:] + 0.2 * noise[:-1], labels, rng, names).names
+    assert (groups != "").all()
+    assert (groups.groupby([labels, clips]).nunique() == 1).all()
 
 
 def test_joining_keeps_both_whole_and_the_first_names():

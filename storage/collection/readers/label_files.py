@@ -149,6 +149,7 @@ def _from_label_files(
     reading = _join_label_files(labelled, folder)
     names = ", ".join(file.name for file in labelled[:8])
     named = {image for file in labelled for image in file.rows["image"].tolist()}
+    or_by_folders = f" {BY_FOLDERS}" if len({image.rpartition("/")[0] for image in images}) > 1 else ""
     unnamed = [image for image in images if image not in named]
     unexplained = [
         image for image in unnamed if not any(map(UNLABELLED_FOLDER.fullmatch, image.split("/")[:-1]))
@@ -157,12 +158,12 @@ def _from_label_files(
         raise BadInput(
             f"{len(unexplained):,} of the {len(images):,} images under {folder} are not named in {names}, such as "
             f"{name_some(unexplained, 3)}. If that is right, give that file as the collection, or pass over the "
-            f"others with collection.exclude. {BY_FOLDERS}"
+            f"others with collection.exclude.{or_by_folders}"
         )
     fates = {file.name: file.problem or "it has no labels for these images" for file in files}
     return replace(
         reading,
-        notes=(f"The labels are those of {names}. {BY_FOLDERS}", *reading.notes),
+        notes=(f"The labels are those of {names}.{or_by_folders}", *reading.notes),
         passed_over={image: why for image, why in passed_over.items() if image not in named}
         | dict.fromkeys(unnamed, "named in no label file"),
         files=fates | {file.name: READ for file in labelled},
@@ -182,8 +183,9 @@ def _join_label_files(files: Sequence[FileBeside], folder: StoragePath) -> Annot
         len({re.sub(r"-\d+-of-\d+.*", "", name) for name in own}) > 1 for own in by_part.values()
     ):
         raise BadInput(
-            f"{folder} could be read from {' or '.join(list(readings)[:8])}. "
-            "Give one as collection.path, or several as collection.train, val and test."
+            f"{folder} has several files that could hold its labels: {name_some(list(readings))}. Give one as "
+            "collection.path, or several as collection.train, val and test. If each has one image's boxes, convert "
+            "them to COCO."
         )
     parts = {
         part: replace(readings[own[0]], table=pd.concat([readings[name].table for name in own]))
