@@ -42,24 +42,20 @@ def sample_to_look_at(collection: Collection) -> np.ndarray:
     return np.sort(rows)
 
 
-def sample_shows_relatives(collection: Collection, rows: np.ndarray, features: np.ndarray) -> bool:
+def sample_shows_relatives(collection: Collection, rows: np.ndarray, looks: Looks) -> bool:
     """Say whether the features of some rows show relatives that the groups do not keep together."""
     assert collection.clues
     table = collection.table.iloc[rows].reset_index(drop=True)
     groups = Groups(table["group"], collection.groupings)
-    return (
-        find_related(table, groups, collection.clues.of_rows(rows), Looks.of_features(features)) is not groups
-    )
+    return find_related(table, groups, collection.clues.of_rows(rows), looks) is not groups
 
 
-def settle_by_features(
-    collection: Collection, features: np.ndarray | None, workspace: Workspace
-) -> Collection:
+def settle_by_features(collection: Collection, looks: Looks | None, workspace: Workspace) -> Collection:
     """Join the groups as all the images' features ask, and record that. Without features, the groups stand."""
     assert collection.clues
     groups = before = Groups(collection.table["group"], collection.groupings)
-    if features is not None:
-        groups = find_related(collection.table, before, collection.clues, Looks.of_features(features))
+    if looks:
+        groups = find_related(collection.table, before, collection.clues, looks)
     names = () if groups.names is before.names else tuple(groups.names.tolist())
     record = RelatedRecord(groupings=groups.groupings, notes=groups.notes, names=names)
     workspace.write_related(_record_id(collection), record)

@@ -11,6 +11,7 @@ from orchestrator.planning.related import sample_shows_relatives, sample_to_look
 from orchestrator.prediction.features import store_features
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
+from search_spaces.related.looks import Looks
 from search_spaces.trials import BackboneSpec
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath
@@ -22,14 +23,14 @@ log = logging.getLogger("longtail.planning")
 
 def backbone_features(
     backbone: BackboneSpec, images: pd.DataFrame, root: StoragePath, workspace: Workspace, machines: Machines
-) -> np.ndarray:
-    """Return a row for each image. Trials on the same frozen backbone find them stored."""
+) -> Looks:
+    """Give each image's features. Trials on the same frozen backbone find them stored."""
     extractor = FeatureExtractor.of_backbone(backbone, workspace.cache)
     store_features(extractor, images, root, machines)
     features = extractor.load(images, root, machines.worker_here()).numpy()
     if not np.isfinite(features).all():
         raise BadInput(NOT_FINITE)
-    return extractor.last_layer(features)
+    return Looks.of_features(*np.split(features, np.cumsum(backbone.layer_widths[:-1], dtype=int), axis=1))
 
 
 def look_for_relatives(
@@ -47,8 +48,8 @@ def look_for_relatives(
     )
     log.info("Looking for related images, in the features of %s.", backbone.name)
     rows = sample_to_look_at(collection)
-    features = backbone_features(backbone, collection.table.iloc[rows], collection.root, workspace, machines)
-    if not sample_shows_relatives(collection, rows, features):
+    looks = backbone_features(backbone, collection.table.iloc[rows], collection.root, workspace, machines)
+    if not sample_shows_relatives(collection, rows, looks):
         return settle_by_features(collection, None, workspace)
-    features = backbone_features(backbone, collection.table, collection.root, workspace, machines)
-    return settle_by_features(collection, features, workspace)
+    looks = backbone_features(backbone, collection.table, collection.root, workspace, machines)
+    return settle_by_features(collection, looks, workspace)

@@ -97,11 +97,11 @@ def audit_study(
         study.folder, workspace.resolved_inputs(), pixel_range=collection.pixel_range
     ).backbone(study.points[0].settings)
     check_room(collection.table, backbone, workspace)
-    features = backbone_features(backbone, collection.table, collection.root, workspace, machines)
+    looks = backbone_features(backbone, collection.table, collection.root, workspace, machines)
     if collection.clues and backbone.weights != "random":
-        collection = settle_by_features(collection, features, workspace)
-    unit = unit_rows(features, centre=features.mean(axis=0))
-    del features
+        collection = settle_by_features(collection, looks, workspace)
+    unit = unit_rows(looks.layers[-1], centre=looks.layers[-1].mean(axis=0))
+    del looks
     with progress_bar("Comparing similar images") as progress:
         duplicates = find_copies(collection, unit, workspace.cache, thorough, progress)
     return collection, audit_labels(collection.table, unit, duplicates)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from search_spaces.related.groups import connected, group_numbers
-from search_spaces.related.looks import Looks, classes_to_test, within_class
+from search_spaces.related.looks import Looks, class_numbers, classes_to_test, within_class
 from search_spaces.related.neighbours import nearest_neighbours, unit_rows
 
 SMALLEST_CLASS = 6
@@ -24,6 +24,8 @@ LEAST_LEAD_IN_PIXELS = 0.6
 LEAST_SHARE = 0.18
 # Two clumps are one if their images' mean squared distance is under this share of that within a class.
 CLUMP_DISTANCE = 0.9
+# Added to that share if the two are of different classes
+DISTANCE_BETWEEN_CLASSES = 0.2
 MOST_CLUSTERED = 2000
 NEIGHBOURS_TRIED = 4
 # A class with no more images may well be all one scene, so its own spread is no measure.
@@ -89,35 +91,46 @@ def scaled_to_classes(classes: list[np.ndarray], looks: Looks) -> np.ndarray:
 
 
 class _Clumps(NamedTuple):
-    """Each clump's first row, its mean vector, and the mean of its vectors' squared lengths."""
+    """Each clump's first row and that row's class, its mean vector, and the mean of its vectors' squared lengths."""
 
     rows: np.ndarray
+    labels: np.ndarray
     means: np.ndarray
     squares: np.ndarray
 
     def joined(self, numbers: np.ndarray) -> "_Clumps":
         _, firsts = np.unique(numbers, return_index=True)
-        return _Clumps(self.rows[firsts], _means(self.means, numbers), _means(self.squares, numbers))
+        return _Clumps(
+            self.rows[firsts], self.labels[firsts], _means(self.means, numbers), _means(self.squares, numbers)
+        )
+
+    def distances(self, others: np.ndarray, products: np.ndarray) -> np.ndarray:
+        """Measure from each clump to a row of `others`, given the products of their means."""
+        between_images = (self.squares[:, None] + self.squares[others]) / 2 - products
+        return between_images + DISTANCE_BETWEEN_CLASSES * (self.labels[:, None] != self.labels[others])
 
 
 def links_within_clumps(classes: list[np.ndarray], names: pd.Series, looks: Looks) -> np.ndarray:
     """Cluster the present groups by average linkage, and list a pair of rows for each merge, the closest first.
 
-    Labels play no part in it. If each class were clustered by itself, a held-out clump would leave a hole that only
-    other classes fill, and the accuracy could fall below chance.
+    Clumps of different classes merge only if they are much closer. If they merged as readily, classes that look alike
+    would be held out together, and their confusions never tested. If they never did, a held-out scene would leave a
+    hole that only other classes fill, and the accuracy could fall below chance.
     """
     from scipy.cluster.hierarchy import linkage
     from scipy.spatial.distance import squareform
 
-    vectors = scaled_to_classes(classes, looks)
-    images = _Clumps(np.arange(len(vectors)), vectors, np.einsum("ij,ij->i", vectors, vectors))
+    vectors = scaled_to_classes(classes, looks.in_all_layers())
+    images = _Clumps(
+        np.arange(len(vectors)), class_numbers(classes), vectors, np.einsum("ij,ij->i", vectors, vectors)
+    )
     clumps = images.joined(group_numbers(names))
     links = [np.empty((0, 2), int)]
     while len(clumps.rows) > MOST_CLUSTERED:
         pairs, clumps = _join_nearest(clumps)
         links.append(pairs)
     if len(clumps.rows) > 1:
-        distances = (clumps.squares[:, None] + clumps.squares) / 2 - clumps.means @ clumps.means.T
+        distances = clumps.distances(np.arange(len(clumps.rows)), clumps.means @ clumps.means.T)
         tree = linkage(squareform(distances.clip(min=0).astype(float), checks=False), "average")
         row_of = clumps.rows.tolist()
         for first in tree[:, 0].astype(int):
@@ -131,7 +144,7 @@ def _join_nearest(clumps: _Clumps) -> tuple[np.ndarray, _Clumps]:
     near = nearest_neighbours(unit_rows(clumps.means), NEIGHBOURS_TRIED, most_for_exact_search=MOST_CLUSTERED)
     lengths = np.linalg.norm(clumps.means, axis=1)
     products = near.similarities * lengths[:, None] * lengths[near.rows]
-    distances = (clumps.squares[:, None] + clumps.squares[near.rows]) / 2 - products
+    distances = clumps.distances(near.rows, products)
     nearest = distances.min(axis=1)
     own = np.argsort(nearest, kind="stable")[: (nearest < CLUMP_DISTANCE).sum()]
     pairs = np.column_stack([own, near.rows[own, distances[own].argmin(axis=1)]])

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from search_spaces.related.groups import group_numbers
-from search_spaces.related.looks import Looks, classes_to_test, within_class
+from search_spaces.related.looks import Looks, class_numbers, classes_to_test, within_class
 
 SMALLEST_CLASS = 3
 # How many places apart in an order two groups may be, and still count as next to one another.
@@ -34,9 +34,7 @@ class NearestInClass:
 
     @classmethod
     def find(cls, classes: list[np.ndarray], names: pd.Series, looks: Looks) -> "NearestInClass":
-        labels = np.empty(len(names), int)
-        for number, rows in enumerate(classes):
-            labels[rows] = number
+        labels = class_numbers(classes)
         units, _ = pd.factorize(group_numbers(names) * len(classes) + labels)
         pairs = [np.empty((0, 2), int)]
         for rows, quota in classes_to_test(classes, SMALLEST_CLASS):

@@ -1,6 +1,6 @@
 """What images look like, as vectors to compare: from their thumbnails, or from a network's features."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,18 +20,25 @@ IMAGES_TESTED = 2000
 
 @dataclass(frozen=True)
 class Looks:
-    """`of` gives a vector for each of some rows."""
+    """`of` gives a vector for each of some rows. If a network gave several layers, that is the last one's."""
 
     of: Callable[[np.ndarray], np.ndarray]
     are_features: bool
+    layers: Sequence[np.ndarray] = ()
 
     @classmethod
-    def of_features(cls, features: np.ndarray) -> "Looks":
-        return cls(lambda rows: features[rows], are_features=True)
+    def of_features(cls, *layers: np.ndarray) -> "Looks":
+        return cls(lambda rows: layers[-1][rows], are_features=True, layers=layers)
 
     @classmethod
     def of_thumbnails(cls, thumbnails: np.ndarray) -> "Looks":
         return cls(lambda rows: _describe(thumbnails[rows]), are_features=False)
+
+    def in_all_layers(self) -> "Looks":
+        """Join the layers as a probe does. The early ones show the background and the light that relatives share."""
+        if len(self.layers) < 2:
+            return self
+        return Looks.of_features(np.hstack([unit_rows(layer, layer.mean(axis=0)) for layer in self.layers]))
 
 
 def _describe(thumbnails: np.ndarray) -> np.ndarray:
@@ -57,6 +64,14 @@ def shuffled_classes(table: pd.DataFrame) -> list[np.ndarray]:
     order = np.argsort(pd.factorize(table["digest"], sort=True)[0], kind="stable")
     positions = table["label"].iloc[order].groupby(table["label"].to_numpy()[order]).indices
     return [order[own] for own in positions.values()]
+
+
+def class_numbers(classes: list[np.ndarray]) -> np.ndarray:
+    """Give each row the number of its class."""
+    numbers = np.empty(sum(map(len, classes)), int)
+    for number, rows in enumerate(classes):
+        numbers[rows] = number
+    return numbers
 
 
 def classes_to_test(classes: list[np.ndarray], smallest: int) -> Iterator[tuple[np.ndarray, int]]:

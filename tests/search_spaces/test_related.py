@@ -9,12 +9,14 @@ from search_spaces.related.looks import Looks
 from search_spaces.related.named import names_a_unit, names_photographers
 
 
-def groups_found(features, labels, rng, names=None):
+def groups_found(features, labels, rng, names=None, early_layers=()):
     names = names or [f"{number:032x}" for number in rng.integers(2**62, size=len(labels))]
     table = pd.DataFrame({"image": names, "label": labels.astype(str), "digest": names})
     empty = pd.Series("", table.index, dtype=str)
     clues = Clues(pd.DataFrame(index=table.index), np.full(len(table), np.nan), empty)
-    return find_related(table, Groups(empty), clues, Looks.of_features(features.astype(np.float32)))
+    return find_related(
+        table, Groups(empty), clues, Looks.of_features(*np.float32([*early_layers, features]))
+    )
 
 
 def views(scenes, rng):
@@ -41,6 +43,25 @@ def test_clumps_of_any_size_are_kept_whole(clumps, size):
     assert (names != "").all()
     assert (names.groupby(scenes).nunique() == 1).mean() > 0.99
     assert names.nunique() >= 5
+
+
+def test_relatives_that_only_an_early_layer_shows_join_their_clumps():
+    rng = np.random.default_rng(0)
+    visits = np.arange(30).repeat(8)
+    sides = np.arange(60).repeat(4)
+    names = groups_found(views(sides, rng), visits % 3, rng, early_layers=[views(visits, rng)]).names
+    assert (names.groupby(visits).nunique() == 1).all()
+    assert names.nunique() >= 5
+
+
+@pytest.mark.parametrize(("likeness", "are_joined"), [(0.2, False), (0.9, True)])
+def test_clumps_of_two_classes_are_joined_only_if_they_are_one_scene(likeness, are_joined):
+    rng = np.random.default_rng(0)
+    shelves = np.arange(20).repeat(12)
+    clumps = np.arange(40).repeat(6)
+    shared, own = (rng.normal(size=(40, 1024))[numbers] for numbers in (shelves, clumps))
+    names = groups_found(likeness**0.5 * shared + (1 - likeness) ** 0.5 * own, clumps % 2, rng).names
+    assert names.nunique() == (20 if are_joined else 40)
 
 
 def test_a_rare_class_of_one_scene_is_one_group():
