@@ -148,7 +148,7 @@ def test_no_labels_is_said(tmp_path, files):
 
 
 def test_an_ambiguous_folder_names_the_choices(tmp_path):
-    with pytest.raises(BadInput, match=r"a\.csv or b\.tsv.*collection\.path"):
+    with pytest.raises(BadInput, match=r"'a\.csv', 'b\.tsv'.*collection\.path"):
         rows(write(tmp_path, {"a.csv": CLEAN, "b.tsv": CLEAN}))
 
 
