@@ -96,9 +96,11 @@ def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collectio
 
     if collection.groupings:  # folds test every image anyway, so even a photographer may as well keep to one
         design = design.with_keys({"split": {"scope": "collection"}})
-    if len(collection.table) <= MOST_FOR_LAYERS and "model.features" not in options.values:
-        design = design.with_keys({"experiments": {"probe": {"model": {"features": "layers"}}}})
     scores = len(collection.table) * collection.table["label"].nunique()
     if scores > MOST_FOR_LOGISTIC_ON_CPU and not has_gpus:
         design = design.with_keys({"probe": {"classifier": "means"}})
+    # Only `best` weighs the layers. A single classifier on all of them is far worse on web photographs.
+    weighs_layers = design.study().points[0].settings.probe.classifier == "best"
+    if weighs_layers and len(collection.table) <= MOST_FOR_LAYERS and "model.features" not in options.values:
+        design = design.with_keys({"experiments": {"probe": {"model": {"features": "layers"}}}})
     return design, collection

@@ -148,6 +148,13 @@ def test_fit_says_what_each_step_gained_and_overrides_no_option(images):
 
 
 @pytest.mark.usefixtures("without_page")
+@pytest.mark.parametrize(("classifier", "features"), [("best", "layers"), ("means", "last")])
+def test_only_a_probe_that_weighs_the_layers_is_given_them_all(images, classifier, features):
+    fitted = orchestrator.fit(images, "model", overrides={"probe.classifier": classifier, "split.folds": 2})
+    assert orchestrator.load_study(fitted.study).points[0].settings.model.features == features
+
+
+@pytest.mark.usefixtures("without_page")
 def test_a_large_collection_tests_a_trained_model_on_one_fold(images, monkeypatch):
     monkeypatch.setattr("orchestrator.fitting.improving.MANY_IMAGES", 100)
     overrides = QUICK | {"probe.penalty": 1e-9, "probe.classifier": "logistic", "split.folds": 3}
