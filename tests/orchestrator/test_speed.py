@@ -64,6 +64,12 @@ def test_the_pace_leaves_out_a_trials_start_and_the_epochs_before_a_resume():
     assert [pace.seconds_per_epoch(epochs, now) for epochs, now in sightings] == [None, None, None, 5, 5]
 
 
+def test_the_pace_starts_again_when_a_trial_goes_back_to_its_checkpoint():
+    pace = EpochPace()
+    sightings = [(9, 0), (1, 10), (3, 20)]
+    assert [pace.seconds_per_epoch(epochs, now) for epochs, now in sightings] == [None, None, 5]
+
+
 def test_the_pace_forgets_a_pause():
     pace = EpochPace()
     pace.seconds_per_epoch(1, now=5)

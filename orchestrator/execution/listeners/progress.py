@@ -47,6 +47,8 @@ class EpochPace:
         self._sightings: dict[int, float] = {}  # when each count of epochs was first seen
 
     def seconds_per_epoch(self, epochs: int, now: float) -> float | None:
+        if epochs < max(self._sightings, default=0):  # the trial has gone back to a checkpoint
+            self._sightings.clear()
         if epochs:
             self._sightings.setdefault(epochs, now)
         if len(self._sightings) < 2:
@@ -185,9 +187,10 @@ class ProgressDisplay:
                 may_stop_early |= training.patience is not None
             elif seconds and trial.id in running:
                 seconds -= now - running[trial.id].started
-            seconds_left.append(max(0.2, seconds or 0))
+            if seconds is not None:
+                seconds_left.append(max(0.2, seconds))
         if not seconds_left:
-            return ""
+            return "Time left: not known yet." if self._remaining else ""
         total = max(sum(seconds_left) / self._trials_at_once, max(seconds_left))
         return f"Time left: {'at most ' if may_stop_early else ''}about {format_duration(total)}."
 
