@@ -64,5 +64,5 @@ cluster-up: dist
 	$(BIN)/ray up $(CLUSTER) $(ARGS)
 
 # Launches real clusters on test hosts inside this machine. It says what it needs if that is missing.
-cluster-check: install
+cluster-check: weights
 	$(BIN)/python -m tests.cluster $(ARGS)

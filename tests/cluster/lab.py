@@ -3,7 +3,9 @@
 import json
 import shutil
 
+import pandas as pd
 import yaml
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from orchestrator.execution.ray.session import PACKAGES
 from tests.cluster.hosts import ROOT, say
@@ -14,15 +16,24 @@ EXPERIMENTS = {
     "two": {"training": {"workers": 2, "max_epochs": 30, "loss": slowly(0.2)}},
     "one": {"grid": {"training.sampling": ["natural", "uniform"]}},
     "svm": {"method": "svm", "remedy": "logit_adjust"},
+    "inception": {
+        "dataset": {"shape": "uniform", "classes": 4, "images": 8},
+        "model": {"name": "inception_v3", "weights": "pretrained", "image_size": 299},
+        "training": {"workers": 2, "optimizer": "sgd", "lr": 0.0045, "batch_size": 16, "max_epochs": 8},
+    },
 }
 WORKSPACE = "s3://birds/runs"
 
 
 def check(network):
-    laptop = network.add_host("laptop", RAY_AUTH_MODE="token")
+    # No host can download, so all read the published weights from this machine's cache.
+    laptop = network.add_host("laptop", RAY_AUTH_MODE="token", HF_HUB_CACHE=HF_HUB_CACHE)
     # One core on each worker and none on the head, so that a trial with two workers must span two hosts.
-    head = network.add_host("head", RAY_OVERRIDE_RESOURCES='{"CPU": 0}')
-    workers = [network.add_host(name, RAY_OVERRIDE_RESOURCES='{"CPU": 1}') for name in ("worker1", "worker2")]
+    head = network.add_host("head", RAY_OVERRIDE_RESOURCES='{"CPU": 0}', HF_HUB_CACHE=HF_HUB_CACHE)
+    workers = [
+        network.add_host(name, RAY_OVERRIDE_RESOURCES='{"CPU": 1}', HF_HUB_CACHE=HF_HUB_CACHE)
+        for name in ("worker1", "worker2")
+    ]
     laptop.run("mkdir .ssh && ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519")
     public_key = (laptop.home / ".ssh/id_ed25519.pub").read_text()
     for host in (head, *workers):
@@ -52,6 +63,8 @@ def check(network):
     say("the report, MLflow, and the same study on one machine")
     fetched = download(laptop, WORKSPACE, laptop.home / "fetched")
     assert "<table" in (fetched / "report/index.html").read_text()
+    accuracy = pd.read_csv(fetched / "report/results.csv", index_col="experiment")["accuracy"]
+    assert accuracy["inception"] > 50  # twice what guessing scores
     assert trials_in_mlflow(head) == sorted(trial.name for trial in (fetched / "trials").iterdir())
     laptop.run(
         f"RAY_AUTH_MODE=token taskset -c 0,1 longtail run study.yaml --workspace {laptop.home}/alone", study
