@@ -53,6 +53,21 @@ def test_intervals_hold_the_true_counts_under_changed_frequencies_and_a_new_clas
     assert pd.concat(held)["new"].mean() >= 0.85
 
 
+@pytest.mark.slow
+def test_intervals_hold_though_the_sample_shows_hardly_a_mistake():
+    held = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        predicted = rng.integers(10, size=2000)
+        truth = (predicted + (rng.random(2000) < 0.01) * rng.integers(1, 10, size=2000)) % 10
+        pile = plain_pile(2000, predicted=[f"c{n}" for n in predicted], truth=[f"c{n}" for n in truth])
+        counts = pd.DataFrame(tallied(pile, as_reviewed(pile)).counts).set_index("label")
+        true_counts = pile["truth"].value_counts()[counts.index]
+        held.append(true_counts.between(counts["estimate_low"], counts["estimate_high"]))
+        assert (counts["estimate_low"] < counts["estimate_high"]).all()
+    assert pd.concat(held).mean() >= 0.95
+
+
 def test_each_image_has_its_label_and_who_decided_it():
     pile = plain_pile(4).assign(
         decision=["accept", "review", "review", "unknown"], truth=["fox", "hare", "fox", ""]

@@ -14,8 +14,9 @@ from scipy.special import betaincinv
 from orchestrator.analysis.triage.sample import STRATA, observation_weights
 
 DRAWS = 2000
-# How many observations the other classes' rate of mistakes is worth, for a class that has few of its own.
-POOLED_WEIGHT = 1.5
+# How many observations the rate of mistakes in all classes is worth to one class. A small sample cannot tell whether
+# the classes differ widely or hardly at all, so half of the draws assume each.
+POOLED_WEIGHTS = np.resize([1.5, 100], DRAWS)
 # How many the guess is worth of what a class's mistakes really are.
 GUESS_WEIGHT = 2.0
 # In that guess, a new class that was found under the same prediction counts this much more than the runners-up.
@@ -88,7 +89,7 @@ class _Posterior:
         self._checked = dict(iter(checked.groupby("predicted")))
         self._frequencies = pile["predicted"].value_counts(normalize=True)
         self._pooled_rates = {
-            stratum: self._draw_rates(self._sample[self._sample["stratum"] == stratum], 0.5, 0.5)
+            stratum: self._draw_rates(self._sample[self._sample["stratum"] == stratum], 1, 1)
             for stratum in sorted(set(pile["stratum"]))
         }
 
@@ -102,7 +103,8 @@ class _Posterior:
         labels = self._checked.get(predicted, own)["checked"]
         intruders = labels.value_counts(normalize=True).drop(self._frequencies.index, errors="ignore")
         pooled = self._pooled_rates[stratum]
-        rates = self._draw_rates(own, POOLED_WEIGHT * pooled + intruders.sum(), POOLED_WEIGHT * (1 - pooled))
+        worth = POOLED_WEIGHTS if intruders.empty else POOLED_WEIGHTS.min()
+        rates = self._draw_rates(own, worth * pooled + intruders.sum(), worth * (1 - pooled))
         wrong = self._rng.binomial(len(unchecked), rates)
 
         rivals = unchecked["rival"][unchecked["rival"] != ""].value_counts(normalize=True)
