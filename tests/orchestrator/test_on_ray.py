@@ -13,7 +13,8 @@ import safetensors.torch
 import torch
 
 import orchestrator
-from orchestrator.execution.ray.session import free_port
+from orchestrator.execution.ray.placement_groups import wait_for_freed_resources
+from orchestrator.execution.ray.session import free_port, ray_session
 from orchestrator.execution.scheduler import Scheduler
 from orchestrator.prediction.predictor import Predictor
 from storage.fs.paths import StoragePath
@@ -226,6 +227,16 @@ def test_a_pile_on_ray_gives_what_this_process_does_though_a_node_dies(nodes, tm
 
     monkeypatch.setattr(Predictor, "_classify", kill_a_node_at_the_first_chunk)
     assert orchestrator.predict(model, pile, address=nodes.address).equals(here)
+
+
+def test_the_next_work_asks_for_machines_only_once_they_are_seen_to_be_free(nodes, tmp_path):
+    with ray_session(nodes.address, tmp_path / "ray.log", for_ray_train=False):
+        for _ in range(5):
+            group = ray.util.placement_group([{"CPU": 1}])
+            wait_for(lambda group=group: f"CPU_group_{group.id.hex()}" in ray.cluster_resources(), 60)
+            ray.util.remove_placement_group(group)
+            wait_for_freed_resources()
+            assert f"CPU_group_{group.id.hex()}" not in ray.available_resources()
 
 
 def test_predict_on_a_cluster_prints_its_rows_and_its_notes(nodes, command, tmp_path):

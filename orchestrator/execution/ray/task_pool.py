@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from orchestrator.execution.capacity import Capacity
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.node_checks import NodeChecker
+from orchestrator.execution.ray.placement_groups import wait_for_freed_resources
 from orchestrator.execution.ray.workers import PieceActor, failure_of, run_piece
 from orchestrator.execution.tasks import Piece, Result, Work
 from orchestrator.execution.waiting import MachineWait, describe_need
@@ -83,6 +84,7 @@ class TaskPool:
         self._capacity = capacity
         self._wait = wait
         self._checker = checker
+        wait_for_freed_resources()
         self._began = time.monotonic()
         self._slots = [slot for workers in groups for slot in self._reserve(workers)]
 

@@ -4,8 +4,7 @@ import pickle
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,14 @@ from typing import Any
 import ray
 from ray import tune
 from ray.tune.search import Searcher
-from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
-from ray.util.state import list_placement_groups
-from ray.util.state.exception import RayStateApiException
 
 from orchestrator.execution.capacity import Capacity
 from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.ray.node_checks import NodeChecker
+from orchestrator.execution.ray.placement_groups import (
+    freeing_resources_if_cut_short,
+    wait_for_freed_resources,
+)
 from orchestrator.execution.ray.session import environment
 from orchestrator.execution.ray.train import POLL_SECONDS, has_started
 from orchestrator.execution.ray.trainable import config_of, job_of, trainable
@@ -80,12 +80,13 @@ class TuneDriver:
             raise self._refusal
 
     def _fit_tuner(self) -> None:
+        wait_for_freed_resources()
         with (
             environment(
                 TUNE_ENVIRONMENT | {"TUNE_GLOBAL_CHECKPOINT_S": SECONDS_BETWEEN_SAVES[bool(self._callbacks)]}
             ),
             tempfile.TemporaryDirectory(prefix="longtail-tune-", ignore_cleanup_errors=True) as scratch,
-            _freeing_resources_if_cut_short(lambda: self._is_stopping),
+            freeing_resources_if_cut_short(lambda: self._is_stopping),
         ):
             tune.Tuner(
                 trainable(),
@@ -221,28 +222,3 @@ class _Stopper(_TalksToDriver, tune.Stopper):
 
     def stop_all(self) -> bool:
         return self.driver.should_stop()
-
-
-@contextmanager
-def _freeing_resources_if_cut_short(was_stopped: Callable[[], bool]) -> Iterator[None]:
-    """An interrupted Tuner leaves its trials running, and a stopped Ray Train can leave its request for machines."""
-    groups_before = set(placement_group_table())
-    try:
-        yield
-    except BaseException:
-        _remove_new_groups(groups_before)
-        raise
-    if was_stopped():
-        for _ in range(2):  # Ray Train's controller outlives its trial for a moment, and may still ask
-            time.sleep(1)
-            _remove_new_groups(groups_before)
-
-
-def _remove_new_groups(groups_before: set[str]) -> None:
-    made_by_this_driver = ("creator_job_id", "=", ray.get_runtime_context().get_job_id())
-    with suppress(RayStateApiException, ConnectionError):  # a Ray without its dashboard cannot tell
-        groups = list_placement_groups(
-            filters=[made_by_this_driver], timeout=5, raise_on_missing_output=False
-        )
-        for group_id in {group.placement_group_id for group in groups} - groups_before:
-            remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id))))
