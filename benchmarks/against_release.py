@@ -71,9 +71,16 @@ def training_crops(scratch: Path, collection: Path | None) -> None:
     report("Training crops at 299 pixels, times the rate of release 0.2", now / then, 3, details)
 
 
+def _manifest_file(scratch: Path, name: str) -> Path:
+    """Keep a table away from other rows' images, among which Longtail would search for its files."""
+    folder = scratch / "manifests"
+    folder.mkdir(exist_ok=True)
+    return folder / name
+
+
 def planning(scratch: Path, collection: Path | None) -> None:
     """Plan the `tails` template on 4.1 million rows."""
-    manifest = write_ebird_manifest(scratch / "ebird.csv", scale=0.01)
+    manifest = write_ebird_manifest(_manifest_file(scratch, "ebird.csv"), scale=0.01)
     study = scratch / "tails.yaml"
     study.unlink(missing_ok=True)
     run_module("orchestrator", "init", manifest, "--template", "tails", "-o", study, scratch=scratch)
@@ -90,10 +97,11 @@ def many_classes(scratch: Path, collection: Path | None) -> None:
     table = pd.DataFrame(
         {"path": [f"{row}.jpg" for row in range(len(labels))], "label": labels, "site": groups}
     )
-    table.to_csv(scratch / "classes.csv", index=False)
+    manifest = _manifest_file(scratch, "classes.csv")
+    table.to_csv(manifest, index=False)
     for scope in ("class", "collection"):
         options = ["--annotations-only", "--set", f"split.scope={scope}"]
-        now, then = _now_and_then(scratch, "check", scratch / "classes.csv", *options)
+        now, then = _now_and_then(scratch, "check", manifest, *options)
         sizes = [
             [line for line in run.output.splitlines() if line.startswith("Largest")] for run in (now, then)
         ]
