@@ -11,6 +11,7 @@ from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
 from orchestrator.analysis.statistics.intervals import Estimate, SeedSpread
 from search_spaces.config.keys import as_text, last_part, without_sections
+from search_spaces.shapes.counts import ranks_by_name
 
 METRIC_NAMES = {"accuracy": "accuracy", "class_accuracy": "class-averaged accuracy"}
 DIFFERENCE_MARKS = (
@@ -102,6 +103,8 @@ def dataset_name(point: SeedAggregate) -> str:
         name = f"{subset.head_classes:,} classes of {counts[0]:,}, {tail:,} of {counts[-1]:,}"
     elif point.settings.dataset.shape != "all":
         name += f", {point.settings.dataset.shape.replace('_', ' ')}"
+    if ranks_by_name(point.settings.dataset):
+        name += ", ranked by name"
     if point.settings.dataset.train_on == "tail":
         name += f", after the first {point.settings.dataset.head_classes:,}"
     return f"{name}, validated on the head" if subset.validates_on_head else name

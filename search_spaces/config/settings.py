@@ -36,6 +36,10 @@ class Dataset(Section):
     ratio: float | None = setting(
         None, "How many times the last class's images the first class has, for `exponential`.", ge=1
     )
+    rank_by: Literal["images", "name"] = setting(
+        "images",
+        "Which classes come first, for `exponential`: the largest, or the first by name, as in CIFAR-LT.",
+    )
     min_images: int = setting(
         10, "A `power_law` ends before the first class that would have fewer images.", ge=1
     )

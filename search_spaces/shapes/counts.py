@@ -72,11 +72,16 @@ class Shape:
     counts: Callable[..., list[int]]
     required_keys: tuple[str, ...] = ()
     optional_keys: tuple[str, ...] = ()
+    ranking_keys: tuple[str, ...] = ()  # these order the classes, and leave the counts alone
     keeps_thin_classes: bool = False
 
     @property
-    def keys(self) -> tuple[str, ...]:
+    def count_keys(self) -> tuple[str, ...]:
         return self.required_keys + self.optional_keys
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.count_keys + self.ranking_keys
 
 
 SHAPES = {
@@ -87,7 +92,12 @@ SHAPES = {
         required_keys=("head_classes", "top_images"),
         optional_keys=("min_images", "head_exponent", "tail_exponent"),
     ),
-    "exponential": Shape(exponential, required_keys=("top_images", "ratio"), optional_keys=("classes",)),
+    "exponential": Shape(
+        exponential,
+        required_keys=("top_images", "ratio"),
+        optional_keys=("classes",),
+        ranking_keys=("rank_by",),
+    ),
     "all": Shape(everything, optional_keys=("max_images",), keeps_thin_classes=True),
 }
 
@@ -95,7 +105,12 @@ SHAPES = {
 def class_counts(dataset: Dataset, available: Sequence[int] = ()) -> list[int]:
     """Return the training images that a dataset asks of each class, in rank order."""
     shape = SHAPES[dataset.shape]
-    return shape.counts(available, **{key: getattr(dataset, key) for key in shape.keys})
+    return shape.counts(available, **{key: getattr(dataset, key) for key in shape.count_keys})
+
+
+def ranks_by_name(dataset: Dataset) -> bool:
+    """Say whether a dataset takes its classes in the order of their names, whatever their sizes."""
+    return "rank_by" in SHAPES[dataset.shape].keys and dataset.rank_by == "name"
 
 
 def keys_of_other_shapes(name: str) -> set[str]:

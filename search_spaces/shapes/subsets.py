@@ -9,7 +9,7 @@ import pandas as pd
 from search_spaces.config.settings import Dataset
 from search_spaces.errors import InsufficientData
 from search_spaces.hashing import fingerprint
-from search_spaces.shapes.counts import SHAPES, class_counts
+from search_spaces.shapes.counts import SHAPES, class_counts, ranks_by_name
 from search_spaces.splits.index import Selection, SplitIndex
 from search_spaces.splits.parts import TEST, TRAIN, VAL
 
@@ -54,6 +54,8 @@ def draw_subset(index: SplitIndex, dataset: Dataset) -> Subset:
     classes = index.classes
     is_eligible = classes["train"] > 0 if SHAPES[dataset.shape].keeps_thin_classes else ~classes["thin"]
     available = classes["train"][is_eligible]
+    if ranks_by_name(dataset):
+        available = available.sort_index()
     all_counts = class_counts(dataset, available.tolist())
     head_classes = dataset.head_classes
     ranks = {"all": slice(None), "head": slice(head_classes), "tail": slice(head_classes, None)}[

@@ -2,6 +2,7 @@
 
 import random
 import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 
 import orchestrator
+from orchestrator.planning.plan import make_plan
 from search_spaces.config.settings import Dataset
 from search_spaces.config.training import Schedule, Training
 from search_spaces.shapes.counts import class_counts
@@ -40,6 +42,19 @@ def test_a_padded_crop_is_a_window_of_the_padded_image():
         padded_crop(Image.fromarray(pixels), 32, 4, random.Random(seed)).tobytes() for seed in range(1000)
     }
     assert crops == windows
+
+
+def test_a_class_that_loses_an_identical_file_keeps_its_published_rank(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_images(tmp_path / "cifar/train", [16] * 3, size=(32, 32))
+    write_images(tmp_path / "cifar/test", [3] * 3, size=(33, 32))
+    shutil.copy("cifar/train/c1/000.png", "cifar/train/c1/001.png")
+    assert command("init", "cifar", "--template", "cifar100-lt")[0] == 0
+    smaller = {"dataset.top_images": 16, "dataset.ratio": 4}
+    plan = make_plan(orchestrator.load_study("study.yaml", overrides=smaller))
+    assert {(cell.subset.labels, cell.subset.counts) for cell in plan.grid_cells} == {
+        (("c0", "c1", "c2"), (16, 8, 4))
+    }
 
 
 @pytest.mark.slow

@@ -68,6 +68,16 @@ def test_only_shape_all_keeps_thin_classes():
         draw_subset(INDEX, Dataset(shape="uniform", classes=6, images=1))
 
 
+def test_only_an_exponential_shape_ranks_by_name():
+    sizes = {"a": 20, "b": 40, "c": 30}
+    table = table_of({label: {"": size} for label, size in sizes.items()})
+    index = SplitIndex(split_collection(table, SPLIT), SPLIT)
+    law = {"shape": "exponential", "top_images": 8, "ratio": 4}
+    assert draw_subset(index, Dataset(**law)).labels == ("b", "c", "a")
+    assert draw_subset(index, Dataset(**law, rank_by="name")).labels == ("a", "b", "c")
+    assert draw_subset(index, Dataset(rank_by="name")).labels == ("b", "c", "a")
+
+
 def test_a_short_cell_names_what_is_lacking():
     with pytest.raises(InsufficientData, match="e has 10 and needs 11"):
         draw_subset(INDEX, Dataset(shape="uniform", classes=5, images=11))
