@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import yaml
 
 from orchestrator.cli.demo import write_digits
+from orchestrator.rendering import render
 from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from storage.fs.paths import StoragePath
 from tests.published_weights import is_downloaded
@@ -71,8 +73,8 @@ def test_a_fine_tune_learns_with_no_training_key(result_of, repository):
 
 
 def test_resnet_learns_by_the_cpu_presets_recipe(result_of):
-    training = {"optimizer": "adamw", "lr": 0.001, "max_epochs": 10, "augment": {"area": [0.35, 1.0]}}
-    assert result_of(RESNET, training=training)["accuracy"] > LEARNT
+    preset = yaml.safe_load(render("_recipe.yaml.j2", cpu=True, sites=False))
+    assert result_of(RESNET, **preset)["accuracy"] > LEARNT
 
 
 @pytest.mark.parametrize("model", [{}, {"args": {"aux_logits": True}}])
