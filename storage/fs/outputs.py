@@ -121,9 +121,9 @@ def replacing_files_in(
             if recorded is not None and not force:
                 _refuse_to_replace(folder, [name for name in names if name not in recorded])
             write_checksums(staging, names)
-            (folder / EARLIER_CHECKSUMS).write_json(
-                sorted({*_earlier_checksums(folder), *(recorded or {}).values()})
-            )
+            earlier = sorted({*_earlier_checksums(folder), *(recorded or {}).values()})
+            (staging / EARLIER_CHECKSUMS).write_json(earlier)
+            (staging / EARLIER_CHECKSUMS).move_to(folder / EARLIER_CHECKSUMS)
             remove_stale_files(folder, recorded or ours_without_record, keep=names)
             # The list goes first: if the rest is cut off, the folder is known as ours, and as not whole.
             for name in (CHECKSUMS_FILE, *names):

@@ -18,6 +18,7 @@ import orchestrator
 from orchestrator.curation.review_folder import ReviewFolder
 from orchestrator.logs import logging_to_workspace
 from orchestrator.prediction import predictor
+from orchestrator.workflows.export import check_export_folder
 from storage.fs.outputs import replacing_files_in
 from storage.fs.paths import StoragePath
 from storage.workspace.layout import Workspace
@@ -256,6 +257,25 @@ def test_a_folder_whose_files_were_half_moved_in_is_still_ours(tmp_path, monkeyp
         write("second")
     write("third")
     assert (tmp_path / "audit/b.csv").read_text() == "third"
+
+
+def test_a_writer_that_is_killed_within_any_file_leaves_nothing_that_the_next_keeps(tmp_path, monkeypatch):
+    def write(folder):
+        with replacing_files_in(StoragePath(str(folder))) as staging:
+            (staging / "weights").write("weights")
+        return sorted(os.listdir(folder))
+
+    def keep_what_a_kill_would_leave(descriptor):
+        left.append(shutil.copytree(tmp_path / "model", tmp_path / f"killed-{len(left)}"))
+
+    left = []
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "fsync", keep_what_a_kill_would_leave)
+        undisturbed = write(tmp_path / "model")
+    assert left
+    for folder in left:
+        check_export_folder(str(folder), workspace=None)
+        assert write(folder) == undisturbed
 
 
 def test_a_log_on_a_full_disk_prints_nothing(home, command):
