@@ -21,6 +21,7 @@ from orchestrator.report.formatting import to_latex
 from orchestrator.report.plots.scaling import plot_class_sizes
 from orchestrator.report.sections.answers import four_answers
 from orchestrator.report.sections.collect import forecast_blocks
+from orchestrator.report.sections.model import the_answer
 from orchestrator.report.tables import ReportTables
 from orchestrator.report.writing import write_report
 from search_spaces.config.settings import Dataset
@@ -123,6 +124,16 @@ def test_with_two_seeds_the_answers_have_verdicts(listed):
     classes, images = (block.paragraphs[0] for block in list(four_answers(results))[1:3])
     assert "not distinguishable" in classes
     assert "verdict" not in images
+
+
+@pytest.mark.parametrize(
+    ("val", "claim"), [(2, "it did best on held-out"), (0, "no validation images chose it")]
+)
+def test_the_model_is_called_the_best_only_if_validation_images_chose_it(study, val, claim):
+    experiments = {"last": {"training": {"select": "last"}, "grid": {"training.lr": [0.1, 0.01]}}}
+    results = made_up(study(experiments, split={"test": 3, "val": val}), lambda counts: 0.8 * counts**-0.5)
+    _, how_good, *_ = the_answer(results, ReportTables(results))
+    assert claim in how_good.paragraphs[0]
 
 
 def test_a_report_of_nothing_says_what_each_figure_needs(study, tmp_path):

@@ -61,9 +61,14 @@ def _describe_choice(results: StudyResults, run: CellResult) -> str:
         f"{counted(run.subset.train_images, 'image')} of {counted(run.subset.classes, 'class')} "
         f"(cell “{run.cell}”, trial {run.trial.id})."
     )
-    if len(results.cells) > 1:
-        text += " Of the cells with the most classes and images, it did best on held-out images."
-    return text
+    contest = results.contest
+    if contest is None or len(results.cells) == 1:
+        return text
+    if contest.is_on_folds or contest.winner.was_validated:
+        return f"{text} Of the cells with the most classes and images, it did best on held-out images."
+    return (
+        f"{text} It is one of the cells with the most classes and images, and no validation images chose it."
+    )
 
 
 def _describe_verdicts(classes: pd.DataFrame, trust: Trust) -> Iterator[str]:
