@@ -1,5 +1,6 @@
 PYTHON ?= python3
 CLUSTER ?= cluster.yaml
+RESULTS ?= gpu-results.txt
 BIN := .venv/bin
 
 .PHONY: install demo weights test quick lint wheel-check faults bench gpu docs tutorials dist cluster-up cluster-check
@@ -46,8 +47,7 @@ bench: install
 
 # Needs only $(PYTHON) with the training libraries and pytest and hypothesis: no Ray, and no download.
 gpu:
-	$(PYTHON) -m pytest tests/trainables/test_cuda.py
-	$(PYTHON) -m benchmarks gpu gpu-frozen gpu-svm
+	$(PYTHON) -m benchmarks.gpu $(RESULTS)
 
 docs: install
 	$(BIN)/python -m docs.generate

@@ -25,7 +25,7 @@ setup_commands:
 
 head_start_ray_commands:
   - >-
-    curl --silent --fail http://127.0.0.1:5000/health ||
+    curl --silent --fail --noproxy 127.0.0.1 http://127.0.0.1:5000/health ||
     (mkdir -p ~/mlflow && cd ~/mlflow &&
     MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI= MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false
     setsid --fork mlflow server --host 127.0.0.1 --port 5000 --workers 1 --backend-store-uri sqlite:///mlflow.db
@@ -33,10 +33,10 @@ head_start_ray_commands:
   - ray stop
   # On machines that are listed by address, Ray's newer autoscaler counts the head as a worker and leaves one out.
   - >-
-    RAY_enable_autoscaler_v2=0 MLFLOW_TRACKING_URI=http://127.0.0.1:5000
+    RAY_enable_autoscaler_v2=0 MLFLOW_TRACKING_URI=http://127.0.0.1:5000 no_proxy=127.0.0.1,${no_proxy:-$NO_PROXY}
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - no_proxy=127.0.0.1,$RAY_HEAD_IP,${no_proxy:-$NO_PROXY} ray start --address=$RAY_HEAD_IP:6379

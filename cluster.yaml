@@ -35,7 +35,7 @@ available_node_types:
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
-          Ebs: {VolumeSize: 200, VolumeType: gp3}
+          Ebs: {VolumeSize: 200, VolumeType: gp3, Throughput: 250}
   one_gpu:  # each trial with one or two workers gets these
     min_workers: 0
     resources: {CPU: 8, GPU: 1}
@@ -45,8 +45,9 @@ available_node_types:
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: longtail-worker}  # may use the bucket
       BlockDeviceMappings:
+        # It holds this node's copy of the resized images and features. Left alone, gp3 gives 125 MiB/s.
         - DeviceName: /dev/sda1
-          Ebs: {VolumeSize: 500, VolumeType: gp3}  # holds this node's copy of the resized images
+          Ebs: {VolumeSize: 500, VolumeType: gp3, Throughput: 400}
   four_gpus:  # a trial with more workers asks for these first
     min_workers: 0
     max_workers: 4
@@ -67,17 +68,17 @@ setup_commands:
 
 head_start_ray_commands:
   - >-
-    curl --silent --fail http://127.0.0.1:5000/health ||
+    curl --silent --fail --noproxy 127.0.0.1 http://127.0.0.1:5000/health ||
     (mkdir -p ~/mlflow && cd ~/mlflow &&
     MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI= MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false
     setsid --fork mlflow server --host 127.0.0.1 --port 5000 --workers 1 --backend-store-uri sqlite:///mlflow.db
     --artifacts-destination artifacts > server.log 2>&1 < /dev/null)
   - ray stop
   - >-
-    MLFLOW_TRACKING_URI=http://127.0.0.1:5000
+    MLFLOW_TRACKING_URI=http://127.0.0.1:5000 no_proxy=127.0.0.1,${no_proxy:-$NO_PROXY}
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - no_proxy=127.0.0.1,$RAY_HEAD_IP,${no_proxy:-$NO_PROXY} ray start --address=$RAY_HEAD_IP:6379

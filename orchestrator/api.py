@@ -197,6 +197,7 @@ def run(
     in_process: bool = False,
     only: str | Sequence[str] = (),
     max_wait: float = DEFAULT_MAX_WAIT,
+    stall_minutes: float | None = None,
     callbacks: Sequence[Any] = (),
 ) -> Outcome:
     """Run what is missing and write the report. `callbacks` are Tune's, such as its loggers.
@@ -209,6 +210,7 @@ def run(
         device=device,
         cuda_graphs=cuda_graphs,
         max_wait=max_wait,
+        stall_minutes=stall_minutes,
     )
     options = RunOptions(
         in_process=in_process,

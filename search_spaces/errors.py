@@ -9,8 +9,8 @@ class TrialsFailed(Exception):
     """A command that must end with a model has none, because its trials failed."""
 
 
-class NoMachines(Exception):
-    """A cluster brought no machine within `--max-wait`."""
+class OutOfTime(Exception):
+    """Work on the images did not end within `--max-hours`, or no machine came for it within `--max-wait`."""
 
 
 class InsufficientData(Exception):

@@ -48,12 +48,6 @@ def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
 
 
-@pytest.fixture(autouse=True)
-def short_lock_pause(monkeypatch):
-    """No test has two runs race for a bucket's lock in this process."""
-    monkeypatch.setattr("storage.fs.lock.SETTLE_SECONDS", 0)
-
-
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """Six classes of falling size. Read-only: copy it to change it."""

@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -59,6 +61,19 @@ def longtail(*arguments, log, **options):
     """Start the command, with all its output in `log`."""
     with open(log, "a") as file:
         return subprocess.Popen([BIN / "longtail", *map(str, arguments)], stdout=file, stderr=file, **options)
+
+
+@contextmanager
+def serving(handler):
+    """Answer HTTP requests with a handler class, and yield the address."""
+    quiet = type("Quiet", (handler,), {"log_message": lambda *_: None})
+    with ThreadingHTTPServer(("127.0.0.1", 0), quiet) as server:
+        server.socket.listen(64)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 class MlflowServer:
@@ -131,6 +146,18 @@ class TwoNodes:
     def replace_worker(self):
         self.cluster.remove_node(self.worker, allow_graceful=False)
         self.add_worker()
+
+    @contextmanager
+    def with_claimed_gpu(self):
+        """Add a node for a while, which has no CPU, and a GPU that torch cannot use."""
+        import ray
+
+        node = self.cluster.add_node(num_cpus=0, num_gpus=1, object_store_memory=128 << 20)
+        try:
+            yield node
+        finally:
+            self.cluster.remove_node(node)
+        wait_for(lambda: sum(node["Alive"] for node in ray.nodes()) == 2)
 
     def busy_workers(self):
         """List the processes under our own nodes that are running a trial or a task."""

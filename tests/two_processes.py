@@ -1,10 +1,13 @@
 """Training on two real processes, without Ray."""
 
+import itertools
 import math
 import types
+from dataclasses import replace
 
 import torch
 
+from storage.workspace.checkpoints import load_checkpoint
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
 from trainables.trial import trial_steps
@@ -33,12 +36,20 @@ def weights_after_an_epoch(folder, scratch, backend, dtypes=()):
     return [torch.load(scratch / f"weights-{rank}.pt") for rank in range(2)]
 
 
-def _run(rank, folder, scratch, last_epochs):
+def _run(rank, folder, scratch, last_epochs, pauses):
     torch.distributed.init_process_group("gloo", f"file://{scratch}/group", rank=rank, world_size=2)
+    worker = Worker(torch.device("cpu"), threads=1, rank=rank, world_size=2)
     try:
         for last_epoch in last_epochs:
-            run_until(folder, Worker(torch.device("cpu"), threads=1, rank=rank, world_size=2), last_epoch)
+            if pauses and rank == 1:
+                asked = itertools.count()
+                worker = replace(worker, is_asked_to_pause=lambda asked=asked: next(asked) > 0)
+            run_until(folder, worker, last_epoch)
             torch.distributed.barrier()
+            if folder.result():
+                break
+            if load_checkpoint(folder.checkpoint)["progress"]["updates"]:
+                (scratch / "paused-within-an-epoch").touch()
     finally:
         torch.distributed.destroy_process_group()
 
@@ -51,6 +62,6 @@ def run_until(folder, worker, last_epoch):
             stop.deadline = 0
 
 
-def run_on_two(folder, scratch, last_epochs=(None,)):
-    """Run a trial on two workers, starting it again after each of these epochs."""
-    torch.multiprocessing.spawn(_run, (folder, scratch, last_epochs), nprocs=2)
+def run_on_two(folder, scratch, last_epochs=(None,), pauses=False):
+    """Run a trial on two workers, starting it again after each of these epochs, or whenever the second `pauses`."""
+    torch.multiprocessing.spawn(_run, (folder, scratch, last_epochs, pauses), nprocs=2)

@@ -38,11 +38,8 @@ def library_versions(backbone_package: str = "timm") -> dict[str, str]:
     return versions
 
 
-def write_outcome(
-    data: TrialData, selected: SelectedModel | None, summary: TrainingSummary, hardware: Hardware
-) -> None:
-    """Write the model, the scores and the predictions, and `result.json` last."""
-    result = TrialResult(
+def _result_of(data: TrialData, summary: TrainingSummary, hardware: Hardware) -> TrialResult:
+    return TrialResult(
         **vars(summary),
         classes=len(data.classes),
         train_images=len(data.targets["train"]),
@@ -51,6 +48,13 @@ def write_outcome(
         hardware=hardware,
         decode=data.spec.model.decode,
     )
+
+
+def write_outcome(
+    data: TrialData, selected: SelectedModel | None, summary: TrainingSummary, hardware: Hardware
+) -> None:
+    """Write the model, the scores and the predictions, and `result.json` last."""
+    result = _result_of(data, summary, hardware)
     if selected:
         predicted = predict_among(selected.test_scores)
         _write_model_and_scores(data, selected, predicted)
@@ -59,7 +63,9 @@ def write_outcome(
     data.folder.finish(result)
 
 
-def write_as_pruned(data: TrialData, search: str | None, seconds: float, hardware: Hardware) -> None:
+def write_as_pruned(
+    data: TrialData, search: str | None, seconds: float, hardware: Hardware, may_resume: bool
+) -> None:
     """Record a trial that was stopped from outside, between two steps. It gets no model."""
     history = data.folder.history()
     summary = TrainingSummary(
@@ -69,7 +75,7 @@ def write_as_pruned(data: TrialData, search: str | None, seconds: float, hardwar
         search=search,
         timings=Timings(seconds=seconds),
     )
-    write_outcome(data, None, summary, hardware)
+    data.folder.finish(_result_of(data, summary, hardware), keeps_checkpoint=may_resume)
 
 
 def _write_model_and_scores(data: TrialData, selected: SelectedModel, predicted: np.ndarray) -> None:

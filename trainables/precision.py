@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,16 +25,24 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
 
 
 @contextmanager
-def fast_kernels(enabled: bool) -> Iterator[None]:
-    """Switch TF32 and cuDNN's autotuner on or off for a while. The linear solvers must not inherit them."""
+def fast_kernels(device: torch.device, enabled: bool) -> Iterator[None]:
+    """Switch a GPU's TF32 and cuDNN's autotuner on or off for a while. The linear solvers must not inherit them."""
+    if device.type != "cuda":
+        yield
+        return
     cudnn = torch.backends.cudnn
-    matmul = torch.backends.cuda.matmul
-    before = (cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32)
-    cudnn.benchmark = cudnn.allow_tf32 = matmul.allow_tf32 = enabled
+    # Reading `allow_tf32` raises once anyone has set `fp32_precision`. The other way round is safe.
+    switches: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+    benchmark, precisions = cudnn.benchmark, [switch.fp32_precision for switch in switches]
+    cudnn.benchmark = enabled
+    for switch in switches:
+        switch.fp32_precision = "tf32" if enabled else "ieee"
     try:
         yield
     finally:
-        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before
+        cudnn.benchmark = benchmark
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = precision
 
 
 @contextmanager
@@ -72,11 +81,11 @@ class Inference:
     @torch.no_grad()
     def __call__(self, inputs: Tensor) -> Tensor:
         if self._dtype is not None:
-            with fast_kernels(True), autocast(inputs.device, self._dtype):
+            with fast_kernels(inputs.device, True), autocast(inputs.device, self._dtype):
                 outputs = main_scores(
                     functional_call(self._encoder, self._cast_weights, inputs, tie_weights=False)
                 ).float()
             if self._dtype != torch.float16 or outputs.isfinite().all():  # fp16 can overflow
                 return outputs
-        with fast_kernels(False):
+        with fast_kernels(inputs.device, False):
             return main_scores(self._encoder(inputs))

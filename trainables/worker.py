@@ -1,6 +1,8 @@
 """All that a trial knows of where it runs."""
 
+import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -21,23 +23,35 @@ def cpu_has_bf16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def cuda_works() -> bool:
-    """Say whether torch can compute on a GPU here.
+class GpuUnusable(RuntimeError):
+    """Work was given a GPU on which torch cannot compute."""
+
+
+def cuda_problem(index: int | None = None) -> str | None:
+    """Say why torch cannot compute on one GPU, by default the current one. No other GPU is touched.
 
     Ray also counts Apple's and Intel's GPUs, and torch those for which it has no kernels, so one is run.
     """
     if not torch.cuda.is_available():
-        return False
+        return "torch finds no CUDA device"
     try:
-        torch.ones(1, device="cuda").add(1).item()
-    except RuntimeError:
-        return False
-    return True
+        torch.ones(1, device="cuda" if index is None else f"cuda:{index}").add(1).item()
+    except RuntimeError as error:
+        # A GPU that other work has filled is sound. What then runs out of memory says so itself.
+        return None if "out of memory" in str(error) else str(error).strip().partition("\n")[0]
+    return None
+
+
+def working_gpu() -> torch.device:
+    """Return the current GPU, or raise if torch cannot compute on it."""
+    if problem := cuda_problem():
+        raise GpuUnusable(f"The GPU cannot be used: {problem}")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def best_device() -> torch.device:
     """Return the current GPU, if there is one that torch can use."""
-    return torch.device("cuda", torch.cuda.current_device()) if cuda_works() else torch.device("cpu")
+    return torch.device("cpu") if cuda_problem() else working_gpu()
 
 
 def usual_threads() -> int:
@@ -54,11 +68,13 @@ class Worker:
     rank: int = 0
     world_size: int = 1
     cuda_graphs: bool = False
+    # Asked between updates. Once it says yes on any worker, the trial writes a checkpoint and pauses.
+    is_asked_to_pause: Callable[[], bool] = field(default=lambda: False, compare=False)
 
     @property
     def loader_processes(self) -> int:
         """Count the processes that prepare images. On a CPU they would only take cores from training."""
-        return max(1, self.threads - 1) if self.device.type == "cuda" else 0
+        return max(1, self.threads - 1) if self.device.type == "cuda" and hasattr(os, "fork") else 0
 
     def set_threads(self) -> None:
         """Set torch's number of threads, which an earlier trial in this process may have left otherwise."""
@@ -99,11 +115,6 @@ class Worker:
             tensor = tensor.to(self.device)
             dist.all_reduce(tensor)
         return tensor
-
-    def broadcast(self, answer: bool) -> bool:
-        """Give every worker the first one's answer."""
-        vote = torch.tensor(int(answer and self.rank == 0))
-        return bool(self.all_reduce(vote))
 
     def gather(self, own: T) -> list[T]:
         """Give every worker each one's value."""

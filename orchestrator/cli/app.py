@@ -212,6 +212,13 @@ def run(
         float | None, Option(min=0, help="Then stop at a checkpoint, report, and exit 3.")
     ] = None,
     max_wait: MaxWaitOption = DEFAULT_MAX_WAIT,
+    stall_minutes: Annotated[
+        float | None,
+        Option(
+            metavar="M",
+            help="Restart a trial that shows no progress for this long.  [default: by its own pace]",
+        ),
+    ] = None,
     max_gpus: MaxGpusOption = None,
     trials_per_gpu: TrialsPerGpuOption = 1,
     device: DeviceOption = Device.auto,
@@ -233,6 +240,7 @@ def run(
         device=device.value,
         cuda_graphs=cuda_graphs,
         max_wait=max_wait,
+        stall_minutes=stall_minutes,
     )
     options = RunOptions(
         in_process=in_process, address=address, only=tuple(only or ()), max_hours=max_hours, limits=limits

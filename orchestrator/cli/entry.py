@@ -5,7 +5,7 @@ import gc
 import sys
 
 from orchestrator.cli.app import app
-from search_spaces.errors import BadInput, NoMachines, TrialsFailed
+from search_spaces.errors import BadInput, OutOfTime, TrialsFailed
 
 ALLOCATIONS_PER_COLLECTION = 50_000
 EXIT_FAILED = 1
@@ -28,7 +28,7 @@ def main() -> None:
 
         print(printable(f"Error: {redact(str(error))}"), file=sys.stderr)
         sys.exit(EXIT_FAILED if isinstance(error, StorageFailedDuringRun | TrialsFailed) else EXIT_BAD_INPUT)
-    except NoMachines as error:
+    except OutOfTime as error:
         print(error, file=sys.stderr)
         sys.exit(EXIT_OUT_OF_TIME)
     except SystemExit as ending:

@@ -75,7 +75,8 @@ DetectionsOption = Annotated[
     str | None, Option(metavar="FILE", help="MegaDetector's JSON: use each animal's box.")
 ]
 AddressOption = Annotated[
-    str | None, Option(metavar="RAY", help="Compute on this Ray cluster: host:port, or auto.")
+    str | None,
+    Option(metavar="RAY", envvar="RAY_ADDRESS", help="Compute on this Ray cluster: host:port, or auto."),
 ]
 Format = StrEnum("Format", {"csv": "csv", "megadetector": "megadetector", "camtrap_dp": "camtrap-dp"})
 Device = StrEnum("Device", ["auto", "gpu", "cpu"])

@@ -4,15 +4,23 @@ import json
 import logging
 from collections import Counter
 from dataclasses import asdict, replace
+from functools import partial
 
 from orchestrator.cli.status import show_reasons
 from orchestrator.execution.capacity import ResourceLimits
-from orchestrator.execution.ray.launches import LaunchPlan, cluster_worker, plan_launches, read_cluster_file
+from orchestrator.execution.ray.launches import (
+    LaunchPlan,
+    cluster_worker,
+    plan_launches,
+    read_cluster_file,
+    spans_machines,
+)
 from orchestrator.execution.runner import workers_sharing_cores
 from orchestrator.planning.budget import ExperimentCost, costs_by_experiment, hours_in_all
 from orchestrator.planning.cells import backbones_of
 from orchestrator.planning.costs import Costs, estimate_costs
 from orchestrator.planning.plan import make_plan
+from orchestrator.planning.scaling import scaling_warnings
 from orchestrator.planning.state import StudyState
 from orchestrator.planning.timing import TrialTimes
 from orchestrator.terminal import format_duration, show, show_table
@@ -53,10 +61,12 @@ def show_plan(
     launches = None
     if cluster and trial_workers:
         launches = plan_launches(cluster, limits, trial_workers, workers_sharing_cores(state.plan))
-    for warning in state.plan.warnings:
+    on_cluster = partial(spans_machines, cluster) if cluster else None
+    warnings = [*state.plan.warnings, *scaling_warnings(state.possible_trials(), on_cluster)]
+    for warning in warnings:
         log.warning("Note: %s", warning)
     if as_json:
-        answer = {**asdict(record), "remaining": asdict(costs), "warnings": state.plan.warnings}
+        answer = {**asdict(record), "remaining": asdict(costs), "warnings": warnings}
         answer["costs"] = {name: asdict(cost) for name, cost in by_experiment.items()}
         show(json.dumps(answer | {"cluster": asdict(launches)} if launches else answer))
     else:
@@ -76,7 +86,7 @@ def _check_what_run_checks(state: StudyState) -> None:
             open_backbone(backbone).check_weights(state.workspace.cache)
         except Unreachable as problem:
             log.warning("Note: `longtail run` would stop here. %s", problem)
-    tracking = Tracking.of(study.tracking_uri, state.workspace.path)
+    tracking = Tracking.of(study)
     if tracking:
         tracking.check_access(study.name)
 

@@ -29,7 +29,7 @@ def serve_ui(study: Study, port: int) -> None:
     with socket.socket() as probe:
         if probe.connect_ex(("127.0.0.1", port)) == 0:
             raise BadInput(f"Port {port} is in use. Choose another with --port.")
-    own_store = Tracking.of(study.tracking_uri, workspace.path)
+    own_store = Tracking.of(study)
     if own_store and own_store.is_server:
         log.info("This study is recorded at %s. What follows is a copy on this machine.", own_store)
     store = own_store if own_store and not own_store.is_server else Tracking.copy_of(workspace.path)

@@ -21,15 +21,26 @@ Resources = Mapping[str, float]
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceLimits:
-    """How the user wants machines used. `max_wait` is in minutes."""
+    """How the user wants machines used. `max_wait` and `stall_minutes` are in minutes."""
 
     max_gpus: int | None = None
     trials_per_gpu: int = 1
     device: str = "auto"
     cuda_graphs: bool = False
     max_wait: float = DEFAULT_MAX_WAIT
+    stall_minutes: float | None = None
+
+    @property
+    def allowed_device(self) -> str:
+        return "cpu" if self.max_gpus == 0 else self.device
+
+    @property
+    def stall_seconds(self) -> float | None:
+        return self.stall_minutes and 60 * self.stall_minutes
 
     def __post_init__(self) -> None:
+        if self.stall_minutes is not None and not self.stall_minutes > 0:
+            raise BadInput(f"stall_minutes is more than 0, not {self.stall_minutes}.")
         if self.max_wait <= 0:
             raise BadInput(f"max_wait is more than 0, not {self.max_wait}.")
         if self.device not in ("auto", "gpu", "cpu"):
@@ -100,12 +111,12 @@ class Allocation:
     on_gpu: bool = False
 
     def worker(self) -> "Worker":
-        """Describe it to a trial. On a GPU that torch cannot use, the trial gets the CPU."""
+        """Describe it to a trial. A GPU that torch cannot use is an error, since a CPU could take days in its place."""
         import torch
 
-        from trainables.worker import Worker, best_device
+        from trainables.worker import Worker, working_gpu
 
-        device = best_device() if self.on_gpu else torch.device("cpu")
+        device = working_gpu() if self.on_gpu else torch.device("cpu")
         return Worker(device, min(MOST_THREADS, self.cores))
 
 

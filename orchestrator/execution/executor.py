@@ -7,6 +7,7 @@ from orchestrator.execution.capacity import Capacity
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.scheduler import Scheduler
 from orchestrator.execution.tasks import Piece, Result, Work
+from orchestrator.execution.watchdog import TimeLimits
 
 
 class Executor(Protocol):
@@ -17,7 +18,7 @@ class Executor(Protocol):
     description: str
 
     def run_work(
-        self, work: Work[Piece, Result], pieces: Sequence[Piece], deadline: float
+        self, work: Work[Piece, Result], pieces: Sequence[Piece], limits: TimeLimits
     ) -> Iterator[Result | JobFailure]:
         """Yield each piece's result or its failure, in order, until the deadline."""
 

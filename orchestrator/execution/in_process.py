@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 
 import psutil
 import torch
@@ -13,19 +14,29 @@ from orchestrator.execution.capacity import Allocation, Capacity, ResourceLimits
 from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.scheduler import Scheduler
 from orchestrator.execution.tasks import Piece, Result, Work
+from orchestrator.execution.watchdog import TimeLimits, Watchdog
 from search_spaces.errors import BadInput
 from storage.machine import memory_limit, usable_cores
-from trainables.worker import cuda_works
+from trainables.worker import cuda_problem
 
 log = logging.getLogger("longtail.execution")
 
 
 def uses_local_gpu(limits: ResourceLimits) -> bool:
     """Say whether work in this process goes to a GPU, and refuse `--device gpu` if it cannot."""
-    uses_gpu = limits.device != "cpu" and cuda_works()
-    if limits.device == "gpu" and not uses_gpu:
-        raise BadInput("--device gpu: this machine has no GPU that torch can use.")
-    return uses_gpu
+    if limits.allowed_device == "cpu":
+        return False
+    problem = cuda_problem()
+    if problem and limits.device == "gpu":
+        raise BadInput(f"--device gpu: this machine has no GPU that torch can use ({problem}).")
+    if problem and torch.cuda.device_count():
+        _note_unusable_gpu(problem)
+    return not problem
+
+
+@cache
+def _note_unusable_gpu(problem: str) -> None:
+    log.warning("Note: torch cannot use this machine's GPU (%s), so the work runs on the CPU.", problem)
 
 
 @contextmanager
@@ -60,25 +71,30 @@ class InProcessExecutor:
         return Allocation(capacity.cpus)
 
     def run_work(
-        self, work: Work[Piece, Result], pieces: Sequence[Piece], deadline: float
+        self, work: Work[Piece, Result], pieces: Sequence[Piece], limits: TimeLimits
     ) -> Iterator[Result | JobFailure]:
-        for piece in pieces:
-            if time.time() > deadline:
-                return
-            try:
-                yield work(piece, self._allocation(work.needs_device))
-            except Exception as error:
-                log.debug("A piece of work raised an error", exc_info=True)
-                yield JobFailure.of(error)
+        with Watchdog(limits) as watchdog:
+            for piece in pieces:
+                if time.time() > limits.deadline:
+                    return
+                try:
+                    with watchdog.watching():
+                        result: Result | JobFailure = work(piece, self._allocation(work.needs_device))
+                except Exception as error:
+                    log.debug("A piece of work raised an error", exc_info=True)
+                    result = JobFailure.of(error)
+                if not (isinstance(result, JobFailure) and time.time() > limits.deadline):
+                    yield result
 
     def run_trials(self, scheduler: Scheduler) -> None:
         while job := scheduler.next_job():
             scheduler.job_started(job.folder.id)
-            scheduler.job_ended(job.folder.id, self._run_job(job))
+            scheduler.job_ended(job.folder.id, self._run_job(job, scheduler))
 
-    def _run_job(self, job: Job) -> JobFailure | None:
+    def _run_job(self, job: Job, scheduler: Scheduler) -> JobFailure | None:
         try:
-            for _ in job.steps(self._allocation().worker()):
+            worker = replace(self._allocation().worker(), is_asked_to_pause=lambda: scheduler.is_out_of_time)
+            for _ in job.steps(worker):
                 pass
         except Exception as error:
             return JobFailure.of(error)

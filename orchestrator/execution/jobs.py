@@ -3,11 +3,13 @@
 import logging
 import re
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.execution.watchdog import Stalled, TimeLimits, Watchdog
 from search_spaces.errors import BadInput
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StorageError, StoragePath, redact
@@ -25,10 +27,24 @@ OUT_OF_MEMORY = (
 )
 # Error types are known by name, so that this module imports neither torch nor Ray.
 OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError"}
-TRANSIENT_TYPES = {"OSError", "DistError", "RayError", "AcceleratorError"}
+# These can come from the machine rather than the trial: its disk, network, GPU or installed packages.
+TRANSIENT_TYPES = {
+    "OSError",
+    "DistError",
+    "RayError",
+    "AcceleratorError",
+    "GpuUnusable",
+    "ImportError",
+    "Unreachable",
+}
 # torch gives these no type of their own, and raises a plain RuntimeError.
 TORCH_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: |CUDA error: out of memory|_STATUS_ALLOC_FAILED")
 TORCH_PEER_LOST = re.compile(r"gloo/transport/|Gloo connectFullMesh")
+TORCH_GPU_FAULT = re.compile(r"CUDA (driver )?error|cuDNN error")
+STALLED = (
+    "It showed no progress within its limit, and the workspace's log has its stack. If it is only slow, raise "
+    "--stall-minutes."
+)
 LONGEST_CAUSE = 1000
 
 
@@ -44,6 +60,10 @@ class Job:
     workers: int
     resources: dict[str, float]
     cuda_graphs: bool
+    time_limits: TimeLimits = field(default_factory=TimeLimits)
+    avoided_nodes: tuple[str, ...] = ()
+    # Whether it computes on the CPU although it holds a GPU, since no GPU of the cluster works.
+    falls_back_to_cpu: bool = False
     # After this long without one machine for all its workers, it asks for a machine each.
     fallback_seconds: float | None = None
     # Whether a Tuner of the user's runs it, whose scheduler may stop it.
@@ -53,30 +73,59 @@ class Job:
     def folder(self) -> TrialFolder:
         return TrialFolder(StoragePath(self.url))
 
-    def steps(self, worker: "Worker") -> Iterator[HistoryRow]:
-        """Do one worker's part of the trial, in this process. Yield the row of each step but the last."""
+    def steps(self, worker: "Worker", stack_file: Path | None = None) -> Generator[HistoryRow]:
+        """Do one worker's part of the trial, under a watchdog. Yield the row of each step but the last."""
         from trainables.trial import trial_steps
 
-        with recording_failure(self.folder):
-            yield from trial_steps(self.folder, replace(worker, cuda_graphs=self.cuda_graphs), self.stop)
+        with (
+            recording_failure(self.folder),
+            Watchdog(self.time_limits, stack_file) as watchdog,
+            closing(
+                trial_steps(self.folder, replace(worker, cuda_graphs=self.cuda_graphs), self.stop)
+            ) as steps,
+        ):
+            while True:
+                with watchdog.watching():  # not between steps, when it is the caller that takes the time
+                    row = next(steps, None)
+                if row is None:
+                    return
+                yield row
 
 
 @dataclass(frozen=True)
 class JobFailure:
-    """Why an attempt failed. It is `retryable` if the cause lies outside the trial, such as a lost node."""
+    """Why an attempt failed. It is `retryable` if the cause may lie outside the trial, such as a lost node."""
 
     cause: str
     retryable: bool = False
     out_of_memory: bool = False
+    stacks: str = ""  # where it was when it stalled
+    excluded_its_node: bool = False
+
+    @property
+    def stalled(self) -> bool:
+        return bool(self.stacks)
+
+    @classmethod
+    def of_stall(cls, stacks: str) -> "JobFailure":
+        return cls(STALLED, retryable=True, stacks=stacks)
 
     @classmethod
     def of(cls, error: BaseException) -> "JobFailure":
         """Judge an error by its type."""
+        if isinstance(error, Stalled):
+            return cls.of_stall("".join(traceback.format_exception(error)))
         if _is_out_of_memory(error):
             return cls(OUT_OF_MEMORY, out_of_memory=True)
         if _is_torch_error(error, TORCH_PEER_LOST):
             return cls("It lost touch with one of its workers.", retryable=True)
-        return cls(explain_error(error), retryable=_has_type(error, TRANSIENT_TYPES))
+        is_transient = _has_type(error, TRANSIENT_TYPES) or _is_torch_error(error, TORCH_GPU_FAULT)
+        return cls(explain_error(error), retryable=is_transient)
+
+
+def has_lost_a_peer(error: BaseException) -> bool:
+    """Say whether a worker's error only shows that another worker of its trial has gone."""
+    return _is_torch_error(error, TORCH_PEER_LOST) or _has_type(error, {"DistError"})
 
 
 def _has_type(error: BaseException, names: set[str]) -> bool:
@@ -107,6 +156,8 @@ def recording_failure(folder: TrialFolder) -> Iterator[None]:
     """Write an error's cause and traceback to the trial's `failure.json`, and let it go on."""
     try:
         yield
+    except Stalled:  # the scheduler tells a stall from the end of the run's time
+        raise
     except Exception as error:
         log.debug("Trial %s raised an error", folder.id, exc_info=True)
         with suppress(OSError):

@@ -1,9 +1,10 @@
 """Where a command that runs no trial computes: in this process, or on a Ray cluster."""
 
-import math
+import time
 from collections.abc import Generator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, Allocation, ResourceLimits
 from orchestrator.execution.in_process import uses_local_gpu
@@ -11,7 +12,8 @@ from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.session import ray_session
 from orchestrator.execution.tasks import Piece, Result, Work
 from orchestrator.execution.waiting import MachineWait
-from search_spaces.errors import NoMachines, TrialsFailed
+from orchestrator.execution.watchdog import Stalled, TimeLimits, Watchdog
+from search_spaces.errors import OutOfTime, TrialsFailed
 from storage.fs.paths import StoragePath, user_cache
 from trainables.precision import PRECISION_NAMES
 from trainables.worker import Worker, usual_threads
@@ -19,15 +21,17 @@ from trainables.worker import Worker, usual_threads
 
 @dataclass(frozen=True)
 class Machines:
-    """The user's `--address`, `--device` and `--max-wait`."""
+    """The user's `--address`, `--device` and `--max-wait`, and the further limits of a `run`."""
 
     address: str | None = None
     device: str = "auto"
     max_wait: float = DEFAULT_MAX_WAIT
+    max_gpus: int | None = None
+    time_limits: TimeLimits = field(default_factory=TimeLimits)
 
     @property
     def limits(self) -> ResourceLimits:
-        return ResourceLimits(device=self.device, max_wait=self.max_wait)
+        return ResourceLimits(device=self.device, max_wait=self.max_wait, max_gpus=self.max_gpus)
 
     def has_gpus(self) -> bool:
         """Say whether the work will go to GPUs. A cluster's head seldom has one, so the cluster is asked."""
@@ -55,25 +59,49 @@ class Machines:
         self, work: Work[Piece, Result], pieces: Sequence[Piece], example: StoragePath
     ) -> Generator[Result]:
         """Yield each piece's result, in order. On Ray, every node must see the `example` image."""
-        if not (self.address and pieces):
-            allocation = self._allocation_here()
-            yield from (work(piece, allocation) for piece in pieces)
-            return
+        results = (
+            self._run_on_ray(work, pieces, example)
+            if self.address and pieces
+            else self._run_here(work, pieces)
+        )
+        done = 0
+        with closing(results):
+            for result in results:
+                done += 1
+                yield result
+        if done < len(pieces):
+            cause = "The time is up" if time.time() > self.time_limits.deadline else "No machine came"
+            raise OutOfTime(f"{cause}. What had finished is kept for the same command.")
+
+    def _run_here(self, work: Work[Piece, Result], pieces: Sequence[Piece]) -> Generator[Result]:
+        allocation = self._allocation_here()
+        with Watchdog(self.time_limits) as watchdog:
+            for piece in takewhile(lambda _: time.time() < self.time_limits.deadline, pieces):
+                try:
+                    with watchdog.watching():
+                        result = work(piece, allocation)
+                except Stalled as stall:
+                    if time.time() > self.time_limits.deadline:
+                        return
+                    raise TrialsFailed(f"The work on the images has stalled. {stall}") from stall
+                yield result
+
+    def _run_on_ray(
+        self, work: Work[Piece, Result], pieces: Sequence[Piece], example: StoragePath
+    ) -> Generator[Result]:
         with self._ray_session() as joined:
             from orchestrator.execution.ray.cluster import survey
             from orchestrator.execution.ray.node_checks import NodeChecker
             from orchestrator.execution.ray.task_pool import TaskPool
 
-            checker = NodeChecker({"images": example}, self.device, joined)
-            capacity = survey(checker, self.limits, [1] * len(pieces))
+            checker = NodeChecker({"images": example}, self.limits.allowed_device, joined)
+            capacity = survey(checker, self.limits, [1] * len(pieces), self.time_limits.deadline)
             wait = MachineWait(60 * self.max_wait)
             with TaskPool(capacity, [1] * min(capacity.slots, len(pieces)), wait, checker) as pool:
-                for result in pool.run(work, pieces, math.inf):
+                for result in pool.run(work, pieces, self.time_limits):
                     if isinstance(result, JobFailure):
                         raise TrialsFailed(f"A node failed: {result.cause}")
                     yield result
-            if wait.given_up_from == 1:
-                raise NoMachines("No machine came. What had finished is kept for the same command.")
 
     def _ray_session(self) -> AbstractContextManager[bool]:
         return ray_session(self.address, user_cache() / "logs" / "ray.log", for_ray_train=False)

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import signal
 import threading
 import time
 from collections import defaultdict
@@ -9,24 +11,30 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.execution.capacity import ResourceLimits
 from orchestrator.execution.events import Event, Listener, TrialsEnded
 from orchestrator.execution.executor import Executor
 from orchestrator.execution.in_process import in_process_executor
 from orchestrator.execution.jobs import Job, JobFailure
+from orchestrator.execution.machines import Machines
 from orchestrator.execution.preparation import feature_pieces, frozen_images, stage_weights, uncached_images
-from orchestrator.execution.ray.session import ray_log_file, ray_session
+from orchestrator.execution.ray.session import cluster_address, ray_log_file, ray_session
 from orchestrator.execution.scheduler import Scheduler
 from orchestrator.execution.tasks import CacheImages, ComputeFeatures, FitRemedies, Piece, Result, Work
-from orchestrator.planning.cells import Cell, Trial, trials_of
+from orchestrator.execution.watchdog import GRACE_SECONDS, TimeLimits, handling_signal
+from orchestrator.planning.cells import Cell, Trial, backbones_of, trials_of
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.state import StudyState
 from orchestrator.terminal import progress_bar
 from search_spaces.errors import BadInput
 from search_spaces.remedies import remedies_to_fit
 from search_spaces.wording import counted
+from trainables.backbones.libraries import open_backbone
+
+if TYPE_CHECKING:
+    from orchestrator.execution.ray.executor import RayExecutor
 
 log = logging.getLogger("longtail.execution")
 
@@ -51,6 +59,19 @@ class RunOptions:
             raise BadInput("--in-process uses no Ray, so it cannot take --address. Give one of the two.")
         if self.max_hours is not None and self.max_hours < 0:
             raise BadInput(f"max_hours is at least 0, not {self.max_hours}.")
+
+    def machines(self, deadline: float) -> Machines:
+        """Say where the work before the trials goes: to the trials' cluster, or else to this process."""
+        return Machines(
+            None if self.in_process else cluster_address(self.address),
+            self.limits.device,
+            self.limits.max_wait,
+            self.limits.max_gpus,
+            self.time_limits(deadline),
+        )
+
+    def time_limits(self, deadline: float) -> TimeLimits:
+        return TimeLimits(stall_seconds=self.limits.stall_seconds, deadline=deadline)
 
     def deadline_from_now(self) -> float:
         return math.inf if self.max_hours is None else time.time() + 3600 * self.max_hours
@@ -77,9 +98,10 @@ class Runner:
 
     def check_and_stage_weights(self) -> None:
         """Find out, before anything starts, whether the starting weights can be had."""
-        only = self._options.only
-        trials = self._state.possible_trials(only) + trials_of(_lacking_remedies(self._state, only))
-        stage_weights(trials, self._state.workspace.cache)
+        stage_weights(self._trials_needing_weights(), self._state.workspace.cache)
+
+    def _trials_needing_weights(self) -> list[Trial]:
+        return self._state.possible_trials(self.only) + trials_of(_lacking_remedies(self._state, self.only))
 
     def run(self, listeners: Sequence[Listener]) -> None:
         self._listeners = listeners
@@ -97,9 +119,10 @@ class Runner:
     def handing_over(self) -> Iterator[list[Job]]:
         """Do what comes before and after the trials. The caller runs those, on the Ray that is open meanwhile."""
         with self._open_ray(log_file=None) as executor:
-            jobs = Scheduler(self._state, executor.capacity, self._emit, only=self.only).hand_over()
+            jobs = self._scheduler(executor, self.only).hand_over()
             self._prepare_inputs(executor, self._state.remaining_trials(self.only))
             yield jobs
+            executor.log_stalls(jobs)
             self._fit_remedies(executor, StudyState(self._state.plan), self.only)
 
     def _stages(self) -> list[list[str]]:
@@ -112,19 +135,24 @@ class Runner:
 
     def _run_experiments(self, executor: Executor, experiments: Sequence[str]) -> None:
         remaining = self._state.remaining_trials(experiments)
-        scheduler = Scheduler(
+        scheduler = self._scheduler(executor, experiments)
+        if remaining:
+            self._prepare_inputs(executor, remaining)
+            with _pausing_on_sigterm(scheduler):
+                executor.run_trials(scheduler)
+            self._emit(TrialsEnded())
+        self._fit_remedies(executor, self._state, experiments)
+
+    def _scheduler(self, executor: Executor, experiments: Sequence[str]) -> Scheduler:
+        return Scheduler(
             self._state,
             executor.capacity,
             self._emit,
             only=experiments,
             deadline=self._deadline,
+            stall_seconds=self._options.limits.stall_seconds,
             lock_lost=self._lock_lost,
         )
-        if remaining:
-            self._prepare_inputs(executor, remaining)
-            executor.run_trials(scheduler)
-            self._emit(TrialsEnded())
-        self._fit_remedies(executor, self._state, experiments)
 
     def _emit(self, event: Event) -> None:
         for listener in self._listeners:
@@ -140,7 +168,7 @@ class Runner:
         return self._open_ray(ray_log_file(plan.workspace))
 
     @contextmanager
-    def _open_ray(self, log_file: Path | None) -> Iterator[Executor]:
+    def _open_ray(self, log_file: Path | None) -> Iterator["RayExecutor"]:
         options = self._options
         log.info("Starting Ray")
         for_ray_train = max(workers_sharing_cores(self._state.plan)) > 1
@@ -148,6 +176,8 @@ class Runner:
             # This imports Ray, which must come after the session has set its environment.
             from orchestrator.execution.ray.executor import RayExecutor
 
+            for backbone in backbones_of(self._trials_needing_weights() if joined else ()):
+                open_backbone(backbone).stage_published_weights(self._state.workspace.cache)
             yield RayExecutor(
                 self._state,
                 options.limits,
@@ -207,7 +237,8 @@ class Runner:
         total = sum(map(size_of, pieces))
         with progress_bar(title) as progress:
             progress(done, total)
-            for result, piece in zip(executor.run_work(work, pieces, self._deadline), pieces, strict=False):
+            results = executor.run_work(work, pieces, self._options.time_limits(self._deadline))
+            for result, piece in zip(results, pieces, strict=False):
                 done += size_of(piece)
                 progress(done, total)
                 if isinstance(result, JobFailure):
@@ -215,6 +246,27 @@ class Runner:
                     log.log(level, "%s failed in part: %s", title, result.cause)
                     causes.add(result.cause)
                 yield piece, result
+
+
+@contextmanager
+def _pausing_on_sigterm(scheduler: Scheduler) -> Iterator[None]:
+    """Let running trials reach a checkpoint before the run stops. A second SIGTERM or the grace's end stops it."""
+    interrupt = threading.Timer(GRACE_SECONDS, os.kill, [os.getpid(), signal.SIGTERM])
+    interrupt.daemon = True
+
+    def on_sigterm(*_: object) -> None:
+        if interrupt.ident:
+            raise KeyboardInterrupt
+        scheduler.end_time_now()
+        interrupt.start()
+
+    with handling_signal(signal.SIGTERM, on_sigterm):
+        try:
+            yield
+        finally:
+            interrupt.cancel()
+    if interrupt.ident:
+        raise KeyboardInterrupt
 
 
 def _lacking_remedies(state: StudyState, only: Sequence[str]) -> list[Cell]:

@@ -1,5 +1,6 @@
 """Which trial starts next, and what follows when one ends, fails, or loses its worker. It knows nothing of Ray."""
 
+import logging
 import math
 import secrets
 import threading
@@ -21,6 +22,7 @@ from orchestrator.execution.events import (
 from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.lost_workers import LostAttempts
 from orchestrator.execution.proposals import can_propose, candidates_known_to, propose
+from orchestrator.execution.watchdog import TimeLimits
 from orchestrator.planning.cells import Trial, trials_of
 from orchestrator.planning.costs import relative_length
 from orchestrator.planning.search_state import SearchState
@@ -28,6 +30,8 @@ from orchestrator.planning.state import StudyState
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StorageError
 from storage.workspace.records import TrialResult
+
+log = logging.getLogger("longtail.execution")
 
 
 class _Request(NamedTuple):
@@ -53,6 +57,7 @@ class Scheduler:
         *,
         only: Sequence[str] = (),
         deadline: float = math.inf,
+        stall_seconds: float | None = None,
         lock_lost: threading.Event | None = None,
     ) -> None:
         self._state = state
@@ -60,6 +65,7 @@ class Scheduler:
         self._emit = emit
         self._only = only
         self._deadline = deadline
+        self._stall_seconds = stall_seconds
         self._lock_lost = lock_lost or threading.Event()
         self._submitted: dict[str, Trial] = {}
         self._started: set[str] = set()
@@ -91,6 +97,17 @@ class Scheduler:
     @property
     def is_out_of_time(self) -> bool:
         return time.time() > self._deadline
+
+    @property
+    def seconds_past_deadline(self) -> float:
+        return time.time() - self._deadline
+
+    def end_time_now(self) -> None:
+        """Bring the deadline forward, so that running trials pause and no other starts."""
+        self._deadline = min(self._deadline, time.time())
+
+    def has_failed(self, trial_id: str) -> bool:
+        return trial_id in self._state.failures
 
     @property
     def submitted(self) -> list[str]:
@@ -167,6 +184,11 @@ class Scheduler:
             workers=workers,
             resources=self._capacity.resources(workers),
             cuda_graphs=self._capacity.cuda_graphs,
+            time_limits=TimeLimits(
+                stall_seconds=self._stall_seconds,
+                earlier_stalls=self._lost_attempts.stalls[trial.id],
+                deadline=self._deadline,
+            ),
         )
 
     def _slots_for(self, trial: Trial) -> int:
@@ -247,9 +269,12 @@ class Scheduler:
         self._had_company.discard(trial_id)
         folder = self._state.workspace.trial(trial_id)
         result = folder.result()
+        if failure and failure.stalled:
+            log.debug("Trial %s was stopped here:\n%s", trial_id, failure.stacks)
+        is_cut_short = self.is_out_of_time and (failure is None or failure.retryable)
         if result:
             self._finish(trial, result)
-        elif failure is None and (self.is_out_of_time or self._is_held_back(trial)):
+        elif is_cut_short or (failure is None and self._is_held_back(trial)):
             self._emit(TrialStopped(trial, "paused" if had_started else "unstarted"))
         elif failure and failure.out_of_memory and had_company:
             # Another trial may have taken the memory. Only an attempt with no other beside it can tell.
@@ -257,11 +282,11 @@ class Scheduler:
             self._emit(
                 TrialStopped(trial, "lost", "Memory ran out, so it will run with no other trial beside it.")
             )
-        elif failure and failure.retryable and self._lost_attempts.allow_another(folder):
+        elif failure and failure.retryable and self._lost_attempts.allow_another(folder, failure):
             # It stays wanted, so `next_job` hands it out again, and it resumes from its checkpoint.
             self._emit(TrialStopped(trial, "lost", failure.cause))
         else:
-            self._fail(trial, failure.cause if failure else "It ended without a result.")
+            self._fail(trial, failure or JobFailure("It ended without a result."))
 
     def _finish(self, trial: Trial, result: TrialResult) -> None:
         self._state.results[trial.id] = result
@@ -269,13 +294,14 @@ class Scheduler:
         self._announce_if_searched(trial)
         self._emit(TrialFinished(trial, result))
 
-    def _fail(self, trial: Trial, cause: str) -> None:
+    def _fail(self, trial: Trial, failure: JobFailure) -> None:
+        cause = failure.cause
         self._state.failures[trial.id] = cause
         self._queue.pop(trial.id, None)
         folder = self._state.workspace.trial(trial.id)
         with suppress(StorageError):
             if folder.failure() != cause:  # the worker's own record has the traceback too
-                folder.fail(cause)
+                folder.fail(cause, failure.stacks)
         self._announce_if_searched(trial)
         self._emit(TrialStopped(trial, "failed", cause))
 

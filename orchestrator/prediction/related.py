@@ -16,7 +16,7 @@ from search_spaces.trials import BackboneSpec
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath
 from storage.workspace.layout import Workspace
-from trainables.inference.features import NOT_FINITE, FeatureExtractor
+from trainables.inference.features import NOT_FINITE, FeatureExtractor, all_finite
 
 log = logging.getLogger("longtail.planning")
 
@@ -27,10 +27,12 @@ def backbone_features(
     """Give each image's features. Trials on the same frozen backbone find them stored."""
     extractor = FeatureExtractor.of_backbone(backbone, workspace.cache)
     store_features(extractor, images, root, machines)
-    features = extractor.load(images, root, machines.worker_here()).numpy()
-    if not np.isfinite(features).all():
+    features = extractor.load(images, root, machines.worker_here())
+    if not all_finite(features):
         raise BadInput(NOT_FINITE)
-    return Looks.of_features(*np.split(features, np.cumsum(backbone.layer_widths[:-1], dtype=int), axis=1))
+    return Looks.of_features(
+        *np.split(features.numpy(), np.cumsum(backbone.layer_widths[:-1], dtype=int), axis=1)
+    )
 
 
 def look_for_relatives(

@@ -222,7 +222,7 @@ def register_export(export: Export, name: str) -> tuple[str, Tracking]:
     """Put an export in the study's MLflow registry. Return its version, and that store."""
     study = export.results.study
     workspace = export.results.plan.workspace.path
-    tracking = Tracking.of(study.tracking_uri, workspace) or Tracking.copy_of(workspace)
+    tracking = Tracking.of(study) or Tracking.copy_of(workspace)
     try:
         version = register_model(tracking, study.name, export.folder, name, export.results.collection.id)
     except Exception as error:

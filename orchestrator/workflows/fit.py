@@ -112,7 +112,7 @@ def fit_model(
 
     with holding_workspace(study.workspace) as (opened, lock_lost):
         # The store in the workspace takes seconds to start, and `longtail ui` fills it in when it is wanted.
-        tracking = Tracking.of(study.tracking_uri, opened.path)
+        tracking = Tracking.of(study)
         recorder = open_recorder(study, opened) if tracking and not tracking.folder else None
         labelled, audit = audit_study(study, labelled, opened, machines, thorough=False)
         on_disputes = _offer_disagreements(labelled, opened)

@@ -50,7 +50,7 @@ def report_study(study: Study) -> Outcome:
 
 def open_recorder(study: Study, workspace: Workspace) -> MlflowRecorder | None:
     """Check the study's MLflow store, if it has one."""
-    tracking = Tracking.of(study.tracking_uri, workspace.path)
+    tracking = Tracking.of(study)
     if tracking is None:
         log.warning(
             "Note: with a bucket and no tracking server, nothing goes to MLflow now. `longtail ui` rebuilds it."

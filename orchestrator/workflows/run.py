@@ -12,9 +12,9 @@ from orchestrator.execution.events import Listener
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.listeners.progress import ProgressDisplay
 from orchestrator.execution.listeners.status_file import StatusFileWriter
-from orchestrator.execution.machines import Machines
 from orchestrator.execution.mending import mended_state
 from orchestrator.execution.runner import Runner, RunOptions
+from orchestrator.execution.watchdog import handling_signal
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.cells import trials_of
 from orchestrator.planning.costs import TimeEstimator
@@ -40,7 +40,7 @@ def run_study(study: Study, options: RunOptions) -> Outcome:
     deadline = options.deadline_from_now()
     check_before_running(study, options)
     with holding_workspace(study.workspace) as (workspace, lock_lost):
-        state = plan_to_run(study, workspace, options)
+        state = plan_to_run(study, workspace, options, deadline)
         for warning in state.plan.warnings:
             log.warning("Note: %s", warning)
         check_some_cell_can_run(state, options.only)
@@ -49,11 +49,9 @@ def run_study(study: Study, options: RunOptions) -> Outcome:
         return conclude(StudyResults(state), recorder, only=options.only)
 
 
-def plan_to_run(study: Study, workspace: Workspace, options: RunOptions) -> StudyState:
+def plan_to_run(study: Study, workspace: Workspace, options: RunOptions, deadline: float) -> StudyState:
     """Plan a study on its final groups, which features have a say in, and mend what is damaged."""
-    address = None if options.in_process else options.address
-    machines = Machines(address, options.limits.device, options.limits.max_wait)
-    look = partial(look_for_relatives, study=study, workspace=workspace, machines=machines)
+    look = partial(look_for_relatives, study=study, workspace=workspace, machines=options.machines(deadline))
     return mended_state(make_plan(study, look_at_features=look), options.only)
 
 
@@ -126,15 +124,6 @@ def _compute(runner: Runner, state: StudyState, recorder: MlflowRecorder | None)
 @contextmanager
 def _stopping_on_signals() -> Iterator[None]:
     """Treat SIGTERM as Ctrl-C, so that either frees the lock and ends Ray."""
-    if threading.current_thread() is not threading.main_thread():
+    interrupt = signal.default_int_handler
+    with handling_signal(signal.SIGTERM, interrupt), handling_signal(signal.SIGINT, interrupt):
         yield
-        return
-    handlers = {
-        number: signal.signal(number, signal.default_int_handler)
-        for number in (signal.SIGTERM, signal.SIGINT)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)

@@ -1,5 +1,6 @@
 """Handing a study's trials to a user's own Ray Tune Tuner."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,10 +35,10 @@ def open_sweep(study: Study, options: RunOptions) -> Iterator[Sweep]:
     """Lock the workspace and prepare the trials. Afterwards, fit their remedies and write the report."""
     check_before_running(study, options)
     with holding_workspace(study.workspace) as (workspace, lock_lost):
-        state = plan_to_run(study, workspace, options)
+        state = plan_to_run(study, workspace, options, math.inf)
         check_some_cell_can_run(state, options.only)
         recorder = open_recorder(study, workspace)
-        runner = Runner(state, options, options.deadline_from_now(), lock_lost)
+        runner = Runner(state, options, math.inf, lock_lost)
         record_run(state, runner)
         if not state.remaining_trials(options.only):
             raise BadInput("Every trial of this study has a result, so a Tuner would have nothing to run.")

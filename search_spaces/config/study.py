@@ -220,7 +220,9 @@ class StudySettings(Section):
         "", "The folder or bucket for all that the study produces; by default `runs/<name>`."
     )
     tracking_uri: str | None = setting(
-        None, "The MLflow server; by default `MLFLOW_TRACKING_URI`, or else SQLite in a local workspace."
+        None,
+        "The MLflow server, or `sqlite:///` and a path from the study's folder; by default `MLFLOW_TRACKING_URI`, "
+        "or else SQLite in a local workspace.",
     )
     split: Split = setting(Split, "How images are held out.")
     seeds: tuple[int, ...] = setting(

@@ -17,6 +17,7 @@ from storage.fs.paths import REMOTE_THREADS, StorageError, StoragePath
 from storage.image_forms import as_picture
 from storage.images import centre_crop, reduced_side, shrink
 from storage.machine import usable_cores
+from storage.progress import heartbeat
 
 SHARD_IMAGES = 512
 
@@ -112,6 +113,7 @@ def cache_images(
     """Read each original once, and add one shard for each form that is wanted."""
 
     def make_forms(original: Original) -> dict[ImageForm, bytes]:
+        heartbeat()
         data = original.read(root)
         return {form: form.make(data) for form in wanted[original]}
 

@@ -12,7 +12,7 @@ WORKSPACE_CACHES = {
     "features-": "features",
     "digests": "digests of the images",
     "pixel-matches": "comparisons of similar images",
-    "weights": "copies of weights files",
+    "weights": "copies of starting weights",
 }
 KEPT_IN_WORKSPACE = ("thumbnails", "report.stamp")
 # Not here: the checksums of earlier outputs, and MLflow's stores for buckets, which may hold registered models.

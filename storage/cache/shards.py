@@ -15,6 +15,7 @@ import pandas as pd
 
 from search_spaces.hashing import digest, fingerprint
 from storage.fs.paths import StoragePath, user_cache
+from storage.progress import heartbeat
 
 INDEX_ENTRY = np.dtype([("digest", "S32"), ("offset", "<i8"), ("length", "<i8"), ("crc", "<u4")])
 NOT_FOUND = -1
@@ -58,6 +59,7 @@ def _fetch(file: StoragePath) -> Path:
         with FileLock(f"{copy}.lock"), suppress(FileNotFoundError):
             if not copy.exists():
                 StoragePath(str(copy)).write(file.read())
+    heartbeat()
     return copy
 
 

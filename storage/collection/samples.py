@@ -64,7 +64,7 @@ def read_image_file(file: StoragePath) -> bytes:
             raise StorageError("its folder cannot be listed")
         if os.path.exists(file.url):
             raise StorageError("it is not a regular file")
-    return file.read_small()
+    return file.read()
 
 
 def read_sample(sample: StoragePath) -> tuple[bytes, str]:

@@ -1,17 +1,17 @@
 """One run at a time in a workspace. Buckets have no file locks, so the lock is a lease."""
 
 import getpass
+import json
 import os
 import socket
 import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import psutil
-from filelock import FileLock
 
 from search_spaces.errors import BadInput
 from storage.fs.paths import DamagedFile, StorageError, StoragePath
@@ -20,7 +20,6 @@ from storage.fs.records import read_record, write_record
 LOCK_FILE = "lock.json"
 RENEW_SECONDS = 15
 EXPIRY_SECONDS = 120
-SETTLE_SECONDS = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,28 +64,40 @@ def _this_machine() -> str:
     return f"{socket.gethostname()} {namespace}"
 
 
-def _read_lease(workspace: StoragePath) -> Lease | None:
+def _read_lease(file: StoragePath) -> Lease | None:
     try:
-        return read_record(workspace / LOCK_FILE, Lease)
+        return read_record(file, Lease)
     except DamagedFile:  # it protects no run
         return None
 
 
 def lock_holder(workspace: StoragePath) -> str | None:
     """Describe the live run that holds the workspace, if there is one."""
-    lease = _read_lease(workspace)
+    lease = _read_lease(workspace / LOCK_FILE)
     if not lease or not lease.is_alive():
         return None
     since = time.strftime("%Y-%m-%d %H:%M", time.localtime(lease.began))
     return f"process {lease.pid} of {lease.user} on {lease.host}, since {since}"
 
 
-def _claim(workspace: StoragePath, lease: Lease) -> None:
-    """Write the lease, unless a live run has one. In a bucket, of two runs that both found it free the later wins."""
-    with FileLock(f"{workspace.url}/.{LOCK_FILE}.guard") if workspace.local else nullcontext():
-        if not lock_holder(workspace):
-            write_record(workspace / LOCK_FILE, lease)
-            time.sleep(0 if workspace.local else SETTLE_SECONDS)
+def _claim(file: StoragePath, lease: Lease) -> bool:
+    """Put the lease in a file, unless a live run has one there. Of several runs that try at once, one succeeds."""
+    holder = _read_lease(file)
+    if holder and holder.is_alive():
+        return holder.token == lease.token
+    if not file.exists():
+        # A request that the client had to repeat finds its own file.
+        return file.create(json.dumps(vars(lease)).encode()) or _read_lease(file) == lease
+    # A store cannot replace a file on condition, so the right to replace a dead lease is a lock of its own.
+    takeover = file.parent / f"{file.name}.takeover"
+    if not _claim(takeover, lease):
+        return False
+    try:
+        if is_unchanged := _read_lease(file) == holder:
+            write_record(file, lease)
+        return is_unchanged
+    finally:
+        takeover.remove()
 
 
 @contextmanager
@@ -98,7 +109,7 @@ def hold_lock(workspace: StoragePath) -> Iterator[threading.Event]:
     lost = threading.Event()
 
     def is_ours() -> bool:
-        current = _read_lease(workspace)
+        current = _read_lease(file)
         return current is None or current.token == lease.token
 
     def keep_renewing() -> None:
@@ -111,10 +122,10 @@ def hold_lock(workspace: StoragePath) -> Iterator[threading.Event]:
 
     renewer = threading.Thread(target=keep_renewing, daemon=True)
     try:
-        _claim(workspace, lease)
-        if not is_ours():
+        if not _claim(file, lease):
+            holder = lock_holder(workspace) or "a run that has just started"
             raise BadInput(
-                f"The workspace {workspace} is busy: it is held by {lock_holder(workspace)}. Wait for that run, or "
+                f"The workspace {workspace} is busy: it is held by {holder}. Wait for that run, or "
                 f"stop it. If its machine is gone, the lock frees itself within {EXPIRY_SECONDS} seconds."
             )
         renewer.start()
@@ -124,5 +135,5 @@ def hold_lock(workspace: StoragePath) -> Iterator[threading.Event]:
         if renewer.is_alive():
             renewer.join(5)
         with suppress(StorageError):
-            if is_ours():
+            if (current := _read_lease(file)) and current.token == lease.token:
                 file.remove()

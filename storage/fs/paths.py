@@ -23,7 +23,10 @@ from search_spaces.errors import BadInput
 from storage.fs.retries import with_retries
 
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+S3 = ("s3", "s3a")
+S3_CONNECTIONS = 64  # botocore keeps 10, and further requests wait for one
 PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
+CREATION_GUARD = ".lock.json.guard"
 # Requests to a bucket mostly wait, so many are made at once.
 REMOTE_THREADS = 16
 DELETE_IT = "delete it, and `longtail run` writes it again"
@@ -103,8 +106,11 @@ def user_cache() -> Path:
 
 
 @cache
-def _filesystem(protocol: str, process: int, **options: int) -> Any:
+def _filesystem(protocol: str, process: int, **options: Any) -> Any:
     """Open a store once in each process: its connections do not survive a fork."""
+    if protocol in S3:
+        configured = fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": S3_CONNECTIONS} | configured
     try:
         # A cached listing would hide what another process has written since.
         return fsspec.filesystem(protocol, use_listings_cache=False, **options)
@@ -154,8 +160,11 @@ class StoragePath:
     def fs(self) -> Any:
         if self.local:
             return LocalFileSystem()
-        protocol = self.url.partition("://")[0]
-        return _filesystem(protocol, os.getpid())
+        return _filesystem(self._protocol, os.getpid())
+
+    @property
+    def _protocol(self) -> str:
+        return self.url.partition("://")[0]
 
     @property
     def path(self) -> str:
@@ -228,14 +237,9 @@ class StoragePath:
 
     def read(self) -> bytes:
         with self.trying("read"):
-            return bytes(self._ask(self.fs.cat_file))
-
-    def read_small(self) -> bytes:
-        """Read with one request. s3fs would first ask for the size, in order to fetch a large file in parts."""
-        if not self.url.startswith("s3://"):
-            return self.read()
-        with self.trying("read"):
-            return bytes(_filesystem("s3", os.getpid(), max_concurrency=1).cat_file(self.path))
+            # With more concurrency, s3fs first asks for the size, and reads a large file outside its retries.
+            fs = _filesystem("s3", os.getpid(), max_concurrency=1) if self._protocol in S3 else self.fs
+            return bytes(self._ask(fs.cat_file))
 
     def read_json(self, advice: str = DELETE_IT) -> Any:
         """Return the file's value, or nothing if it is absent."""
@@ -257,6 +261,21 @@ class StoragePath:
         else:
             with self.trying("write"):
                 self.fs.pipe_file(self.path, bytes(data))
+
+    def create(self, data: bytes) -> bool:
+        """Write the file unless it exists, and say whether this call did. Of several at once, only one does."""
+        with self.trying("write"):
+            if self.local:
+                from filelock import FileLock
+
+                with FileLock(f"{self.parent.url}/{CREATION_GUARD}"):
+                    if is_new := not self.exists():
+                        self.write(data)
+                return is_new
+            with suppress(FileExistsError):
+                self.fs.pipe_file(self.path, data, mode="create")
+                return True
+        return False
 
     @contextmanager
     def replacing(self, scratch: "StoragePath | None" = None) -> Iterator[IO[bytes]]:

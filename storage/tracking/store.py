@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
-from storage.fs.paths import StoragePath, redact, user_cache
+from storage.fs.paths import StoragePath, redact, resolve_path, user_cache
 from storage.tracking.moving import follow_move
 
 # Without this, MLflow's UI takes an experiment to be about language models.
@@ -27,26 +29,45 @@ FAIL_FAST = {
 TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 UPLOAD_SECONDS = "1800"
 SERVER_SCHEMES = ("http://", "https://", "databricks")
+SQLITE = "sqlite:///"
+ARTIFACTS = "mlflow-artifacts"
+NOT_JSON = "not in a valid JSON format"  # MLflow gives this error no code of its own
+SET_CREDENTIALS = "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
 
 
 @dataclass(frozen=True)
 class Tracking:
-    """An MLflow store. `folder` is set if it is Longtail's own SQLite database there."""
+    """An MLflow store. `folder` is set if it is Longtail's own SQLite database there.
+
+    A database has no server to keep its artifacts, and MLflow would put them under the current folder.
+    """
 
     uri: str
     folder: Path | None = None
+    artifacts: str | None = None
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Tracking":
-        path = (folder / "mlflow.db").as_posix().replace("%", "%25").replace("?", "%3F")
-        return cls(f"sqlite:///{path}", folder)
+        return cls(_sqlite_uri((folder / "mlflow.db").as_posix()), folder, (folder / ARTIFACTS).as_uri())
 
     @classmethod
-    def of(cls, tracking_uri: str | None, workspace: StoragePath) -> "Tracking | None":
+    def of(cls, study: Study) -> "Tracking | None":
         """Choose the store. A bucket has none by default, since SQLite cannot live in one."""
-        if uri := tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"):
+        workspace = StoragePath(study.workspace)
+        uri = study.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        if not uri:
+            return cls.in_folder(Path(workspace.url)) if workspace.local else None
+        if uri.startswith(SERVER_SCHEMES):
             return cls(uri)
-        return cls.in_folder(Path(workspace.url)) if workspace.local else None
+        folder = workspace
+        if uri.startswith(SQLITE):
+            path, mark, query = uri.removeprefix(SQLITE).partition("?")
+            file = StoragePath(resolve_path(unquote(path), study.folder if study.tracking_uri else "."))
+            if not file.local:
+                raise BadInput(f"tracking_uri: SQLite cannot live at {file}. Give a server, or a full path.")
+            uri, folder = _sqlite_uri(file.url) + mark + query, file.parent
+        artifacts = folder / ARTIFACTS
+        return cls(uri, artifacts=Path(artifacts.url).as_uri() if artifacts.local else artifacts.url)
 
     @classmethod
     def copy_of(cls, workspace: StoragePath) -> "Tracking":
@@ -67,18 +88,16 @@ class Tracking:
 
     def connect(self, study_name: str) -> tuple[Any, str]:
         """Return a client, and the id of the experiment that has the study's name."""
-        artifacts = None
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
-            artifacts = (self.folder / "mlflow-artifacts").as_uri()
         client = import_mlflow().MlflowClient(self.uri, self.uri)
         experiment = client.get_experiment_by_name(self.experiment_name(study_name))
-        if experiment and artifacts and experiment.artifact_location != artifacts:
-            follow_move(client, experiment, artifacts)
+        if experiment and self.folder and self.artifacts and experiment.artifact_location != self.artifacts:
+            follow_move(client, experiment, self.artifacts)
             experiment = None
         if experiment is None:
             return client, client.create_experiment(
-                self.experiment_name(study_name), artifacts, {KIND_TAG: MODEL_TRAINING}
+                self.experiment_name(study_name), self.artifacts, {KIND_TAG: MODEL_TRAINING}
             )
         if experiment.lifecycle_stage == "deleted":
             client.restore_experiment(experiment.experiment_id)
@@ -94,16 +113,28 @@ class Tracking:
             )
         if not self.is_server:
             return
+        client = import_mlflow().MlflowClient(self.uri, self.uri)
         try:
-            import_mlflow().MlflowClient(self.uri, self.uri).get_experiment_by_name(
-                self.experiment_name(study_name)
-            )
+            experiment = client.get_experiment_by_name(self.experiment_name(study_name))
+            is_mlflow = experiment is None or bool(experiment.experiment_id)
         except Exception as error:
             if status_of_refusal(error) in (401, 403):
                 raise BadInput(
-                    f"The MLflow server {self} rejects our credentials or this host name. Set "
-                    "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN."
+                    f"The MLflow server {self} rejects our credentials or this host name. {SET_CREDENTIALS}"
                 ) from None
+            is_foreign_json = "error_code" not in getattr(error, "json", ["error_code"])
+            is_mlflow = not (
+                status_of_refusal(error) in (404, 405) or is_foreign_json or NOT_JSON in str(error)
+            )
+        if not is_mlflow:
+            raise BadInput(
+                f"tracking_uri: {self} answers, but not as MLflow does. Its path may be wrong: give the address of "
+                f"MLflow's own page, up to the #. Or it is a login page. {SET_CREDENTIALS}"
+            )
+
+
+def _sqlite_uri(path: str) -> str:
+    return SQLITE + path.replace("%", "%25").replace("?", "%3F")
 
 
 def status_of_refusal(error: Exception) -> int | None:

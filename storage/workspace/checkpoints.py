@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -41,19 +42,24 @@ def load_checkpoint(path: StoragePath) -> dict[str, Any] | None:
 
 
 class BackgroundWriter:
-    """Runs one write at a time beside training. A write that failed raises at the next one, or at the end."""
+    """Runs writes beside training, one at a time and in order. One that failed raises at a later call."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1)
-        self._last: Future[None] | None = None
+        self._writes: deque[Future[None]] = deque()
+
+    @property
+    def is_busy(self) -> bool:
+        while self._writes and self._writes[0].done():
+            self._writes.popleft().result()
+        return bool(self._writes)
 
     def wait(self) -> None:
-        if self._last:
-            self._last.result()
+        while self._writes:
+            self._writes.popleft().result()
 
     def submit(self, write: Callable[[], None]) -> None:
-        self.wait()
-        self._last = self._pool.submit(write)
+        self._writes.append(self._pool.submit(write))
 
     def __enter__(self) -> Self:
         return self

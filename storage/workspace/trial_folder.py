@@ -52,6 +52,12 @@ class TrialFolder:
     def checkpoint(self) -> StoragePath:
         return self.resume / "checkpoint.pt"
 
+    def checkpoint_version(self) -> str | None:
+        """Return what changes whenever a checkpoint is written, without reading it."""
+        with suppress(OSError), self.checkpoint.trying("reach"):
+            return str(self.checkpoint.fs.ukey(self.checkpoint.path))
+        return None
+
     # What a trial is given
 
     def write_inputs(self, spec: TrialSpec, images: pd.DataFrame) -> None:
@@ -98,10 +104,11 @@ class TrialFolder:
         folder = self.path if remedy == "none" else self.remedy(remedy).path
         return from_arrays(read_arrays(folder / "scores.safetensors"))
 
-    def finish(self, result: TrialResult) -> None:
+    def finish(self, result: TrialResult, keeps_checkpoint: bool = False) -> None:
         write_checksums(self.path, set(OUTPUT_FILES).intersection(self.path.names()))
         write_record(self.path / "result.json", result, omit_none=True)
-        self.tidy()
+        if not keeps_checkpoint:
+            self.tidy()
 
     def result(self) -> TrialResult | None:
         return read_record(self.path / "result.json", TrialResult)

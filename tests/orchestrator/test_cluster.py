@@ -2,7 +2,6 @@
 
 import http.server
 import re
-import threading
 from pathlib import Path
 
 import pytest
@@ -18,6 +17,7 @@ from orchestrator.execution.ray.private_api import check_cluster_file, without_c
 from orchestrator.execution.ray.session import free_port, join_cluster
 from search_spaces.errors import BadInput
 from storage.tracking.store import Tracking
+from tests.servers import serving
 
 ROOT = Path(__file__).parents[2]
 GIB = 1 << 30
@@ -86,6 +86,25 @@ def test_plan_says_what_a_cluster_file_would_launch(study, command, tmp_path):
         assert (status, message in err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("training", "cluster", "where"),
+    [
+        ({"workers": 2}, True, "on separate machines"),
+        ({"workers": 2}, False, "on separate machines"),
+        ({"workers": 2, "piece_size": 32}, False, "even in one machine"),
+        ({"workers": 4, "batch_size": 128}, True, None),
+        ({"workers": 2, "batch_size": 256}, True, None),
+        ({"workers": 1}, True, None),
+    ],
+)
+def test_plan_says_when_more_workers_cannot_pay(study, command, training, cluster, where):
+    file = study({"a": {}}, model={"name": "inception_v3", "weights": "random"}, training=training)
+    options = ["--cluster", ROOT / "cluster.yaml"] * cluster
+    status, _, err = command("plan", file, "--annotations-only", *options)
+    assert status == 0, err
+    assert re.findall(r"cannot pay .* with GPUs (.*?),", err) == ([where] if where else [])
+
+
 def test_a_cluster_without_gpus_grows_from_zero():
     types = {"head": {"resources": {"CPU": 0}}, "cpus": {"resources": {"CPU": 8}}}
     cluster = ClusterFile.parse({"head_node_type": "head", "max_workers": 3, "available_node_types": types})
@@ -141,6 +160,7 @@ def test_ec2s_model_accepts_the_nodes(config):
             assert kind["min_workers"] == 0
             assert node["InstanceMarketOptions"]["MarketType"] == "spot"
             assert node["IamInstanceProfile"]
+        assert node["BlockDeviceMappings"][0]["Ebs"]["Throughput"] > 125
     assert config["provider"]["security_group"] == {"GroupName": "longtail"}  # so no port but SSH is opened
 
 
@@ -203,11 +223,8 @@ def test_rejected_credentials_are_bad_input_and_never_shown(code):
         def do_GET(self):
             self.send_error(code)
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        with pytest.raises(BadInput, match="rejects our credentials") as refusal:
-            Tracking(f"http://me:hunter2@127.0.0.1:{server.server_port}").check_access("s")
-        server.shutdown()
+    with serving(Refusing) as url, pytest.raises(BadInput, match="rejects our credentials") as refusal:
+        Tracking(url.replace("://", "://me:hunter2@")).check_access("s")
     assert "hunter2" not in str(refusal.value)
 
 

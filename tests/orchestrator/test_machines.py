@@ -14,10 +14,11 @@ from orchestrator.execution.capacity import Capacity, ResourceLimits
 from orchestrator.execution.ray.autoscaler import HeadNodeInfo
 from orchestrator.execution.ray.cluster import survey
 from orchestrator.execution.ray.launches import read_cluster_file
-from orchestrator.execution.ray.node_checks import NodeChecker, live_nodes
+from orchestrator.execution.ray.node_checks import NodeChecker
 from orchestrator.execution.ray.private_api import ask_autoscaler
 from orchestrator.execution.ray.task_pool import TaskPool
 from orchestrator.execution.waiting import MachineWait
+from orchestrator.execution.watchdog import TimeLimits
 from search_spaces.errors import BadInput
 from storage.fs.paths import StoragePath
 from storage.workspace.layout import Workspace
@@ -81,18 +82,13 @@ def test_a_late_node_is_checked_and_its_gpu_tasks_leave_no_process(nodes, tmp_pa
     (tmp_path / "lock.json").touch()
     checker = NodeChecker(files, "cpu", joined=True)
     checker.check_new_nodes()
-    late_node = nodes.cluster.add_node(num_cpus=0, num_gpus=1, object_store_memory=128 << 20)
-    try:
-        (tmp_path / "lock.json").unlink()
-        with pytest.raises(BadInput, match="cannot see the workspace"):
-            checker.check_new_nodes()
+    with nodes.with_claimed_gpu() as late_node:
+        checker.check_new_nodes()
+        assert late_node.node_id in checker._reports
         with TaskPool(Capacity(slots=1, gpus=1, most_workers=1), [1], MachineWait(60), checker) as pool:
-            pid, next_pid = pool.run(NoteProcess(), "ab", float("inf"))
+            pid, next_pid = pool.run(NoteProcess(), "ab", TimeLimits())
         assert pid == next_pid
         assert wait_for(lambda: not psutil.pid_exists(pid), 30)
-    finally:
-        nodes.cluster.remove_node(late_node)
-    wait_for(lambda: len(live_nodes()) == 2)
 
 
 def test_a_gpu_that_torch_cannot_use_leaves_the_cpu_and_a_note(nodes, monkeypatch):
@@ -100,16 +96,12 @@ def test_a_gpu_that_torch_cannot_use_leaves_the_cpu_and_a_note(nodes, monkeypatc
     monkeypatch.setattr(
         "orchestrator.execution.ray.node_checks.log.warning", lambda *words: notes.append(words)
     )
-    mac = nodes.cluster.add_node(num_cpus=0, num_gpus=1, object_store_memory=128 << 20)
-    try:
+    with nodes.with_claimed_gpu():
         capacity = survey(NodeChecker({}, "auto", joined=False), ResourceLimits(), [1])
         with pytest.raises(BadInput, match="--device gpu: This machine has a GPU that torch cannot use"):
             survey(NodeChecker({}, "gpu", joined=False), ResourceLimits(device="gpu"), [1])
-    finally:
-        nodes.cluster.remove_node(mac)
-    wait_for(lambda: len(live_nodes()) == 2)
     assert capacity.resources() == {"CPU": 1}
-    assert "Trials there run on the CPU" in notes[0][0]
+    assert "Trials there run on the CPU" in notes[0][1]
 
 
 def test_fit_asks_the_cluster_for_its_gpus_and_not_the_driver(nodes, images, tmp_path, monkeypatch):
@@ -133,8 +125,9 @@ def test_the_documented_tuner_fills_the_workspace_and_asha_prunes(study, run_her
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("ray.tune.result.DEFAULT_STORAGE_PATH", str(tmp_path / "ray"), raising=False)
     monkeypatch.setattr("ray.train.constants.DEFAULT_STORAGE_PATH", str(tmp_path / "ray"))
-    exec(example, notebook := {})
+    exec(example.replace("    tune.Tuner(", "    grid = tune.Tuner("), notebook := {})
 
+    assert (len(notebook["grid"]), notebook["grid"].errors) == (4, [])
     workspace = Workspace.open(str(tmp_path / "runs/study"))
     results = {
         workspace.trial(name).spec().training.lr: result for name, result in workspace.results().items()
@@ -148,3 +141,26 @@ def test_the_documented_tuner_fills_the_workspace_and_asha_prunes(study, run_her
     completed = run_here(file).results
     alone = run_here(orchestrator.load_study(file, tmp_path / "alone")).results
     assert list(completed["accuracy"]) == list(alone["accuracy"])
+
+
+@pytest.mark.usefixtures("one_thread")
+def test_a_scheduler_that_pauses_trials_costs_no_epoch_twice(study, run_here, tmp_path):
+    from ray import tune
+
+    class PausingEveryOther(tune.schedulers.FIFOScheduler):
+        def on_trial_result(self, controller, trial, result):
+            epochs.append(result["epoch"])
+            return self.PAUSE if result["epoch"] % 2 == 0 else self.CONTINUE
+
+    epochs = []
+    file = study({"a": {"training": {"max_epochs": 5, "patience": None}}}, dataset=UNIFORM)
+    with orchestrator.sweep(file) as sweep:
+        options = {
+            "tune_config": tune.TuneConfig(scheduler=PausingEveryOther(), reuse_actors=True),
+            "run_config": tune.RunConfig(storage_path=str(tmp_path / "ray")),
+        }
+        grid = tune.Tuner(sweep.trainable, param_space=sweep.param_space, **options).fit()
+    assert (epochs, grid[0].metrics["epoch"], grid.errors) == ([1, 2, 3, 4], 5, [])
+    run_here(orchestrator.load_study(file, tmp_path / "alone"))
+    paused, alone = (file.read_bytes() for file in tmp_path.glob("**/scores.safetensors"))
+    assert paused == alone

@@ -120,6 +120,15 @@ def test_a_trial_that_makes_progress_may_lose_any_number_of_workers(schedule):
     assert scheduler.has_work()
 
 
+def test_a_new_checkpoint_within_one_epoch_is_progress(schedule):
+    scheduler, _ = schedule({"a": {}})
+    for updates in range(1, 10):
+        job = scheduler.next_job()
+        job.folder.checkpoint.write(bytes(updates))
+        scheduler.job_ended(job.folder.id, LOST)
+    assert scheduler.has_work()
+
+
 def test_a_trials_own_error_fails_it_at_once_and_the_next_run_tries_again(schedule):
     scheduler, _ = schedule({"a": {}})
     scheduler.job_ended(scheduler.next_job().folder.id, JobFailure("ValueError: a slip"))

@@ -1,5 +1,7 @@
 """Adapters: LIFT's modules, and their training in the fine-tuning loop."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -13,7 +15,6 @@ from trainables.data.trial_data import TrialData
 from trainables.finetune.adapter import AdapterLoop, usual_width
 from trainables.inference.features import FeatureExtractor
 from trainables.trial import run_trial
-from trainables.worker import Worker
 
 TRANSFORMERS = ["dinov2", "vit", "clip", "timm_vit", "open_clip"]
 
@@ -62,13 +63,12 @@ def test_it_starts_as_the_cosine_to_the_frozen_class_means(backbones, tmp_path, 
     assert AdapterLoop(data, CPU)._score("val") == pytest.approx(expected.numpy(), abs=1e-4)
 
 
-def test_a_trial_that_is_cut_off_ends_as_one_left_alone(backbones, tmp_path, images, monkeypatch):
+def test_a_trial_that_is_cut_off_ends_as_one_left_alone(backbones, tmp_path, images):
     alone = adapter_trial(tmp_path / "alone", images, backbones / "dinov2", select="last")
     run_trial(alone, CPU)
     cut_off = adapter_trial(tmp_path / "cut", images, backbones / "dinov2", select="last")
     while cut_off.result() is None:
-        clock = iter([False, True])
-        monkeypatch.setattr(Worker, "broadcast", lambda worker, answer, clock=clock: next(clock))
-        run_trial(cut_off, CPU)
+        asked = iter([False, True])
+        run_trial(cut_off, replace(CPU, is_asked_to_pause=asked.__next__))
     assert cut_off.result().best_epoch == 3
     assert (cut_off.scores()["test"] == alone.scores()["test"]).all()

@@ -2,16 +2,16 @@
 
 import itertools
 import shutil
-import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
+from benchmarks.trials import default_inception, make_trial
 from search_spaces.config.settings import Dataset, Model
-from search_spaces.trials import StopConditions
-from tests.support import trial
+from tests.support import SPLIT, trial
 from tests.two_processes import weights_after_an_epoch
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
@@ -73,13 +73,8 @@ def test_mixed_precision_learns_and_resumes(tmp_path, images, optimizer, has_bf1
         optimizer=optimizer,
         lr=0.01 if optimizer == "adamw" else 0.05,
     )
-    clock = itertools.count()
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            "trainables.finetune.loop.time",
-            type("Clock", (), {"time": clock.__next__, "monotonic": time.monotonic}),
-        )
-        run_trial(folder, gpu(), StopConditions(deadline=4))
+    asked = itertools.count()
+    run_trial(folder, replace(gpu(), is_asked_to_pause=lambda: next(asked) == 16))  # in the sixth epoch
     assert folder.result() is None
     assert len(folder.history()) == 5
     run_trial(folder, gpu())
@@ -87,6 +82,34 @@ def test_mixed_precision_learns_and_resumes(tmp_path, images, optimizer, has_bf1
     assert folder.result().hardware.precision in (("bf16", "fp16") if has_bf16 else ("fp16",))
     assert len(folder.history()) == 20
     assert folder.result().accuracy > 70
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_frozen_batch_norm_clipping_and_ema_make_a_cpus_updates(tmp_path, images, graphs):
+    model = default_inception(tmp_path, image_size=80).model
+    options = {"batch_norm": "frozen", "clip_norm": 0.05, "ema": 0.9}
+    folder = trial(tmp_path, images, model=model, **EXACT | options)
+    start = safetensors.torch.load_file(model.weights)
+    _, state, loop = one_epoch(folder, gpu(), graphs)
+    _, expected, on_cpu = one_epoch(folder, CPU)
+    torch.testing.assert_close(state, expected, atol=2e-5, rtol=1e-3)
+    averages = [average.cpu() for average in loop.stepper.average.averages]
+    torch.testing.assert_close(averages, on_cpu.stepper.average.averages, atol=2e-5, rtol=1e-3)
+    assert all(torch.equal(state[key], start[key]) for key in state if "running_" in key)
+    moved = torch.cat([(state[key] - start[key]).flatten() for key in state if key.endswith("conv.weight")])
+    # Two updates with momentum 0.9, each of a gradient that is clipped
+    assert 0 < moved.norm() <= 1.01 * 2.9 * EXACT["lr"] * options["clip_norm"]
+
+
+def test_the_default_recipe_learns_in_mixed_precision(tmp_path, images):
+    settings = default_inception(tmp_path, image_size=80)
+    training = replace(settings.training, max_epochs=12, patience=None)
+    folder = make_trial(tmp_path / "runs", images, replace(settings, training=training), SPLIT)
+    run_trial(folder, gpu())
+    first, *_, last = folder.history()
+    assert (training.batch_norm, training.clip_norm) == ("frozen", 2)
+    assert folder.result().hardware.precision in ("bf16", "fp16")
+    assert last.train_loss < first.train_loss
 
 
 def test_inception_trains_with_its_auxiliary_head(tmp_path, images):

@@ -132,13 +132,14 @@ def test_checkpoints_go_by_time_and_a_deadline_always_leaves_one(tmp_path, image
     monkeypatch.setattr("trainables.finetune.resume.time", clock)
     monkeypatch.setattr("trainables.finetune.loop.time", clock)
     monkeypatch.setattr(
-        "trainables.finetune.resume.save_checkpoint",
+        "trainables.finetune.loop.save_checkpoint",
         lambda path, checkpoint: saved_after.append(len(checkpoint["progress"]["history"])),
     )
+    monkeypatch.setattr("storage.workspace.checkpoints.BackgroundWriter.is_busy", False)
     folder = trial(tmp_path, images, max_epochs=20, patience=None)
     for _ in trial_steps(folder, CPU, StopConditions(deadline=190)):
         clock.seconds += 25
-    assert saved_after == [1, 4, 7, 8]
+    assert saved_after == [1, 3, 6, 8]
     assert len(folder.history()) == 8
 
 

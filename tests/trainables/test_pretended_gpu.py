@@ -1,10 +1,14 @@
 """Trials on a pretended GPU, which refuses tensors on the wrong device and counts the waits for the host."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 
+from orchestrator.execution.capacity import Allocation
+from orchestrator.execution.jobs import JobFailure
+from orchestrator.execution.ray.node_checks import NodeReport, inspect_node
 from search_spaces.config.settings import Dataset, Model
 from search_spaces.config.training import ClassifierStage, Mix
 from tests.pretended_gpu import GPU, pretending
@@ -13,7 +17,7 @@ from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
 from trainables.posthoc.remedies import fit_remedies
 from trainables.trial import run_trial
-from trainables.worker import Worker
+from trainables.worker import GpuUnusable, Worker
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*pin_memory")
 SKEWED = Dataset(shape="head_tail", classes=4, head_classes=2, head_images=8, tail_images=3)
@@ -87,3 +91,43 @@ def test_a_gpu_without_kernels_is_not_used(monkeypatch):
 
     with pretending(monkeypatch), NoKernels():
         assert Worker().device == CPU.device
+
+
+class FailingKernels(torch.overrides.TorchFunctionMode):
+    """Notes the devices on which a tensor is made, and fails on one of them."""
+
+    def __init__(self, failing):
+        super().__init__()
+        self.failing = failing
+        self.touched = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.ones:
+            self.touched.append(kwargs["device"])
+            if kwargs["device"] == self.failing:
+                raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
+        return function(*args, **kwargs or {})
+
+
+def test_a_node_is_checked_on_each_of_its_gpus(gpu):
+    with FailingKernels("cuda:2"):
+        assert inspect_node({}, gpus=2) == NodeReport(working_gpus=2)
+        report = inspect_node({}, gpus=4)
+    assert (report.working_gpus, "GPU 2: CUDA error: uncorrectable" in report.gpu_problem) == (3, True)
+
+
+def test_a_worker_tries_only_its_own_gpu_and_never_takes_the_cpu_for_it(gpu):
+    with FailingKernels("cuda") as kernels, pytest.raises(GpuUnusable, match="ECC") as raised:
+        Allocation(cores=1, on_gpu=True).worker()
+    assert kernels.touched == ["cuda"]
+    assert JobFailure.of(raised.value).retryable
+
+
+@pytest.mark.parametrize("switch", [torch.backends, torch.backends.cuda.matmul, torch.backends.cudnn.conv])
+def test_a_users_fp32_precision_is_no_error_and_stays(tmp_path, images, gpu, request, switch):
+    wanted = "ieee" if switch is torch.backends.cudnn.conv else "tf32"
+    request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+    switch.fp32_precision = wanted
+    folder = trial(tmp_path, images, max_epochs=1)
+    run_trial(folder, Worker(threads=1))
+    assert (folder.result().outcome, switch.fp32_precision) == ("complete", wanted)

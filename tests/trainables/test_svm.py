@@ -54,12 +54,12 @@ def test_a_sweep_stops_and_selects_on_validation(
     """Each penalty's scores are the right answers times its quality: perfect at 1, and all wrong at −1."""
 
     def one_hot_features(extractor, table, root, worker):
-        return torch.tensor(pd.get_dummies(table["label"]).to_numpy(np.float32)).repeat(1, 32) * 2 - 1
+        return (np.tile(pd.get_dummies(table["image"].str[:2]).to_numpy(np.float32), 32) * 2 - 1).__getitem__
 
     def made_up_path(features, *_):
         return (LinearClassifier(quality * torch.eye(3, 96), torch.zeros(3)) for quality in qualities)
 
-    monkeypatch.setattr(FeatureExtractor, "load", one_hot_features)
+    monkeypatch.setattr(FeatureExtractor, "open", one_hot_features)
     monkeypatch.setattr("trainables.linear.svm.penalty_path", made_up_path)
     folder = trial(tmp_path, images, method="svm")
     run_trial(folder, CPU)

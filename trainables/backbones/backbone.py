@@ -23,7 +23,13 @@ from storage.fs.paths import StoragePath
 from trainables.backbones.classifier import has_batch_norm, linear_classifier_name
 from trainables.backbones.network import VIEWS, EncoderNetwork, features_by_depth, transformer_blocks
 from trainables.backbones.sources import HubRepository
-from trainables.backbones.weights import StateDict, read_safetensors, read_weights_file
+from trainables.backbones.weights import (
+    StateDict,
+    read_safetensors,
+    read_weights_file,
+    stage_published_weights,
+    staged_published_weights,
+)
 
 ENCODER_PREFIX = "encoder."
 # Makes a classifier from the width of the features and the number of classes.
@@ -71,10 +77,19 @@ class Backbone(ABC):
             return read_weights_file(spec.weights_file, spec.weights, cache)
         if spec.weights == "random":
             return None
-        return read_safetensors(self._published_weights())
+        return staged_published_weights(spec, cache) or self.published_weights()
 
-    def _published_weights(self) -> StoragePath:
-        return HubRepository(self.spec.name, self.spec.revision).weights_file(self.weights_name)
+    def published_weights(self) -> StateDict | None:
+        """Read the pretrained weights from the hub, or from its cache on this machine."""
+        return read_safetensors(
+            HubRepository(self.spec.name, self.spec.revision).weights_file(self.weights_name)
+        )
+
+    def stage_published_weights(self, cache: StoragePath) -> None:
+        """See that the workspace has the pretrained weights, so that no other machine needs the hub."""
+        is_lacking = self.spec.weights == "pretrained" and not staged_published_weights(self.spec, cache)
+        if is_lacking and (weights := self.published_weights()):
+            stage_published_weights(self.spec, cache, weights)
 
     def check_weights(self, cache: StoragePath) -> None:
         """Fetch the starting weights, and check that they fit."""

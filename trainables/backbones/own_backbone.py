@@ -75,8 +75,8 @@ class OwnBackbone(Backbone):
             encoder.load_state_dict(given, strict=False)
         return encoder
 
-    def starting_weights(self, cache: StoragePath) -> StateDict | None:
-        return super().starting_weights(cache) if self.spec.weights_file else None
+    def published_weights(self) -> None:
+        """There are none to fetch: the user's function loads its own."""
 
     def outline(self) -> nn.Module:
         """A user's code may not run on shapes alone, so this network has values."""

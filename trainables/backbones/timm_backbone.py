@@ -149,11 +149,11 @@ class TimmBackbone(Backbone):
     def save_encoder(self, encoder: nn.Module, folder: StoragePath) -> None:
         save_network(folder, self.spec, dict(encoder.state_dict()), classes=[], about=None)
 
-    def starting_weights(self, cache: StoragePath) -> StateDict | None:
-        if self.spec.weights == "pretrained" and not self.spec.config:
-            published_args = without_sections(self.spec.args, ["aux_logits"])
-            return _pretrained_weights(self.spec.name, json.dumps(published_args))
-        return super().starting_weights(cache)
+    def published_weights(self) -> StateDict | None:
+        if self.spec.config:
+            return super().published_weights()
+        published_args = without_sections(self.spec.args, ["aux_logits"])
+        return _pretrained_weights(self.spec.name, json.dumps(published_args))
 
     def check_weights(self, cache: StoragePath) -> None:
         if self.spec.weights == "pretrained" and not self.spec.config:

@@ -1,16 +1,17 @@
-"""A user's weights file: reading it safely, and sharing it with the workers."""
+"""Weights files: reading them safely, and sharing them with the workers through the workspace."""
 
 import io
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 
 import safetensors.torch
 import torch
 
 from search_spaces.errors import BadInput
-from search_spaces.hashing import digest
+from search_spaces.hashing import digest, fingerprint
 from search_spaces.trials import BackboneSpec
-from storage.fs.paths import StoragePath
+from storage.fs.paths import DamagedFile, StoragePath
 
 StateDict = dict[str, torch.Tensor]
 
@@ -77,3 +78,33 @@ def read_weights_file(url: str, weights_digest: str, cache: StoragePath) -> Stat
     raise BadInput(
         f"model.weights: {StoragePath(url)} has changed or gone since the trial was planned. Run again."
     )
+
+
+def _staged_published_folder(spec: BackboneSpec, cache: StoragePath) -> StoragePath:
+    return cache / "weights" / f"published-{fingerprint([spec.name, spec.revision, spec.args])}"
+
+
+def stage_published_weights(spec: BackboneSpec, cache: StoragePath, state: StateDict) -> None:
+    """Copy published weights into the workspace, for workers that cannot reach the hub or have no login there."""
+    # Tied weights share their memory, which safetensors refuses.
+    data = safetensors.torch.save(
+        {key: value.clone(memory_format=torch.contiguous_format) for key, value in state.items()}
+    )
+    (_staged_published_folder(spec, cache) / digest(data)).write(data)
+
+
+def staged_published_weights(spec: BackboneSpec, cache: StoragePath) -> StateDict | None:
+    """Read the workspace's copy of published weights, if it has a sound one."""
+    folder = _staged_published_folder(spec, cache)
+    for name in folder.names():
+        with suppress(DamagedFile):
+            return _read_file_named_by_digest(folder / name)
+    return None
+
+
+@lru_cache(maxsize=2)
+def _read_file_named_by_digest(file: StoragePath) -> StateDict:
+    with file.parsing() as stream:
+        if digest(stream.getvalue()) != file.name:
+            raise ValueError("it has changed since it was written")
+        return safetensors.torch.load(stream.getvalue())

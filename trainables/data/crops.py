@@ -11,6 +11,7 @@ from storage.cache.images import CachedImages, Cropped, reading_threads
 from storage.collection.samples import read_sample
 from storage.fs.paths import StorageError, StoragePath
 from storage.images import UnusableImage
+from storage.progress import heartbeat
 from trainables.worker import Worker
 
 SCORING_BATCH = {"cpu": 32, "cuda": 128}
@@ -54,6 +55,7 @@ def load_crops(crops: Crops, rows: np.ndarray, size: int, worker: Worker) -> Ite
     with ThreadPoolExecutor(reading_threads(crops.root, crops.name(rows[0]), worker.threads)) as pool:
         loading = pool.map(crops.__getitem__, rows[:batch_size])
         for end in range(batch_size, len(rows) + batch_size, batch_size):
+            heartbeat()
             pixels = np.frombuffer(bytearray().join(loading), np.uint8).reshape(-1, size, size, 3)
             loading = pool.map(crops.__getitem__, rows[end : end + batch_size])
             yield torch.from_numpy(pixels).to(worker.device)

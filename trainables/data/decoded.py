@@ -17,7 +17,7 @@ SHARE_OF_MEMORY = 0.15
 
 def room_for_images(worker: Worker) -> int:
     """Give the bytes that one worker may fill with decoded images."""
-    if not hasattr(os, "fork"):  # loader processes could not share them
+    if not hasattr(os, "sysconf"):
         return 0
     memory = min(memory_limit(), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     return int(SHARE_OF_MEMORY * memory * min(1, worker.threads / usable_cores()))
@@ -41,8 +41,8 @@ class DecodedImages:
         self._images = images
         self._slot_bytes = _slot_bytes(images.form)
         slots = min(len(images), images_that_stay_decoded(images.form, room))
-        self._pixels = _shared(slots * self._slot_bytes).reshape(slots, self._slot_bytes)
-        self._sizes = _shared(8 * slots).view(np.int32).reshape(slots, 2)
+        self._pixels = shared_bytes(slots * self._slot_bytes).reshape(slots, self._slot_bytes)
+        self._sizes = shared_bytes(8 * slots).view(np.int32).reshape(slots, 2)
 
     def __len__(self) -> int:
         return len(self._images)
@@ -61,5 +61,6 @@ class DecodedImages:
         return image
 
 
-def _shared(size: int) -> np.ndarray:
+def shared_bytes(size: int) -> np.ndarray:
+    """Allocate memory that forked processes share. It does not count against /dev/shm."""
     return np.frombuffer(mmap.mmap(-1, size), np.uint8) if size else np.zeros(0, np.uint8)

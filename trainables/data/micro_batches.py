@@ -1,10 +1,10 @@
 """The training input pipeline: from a `BatchOrder` to augmented images."""
 
-import os
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +14,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from search_spaces.trials import TrialSpec
 from trainables.data.augment import build_policy, random_crop, random_jitter
-from trainables.data.decoded import DecodedImages
+from trainables.data.decoded import DecodedImages, shared_bytes
 from trainables.data.order import BatchOrder
 from trainables.worker import Worker
 
 # Making a smaller image is mostly Python's work, and threads would only queue for its lock.
 SMALLEST_SIZE_FOR_THREADS = 96
+PREFETCH_FACTOR = 2
 
 
 class MicroBatch(NamedTuple):
@@ -31,7 +32,7 @@ class MicroBatch(NamedTuple):
     order: BatchOrder
 
 
-class MicroBatchDataset(Dataset[MicroBatch]):
+class MicroBatchDataset:
     """Makes the micro-batch that an order asks for."""
 
     def __init__(self, spec: TrialSpec, images: DecodedImages, targets: np.ndarray) -> None:
@@ -40,9 +41,6 @@ class MicroBatchDataset(Dataset[MicroBatch]):
         self.targets = targets
         policy = spec.training.augment.policy
         self._policy = None if policy == "none" else build_policy(policy)
-
-    def __getitem__(self, order: BatchOrder) -> MicroBatch:
-        return self.make(order, map)
 
     def make(self, order: BatchOrder, map_images: Callable[..., Iterator[tuple[float, float]]]) -> MicroBatch:
         """Make a micro-batch, with `map` or a thread pool's `map` to go through its images."""
@@ -75,17 +73,51 @@ def load_micro_batches(
     if not worker.loader_processes:
         is_small = dataset.spec.model.image_size < SMALLEST_SIZE_FOR_THREADS
         return _make_on_threads(dataset, orders, 1 if is_small else worker.threads)
+    return _make_in_processes(dataset, orders, worker)
+
+
+class _SharedSlots(Dataset[Any]):
+    """Loader processes leave their pixels in a ring of slots, in memory that they share by forking.
+
+    A DataLoader would send each tensor through /dev/shm and a socket under TMPDIR. Where the one is too small or the
+    other too long, it drops the batch in a background thread, and training waits for ever.
+    """
+
+    def __init__(self, dataset: MicroBatchDataset, slots: int) -> None:
+        self._dataset = dataset
+        training, size = dataset.spec.training, dataset.spec.model.image_size
+        # A micro-batch may take a last image more, and each image a partner. Unwritten pages take no memory.
+        shape = (slots, 2 * ((training.piece_size or training.batch_size) + 1), size, size, 3)
+        self.pixels = shared_bytes(math.prod(shape)).reshape(shape)
+
+    def __getitem__(self, request: tuple[int, BatchOrder]) -> tuple[int, np.ndarray, np.ndarray, BatchOrder]:
+        number, order = request
+        slot = number % len(self.pixels)
+        pixels, jitter, targets, _ = self._dataset.make(order, map)
+        self.pixels[slot, : len(pixels)] = pixels.numpy()
+        return slot, jitter.numpy(), targets.numpy(), order
+
+
+def _make_in_processes(
+    dataset: MicroBatchDataset, orders: Iterable[BatchOrder], worker: Worker
+) -> Iterator[MicroBatch]:
+    # One slot more than the requests that are out at once, for the micro-batch that is being copied.
+    slots = _SharedSlots(dataset, PREFETCH_FACTOR * worker.loader_processes + 1)
     loader = DataLoader(
-        dataset,
+        slots,
         batch_size=None,
-        sampler=orders,
-        collate_fn=_unchanged,  # type: ignore[arg-type]
+        sampler=enumerate(orders),
+        collate_fn=tuple,
         num_workers=worker.loader_processes,
-        pin_memory=worker.device.type == "cuda",
+        prefetch_factor=PREFETCH_FACTOR,
         generator=torch.Generator(),  # or starting it would draw from the global one
-        multiprocessing_context="fork" if hasattr(os, "fork") else None,
+        multiprocessing_context="fork",
     )
-    return iter(loader)
+    pins = worker.device.type == "cuda" and torch.accelerator.is_available()
+    for slot, jitter, targets, order in loader:
+        tensors = map(torch.from_numpy, (slots.pixels[slot, : len(targets)], jitter, targets))
+        pixels, jitter, targets = (tensor.pin_memory() if pins else tensor.clone() for tensor in tensors)
+        yield MicroBatch(pixels, jitter, targets, order)
 
 
 def _make_on_threads(
@@ -95,7 +127,3 @@ def _make_on_threads(
     with ThreadPoolExecutor(threads) as pool:
         for order in orders:
             yield dataset.make(order, pool.map if threads > 1 else map)
-
-
-def _unchanged(micro_batch: MicroBatch) -> MicroBatch:
-    return micro_batch

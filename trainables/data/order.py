@@ -69,11 +69,12 @@ class BatchOrder(NamedTuple):
     is_last: bool  # of its batch, on this worker
 
 
-def worker_orders(draw: Draw, training: Training, rank: int = 0, world_size: int = 1) -> Iterator[BatchOrder]:
+def worker_orders(
+    draw: Draw, training: Training, rank: int = 0, world_size: int = 1, first_batch: int = 0
+) -> Iterator[BatchOrder]:
     """Give each batch's micro-batches to the workers in turn, and yield this worker's."""
-    for batch in epoch_batches(
-        len(draw.rows), training.batch_size, training.piece_size or training.batch_size
-    ):
+    batches = epoch_batches(len(draw.rows), training.batch_size, training.piece_size or training.batch_size)
+    for batch in batches[first_batch:]:
         batch_images = sum(len(positions) for positions in batch)
         own = batch[rank::world_size]
         for positions in own or [range(2)]:

@@ -4,20 +4,22 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from search_spaces.config.training import Training
 from search_spaces.search import should_prune
 from search_spaces.trials import StopConditions
 from storage.cache.images import CachedImages, Cropped, Resized
-from storage.workspace.checkpoints import BackgroundWriter, load_checkpoint, snapshot
+from storage.progress import heartbeat
+from storage.workspace.checkpoints import BackgroundWriter, load_checkpoint, save_checkpoint, snapshot
 from storage.workspace.records import HistoryRow, Timings, TrainingSummary, TrialOutcome
 from storage.workspace.trial_folder import TrialFolder
 from trainables.data.decoded import DecodedImages, room_for_images
@@ -30,7 +32,13 @@ from trainables.finetune.compiling import is_worth_compiling
 from trainables.finetune.networks import as_saved, build_network
 from trainables.finetune.probe_start import start_from_probe
 from trainables.finetune.reference_probe import probe_accuracy
-from trainables.finetune.resume import ProgressSaver, TrainingProgress, progress_of, restore_stepper
+from trainables.finetune.resume import (
+    CheckpointClock,
+    TrainingProgress,
+    checkpoint_of,
+    progress_of,
+    restore_stepper,
+)
 from trainables.finetune.schedule import learning_rate
 from trainables.finetune.step import Stepper
 from trainables.inference.forward import score_crops, scores_to_keep
@@ -55,6 +63,10 @@ BATCHES_PER_FINITE_CHECK = 50
 def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[HistoryRow]:
     """Fine-tune all layers of the backbone, with a new classifier."""
     return TrainingLoop(TrialData(folder), worker).epochs(stop)
+
+
+class _Paused(Exception):
+    """The trial has written a checkpoint, and ends without a result."""
 
 
 class TrainingLoop:
@@ -84,6 +96,11 @@ class TrainingLoop:
         if self.progress.history and worker.rank == 0:
             log.debug("Trial %s resumes after epoch %d", self.spec.id, len(self.progress.history))
             data.folder.write_history(self.progress.history)
+        self._stop = StopConditions()
+        self._writer = BackgroundWriter()
+        self._checkpoints = CheckpointClock(
+            worker, self._writer, sum(map(torch.numel, self.stepper.parameters))
+        )
 
     def _open_images(self, part: str) -> CachedImages:
         form = Resized.of(self.spec.model) if part == "train" else Cropped.of(self.spec.model)
@@ -114,7 +131,6 @@ class TrainingLoop:
         self.network.load_state_dict(self.progress.best or {})
         seed_global_generators(self.spec.seed)
         part.start(self.network.cpu().get_classifier())  # type: ignore[operator]
-        self.progress.attributes = []
         self._begin_stage(training, Recipe([ClassSampling(training.sampling, self.spec.seed), part]))
 
     @property
@@ -122,57 +138,100 @@ class TrainingLoop:
         return self.progress.first_stage_epochs or 0
 
     def epochs(self, stop: StopConditions) -> Iterator[HistoryRow]:
-        """Train to the end and write the outcome; or, past the deadline, leave a checkpoint.
+        """Train to the end and write the outcome; or, past the deadline or when asked to pause, leave a checkpoint.
 
         Each epoch's row is yielded, except the last one's: by then there is nothing left for a caller to stop.
         """
+        self._stop = stop
+        with self._writer, suppress(_Paused):
+            outcome = yield from self._train()
+            selected = self._score_selected_weights()
+            self._writer.wait()
+            if self.worker.rank == 0:
+                self._write_outcome(outcome, selected)
+
+    def _train(self) -> Generator[HistoryRow, None, TrialOutcome]:
         history = self.progress.history
         micro_batches = self.micro_batches(first_epoch=len(history) + 1)
-        with BackgroundWriter() as writer:
-            saver = ProgressSaver(self.data.folder, writer, sum(map(torch.numel, self.stepper.parameters)))
-            outcome = self._outcome(stop)
-            while outcome is None:
-                if self.worker.broadcast(time.time() > stop.deadline):
-                    saver.save_checkpoint(self.progress, self.stepper)
-                    return
-                if self._stage_is_over():
-                    self.progress.first_stage_epochs = len(history)
-                    self._begin_classifier_stage()
-                    micro_batches = self.micro_batches(first_epoch=len(history) + 1)
-                self._run_epoch(len(history) + 1, micro_batches)
-                outcome = self._outcome(stop)
-                if self.worker.rank == 0:
-                    self._update_clock()
-                    saver.after_epoch(self.progress, self.stepper, is_last=outcome is not None)
-                if outcome is None:
-                    yield history[-1]
-            del micro_batches  # ends the loader processes
-            selected = self._score_selected_weights()
-        if self.worker.rank == 0:
-            hardware = self.worker.hardware(
-                PRECISION_NAMES[self.stepper.objective.dtype], self.stepper.compiled
+        while (outcome := self._outcome()) is None:
+            self._checkpoint_or_pause()
+            if self._stage_is_over():
+                self.progress.first_stage_epochs = len(history)
+                self._begin_classifier_stage()
+                micro_batches = self.micro_batches(first_epoch=len(history) + 1)
+            self._run_epoch(len(history) + 1, micro_batches)
+            goes_on = self._outcome() is None
+            if goes_on and self._checkpoints.vote(wants_pause=False, ends_epoch=True).checkpoint:
+                self._write_checkpoint()
+            elif self.worker.rank == 0:
+                self._writer.submit(partial(self.data.folder.write_history, list(history)))
+            if goes_on:
+                yield history[-1]
+        return outcome
+
+    def _write_outcome(self, outcome: TrialOutcome, selected: SelectedModel | None) -> None:
+        hardware = self.worker.hardware(PRECISION_NAMES[self.stepper.objective.dtype], self.stepper.compiled)
+        summary = self._summarise(outcome)
+        if selected and outcome == "complete":
+            summary = replace(
+                summary, probe_accuracy=probe_accuracy(self.data, selected.test_scores, self.worker)
             )
-            summary = self._summarise(outcome, stop)
-            if selected and outcome == "complete":
-                summary = replace(
-                    summary, probe_accuracy=probe_accuracy(self.data, selected.test_scores, self.worker)
-                )
-            write_outcome(self.data, selected, summary, hardware)
+        write_outcome(self.data, selected, summary, hardware)
+
+    def _checkpoint_or_pause(self, loss_sum: Tensor | None = None) -> None:
+        """Do what the workers agree on. Within an epoch, `loss_sum` is this worker's so far."""
+        vote = self._checkpoints.vote(time.time() > self._stop.deadline or self.worker.is_asked_to_pause())
+        if vote.checkpoint:
+            self._write_checkpoint(loss_sum)
+        if vote.pause:
+            raise _Paused
+
+    def _write_checkpoint(self, loss_sum: Tensor | None = None) -> None:
+        """Gather what each worker knows. The first then writes the checkpoint and the history, in the background."""
+        heartbeat()
+        self._update_clock()
+        progress, recipe, folder = replace(self.progress), self.stepper.recipe, self.data.folder
+        if loss_sum is not None:
+            progress.loss_sums = self.worker.gather(loss_sum.item())
+            if recipe.draws_its_own:
+                draw = self._draw(len(progress.history) + 1)
+                progress.draw = (torch.tensor(draw.rows), torch.tensor(draw.partners))
+        progress.attributes = self.worker.gather(save_attributes(recipe, self.network)) if recipe.own else []
+        if self.worker.rank > 0:
+            return
+        self._writer.wait()  # so that memory never holds two copies of the optimizer
+        checkpoint, history = checkpoint_of(progress, self.stepper), list(progress.history)
+
+        def write() -> None:
+            save_checkpoint(folder.checkpoint, checkpoint)
+            if history:
+                folder.write_history(history)
+
+        self._writer.submit(write)
 
     def _draw_epoch(self, epoch: int) -> Draw:
+        if self.progress.draw and epoch == len(self.progress.history) + 1:
+            return Draw(epoch, *(rows.numpy() for rows in self.progress.draw))
         draw = draw_epoch(self.stepper.recipe, self.data.targets["train"], self.spec.seed, epoch)
         return self.worker.gather(draw)[0] if self.stepper.recipe.draws_its_own else draw
 
     def micro_batches(self, first_epoch: int) -> Iterator[MicroBatch]:
-        """Yield this worker's micro-batches, from one epoch to the last of the stage."""
+        """Yield this worker's micro-batches, from where one epoch has got to until the last of the stage."""
         worker = self.worker
         epochs = range(first_epoch, self._epochs_before_stage + self.training.max_epochs + 1)
+        first_batches = {first_epoch: self.progress.updates}
         # A user's draw may depend on the epochs before it, so no loader may ask for it ahead of time.
         for run in [[epoch] for epoch in epochs] if self.stepper.recipe.draws_its_own else [list(epochs)]:
             orders = (
                 order
                 for epoch in run
-                for order in worker_orders(self._draw(epoch), self.training, worker.rank, worker.world_size)
+                for order in worker_orders(
+                    self._draw(epoch),
+                    self.training,
+                    worker.rank,
+                    worker.world_size,
+                    first_batches.get(epoch, 0),
+                )
             )
             yield from load_micro_batches(self.dataset, orders, worker)
 
@@ -186,7 +245,7 @@ class TrainingLoop:
         )
         return is_patience_over or len(history) >= self.training.max_epochs
 
-    def _outcome(self, stop: StopConditions) -> TrialOutcome | None:
+    def _outcome(self) -> TrialOutcome | None:
         """Say how the trial has ended, or nothing if it goes on."""
         history = self.progress.history
         if history and has_diverged(history[-1]):
@@ -194,23 +253,19 @@ class TrainingLoop:
         if self._stage_is_over():
             return None if self.training.classifier_stage else "complete"
         accuracies = [row.val_accuracy or 0.0 for row in history]
-        if should_prune(accuracies, stop.completed_curves, self.spec.training.all_epochs):
+        if should_prune(accuracies, self._stop.completed_curves, self.spec.training.all_epochs):
             return "pruned"
         return None
 
     def _run_epoch(self, epoch: int, micro_batches: Iterator[MicroBatch]) -> None:
         """Train and validate, add a row to the history, and keep the weights if they are the best so far."""
-        began = time.monotonic()
         train_loss = self.train_epoch(epoch, micro_batches)
-        self.progress.train_seconds += time.monotonic() - began
         row = HistoryRow(epoch=epoch, lr=self._learning_rate(epoch, 0, batches=1), train_loss=train_loss)
         if has_diverged(row):
             self.progress.history.append(replace(row, val_loss=math.nan, val_accuracy=math.nan))
             return
         with self.stepper.weights_to_keep():
             self._validate(row, epoch)
-        if self.stepper.recipe.own:
-            self.progress.attributes = self.worker.gather(save_attributes(self.stepper.recipe, self.network))
 
     def _validate(self, row: HistoryRow, epoch: int) -> None:
         if self.training.batch_norm == "recomputed":
@@ -236,18 +291,31 @@ class TrainingLoop:
         return replace(row, val_loss=loss, val_accuracy=val_accuracy)
 
     def train_epoch(self, epoch: int, micro_batches: Iterator[MicroBatch]) -> float:
-        """Make one epoch's updates, and return its mean loss."""
+        """Make the updates that an epoch still lacks, and return its mean loss."""
+        progress, worker = self.progress, self.worker
         self.stepper.objective.train()
-        total_loss = torch.zeros((), device=self.worker.device, dtype=torch.float64)
+        own_share = sum(progress.loss_sums[worker.rank :: worker.world_size])
+        loss_sum = torch.full((), own_share, device=worker.device, dtype=torch.float64)
         images = len(self._draw(epoch).rows)
         batches = len(cut_into_runs(range(images), self.training.batch_size))
-        for batch in range(batches):
-            with fast_kernels(self.stepper.objective.dtype is not None):
-                total_loss += self.stepper.update(micro_batches, self._learning_rate(epoch, batch, batches))
-            is_check_due = (batch + 1) % BATCHES_PER_FINITE_CHECK == 0
-            if is_check_due and not self.worker.all_reduce(total_loss.clone()).isfinite():
+        while progress.updates < batches:
+            heartbeat(starts_update=True)
+            began = time.monotonic()
+            with fast_kernels(worker.device, self.stepper.objective.dtype is not None):
+                loss_sum += self.stepper.update(
+                    micro_batches, self._learning_rate(epoch, progress.updates, batches)
+                )
+            progress.updates += 1
+            progress.train_seconds += time.monotonic() - began
+            self._checkpoints.count_update()
+            is_check_due = progress.updates % BATCHES_PER_FINITE_CHECK == 0
+            if is_check_due and not worker.all_reduce(loss_sum.clone()).isfinite():
                 break
-        return self.worker.all_reduce(total_loss).item() / images
+            if progress.updates < batches and self._checkpoints.is_vote_due:
+                self._checkpoint_or_pause(loss_sum)
+        heartbeat()
+        progress.updates, progress.loss_sums, progress.draw = 0, [], None
+        return worker.all_reduce(loss_sum).item() / images
 
     def _learning_rate(self, epoch: int, batch: int, batches: int) -> float:
         return learning_rate(
@@ -274,13 +342,13 @@ class TrainingLoop:
         self.progress.seconds += now - self._clock
         self._clock = now
 
-    def _summarise(self, outcome: TrialOutcome, stop: StopConditions) -> TrainingSummary:
+    def _summarise(self, outcome: TrialOutcome) -> TrainingSummary:
         self._update_clock()
         history = self.progress.history
         summary = TrainingSummary(
             outcome=outcome,
             epochs=len(history),
-            search=stop.search if outcome == "pruned" else None,
+            search=self._stop.search if outcome == "pruned" else None,
             timings=Timings(seconds=self.progress.seconds, train_seconds=self.progress.train_seconds),
         )
         selected = select_step(history, self.training.select)

@@ -1,25 +1,26 @@
-"""What a fine-tune's checkpoint holds, so that a trial whose worker died goes on from there."""
+"""When a fine-tune writes a checkpoint, and what that holds, so that a trial resumes at the very same update."""
 
-import math
 import time
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from storage.workspace.checkpoints import BackgroundWriter, save_checkpoint, snapshot
+from storage.workspace.checkpoints import BackgroundWriter, snapshot
 from storage.workspace.records import HistoryRow
-from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.weights import StateDict
 from trainables.early_stopping import last_step_is_selected
 from trainables.finetune.step import Stepper
 from trainables.recipes.attributes import restore_attributes
+from trainables.worker import Worker
 
 # Inception-v3's checkpoint is 250 MB, and an epoch on a GPU can take a second.
 CHECKPOINT_SECONDS = 60.0
 # From this size on, a checkpoint costs a short trial more than it could save, so even the first waits that long.
 MANY_PARAMETERS = 5_000_000
+# Several workers must agree on a checkpoint, which makes each wait for its GPU. So they ask only this often.
+SECONDS_BETWEEN_VOTES = 2.0
 
 
 @dataclass
@@ -35,54 +36,76 @@ class TrainingProgress:
     seconds: float = 0.0
     train_seconds: float = 0.0
     first_stage_epochs: int | None = None  # once a classifier stage has begun
+    # Of the epoch under way: the updates that are done, and each worker's sum of their losses
+    updates: int = 0
+    loss_sums: list[float] = field(default_factory=list)
+    # Its rows and partners, if a user's recipe drew them: that may depend on a state that has changed since
+    draw: tuple[Tensor, Tensor] | None = None
     # What the user's recipe remembers, on each worker
     attributes: list[dict[str, Any]] = field(default_factory=list)
 
 
-class ProgressSaver:
-    """Writes the history after every epoch, and a checkpoint when enough time has passed since the last."""
+class Vote(NamedTuple):
+    """What all of a trial's workers do next."""
 
-    def __init__(self, folder: TrialFolder, writer: BackgroundWriter, parameters: int) -> None:
-        self._folder = folder
+    pause: bool
+    checkpoint: bool
+
+
+class CheckpointClock:
+    """Decides when to write a checkpoint, alike on all workers: once a minute, and before a pause."""
+
+    def __init__(self, worker: Worker, writer: BackgroundWriter, parameters: int) -> None:
+        self._worker = worker
         self._writer = writer
-        is_large = parameters >= MANY_PARAMETERS
-        self._saved_at = time.monotonic() if is_large else -math.inf
-        self._is_current = True
+        self._saves_first_epoch = parameters < MANY_PARAMETERS
+        self._saved_at = self._voted_at = time.monotonic()
+        self._unsaved_updates = 0
+        self._updates_since_vote = 0
+        self._updates_between_votes = 1
 
-    def after_epoch(self, progress: TrainingProgress, stepper: Stepper, is_last: bool) -> None:
-        self._is_current = False
-        if not is_last and time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
-            self.save_checkpoint(progress, stepper)
-        else:
-            self._writer.submit(partial(self._folder.write_history, list(progress.history)))
+    def count_update(self) -> None:
+        self._unsaved_updates += 1
+        self._updates_since_vote += 1
 
-    def save_checkpoint(self, progress: TrainingProgress, stepper: Stepper) -> None:
-        """Write the checkpoint and then the history, unless no epoch has ended since the last checkpoint."""
-        if self._is_current:
-            return
-        self._writer.wait()  # so that memory never holds two copies of the optimizer
-        history = list(progress.history)
-        is_best = stepper.keeps_weights_as_trained and last_step_is_selected(
-            history, stepper.spec.training.select
-        )
-        checkpoint = {
-            "progress": vars(progress) | {"history": [row.values() for row in history]},
-            "model": progress.best if is_best else snapshot(stepper.trained_state()),
-            "recipe": snapshot(dict(stepper.recipe.named_parameters())),
-            "average": snapshot((stepper.average.averages, stepper.average.updates))
-            if stepper.average
-            else None,
-            "optimizer": snapshot(stepper.optimizer.state_dict()),
-            "scaler": stepper.scaler.state_dict(),
-        }
+    @property
+    def is_vote_due(self) -> bool:
+        return self._worker.world_size == 1 or self._updates_since_vote >= self._updates_between_votes
 
-        def write() -> None:
-            save_checkpoint(self._folder.checkpoint, checkpoint)
-            self._folder.write_history(history)
+    def vote(self, wants_pause: bool, ends_epoch: bool = False) -> Vote:
+        """Pause if any worker wants to. Otherwise go by the first worker's clock, and never wait for a slow store."""
+        now = time.monotonic()
+        is_due = not self._writer.is_busy and now - self._saved_at >= CHECKPOINT_SECONDS
+        is_due |= ends_epoch and self._saves_first_epoch
+        pace = self._updates_since_vote / max(now - self._voted_at, 1e-3)
+        first_workers = [is_due, int(pace * SECONDS_BETWEEN_VOTES)] if self._worker.rank == 0 else [0, 0]
+        votes = [int(vote) for vote in (wants_pause, *first_workers)]
+        if self._worker.world_size > 1:
+            votes = self._worker.all_reduce(torch.tensor(votes)).tolist()
+        pause, checkpoint, self._updates_between_votes = votes
+        self._voted_at, self._updates_since_vote = now, 0
+        vote = Vote(bool(pause), bool((pause or checkpoint) and self._unsaved_updates))
+        if vote.checkpoint:
+            self._saved_at, self._unsaved_updates, self._saves_first_epoch = now, 0, False
+        return vote
 
-        self._writer.submit(write)
-        self._saved_at = time.monotonic()
-        self._is_current = True
+
+def checkpoint_of(progress: TrainingProgress, stepper: Stepper) -> dict[str, Any]:
+    """Copy all that resuming needs, so that training can go on while it is written."""
+    is_best = (
+        not progress.updates
+        and stepper.keeps_weights_as_trained
+        and last_step_is_selected(progress.history, stepper.spec.training.select)
+    )
+    average = stepper.average
+    return {
+        "progress": vars(progress) | {"history": [row.values() for row in progress.history]},
+        "model": progress.best if is_best else snapshot(stepper.trained_state()),
+        "recipe": snapshot(dict(stepper.recipe.named_parameters())),
+        "average": snapshot((average.averages, average.updates)) if average else None,
+        "optimizer": snapshot(stepper.optimizer.state_dict()),
+        "scaler": stepper.scaler.state_dict(),
+    }
 
 
 def progress_of(checkpoint: dict[str, Any]) -> TrainingProgress:

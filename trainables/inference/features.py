@@ -14,6 +14,7 @@ from search_spaces.trials import BackboneSpec
 from storage.cache.features import SHARD_FEATURES, FeatureStore
 from storage.cache.images import CachedImages, Cropped
 from storage.fs.paths import StoragePath
+from storage.progress import heartbeat
 from trainables.backbones.classifier import move_to
 from trainables.backbones.libraries import frozen_encoder
 from trainables.backbones.network import VIEWS, EncoderNetwork
@@ -120,20 +121,31 @@ class FeatureExtractor:
 
     def load(self, images: pd.DataFrame, root: StoragePath, worker: Worker) -> Tensor:
         """Return a row for each image."""
-        read = self.open(images, root, worker)
-        width = len(read(0)) if len(images) else 0
-        features = np.empty((len(images), width), np.float32)
-        for position in range(len(images)):
-            features[position] = read(position)
-        return torch.from_numpy(features)
+        return _stack(self.open(images, root, worker), range(len(images)))
 
     def load_parts(self, data: TrialData, worker: Worker) -> dict[str, Tensor]:
         """Return the features of each part of a trial, on the worker's device."""
-        parts = [data.images(part) for part in data.targets]
-        features = self.load(pd.concat(parts), data.images_root, worker).to(worker.device)
-        # Copies, so that each part starts on an aligned address and the arithmetic rounds the same way.
-        pieces = [piece.clone() for piece in features.split([len(images) for images in parts])]
-        by_part = dict(zip(data.targets, pieces, strict=True))
-        if not by_part["train"].isfinite().all():
+        parts = {part: data.images(part)[["image", "digest"]] for part in data.targets}
+        read = self.open(pd.concat(parts.values()), data.images_root, worker)
+        by_part = {}
+        start = 0
+        for part, images in parts.items():
+            by_part[part] = _stack(read, range(start, start + len(images))).to(worker.device)
+            start += len(images)
+        if not all_finite(by_part["train"]):
             raise ValueError(NOT_FINITE)
         return by_part
+
+
+def _stack(read: Callable[[int], np.ndarray], positions: range) -> Tensor:
+    """Read rows straight into one tensor. Features can fill most of the memory, so there is no room for a copy."""
+    features = torch.empty(len(positions), len(read(0)) if positions.stop else 0, dtype=torch.float32)
+    for row, position in zip(features.numpy(), positions, strict=True):
+        row[:] = read(position)
+        heartbeat()
+    return features
+
+
+def all_finite(features: Tensor) -> bool:
+    """Look at the extremes alone, since `isfinite` makes several tensors of the features' size."""
+    return bool(torch.stack(features.aminmax()).isfinite().all())

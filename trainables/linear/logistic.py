@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from storage.progress import heartbeat
 from trainables.backbones.classifier import LinearClassifier
 from trainables.linear.principal_axes import principal_axes
 
@@ -54,6 +55,7 @@ def _scaled_objective(inputs: Tensor, targets: Tensor, decay: Tensor, scales: Te
         for block, block_targets in zip(
             inputs.split(rows_per_block), targets.split(rows_per_block), strict=True
         ):
+            heartbeat()
             own = (torch.arange(len(block)), block_targets)
             log_probabilities = (block @ weights.T).log_softmax(dim=1)
             loss -= log_probabilities[own].sum(dtype=torch.float64)

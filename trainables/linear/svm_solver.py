@@ -12,6 +12,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from storage.progress import heartbeat
 from trainables.backbones.classifier import LinearClassifier
 from trainables.linear.principal_axes import principal_axes
 
@@ -34,6 +35,7 @@ class DesignMatrix:
 
     def scores(self, weights: Tensor) -> Tensor:
         """From classes × (width + 1) to classes × images."""
+        heartbeat()
         return torch.addmm(weights[:, -1:], weights[:, :-1], self.values.T)
 
     def combine(self, amounts: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from storage.progress import heartbeat
 from trainables.backbones.classifier import LinearClassifier
 
 # Keeps the arithmetic finite where no class has two different images.
@@ -44,6 +45,7 @@ def _solve_shrunk(residuals: Tensor, means: Tensor, shrinkages: Sequence[float])
     products = (residuals @ residuals.T if is_wide else residuals.T @ residuals).double()
     wanted = (residuals @ means.T if is_wide else means.T).double()
     for shrinkage in shrinkages:
+        heartbeat()
         shrunk = (1 - shrinkage) * products
         shrunk.diagonal().add_(shrinkage)
         solved = torch.cholesky_solve(wanted, torch.linalg.cholesky(shrunk)).T

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from storage.progress import heartbeat
 from trainables.backbones.classifier import LinearClassifier
 
 BLOCK_IMAGES = 16384
@@ -89,6 +90,7 @@ def _fit_uniformly(
         total = decay / 2 * parameters[0].square().sum()
         total.backward()
         for rows, labels, weights in blocks:
+            heartbeat()
             scores = current_classifier().scores(rows)
             loss = functional.cross_entropy(scores, labels, reduction="none") @ weights
             loss.backward()

@@ -37,6 +37,8 @@ log = logging.getLogger("longtail.progress")
 REDRAW_SECONDS = 1.0
 PIPED_LOOK_SECONDS = 3.0  # more often than it prints, to time the epochs
 MOST_TRIALS_SHOWN = 12
+LEAST_SECONDS_OVERDUE = 30.0
+EPOCHS_OVERDUE = 3
 RECENT_SIGHTINGS = 10  # the pace goes by these, so that a pause or a busy spell is soon forgotten
 
 
@@ -55,6 +57,12 @@ class EpochPace:
             return None
         first, *_, last = sorted(self._sightings)[-RECENT_SIGHTINGS:]
         return (self._sightings[last] - self._sightings[first]) / (last - first)
+
+    def seconds_overdue(self, epochs: int, now: float) -> float | None:
+        """Give the time since the last epoch ended, if the next is far later than the pace would have it."""
+        pace = self.seconds_per_epoch(epochs, now)
+        waited = now - self._sightings.get(epochs, now)
+        return waited if pace and waited > max(LEAST_SECONDS_OVERDUE, EPOCHS_OVERDUE * pace) else None
 
 
 class _Running(NamedTuple):
@@ -170,6 +178,9 @@ class ProgressDisplay:
         now = time.monotonic()
         paces = {}
         for trial_id, history in histories.items():
+            if waited := running[trial_id].pace.seconds_overdue(len(history), now):
+                name = running[trial_id].trial.name
+                return f"Time left: not known, since {name} has made no step for {format_duration(waited)}."
             if pace := running[trial_id].pace.seconds_per_epoch(len(history), now):
                 paces[trial_id] = pace
         seconds_per_unit = [pace / epoch_cost(running[trial_id].trial) for trial_id, pace in paces.items()]
@@ -178,6 +189,11 @@ class ProgressDisplay:
         for trial in self._remaining:
             seconds = self._estimator.seconds(trial)
             training = trial.spec.training
+            if seconds and trial.id in running:
+                seconds -= now - running[trial.id].started
+                if seconds < -LEAST_SECONDS_OVERDUE and not trial.method.trains_on_images:
+                    return f"Time left: not known, since {trial.name} takes longer than others of its kind."
+                seconds = None if seconds <= 0 and trial.method.trains_on_images else seconds
             has_known_course = trial.id in paces and not training.patience
             if trial.method.trains_on_images and (seconds is None or has_known_course):
                 if not paces:
@@ -185,8 +201,6 @@ class ProgressDisplay:
                 pace = paces.get(trial.id) or statistics.median(seconds_per_unit) * epoch_cost(trial)
                 seconds = pace * (training.all_epochs - len(histories.get(trial.id, ())))
                 may_stop_early |= training.patience is not None
-            elif seconds and trial.id in running:
-                seconds -= now - running[trial.id].started
             if seconds is not None:
                 seconds_left.append(max(0.2, seconds))
         if not seconds_left:

@@ -23,9 +23,11 @@ def survey(
     checker: NodeChecker, limits: ResourceLimits, trial_workers: Sequence[int], deadline: float = math.inf
 ) -> Capacity:
     """Find what the open Ray offers or can bring, and refuse work that its nodes could not do."""
-    if checker.joined:
-        return _survey_cluster(checker, limits, trial_workers, deadline)
-    return _survey_this_machine(checker, limits, trial_workers)
+    if not checker.joined:
+        return _survey_this_machine(checker, limits, trial_workers)
+    capacity = _survey_cluster(checker, limits, trial_workers, deadline)
+    checker.can_grow = capacity.can_grow
+    return capacity
 
 
 def _survey_this_machine(

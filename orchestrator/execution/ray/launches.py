@@ -82,6 +82,12 @@ def plan_launches(
     )
 
 
+def spans_machines(cluster: ClusterFile, workers: int) -> bool:
+    """Say whether the autoscaler would bring several machines for a trial's GPUs."""
+    machines = Counter(ask_autoscaler(cluster, [[{"GPU": 1}] * workers]))
+    return sum(machines[kind.name] for kind in cluster.node_types if kind.resources.get("GPU")) > 1
+
+
 def cluster_worker(cluster: ClusterFile) -> Worker | None:
     """Describe one of a cluster's GPUs with its share of cores, if it has any."""
     kinds = [kind.resources for kind in cluster.node_types if kind.resources.get("GPU")]

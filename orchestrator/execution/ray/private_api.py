@@ -1,4 +1,4 @@
-"""All that Longtail does to Ray's private parts. Check it whenever Ray's pinned version changes."""
+"""Uses of Ray's private API. Check them whenever Ray's pinned version changes."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -71,6 +71,13 @@ def without_dashboard() -> Iterator[None]:
         yield
     finally:
         services.start_api_server = start_api_server
+
+
+def forget_auth_token() -> None:
+    """Have Ray read its token afresh. A process keeps the first that it saw, which a second Ray would refuse."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 def check_cluster_file(config: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from typing import Any
 import psutil
 
 from orchestrator.execution.ray.private_api import (
+    forget_auth_token,
     without_cloud_lookup,
     without_dashboard,
     without_unused_services,
@@ -69,32 +71,59 @@ def environment(values: dict[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def cluster_address(address: str | None) -> str | None:
+    """Name the Ray that a run will join, if any: the user's choice, a Ray job's cluster, or this process's own."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return address or "auto"
+    address = address or os.environ.get("RAY_ADDRESS")
+    return None if address in ("", "local") else address
+
+
+def _bypassing_proxy(*hosts: str) -> dict[str, str]:
+    """Give variables that keep requests to these hosts and this machine, with Ray's token, from an HTTP proxy."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if listed == "*":
+        return {}
+    joined = ",".join(dict.fromkeys(filter(None, [*listed.split(","), "127.0.0.1", "localhost", *hosts])))
+    return {"no_proxy": joined, "NO_PROXY": joined}
+
+
+def _bypassing_proxy_for_head() -> dict[str, str]:
+    import ray
+
+    return _bypassing_proxy(ray.get_runtime_context().gcs_address.rpartition(":")[0])
+
+
+def set_up_worker() -> None:
+    """Run in each worker process of a joined cluster, since Ray Train's controller asks the head's dashboard."""
+    os.environ.update(_bypassing_proxy_for_head())
+
+
 @contextmanager
 def ray_session(address: str | None, log_file: Path | None, for_ray_train: bool = True) -> Iterator[bool]:
     """Use this process's Ray, or the one at `address`, or start one on 127.0.0.1. Yield whether it was joined."""
-    address = address or os.environ.get("RAY_ADDRESS")
+    address = cluster_address(address)
     with ExitStack() as stack:
-        stack.enter_context(
-            environment(RAY_ENVIRONMENT if address else RAY_ENVIRONMENT | LOOPBACK_ENVIRONMENT)
-        )
+        own_variables = RAY_ENVIRONMENT | _bypassing_proxy() | ({} if address else LOOPBACK_ENVIRONMENT)
+        stack.enter_context(environment(own_variables))
         import ray
         import ray.tune
 
         if log_file:
             stack.enter_context(_redirecting_output(log_file))
-        if ray.is_initialized():
-            yield True
-            return
-        joins = address not in (None, "", "local")
-        stack.callback(ray.shutdown)
-        # Ray puts the current folder first on its workers' path, where a user's file could hide a module.
-        empty_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="longtail-"))
-        with chdir(empty_folder), _keeping_sigterm_handler():
-            if address and joins:
-                join_cluster(address)
-            else:
-                _start_local_ray(stack, for_ray_train)
-        yield joins
+        if not ray.is_initialized():
+            forget_auth_token()
+            stack.callback(forget_auth_token)
+            stack.callback(ray.shutdown)
+            # Ray puts the current folder first on its workers' path, where a user's file could hide a module.
+            empty_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="longtail-"))
+            with chdir(empty_folder), _keeping_sigterm_handler():
+                if address:
+                    join_cluster(address)
+                else:
+                    _start_local_ray(stack, for_ray_train)
+        stack.enter_context(environment(_bypassing_proxy_for_head()))
+        yield address is not None
 
 
 @contextmanager
@@ -151,7 +180,12 @@ def join_cluster(address: str) -> None:
         )
     host, _, port = address.rpartition(":")
     code = [str(own_folder(name)) for name in PACKAGES]
-    runtime_env = {"py_modules": code, "env_vars": RAY_ENVIRONMENT, "excludes": ["__pycache__"]}
+    runtime_env = {
+        "py_modules": code,
+        "env_vars": RAY_ENVIRONMENT,
+        "excludes": ["__pycache__"],
+        "worker_process_setup_hook": f"{__name__}.{set_up_worker.__name__}",
+    }
     try:
         if address != "auto":  # Ray itself would go on trying for many minutes
             socket.create_connection((host, int(port)), timeout=10).close()

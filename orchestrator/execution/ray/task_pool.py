@@ -1,5 +1,7 @@
 """The one way to do work on Ray: piece by piece, in slots like the trials', each as soon as its machine is there."""
 
+import logging
+import secrets
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -15,9 +17,12 @@ from orchestrator.execution.capacity import Capacity
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.node_checks import NodeChecker
 from orchestrator.execution.ray.placement_groups import wait_for_freed_resources
-from orchestrator.execution.ray.workers import PieceActor, failure_of, run_piece
+from orchestrator.execution.ray.workers import PieceActor, Task, failure_of, label_selector, run_piece
 from orchestrator.execution.tasks import Piece, Result, Work
 from orchestrator.execution.waiting import MachineWait, describe_need
+from orchestrator.execution.watchdog import TimeLimits
+
+log = logging.getLogger("longtail.execution")
 
 MOST_ATTEMPTS = 6
 POLL_SECONDS = 0.2
@@ -33,8 +38,11 @@ class _Slot:
     actor: Any = None
     number: int = 0  # of its piece
     reference: Any = None
+    node_id: str = ""
+    attempt: str = ""
 
-    def start(self, work: "ray.ObjectRef", needs_device: bool, piece: Any) -> None:
+    def start(self, task: Task, needs_device: bool, piece: Any) -> None:
+        self.attempt = task.attempt
         options = {
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.bundle),
             "num_cpus": self.resources.get("CPU", 0),
@@ -48,7 +56,7 @@ class _Slot:
             run = self.actor.run
         else:
             run = ray.remote(run_piece).options(max_retries=0, **options)
-        self.reference = run.remote([work], piece, self.resources)
+        self.reference = run.remote(task, piece)
 
     def finish(self) -> Any:
         """Take the ended piece's result or its failure, and come free."""
@@ -96,7 +104,8 @@ class TaskPool:
 
     def _reserve(self, workers: int) -> list[_Slot]:
         resources = self._capacity.resources(workers)
-        group = ray.util.placement_group([resources] * workers)
+        selector = label_selector(self._checker.nodes_to_avoid(resources, workers))
+        group = ray.util.placement_group([resources] * workers, bundle_label_selector=[selector] * workers)
         return [_Slot(group, bundle, resources) for bundle in range(workers)]
 
     def _release(self, slots: list[_Slot]) -> None:
@@ -107,7 +116,7 @@ class TaskPool:
             ray.util.remove_placement_group(group)
 
     def run(
-        self, work: Work[Piece, Result], pieces: Sequence[Piece], deadline: float
+        self, work: Work[Piece, Result], pieces: Sequence[Piece], limits: TimeLimits
     ) -> Iterator[Result | JobFailure]:
         """Yield each piece's result in order, until the deadline or until the wait for machines has run out."""
         # As bytes, since Ray would give a network's weights to each process read-only.
@@ -116,10 +125,13 @@ class TaskPool:
         attempts: Counter[int] = Counter()
         ended: dict[int, Result | JobFailure] = {}
         next_number = 0
-        while next_number < len(pieces) and time.time() < deadline:
+        while next_number < len(pieces) and time.time() < limits.deadline:
             for slot in self._free_slots(waiting)[: len(waiting)]:
                 slot.number = waiting.popleft()
-                slot.start(shared_work, work.needs_device, pieces[slot.number])
+                task = Task(
+                    shared_work, secrets.token_hex(4), slot.resources, self._checker.falls_back_to_cpu, limits
+                )
+                slot.start(task, work.needs_device, pieces[slot.number])
             while next_number in ended:  # only now, so that the slots work while the caller does
                 yield ended.pop(next_number)
                 next_number += 1
@@ -128,35 +140,48 @@ class TaskPool:
             elif not waiting or self._wait.has_run_out(describe_need(self._capacity, 1)):
                 return
             for slot in self._wait_for_ends():
-                attempts[slot.number] += 1
-                result = slot.finish()
-                if (
-                    isinstance(result, JobFailure)
-                    and result.retryable
-                    and attempts[slot.number] < MOST_ATTEMPTS
-                ):
+                result, name = slot.finish(), f"piece {slot.number}"
+                if not isinstance(result, JobFailure):
+                    self._checker.note_success(slot.node_id)
+                    ended[slot.number] = result
+                    continue
+                failure = self._checker.diagnose(slot.attempt, name, result, slot.resources)
+                if failure.stalled:
+                    log.debug("A piece of work was stopped here:\n%s", failure.stacks)
+                # A stall takes minutes, so it uses up more of the attempts.
+                attempts[slot.number] += 2 if failure.stalled else not failure.excluded_its_node
+                if failure.retryable and attempts[slot.number] < MOST_ATTEMPTS:
                     waiting.appendleft(slot.number)
                 else:
-                    ended[slot.number] = result
+                    self._checker.note_work_at_fault(name)
+                    ended[slot.number] = failure
 
     def _busy_slots(self) -> dict[Any, _Slot]:
         return {slot.reference: slot for slot in self._slots if slot.reference}
 
     def _free_slots(self, waiting: deque[int]) -> list[_Slot]:
-        """List the free slots that have a machine. Those that have lost theirs give their pieces back."""
-        unplaced = [slot for slot in self._slots if placement_group_table(slot.group)["state"] != "CREATED"]
-        for slot in unplaced:
+        """List the free slots on a sound machine. Those that have lost theirs give their pieces back."""
+        for slot in self._slots:
+            group = placement_group_table(slot.group)
+            slot.node_id = group["bundles_to_node_id"][slot.bundle] if group["state"] == "CREATED" else ""
+        self._checker.check_new_nodes()
+        avoided = self._checker.nodes_to_avoid(self._capacity.resources())
+        misplaced = {slot.group.id for slot in self._slots if slot.node_id in avoided}
+        can_wait = time.monotonic() - self._began < self._wait.seconds_before_fallback
+        to_move = []
+        for slot in self._slots:
+            if slot.node_id and slot.group.id not in misplaced:
+                continue
             if slot.reference:
                 waiting.appendleft(slot.number)
             slot.cancel()
-        self._checker.check_new_nodes()
-        free = [slot for slot in self._slots if slot not in unplaced and not slot.reference]
-        if time.monotonic() - self._began > self._wait.seconds_before_fallback:
-            self._split([slot for slot in unplaced if slot.group.bundle_count > 1])
-        return free
+            if slot.node_id or (slot.group.bundle_count > 1 and not can_wait):
+                to_move.append(slot)
+        self._ask_again(to_move)
+        return [slot for slot in self._slots if slot.node_id and not slot.reference]
 
-    def _split(self, slots: list[_Slot]) -> None:
-        """Ask for slots one by one, since the machine that would hold them together has not come."""
+    def _ask_again(self, slots: list[_Slot]) -> None:
+        """Ask for slots one by one: their node is faulty, or the one that would hold them together has not come."""
         self._release(slots)
         for _ in slots:
             self._slots += self._reserve(1)

@@ -5,12 +5,11 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import replace
 from threading import Thread
 from typing import Any
 
 from orchestrator.execution.jobs import Job, JobFailure, explain_error
-from orchestrator.execution.ray.workers import allocation_of
+from orchestrator.execution.ray.workers import job_steps, label_selector
 from storage.fs.paths import StorageError, StoragePath
 from storage.workspace.records import HistoryRow
 
@@ -75,9 +74,10 @@ def _fit_trainer(job: Job, name: str, strategy: str) -> None:
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
-    from orchestrator.execution.ray.train_backend import BackendByDevice
+    from orchestrator.execution.ray.train_backend import PausingTorchConfig
 
     scratch = _scratch_of(job)
+    uses_gpus = "GPU" in job.resources and not job.falls_back_to_cpu
     TorchTrainer(
         _train_worker,
         train_loop_config={"job": job},
@@ -86,8 +86,9 @@ def _fit_trainer(job: Job, name: str, strategy: str) -> None:
             use_gpu="GPU" in job.resources,
             resources_per_worker=job.resources,
             placement_strategy=strategy,
+            label_selector=label_selector(job.avoided_nodes) or None,
         ),
-        torch_config=BackendByDevice(backend="nccl" if "GPU" in job.resources else "gloo"),
+        torch_config=PausingTorchConfig(backend="nccl" if uses_gpus else "gloo"),
         run_config=RunConfig(
             name=name,
             storage_path=scratch.path,
@@ -112,16 +113,14 @@ def _first_cause(error: Exception) -> BaseException:
 
 
 def _train_worker(config: dict[str, Any]) -> None:
-    import ray.train.torch
+    import ray.train
 
     job: Job = config["job"]
     context = ray.train.get_context()
-    worker = allocation_of(job.resources).worker()
-    worker = replace(worker, rank=context.get_world_rank(), world_size=context.get_world_size())
-    if worker.device.type == "cuda":
-        worker = replace(worker, device=ray.train.torch.get_device())
-    if worker.rank == 0:
+    rank = context.get_world_rank()
+    if rank == 0:
         _epochs_file(job).write_json(0)
-    for row in job.steps(worker):
-        if worker.rank == 0:
+    # Ray Train has made this worker's own GPU the current one, so no other is touched.
+    for row in job_steps(job, rank=rank, world_size=context.get_world_size()):
+        if rank == 0:
             _epochs_file(job).write_json(row.epoch)

@@ -1,16 +1,25 @@
 """The one Tune trainable, for `run` and for a Tuner of the user's own. A worker imports no more than it needs."""
 
 import math
+import threading
 import time
 from collections.abc import Generator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+import ray
 from ray import tune
 
 from orchestrator.execution.jobs import Job
+from orchestrator.execution.ray.attempts import pause_on_sigterm
 from orchestrator.execution.ray.train import distributed_steps
-from orchestrator.execution.ray.workers import ON_HEAD_NODE, allocation_of, collect_garbage_seldom
+from orchestrator.execution.ray.workers import (
+    ON_HEAD_NODE,
+    allocation_of,
+    collect_garbage_seldom,
+    job_steps,
+    label_selector,
+)
 from search_spaces.config.keys import from_dict
 from storage.workspace.records import HistoryRow
 from storage.workspace.trial_folder import TrialFolder
@@ -21,36 +30,61 @@ class StudyTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         collect_garbage_seldom()
+        pause_on_sigterm()
         self._job = job_of(config)
+        self._pause = threading.Event()
         self._steps = self._run()
         self._is_between_steps = False
         self._began = time.monotonic()
 
     def _run(self) -> Generator[HistoryRow]:
         job = self._job
+        self._pause.clear()
         if job.is_handed_over:
             job.folder.reopen()  # a scheduler that paused this trial has left it as pruned
         if job.workers > 1:
             yield from distributed_steps(job)
         else:
-            yield from job.steps(allocation_of(self.trial_resources.required_resources).worker())
+            yield from job_steps(self._as_granted(job), pause=self._pause)
+
+    def _as_granted(self, job: Job) -> Job:
+        """A user may have wrapped the trainable in other resources."""
+        return replace(job, resources=self.trial_resources.required_resources)
 
     def step(self) -> dict[str, Any]:
         self._is_between_steps = False
         row = next(self._steps, None)
         self._is_between_steps = row is not None
-        return _metrics(row) if row else _last_result(self._job.folder)
+        result = _metrics(row) if row else _last_result(self._job.folder)
+        return result | {"node_id": ray.get_runtime_context().get_node_id()}
+
+    def save_checkpoint(self, checkpoint_dir: str) -> dict[str, str]:
+        """Write the checkpoint into the workspace, where any attempt finds it. Tune's own only says where that is."""
+        folder = self._job.folder
+        if self._is_between_steps and not self._pause.is_set() and folder.spec().method_info.trains_on_images:
+            self._pause.set()
+            next(self._steps, None)
+            self._steps = self._run()
+        return {"trial": folder.id, "folder": self._job.url}
+
+    def load_checkpoint(self, checkpoint: dict[str, str]) -> None:
+        """Load nothing, since a trial resumes from its own folder."""
+        if checkpoint["trial"] != self._job.folder.id:
+            raise ValueError(
+                "A trial cannot take over another's checkpoint, as population-based training needs."
+            )
 
     def cleanup(self) -> None:
-        """Record a trial that the user's scheduler stopped as pruned. Any other keeps its checkpoint."""
+        """Record a trial that the user's scheduler stopped or paused as pruned. Any other keeps its checkpoint."""
         self._steps.close()
         if self._is_between_steps and self._job.is_handed_over:
             from trainables.data.trial_data import TrialData
             from trainables.outcome import write_as_pruned
 
-            hardware = allocation_of(self.trial_resources.required_resources).worker().hardware()
+            job = self._as_granted(self._job)
+            hardware = allocation_of(job.resources, job.falls_back_to_cpu).worker().hardware()
             seconds = time.monotonic() - self._began
-            write_as_pruned(TrialData(self._job.folder), self._job.stop.search, seconds, hardware)
+            write_as_pruned(TrialData(job.folder), job.stop.search, seconds, hardware, self._pause.is_set())
         self._is_between_steps = False
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -96,7 +130,11 @@ def job_of(config: dict[str, Any]) -> Job:
 def resources_of(config: dict[str, Any]) -> tune.PlacementGroupFactory:
     """Ask for a worker. A Ray Train driver only waits: with a CPU it would starve its own workers."""
     job = job_of(config)
-    return tune.PlacementGroupFactory([ON_HEAD_NODE if job.workers > 1 else job.resources])
+    if job.workers > 1:
+        return tune.PlacementGroupFactory([ON_HEAD_NODE])
+    return tune.PlacementGroupFactory(
+        [job.resources], bundle_label_selector=[label_selector(job.avoided_nodes)]
+    )
 
 
 def trainable() -> Any:

@@ -26,6 +26,7 @@ from orchestrator.execution.ray.trainable import config_of, job_of, trainable
 from orchestrator.execution.ray.workers import failure_of
 from orchestrator.execution.scheduler import Scheduler
 from orchestrator.execution.waiting import MachineWait, describe_need
+from orchestrator.execution.watchdog import GRACE_SECONDS
 from search_spaces.errors import BadInput
 
 WORKER_DIED = (
@@ -35,6 +36,7 @@ WORKER_DIED = (
 TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_MAX_PENDING_TRIALS_PG": "10000",  # the scheduler decides how many
+    "TUNE_FORCE_TRIAL_CLEANUP_S": "5",  # Tune would wait ten minutes for an actor that hangs
 }
 # A run resumes from the workspace, never from Tune's own state. But only saving that brings the loggers' files out.
 SECONDS_BETWEEN_SAVES = {False: "1000000", True: "30"}
@@ -55,11 +57,12 @@ class TuneDriver:
         self._callbacks = callbacks
         self._logs = logs
         self._awaiting_machines: dict[str, Job] = {}
+        self._running: dict[str, Job] = {}
         self._next_look = 0.0
         self.scheduler = scheduler
         self._capacity = capacity
         self._wait = wait
-        self._checker = checker
+        self.checker = checker
         self._distributed = False
         self._is_stopping = False
         self._refusal: BadInput | None = None
@@ -76,6 +79,7 @@ class TuneDriver:
             for trial_id in scheduler.submitted:
                 scheduler.job_ended(trial_id, cut_off)
             self._awaiting_machines.clear()
+            self._running.clear()
         if self._refusal:
             raise self._refusal
 
@@ -109,8 +113,16 @@ class TuneDriver:
 
     def next_config(self) -> dict[str, Any] | None:
         job = self.scheduler.next_job(self._distributed)
-        fallback_seconds = self._wait.seconds_before_fallback if self._capacity.can_grow else None
-        return config_of(replace(job, fallback_seconds=fallback_seconds)) if job else None
+        if job is None:
+            return None
+        return config_of(
+            replace(
+                job,
+                fallback_seconds=self._wait.seconds_before_fallback if self._capacity.can_grow else None,
+                avoided_nodes=self.checker.nodes_to_avoid(job.resources, job.workers),
+                falls_back_to_cpu=self.checker.falls_back_to_cpu,
+            )
+        )
 
     def actor_started(self, job: Job) -> None:
         if job.workers > 1:  # its actor only asks for machines
@@ -120,33 +132,51 @@ class TuneDriver:
 
     def job_started(self, job: Job) -> None:
         self._awaiting_machines.pop(job.attempt, None)
+        self._running[job.attempt] = job
         self._wait.reset()
         self._check_new_nodes()
         self.scheduler.job_started(job.folder.id)
 
     def job_ended(self, job: Job, failure: JobFailure | None) -> None:
         self._awaiting_machines.pop(job.attempt, None)
-        if job.folder.id in self.scheduler.submitted:
-            self.scheduler.job_ended(job.folder.id, failure)
+        self._running.pop(job.attempt, None)
+        trial_id = job.folder.id
+        if trial_id not in self.scheduler.submitted:
+            return
+        if failure and not self.scheduler.is_out_of_time:
+            failure = self.checker.diagnose(job.attempt, trial_id, failure, job.resources)
+            self._check_new_nodes()
+        # A trial is not to blame if no node is left for it.
+        self.scheduler.job_ended(
+            trial_id, None if failure and failure.retryable and self._refusal else failure
+        )
+        if self.scheduler.has_failed(trial_id):
+            self.checker.note_work_at_fault(trial_id)
 
-    def _notice_started_workers(self) -> None:
-        if time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + POLL_SECONDS
-            for job in list(filter(has_started, self._awaiting_machines.values())):
-                self.job_started(job)
+    def _look_at_workers(self) -> None:
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + POLL_SECONDS
+        for job in list(filter(has_started, self._awaiting_machines.values())):
+            self.job_started(job)
+        if (
+            self.scheduler.is_out_of_time and self._running
+        ):  # again and again, since some may just be starting
+            self.checker.ask_to_pause(list(self._running))
 
     def _check_new_nodes(self) -> None:
-        """If a node cannot do the work, start nothing more. Trials on other nodes go on to their end."""
+        """If no node is left that can do the work, start nothing more."""
         try:
-            self._checker.check_new_nodes()
+            self.checker.check_new_nodes()
         except BadInput as refusal:
             self._refusal = refusal
             self.scheduler.hold_back(workers=1)
 
     def should_stop(self) -> bool:
-        """Trials that are computing stop by themselves. Say whether to end those that wait for a machine."""
+        """Trials that are computing stop by themselves within the grace. Say whether to end all the others."""
         scheduler = self.scheduler
-        self._notice_started_workers()
+        self._look_at_workers()
+        self._is_stopping |= scheduler.seconds_past_deadline > GRACE_SECONDS
         if self._is_stopping or scheduler.is_computing or not scheduler.submitted:
             return self._is_stopping
         workers = scheduler.fewest_workers_submitted
@@ -201,6 +231,9 @@ class _Callback(_TalksToDriver, tune.Callback):
 
     def on_trial_start(self, trial: Any, **_: Any) -> None:
         self.driver.actor_started(job_of(trial.config))
+
+    def on_trial_result(self, result: dict[str, Any], **_: Any) -> None:
+        self.driver.checker.note_success(result["node_id"])
 
     def on_trial_complete(self, trial: Any, **_: Any) -> None:
         self.driver.job_ended(job_of(trial.config), None)
