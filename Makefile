@@ -65,4 +65,4 @@ cluster-up: dist
 
 # Launches real clusters on test hosts inside this machine. It says what it needs if that is missing.
 cluster-check: weights
-	$(BIN)/python -m tests.cluster $(ARGS)
+	COLLECTION='$(COLLECTION)' $(BIN)/python -m tests.cluster $(ARGS)

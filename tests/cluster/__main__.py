@@ -13,8 +13,10 @@ from pathlib import Path
 from tests.cluster.hosts import ROOT, Network
 
 # Each check, with the programs that it needs and their Debian packages.
+OVER_SSH = {"sshd": "openssh-server", "ssh": "openssh-client", "rsync": "rsync", "curl": "curl"}
 CHECKS = {
-    "lab": {"sshd": "openssh-server", "ssh": "openssh-client", "rsync": "rsync", "curl": "curl"},
+    "main_job": OVER_SSH,
+    "lab": OVER_SSH,
     "autoscaling": {},
     "aws": {"aws": "awscli"},
     "slurm": {"slurmctld": "slurmctld", "slurmd": "slurmd", "sbatch": "slurm-client", "munged": "munge"},

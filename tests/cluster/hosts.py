@@ -172,5 +172,5 @@ class Host:
             f"until python -c 'import socket; socket.create_connection((\"{self.address}\", 9000))'; do sleep 1; done"
         )
 
-    def python(self, code):
-        return self.run(f"python -c {shlex.quote(code)}")
+    def python(self, code, status=0):
+        return self.run(f"python -c {shlex.quote(code)}", status=status)

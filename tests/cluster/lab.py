@@ -1,70 +1,75 @@
-"""A lab's own machines: the real `ray up` over SSH, the documented job, a lost host, new code, and `ray down`."""
+"""A lab's own machines: the real `ray up` over SSH, the documented job, new code, and `ray down`."""
 
 import json
 import shutil
 
-import pandas as pd
 import yaml
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from orchestrator.execution.ray.session import PACKAGES
 from tests.cluster.hosts import ROOT, say
-from tests.cluster.studies import documented, download, scores_in, slowly, upload_photos, write_study
+from tests.cluster.studies import documented, download, scores_in, upload_photos, write_study
 from tests.servers import wait_for
 
 EXPERIMENTS = {
-    "two": {"training": {"workers": 2, "max_epochs": 30, "loss": slowly(0.2)}},
+    "two": {"training": {"workers": 2, "max_epochs": 4}},
     "one": {"grid": {"training.sampling": ["natural", "uniform"]}},
     "svm": {"method": "svm", "remedy": "logit_adjust"},
-    "inception": {
-        "dataset": {"shape": "uniform", "classes": 4, "images": 8},
-        "model": {"name": "inception_v3", "weights": "pretrained", "image_size": 299},
-        "training": {"workers": 2, "optimizer": "sgd", "lr": 0.0045, "batch_size": 16, "max_epochs": 8},
-    },
 }
 WORKSPACE = "s3://birds/runs"
 
 
+class Lab:
+    """A laptop, a head and two workers. No host can download, and the second worker has no weights."""
+
+    def __init__(self, network):
+        weights = {"HF_HUB_CACHE": HF_HUB_CACHE}
+        self.laptop = network.add_host("laptop", RAY_AUTH_MODE="token", **weights)
+        # One core on each worker and none on the head, so that a trial with two workers must span two hosts.
+        self.head = network.add_host("head", RAY_OVERRIDE_RESOURCES='{"CPU": 0}', **weights)
+        self.workers = [
+            network.add_host(
+                f"worker{number}",
+                RAY_OVERRIDE_RESOURCES='{"CPU": 1}',
+                **weights if number == 1 else {},
+            )
+            for number in (1, 2)
+        ]
+        self.laptop.run("mkdir .ssh && ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519")
+        self._public_key = (self.laptop.home / ".ssh/id_ed25519.pub").read_text()
+        for host in (self.head, *self.workers):
+            host.uninstall_longtail()
+            host.start_sshd(self._public_key)
+        self.checkout = copy_checkout(self.laptop, self.head, self.workers)
+
+    def start(self):
+        """Bring the cluster up, and forward its dashboard to the laptop."""
+        ray_up(self.laptop, self.checkout)
+        self.laptop.start(
+            "ray dashboard cluster-lab.yaml", self.laptop.folder / "dashboard.log", self.checkout
+        )
+        self.laptop.run("until ray job list --address http://127.0.0.1:8265; do sleep 2; done", seconds=120)
+
+    def bring_back(self, host):
+        host.power_on()
+        host.start_sshd(self._public_key)
+
+
 def check(network):
-    # No host can download, so all read the published weights from this machine's cache.
-    laptop = network.add_host("laptop", RAY_AUTH_MODE="token", HF_HUB_CACHE=HF_HUB_CACHE)
-    # One core on each worker and none on the head, so that a trial with two workers must span two hosts.
-    head = network.add_host("head", RAY_OVERRIDE_RESOURCES='{"CPU": 0}', HF_HUB_CACHE=HF_HUB_CACHE)
-    workers = [
-        network.add_host(name, RAY_OVERRIDE_RESOURCES='{"CPU": 1}', HF_HUB_CACHE=HF_HUB_CACHE)
-        for name in ("worker1", "worker2")
-    ]
-    laptop.run("mkdir .ssh && ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519")
-    public_key = (laptop.home / ".ssh/id_ed25519.pub").read_text()
-    for host in (head, *workers):
-        host.uninstall_longtail()
-        host.start_sshd(public_key)
-    checkout = copy_checkout(laptop, head, workers)
+    lab = Lab(network)
+    laptop, head, workers, checkout = lab.laptop, lab.head, lab.workers, lab.checkout
     study = write_study(laptop.home / "study", upload_photos(laptop), WORKSPACE, EXPERIMENTS)
 
     say("ray up, and the documented job")
-    ray_up(laptop, checkout)
+    lab.start()
     job_log = laptop.folder / "job.log"
-    laptop.start("ray dashboard cluster-lab.yaml", laptop.folder / "dashboard.log", checkout)
-    laptop.run("until ray job list --address http://127.0.0.1:8265; do sleep 2; done", seconds=120)
     job = laptop.start(documented("ray job submit"), job_log, study)
-    wait_for(lambda: "two: epoch" in job_log.read_text() or job.poll() is not None, 600, 1)
-    assert all("RayTrainWorker" in worker.processes() for worker in workers), job_log.read_text()
-
-    say("a worker host loses power in the two-worker fine-tune, and comes back")
-    workers[1].power_off()
-    wait_for(lambda: "was lost, and will resume" in job_log.read_text() or job.poll() is not None, 600, 1)
-    workers[1].power_on()
-    workers[1].start_sshd(public_key)
     assert job.wait(1200) == 0, job_log.read_text()
-    assert "was lost, and will resume" in job_log.read_text()
     assert f"Report: {WORKSPACE}/report/index.html" in job_log.read_text()
 
     say("the report, MLflow, and the same study on one machine")
     fetched = download(laptop, WORKSPACE, laptop.home / "fetched")
     assert "<table" in (fetched / "report/index.html").read_text()
-    accuracy = pd.read_csv(fetched / "report/results.csv", index_col="experiment")["accuracy"]
-    assert accuracy["inception"] > 50  # twice what guessing scores
     assert trials_in_mlflow(head) == sorted(trial.name for trial in (fetched / "trials").iterdir())
     laptop.run(
         f"RAY_AUTH_MODE=token taskset -c 0,1 longtail run study.yaml --workspace {laptop.home}/alone", study

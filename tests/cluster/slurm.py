@@ -1,4 +1,4 @@
-"""slurm.sbatch under a real Slurm, with a study that outlasts its time limit."""
+"""slurm.sbatch under a real Slurm, with a study whose one epoch outlasts its time limit."""
 
 import re
 
@@ -23,8 +23,8 @@ SlurmdLogFile={folder}/slurmd.log
 NodeName=node CPUs=48 RealMemory=200000 Gres=gpu:4
 PartitionName=main Nodes=node Default=YES State=UP
 """
-# Twelve pauses an epoch: 158 s in all, which no one turn of 120 to 150 s can hold.
-EXPERIMENTS = {"long": {"training": {"max_epochs": 66, "loss": slowly(0.2)}}}
+# One epoch of 48 pauses: 158 s, which no one turn of 120 to 150 s can hold.
+EXPERIMENTS = {"long": {"training": {"max_epochs": 1, "batch_size": 2, "piece_size": 2, "loss": slowly(3.3)}}}
 
 
 def check(network):

@@ -61,10 +61,10 @@ def write_photos(host):
     return write_images(host.home / "photos", [50, 40, 22, 16])
 
 
-def upload_photos(host):
+def upload_photos(host, photos=None):
     """Start S3 on the first host, with a bucket of photographs."""
     host.start_moto()
-    photos = write_photos(host)
+    photos = photos or write_photos(host)
     host.python(
         f"import s3fs; s3 = s3fs.S3FileSystem(); s3.mkdir('birds'); s3.put('{photos}', 'birds/photos', True)"
     )

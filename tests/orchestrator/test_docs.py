@@ -1,28 +1,24 @@
 """The study files, commands and code that the docs show, run as they stand."""
 
 import json
+import math
 import re
 import shlex
-from pathlib import Path
 
 import jsonschema
 import pytest
+import torch
 import yaml
 
 import orchestrator
 from docs import generate
+from tests.pages import PAGES, ROOT, blocks
 from tests.support import write_images
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 # No download, and seconds in place of minutes.
 TINY = ["model={name: test_resnet, weights: random, image_size: 32}", "training.max_epochs=1", "seeds=[0]"]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def anchors(page):
@@ -110,41 +106,8 @@ def test_the_recipe_of_thirty_lines_ends_in_a_table(home, command):
     assert rows == ["cross_entropy", "mixup", "balanced_softmax", "rare_mixup"]
 
 
-@pytest.mark.usefixtures("without_mlflow", "hub_cache")
-def test_each_local_command_runs(home, command):
-    pages = [
-        ROOT / name
-        for name in (
-            "README.md",
-            "docs/collections.md",
-            "docs/commands.md",
-            "docs/triage.md",
-            "docs/curation.md",
-        )
-    ]
-    lines = [
-        line
-        for page in pages
-        for text in blocks(page, "sh")
-        for line in text.splitlines()
-        if line.startswith("longtail ")
-    ]
-    assert len(lines) == 19
-    for line in lines:
-        arguments = shlex.split(line, comments=True)[1:]
-        if arguments[0] == "run":
-            arguments.append("--in-process")
-        status, _, err = command(*arguments)
-        assert status == 0, f"{line}\n{err}"
-        if arguments[0] == "init":
-            study = yaml.safe_load((home / "study.yaml").read_text())
-            study |= {
-                "model": yaml.safe_load(TINY[0].partition("=")[2]),
-                "training": {"max_epochs": 1},
-                "seeds": [0],
-            }
-            study["experiments"]["everything"]["model"] = {
-                "name": "facebook/dinov2-small",
-                "weights": "pretrained",
-            }
-            (home / "study.yaml").write_text(json.dumps(study))
+def test_the_loss_of_ones_own(home):
+    exec((home / "my_loss.py").read_text(), names := {})
+    # With equal scores, the adjusted probabilities are the classes' shares.
+    loss = names["BalancedSoftmax"](torch.tensor([9, 1]))(torch.zeros(1, 2), torch.tensor([1]))
+    assert loss.item() == pytest.approx(-math.log(0.1))

@@ -25,6 +25,7 @@ import orchestrator
 from orchestrator.execution.ray.session import free_port
 from storage.tracking.store import import_mlflow
 from tests.orchestrator.owner import TINY_FIT, scene, write_scenes
+from tests.pages import documented
 from tests.servers import BIN, answers, kill_family, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("python")]
@@ -151,7 +152,8 @@ def post(port, body):
 @pytest.mark.ray
 def test_a_server_takes_images_and_opens_no_path(model, files, expected, tmp_path):
     port = free_port()
-    command = [BIN / "mlflow", "models", "serve", "-m", model, "--env-manager", "local", "--port", str(port)]
+    line = documented("docs/python.md", "mlflow").replace("5001", str(port))
+    command = [model if word == "model" else word for word in line.split()]
     settings = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
     with open(tmp_path / "server.log", "w") as log:
         server = subprocess.Popen(command, stdout=log, stderr=log, env=settings, cwd=model.parent)
@@ -234,5 +236,11 @@ def test_the_page_on_python_runs_as_a_notebook(tmp_path, monkeypatch):
     assert (names["fitted"].images, len(names["many"]), len(names["features"])) == (200, 97, 97)
     assert names["scores"].shape == (100, 10)
     assert (names["outcome"].exit_status, len(names["cells"])) == (0, 2)
-    assert orchestrator.plan("runs/digits/study-as-run.yaml")["status"].tolist() == ["done"] * 2
+    assert list(names["again"].results["dataset.images"]) == [2, 20, 8]
+    assert list(names["again"].results["trial"][:2]) == list(names["results"]["trial"])
+    assert re.findall(r"(\d+) trials? to run", (tmp_path / "runs/digits/logs/longtail.log").read_text()) == [
+        "2",
+        "1",
+    ]
+    assert orchestrator.plan("runs/digits/study-as-run.yaml")["status"].tolist() == ["done"] * 3
     assert orchestrator.load_model("svm").classes == list("0123456789")

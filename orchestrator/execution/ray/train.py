@@ -106,10 +106,15 @@ def _got_no_machines(error: Exception) -> bool:
 def _first_cause(error: Exception) -> BaseException:
     """When one worker fails, the others lose touch with it. The trial's own error is the one that counts."""
     causes = [
-        ConnectionError(explain_error(raised)) if type(raised).__module__.startswith("ray.train") else raised
+        _as_lost_worker(raised) if type(raised).__module__.startswith("ray.train") else raised
         for raised in getattr(error, "worker_failures", {}).values() or [error]
     ]
     return min(causes, key=lambda cause: JobFailure.of(cause).retryable)
+
+
+def _as_lost_worker(error: BaseException) -> ConnectionError:
+    has_died = type(error).__name__.startswith("WorkerHealthCheck")
+    return ConnectionError("One of its workers or their nodes died." if has_died else explain_error(error))
 
 
 def _train_worker(config: dict[str, Any]) -> None:
