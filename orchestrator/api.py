@@ -11,9 +11,8 @@ import pandas as pd
 
 from orchestrator.analysis.results.result_tables import results_table
 from orchestrator.analysis.results.study_results import read_results
-from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ResourceLimits
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ComputeOptions, deadline_in
 from orchestrator.execution.machines import Machines
-from orchestrator.execution.runner import RunOptions
 from orchestrator.logs import log_to_terminal
 from orchestrator.planning import loading
 from orchestrator.planning.dataframes import CollectionLike, checked_path, study_of_dict, write_manifest
@@ -83,7 +82,7 @@ def _loaded(study: StudyLike) -> Study:
 
 def load_model(folder: AnyPath, *, device: str = "auto") -> LoadedModel:
     """Load a model once, to ask it about many images."""
-    return LoadedModel(TrainedModel(os.fspath(folder)), Machines(device=device).worker_here())
+    return LoadedModel(TrainedModel(os.fspath(folder)), Machines(ComputeOptions(device=device)).worker_here())
 
 
 def predict(
@@ -105,7 +104,12 @@ def predict(
     """Return the rows that `longtail predict` writes, for images in any form, folders or annotation files."""
     listed = checked_images(images[0] if len(images) == 1 else images)
     paths = paths_among(listed)
-    scorer = open_scorer(model, Machines(address, device, max_wait), workspace, full_decode)
+    scorer = open_scorer(
+        model,
+        Machines(ComputeOptions(address=address, device=device, max_wait=max_wait)),
+        workspace,
+        full_decode,
+    )
     if len(paths) < len(listed):
         if detections or bursts or workspace or overrides or address:
             raise BadInput("detections, bursts, workspace, overrides and address are for images in files.")
@@ -133,7 +137,9 @@ def evaluate(
     force: bool = False,
 ) -> Evaluation:
     """Measure a model on a collection, over all classes and in each."""
-    scorer = open_scorer(model, Machines(address, device, max_wait), workspace)
+    scorer = open_scorer(
+        model, Machines(ComputeOptions(address=address, device=device, max_wait=max_wait)), workspace
+    )
     with tempfile.TemporaryDirectory() as temporary:
         if isinstance(collection, pd.DataFrame):
             collection = write_manifest(collection, StoragePath(temporary))
@@ -204,21 +210,18 @@ def run(
 
     If this process has called `ray.init`, that Ray is used.
     """
-    limits = ResourceLimits(
+    options = ComputeOptions(
+        address=address,
+        in_process=in_process,
+        only=_names(only),
+        deadline=deadline_in(max_hours),
+        callbacks=tuple(callbacks),
         max_gpus=max_gpus,
         trials_per_gpu=trials_per_gpu,
         device=device,
         cuda_graphs=cuda_graphs,
         max_wait=max_wait,
         stall_minutes=stall_minutes,
-    )
-    options = RunOptions(
-        in_process=in_process,
-        address=address,
-        only=_names(only),
-        max_hours=max_hours,
-        limits=limits,
-        callbacks=tuple(callbacks),
     )
     return run_study(_loaded(study), options)
 
@@ -232,8 +235,8 @@ def sweep(
     only: str | Sequence[str] = (),
 ) -> AbstractContextManager[Sweep]:
     """Give a `with` block the `trainable` and the `param_space` of a study's missing trials, for a `tune.Tuner`."""
-    limits = ResourceLimits(trials_per_gpu=trials_per_gpu, device=device)
-    return open_sweep(_loaded(study), RunOptions(address=address, only=_names(only), limits=limits))
+    options = ComputeOptions(address=address, only=_names(only), trials_per_gpu=trials_per_gpu, device=device)
+    return open_sweep(_loaded(study), options)
 
 
 def _names(experiments: str | Sequence[str]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from storage.fs.paths import StoragePath
 from storage.fs.records import read_record, write_record
 from storage.workspace.layout import Workspace
 from storage.workspace.records import BestRemedy, FittedRemedy, RunRecord, SearchRecord, TrialResult
+from storage.workspace.study_folder import StudyFolder
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
 
@@ -34,7 +35,7 @@ def assert_same_results(study, old):
 def test_a_format_1_workspace_is_finished_and_has_the_same_results(old):
     study = orchestrator.load_study(old / "study.yaml")
     assert list(orchestrator.plan(study)["status"]) == ["done"] * 4
-    assert read_status(Workspace.open(study.workspace)).done == 4
+    assert read_status(StudyFolder.of(study)).done == 4
     assert_same_results(study, old)
 
 

@@ -27,7 +27,7 @@ from orchestrator.cli.options import (
     resumable,
 )
 from orchestrator.cli.table import table
-from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ResourceLimits
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ComputeOptions, deadline_in
 
 app = typer.Typer(
     cls=CommandsByTask,
@@ -192,7 +192,7 @@ def plan(
     loaded = load_named_study(study, workspace, overrides)
     from orchestrator.cli.plan import show_plan
 
-    limits = ResourceLimits(max_gpus=max_gpus, trials_per_gpu=trials_per_gpu)
+    limits = ComputeOptions(max_gpus=max_gpus, trials_per_gpu=trials_per_gpu)
     show_plan(loaded, annotations_only, as_json, cluster, limits)
 
 
@@ -231,19 +231,19 @@ def run(
     """Run what is missing, then write the report."""
     loaded = load_named_study(study, workspace, overrides)
     from orchestrator.cli.outcome import show_outcome
-    from orchestrator.execution.runner import RunOptions
     from orchestrator.workflows.run import run_study
 
-    limits = ResourceLimits(
+    options = ComputeOptions(
+        address=address,
+        in_process=in_process,
+        only=tuple(only or ()),
+        deadline=deadline_in(max_hours),
         max_gpus=max_gpus,
         trials_per_gpu=trials_per_gpu,
         device=device.value,
         cuda_graphs=cuda_graphs,
         max_wait=max_wait,
         stall_minutes=stall_minutes,
-    )
-    options = RunOptions(
-        in_process=in_process, address=address, only=tuple(only or ()), max_hours=max_hours, limits=limits
     )
     with resumable():
         outcome = run_study(loaded, options)
@@ -302,7 +302,11 @@ def clean(
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what the caches hold.")] = False,
     earlier_trials: Annotated[
-        bool, Option("--earlier-trials", help="Also delete the trials that the latest run does not use.")
+        bool,
+        Option(
+            "--earlier-trials",
+            help="Also delete the trials that neither the study file nor its last run uses.",
+        ),
     ] = False,
     workspace: WorkspaceOption = None,
     overrides: StudyOverrides = None,
@@ -312,7 +316,8 @@ def clean(
     from orchestrator.cli.clean import clean_caches
 
     clean_caches(
-        load_named_study(study, workspace, overrides).workspace if study else workspace,
+        load_named_study(study, workspace, overrides) if study else None,
+        workspace,
         dry_run,
         earlier_trials,
     )

@@ -35,7 +35,8 @@ ImagesOption = Annotated[
     str | None, Option(metavar="FOLDER", help="Where its paths start.  [default: as for predict]")
 ]
 ModelWorkspaceOption = Annotated[
-    str | None, Option(metavar="URL", help="The workspace that made the model.  [default: found under runs/]")
+    str | None,
+    Option(metavar="URL", help="The workspace that made the model.  [default: the one that it names]"),
 ]
 
 

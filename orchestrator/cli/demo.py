@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from orchestrator.analysis.results.study_results import read_results
 from orchestrator.cli.export import show_export
 from orchestrator.cli.outcome import show_outcome
-from orchestrator.execution.runner import RunOptions
+from orchestrator.execution.capacity import ComputeOptions
 from orchestrator.planning.loading import load_study
 from orchestrator.prediction.features import Scorer
 from orchestrator.prediction.pile import find_pile
@@ -54,7 +54,7 @@ def write_demo(workspace: str) -> str:
 def run_demo(workspace: str) -> int:
     """Run the study, then export its best model and classify some test images. Return the run's exit status."""
     study = load_study(write_demo(workspace), workspace)
-    outcome = run_study(study, RunOptions())
+    outcome = run_study(study, ComputeOptions())
     show_outcome(outcome)
     results = read_results(study)
     if outcome.exit_status or not results.featured:

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.planning.cautions import describe_groups
 from orchestrator.planning.collection import read_collection, with_scope
 from orchestrator.planning.loading import load_options
-from orchestrator.planning.study_text import collection_keys, path_as_written
+from orchestrator.planning.study_text import collection_keys
 from orchestrator.rendering import render
 from orchestrator.terminal import show
 from search_spaces.config.study import Split
@@ -22,6 +22,7 @@ from search_spaces.templates.sizes import (
     scale_design,
 )
 from storage.collection.loading import Collection
+from storage.fs.links import relative_if_near
 from storage.fs.paths import StoragePath, resolve_path
 
 log = logging.getLogger("longtail.init")
@@ -114,5 +115,5 @@ def _split_keys(split: Split, study_file: StoragePath) -> dict[str, Any]:
     if split.folds:
         del keys["test"]
     if split.extend:
-        keys["extend"] = path_as_written(split.extend, study_file)
+        keys["extend"] = relative_if_near(split.extend, study_file.parent)
     return keys

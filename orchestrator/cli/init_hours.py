@@ -21,8 +21,8 @@ from search_spaces.templates.sizes import (
 from search_spaces.wording import counted
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath, resolve_path
-from storage.workspace.layout import Workspace
 from storage.workspace.records import ResolvedInputs
+from storage.workspace.study_folder import StudyFolder
 from trainables.timing import Speeds
 from trainables.worker import Worker
 
@@ -54,7 +54,7 @@ def largest_that_fits(
         study = study_of_text(text, file)
         split_collection = split_collection or apply_split(collection, study.split)
         inputs = InputResolver(study.folder, ResolvedInputs(), pixel_range=collection.pixel_range)
-        state = StudyState(plan_on(split_collection, study, Workspace.open(study.workspace), inputs))
+        state = StudyState(plan_on(split_collection, study, StudyFolder.of(study), inputs))
         costs = costs_by_experiment(state, TrialTimes(state, worker, cluster is None, speeds), None)
         needed = hours_in_all(costs) / gpus
         if needed <= hours:

@@ -28,7 +28,7 @@ from orchestrator.cli.options import (
     load_named_study,
     resumable,
 )
-from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ComputeOptions
 from search_spaces.errors import BadInput
 
 OnnxFlag = Annotated[bool, Option("--onnx", help="Add the model as ONNX. Needs the onnx extra.")]
@@ -108,7 +108,9 @@ def evaluate(
     from orchestrator.workflows.evaluate import evaluate_model
     from orchestrator.workflows.predict import open_scorer
 
-    scorer = open_scorer(model, Machines(address, device.value, max_wait), workspace)
+    scorer = open_scorer(
+        model, Machines(ComputeOptions(address=address, device=device.value, max_wait=max_wait)), workspace
+    )
     show_evaluation(evaluate_model(scorer, source, resize, crop, part, triage, output, force), as_json)
 
 
@@ -188,7 +190,12 @@ def predict(
     options = pile_options(overrides, detections)
     with resumable(output is not None):
         outcome = write_predictions(
-            open_scorer(model, Machines(address, device.value, max_wait), workspace, full_decode),
+            open_scorer(
+                model,
+                Machines(ComputeOptions(address=address, device=device.value, max_wait=max_wait)),
+                workspace,
+                full_decode,
+            ),
             images,
             output,
             top,

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from orchestrator.cli.status import show_reasons
-from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.capacity import ComputeOptions
 from orchestrator.execution.ray.launches import (
     LaunchPlan,
     cluster_worker,
@@ -20,6 +20,7 @@ from orchestrator.planning.budget import ExperimentCost, costs_by_experiment, ho
 from orchestrator.planning.cells import backbones_of
 from orchestrator.planning.costs import Costs, estimate_costs
 from orchestrator.planning.plan import make_plan
+from orchestrator.planning.related import settings_to_look_with
 from orchestrator.planning.scaling import scaling_warnings
 from orchestrator.planning.state import StudyState
 from orchestrator.planning.timing import TrialTimes
@@ -39,7 +40,7 @@ log = logging.getLogger("longtail.planning")
 
 
 def show_plan(
-    study: Study, annotations_only: bool, as_json: bool, cluster_file: str | None, limits: ResourceLimits
+    study: Study, annotations_only: bool, as_json: bool, cluster_file: str | None, options: ComputeOptions
 ) -> None:
     """Print the plan. If no cell can run, that is bad input."""
     cluster = read_cluster_file(StoragePath(resolve_path(cluster_file))) if cluster_file else None
@@ -60,9 +61,14 @@ def show_plan(
     trial_workers = [trial.workers for trial in state.remaining_trials()]
     launches = None
     if cluster and trial_workers:
-        launches = plan_launches(cluster, limits, trial_workers, workers_sharing_cores(state.plan))
+        launches = plan_launches(cluster, options, trial_workers, workers_sharing_cores(state.plan))
     on_cluster = partial(spans_machines, cluster) if cluster else None
     warnings = [*state.plan.warnings, *scaling_warnings(state.possible_trials(), on_cluster)]
+    if state.plan.collection.awaits_features and settings_to_look_with(study):
+        warnings.append(
+            "The first run looks for related images in the backbone's features. If it finds any, the split and the "
+            "trials' ids will differ from these."
+        )
     for warning in warnings:
         log.warning("Note: %s", warning)
     if as_json:

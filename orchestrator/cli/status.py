@@ -7,18 +7,18 @@ from dataclasses import asdict
 from orchestrator.terminal import show, show_table
 from orchestrator.workflows.status import read_status
 from search_spaces.config.study import Study
-from storage.workspace.layout import Workspace
 from storage.workspace.records import CellRecord
+from storage.workspace.study_folder import StudyFolder
 
 
 def show_status(study: Study, as_json: bool) -> None:
     """Print the progress."""
-    status = read_status(Workspace.open(study.workspace))
+    status = read_status(StudyFolder.of(study))
     if as_json:
         show(json.dumps(asdict(status)))
         return
     if not status.cells and not status.running:
-        show(f"Nothing has run in {study.workspace} yet.")
+        show(f"Nothing has run in {study.workspace} yet for {study.name}.")
         return
     rows = [
         [cell.experiment, cell.at, cell.seed, cell.trial, cell.status, cell.epochs, cell.val_accuracy]

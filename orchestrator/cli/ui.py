@@ -10,22 +10,22 @@ from orchestrator.terminal import show
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from storage.fs.lock import lock_holder
-from storage.fs.paths import DamagedFile
 from storage.tracking.cells_view import cells_link
 from storage.tracking.store import NO_TELEMETRY, Tracking
-from storage.workspace.layout import Workspace
+from storage.workspace.study_folder import StudyFolder
 
 log = logging.getLogger("longtail.ui")
 
 
 def serve_ui(study: Study, port: int) -> None:
     """Bring the record up to date from the workspace, then become the MLflow server."""
-    workspace = Workspace.open(study.workspace)
-    latest_run = workspace.latest_run()
-    if latest_run is None and workspace.trial_ids():
-        raise DamagedFile.missing(workspace.path / "cells.json")
-    if latest_run is None:
-        raise BadInput(f"Nothing has run in {workspace.path} yet. Start with `longtail run`.")
+    folder = StudyFolder.of(study)
+    workspace = folder.workspace
+    last_run = folder.require_last_run()
+    if last_run is None:
+        raise BadInput(
+            f"Nothing has run in {workspace.path} yet for {study.name}. Start with `longtail run`."
+        )
     with socket.socket() as probe:
         if probe.connect_ex(("127.0.0.1", port)) == 0:
             raise BadInput(f"Port {port} is in use. Choose another with --port.")
@@ -35,7 +35,7 @@ def serve_ui(study: Study, port: int) -> None:
     store = own_store if own_store and not own_store.is_server else Tracking.copy_of(workspace.path)
     a_run_writes_to_it = store == own_store and lock_holder(workspace.path)
     if not a_run_writes_to_it:
-        unrecorded = MlflowRecorder(store, study.name, workspace).catch_up(latest_run.collection)
+        unrecorded = MlflowRecorder(store, study.name, folder).catch_up(last_run.collection)
         if unrecorded:
             raise BadInput(unrecorded)
     _, experiment_id = store.connect(study.name)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import pandas as pd
 
@@ -10,7 +11,7 @@ from search_spaces.errors import BadInput
 from search_spaces.wording import counted, name_some
 from storage.collection.corrections import read_corrections
 from storage.collection.disagreements import Decision
-from storage.collection.named_images import ImageFinder
+from storage.collection.named_images import ImageFinder, in_moved_project
 from storage.collection.spelling import compared_form
 from storage.fs.paths import StoragePath
 
@@ -27,7 +28,8 @@ def read_decisions(table: pd.DataFrame, root: StoragePath | None, files: Sequenc
     decisions = []
     for file in map(StoragePath, files):
         rows = read_corrections(file)
-        names = _match(rows["image"], samples_of, root)
+        paths = rows["image"].map(partial(in_moved_project, table=file, root=root)) if root else rows["image"]
+        names = _match(paths, samples_of, root)
         if len(rows) and not any(names):
             raise BadInput(
                 f"{file} names none of the predicted images. It has {name_some(rows['image'], 2)}."

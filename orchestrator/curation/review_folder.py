@@ -8,6 +8,7 @@ from orchestrator.curation.review_page import PAGE_FILE, Review, write_review_pa
 from orchestrator.curation.review_pictures import PICTURES_FOLDER
 from orchestrator.terminal import progress_bar
 from search_spaces.errors import BadInput
+from storage.collection.samples import split_sample_name
 from storage.fs.checksums import read_checksums
 from storage.fs.outputs import is_as_written, real_path, replacing_files_in
 from storage.fs.paths import StoragePath, resolve_path
@@ -62,3 +63,10 @@ def with_lower_case_booleans(table: pd.DataFrame) -> pd.DataFrame:
     """Spell them `true` and `false`."""
     columns = table.select_dtypes(bool).items()
     return table.assign(**{name: column.map({True: "true", False: "false"}) for name, column in columns})
+
+
+def list_with_origins(rows: Sequence[tuple[str, str, str]], origins: pd.DataFrame) -> pd.DataFrame:
+    """List a page's images with where each was taken, so that corrections made from the list keep their groups."""
+    table = pd.DataFrame(rows, columns=["image", "predicted", "reason"])
+    known = origins.reindex([split_sample_name(image)[0] for image in table["image"]]).fillna("")
+    return table.join(known.loc[:, (known != "").any()].reset_index(drop=True))

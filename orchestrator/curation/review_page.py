@@ -13,7 +13,7 @@ from PIL import Image
 from orchestrator.curation.review_pictures import Pictures, write_picture, write_sample_pictures
 from orchestrator.rendering import render
 from search_spaces.hashing import fingerprint
-from storage.collection.origins import ORIGIN_COLUMNS
+from storage.collection.origins import origin_columns
 from storage.collection.samples import split_sample_name
 from storage.fs.paths import StoragePath
 from storage.progress import ProgressCallback
@@ -68,7 +68,7 @@ def write_review_page(folder: StoragePath, review: Review, progress: ProgressCal
             named, {own.digest for own in pictures.values()}
         ):
             examples[label].append(write_picture(folder, f"{digest}-example", Image.fromarray(pixels)))
-    origins = review.origins.filter(ORIGIN_COLUMNS).to_dict("index")
+    origins = review.origins[origin_columns(review.origins)].to_dict("index")
     data = {
         "kind": review.kind,
         "leftOut": review.left_out + len(review.items) - len(items),

@@ -1,10 +1,12 @@
 """What the machines have or can still bring, and what each piece of work asks of them."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from orchestrator.execution.watchdog import TimeLimits
 from search_spaces.errors import BadInput
 
 if TYPE_CHECKING:
@@ -20,9 +22,16 @@ Resources = Mapping[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResourceLimits:
-    """How the user wants machines used. `max_wait` and `stall_minutes` are in minutes."""
+class ComputeOptions:
+    """Where and how a command computes. None of this changes what a trial is. `max_wait` is in minutes."""
 
+    address: str | None = None
+    in_process: bool = False
+    only: tuple[str, ...] = ()  # experiments; all, if empty
+    deadline: float = math.inf  # as `time.time()` counts
+    # In this process, a trial usually gets the cores that it would get under Ray, and so the very same scores.
+    all_cores: bool = False
+    callbacks: tuple[Any, ...] = ()  # Tune's
     max_gpus: int | None = None
     trials_per_gpu: int = 1
     device: str = "auto"
@@ -38,7 +47,15 @@ class ResourceLimits:
     def stall_seconds(self) -> float | None:
         return self.stall_minutes and 60 * self.stall_minutes
 
+    @property
+    def time_limits(self) -> TimeLimits:
+        return TimeLimits(stall_seconds=self.stall_seconds, deadline=self.deadline)
+
     def __post_init__(self) -> None:
+        if self.in_process and self.callbacks:
+            raise BadInput("in_process uses no Tune, so it cannot take callbacks. Give one of the two.")
+        if self.in_process and self.address:
+            raise BadInput("--in-process uses no Ray, so it cannot take --address. Give one of the two.")
         if self.stall_minutes is not None and not self.stall_minutes > 0:
             raise BadInput(f"stall_minutes is more than 0, not {self.stall_minutes}.")
         if self.max_wait <= 0:
@@ -49,6 +66,13 @@ class ResourceLimits:
             raise BadInput(f"trials_per_gpu is at least 1, not {self.trials_per_gpu}.")
         if self.max_gpus is not None and self.max_gpus < 0:
             raise BadInput(f"max_gpus is at least 0, not {self.max_gpus}.")
+
+
+def deadline_in(hours: float | None) -> float:
+    """Turn `max_hours` into a deadline."""
+    if hours is not None and hours < 0:
+        raise BadInput(f"max_hours is at least 0, not {hours}.")
+    return math.inf if hours is None else time.time() + 3600 * hours
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +145,7 @@ class Allocation:
 
 
 def decide_capacity(
-    nodes: Sequence[Resources], gpus_to_come: int, limits: ResourceLimits, trial_workers: Sequence[int]
+    nodes: Sequence[Resources], gpus_to_come: int, options: ComputeOptions, trial_workers: Sequence[int]
 ) -> Capacity:
     """Choose GPUs or CPUs, and share them out.
 
@@ -129,28 +153,28 @@ def decide_capacity(
     decides the last bits of a CPU's arithmetic, and a resumed trial must match one that was left alone.
     """
     gpus_up = int(sum(node.get("GPU", 0) for node in nodes))
-    gpus = _usable_gpus(gpus_up, gpus_to_come, limits)
+    gpus = _usable_gpus(gpus_up, gpus_to_come, options)
     if not gpus:
         return _share_cpus(nodes, trial_workers)
     # No CPUs are asked for: a GPU's share of its node's cores comes with it.
     return Capacity(
-        slots=gpus * limits.trials_per_gpu,
-        gpus=math.floor(1e4 / limits.trials_per_gpu) / 1e4,  # Ray keeps four decimals
+        slots=gpus * options.trials_per_gpu,
+        gpus=math.floor(1e4 / options.trials_per_gpu) / 1e4,  # Ray keeps four decimals
         most_workers=gpus,
         waits_for_gpus=gpus_up == 0,
         can_grow=gpus > gpus_up,
-        cuda_graphs=limits.cuda_graphs,
+        cuda_graphs=options.cuda_graphs,
     )
 
 
-def _usable_gpus(gpus_up: int, gpus_to_come: int, limits: ResourceLimits) -> int:
-    if limits.device == "cpu":
+def _usable_gpus(gpus_up: int, gpus_to_come: int, options: ComputeOptions) -> int:
+    if options.device == "cpu":
         return 0
-    if limits.device == "gpu" and not gpus_to_come:
+    if options.device == "gpu" and not gpus_to_come:
         # The user knows of GPUs that the cluster does not announce.
-        gpus_to_come = limits.max_gpus or gpus_up or GPUS_IF_UNKNOWN
+        gpus_to_come = options.max_gpus or gpus_up or GPUS_IF_UNKNOWN
     gpus = max(gpus_up, gpus_to_come)
-    return gpus if limits.max_gpus is None else min(gpus, limits.max_gpus)
+    return gpus if options.max_gpus is None else min(gpus, options.max_gpus)
 
 
 def _share_cpus(nodes: Sequence[Resources], trial_workers: Sequence[int]) -> Capacity:

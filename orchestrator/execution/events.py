@@ -1,19 +1,20 @@
 """What a run tells its listeners. They show or copy what happens, and decide nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from orchestrator.planning.cells import Trial
-from storage.workspace.records import RunRecord, TrialResult
+from orchestrator.planning.cells import Key, Trial
+from orchestrator.planning.searches import SearchState
+from storage.workspace.records import TrialResult
 
 
 @dataclass(frozen=True)
 class WorkChanged:
-    """The trials still to run are known, or a search has changed them."""
+    """Gives the trial that each row still needs: all rows at first, and later those of the `searches` that changed."""
 
-    record: RunRecord
-    remaining: tuple[Trial, ...]
+    pending: Mapping[Key, Trial | None]
+    searches: Sequence[SearchState]
     trials_at_once: int
 
 

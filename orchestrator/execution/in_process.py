@@ -10,7 +10,7 @@ from functools import cache
 import psutil
 import torch
 
-from orchestrator.execution.capacity import Allocation, Capacity, ResourceLimits, decide_capacity
+from orchestrator.execution.capacity import Allocation, Capacity, ComputeOptions, decide_capacity
 from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.scheduler import Scheduler
 from orchestrator.execution.tasks import Piece, Result, Work
@@ -22,7 +22,7 @@ from trainables.worker import cuda_problem
 log = logging.getLogger("longtail.execution")
 
 
-def uses_local_gpu(limits: ResourceLimits) -> bool:
+def uses_local_gpu(limits: ComputeOptions) -> bool:
     """Say whether work in this process goes to a GPU, and refuse `--device gpu` if it cannot."""
     if limits.allowed_device == "cpu":
         return False
@@ -41,7 +41,7 @@ def _note_unusable_gpu(problem: str) -> None:
 
 @contextmanager
 def in_process_executor(
-    limits: ResourceLimits, trial_workers: Sequence[int]
+    limits: ComputeOptions, trial_workers: Sequence[int]
 ) -> Iterator["InProcessExecutor"]:
     """Compute here, and leave torch's threads and random state as they were."""
     # A trial gets the threads that it would get under Ray on this machine, and so the same scores, bit for bit.

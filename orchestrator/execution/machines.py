@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, Allocation, ResourceLimits
+from orchestrator.execution.capacity import Allocation, ComputeOptions
 from orchestrator.execution.in_process import uses_local_gpu
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.session import ray_session
 from orchestrator.execution.tasks import Piece, Result, Work
 from orchestrator.execution.waiting import MachineWait
-from orchestrator.execution.watchdog import Stalled, TimeLimits, Watchdog
+from orchestrator.execution.watchdog import Stalled, Watchdog
 from search_spaces.errors import OutOfTime, TrialsFailed
 from storage.fs.paths import StoragePath, user_cache
 from trainables.precision import PRECISION_NAMES
@@ -21,28 +21,24 @@ from trainables.worker import Worker, usual_threads
 
 @dataclass(frozen=True)
 class Machines:
-    """The user's `--address`, `--device` and `--max-wait`, and the further limits of a `run`."""
+    """Computes on the cluster at the options' `address`, or else in this process."""
 
-    address: str | None = None
-    device: str = "auto"
-    max_wait: float = DEFAULT_MAX_WAIT
-    max_gpus: int | None = None
-    time_limits: TimeLimits = field(default_factory=TimeLimits)
+    options: ComputeOptions = field(default_factory=ComputeOptions)
 
     @property
-    def limits(self) -> ResourceLimits:
-        return ResourceLimits(device=self.device, max_wait=self.max_wait, max_gpus=self.max_gpus)
+    def address(self) -> str | None:
+        return self.options.address
 
     def has_gpus(self) -> bool:
         """Say whether the work will go to GPUs. A cluster's head seldom has one, so the cluster is asked."""
         if not self.address:
-            return uses_local_gpu(self.limits)
+            return uses_local_gpu(self.options)
         with self._ray_session() as joined:
             # These import Ray, which must come after the session has set its environment.
             from orchestrator.execution.ray.cluster import survey
             from orchestrator.execution.ray.node_checks import NodeChecker
 
-            return bool(survey(NodeChecker({}, self.device, joined), self.limits, [1]).gpus)
+            return bool(survey(NodeChecker({}, self.options.device, joined), self.options, [1]).gpus)
 
     def nearest_precision(self, wanted: str) -> str:
         """Name the precision that a model will run in. A cluster's nodes each decide for themselves."""
@@ -53,7 +49,7 @@ class Machines:
         return self._allocation_here().worker()
 
     def _allocation_here(self) -> Allocation:
-        return Allocation(usual_threads(), on_gpu=not self.address and uses_local_gpu(self.limits))
+        return Allocation(usual_threads(), on_gpu=not self.address and uses_local_gpu(self.options))
 
     def run(
         self, work: Work[Piece, Result], pieces: Sequence[Piece], example: StoragePath
@@ -70,18 +66,18 @@ class Machines:
                 done += 1
                 yield result
         if done < len(pieces):
-            cause = "The time is up" if time.time() > self.time_limits.deadline else "No machine came"
+            cause = "The time is up" if time.time() > self.options.deadline else "No machine came"
             raise OutOfTime(f"{cause}. What had finished is kept for the same command.")
 
     def _run_here(self, work: Work[Piece, Result], pieces: Sequence[Piece]) -> Generator[Result]:
         allocation = self._allocation_here()
-        with Watchdog(self.time_limits) as watchdog:
-            for piece in takewhile(lambda _: time.time() < self.time_limits.deadline, pieces):
+        with Watchdog(self.options.time_limits) as watchdog:
+            for piece in takewhile(lambda _: time.time() < self.options.deadline, pieces):
                 try:
                     with watchdog.watching():
                         result = work(piece, allocation)
                 except Stalled as stall:
-                    if time.time() > self.time_limits.deadline:
+                    if time.time() > self.options.deadline:
                         return
                     raise TrialsFailed(f"The work on the images has stalled. {stall}") from stall
                 yield result
@@ -94,11 +90,11 @@ class Machines:
             from orchestrator.execution.ray.node_checks import NodeChecker
             from orchestrator.execution.ray.task_pool import TaskPool
 
-            checker = NodeChecker({"images": example}, self.limits.allowed_device, joined)
-            capacity = survey(checker, self.limits, [1] * len(pieces), self.time_limits.deadline)
-            wait = MachineWait(60 * self.max_wait)
+            checker = NodeChecker({"images": example}, self.options.allowed_device, joined)
+            capacity = survey(checker, self.options, [1] * len(pieces), self.options.deadline)
+            wait = MachineWait(60 * self.options.max_wait)
             with TaskPool(capacity, [1] * min(capacity.slots, len(pieces)), wait, checker) as pool:
-                for result in pool.run(work, pieces, self.time_limits):
+                for result in pool.run(work, pieces, self.options.time_limits):
                     if isinstance(result, JobFailure):
                         raise TrialsFailed(f"A node failed: {result.cause}")
                     yield result

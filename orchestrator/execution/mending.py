@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from orchestrator.planning.cells import Trial, trials_of
+from orchestrator.planning.cells import Trial
 from orchestrator.planning.damage import Damage
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.state import StudyState
@@ -20,7 +20,7 @@ def mended_state(plan: Plan, only: Sequence[str] = ()) -> StudyState:
     """Read a plan's state, having mended the trials of all experiments or `only` of some. Others' damage is marked."""
     state = StudyState(plan)
     for _ in range(MOST_ROUNDS):
-        wanted = {trial.id for trial in trials_of(state.cells_and_folds(only) + state.candidates(only))}
+        wanted = {trial.id for trial in state.only(only).all_trials()}
         damaged = {
             trial: damage
             for trial, damage in state.find_damage(with_models=True).items()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.planning.cells import Cell
-from orchestrator.planning.search_state import SearchState
+from orchestrator.planning.searches import SearchState
 from search_spaces.config.study import Range
 from search_spaces.hashing import fingerprint
 from search_spaces.search import bounds, value_at

@@ -1,34 +1,29 @@
 """Computing all that a study lacks, in three steps: shared inputs, the trials, and then remedies."""
 
 import logging
-import math
 import os
 import signal
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.capacity import ComputeOptions
 from orchestrator.execution.events import Event, Listener, TrialsEnded
 from orchestrator.execution.executor import Executor
 from orchestrator.execution.in_process import in_process_executor
 from orchestrator.execution.jobs import Job, JobFailure
-from orchestrator.execution.machines import Machines
 from orchestrator.execution.preparation import feature_pieces, frozen_images, stage_weights, uncached_images
-from orchestrator.execution.ray.session import cluster_address, ray_log_file, ray_session
+from orchestrator.execution.ray.session import ray_log_file, ray_session
 from orchestrator.execution.scheduler import Scheduler
 from orchestrator.execution.tasks import CacheImages, ComputeFeatures, FitRemedies, Piece, Result, Work
-from orchestrator.execution.watchdog import GRACE_SECONDS, TimeLimits, handling_signal
+from orchestrator.execution.watchdog import GRACE_SECONDS, handling_signal
 from orchestrator.planning.cells import Cell, Trial, backbones_of, trials_of
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.state import StudyState
 from orchestrator.terminal import progress_bar
-from search_spaces.errors import BadInput
 from search_spaces.remedies import remedies_to_fit
 from search_spaces.wording import counted
 from trainables.backbones.libraries import open_backbone
@@ -39,118 +34,72 @@ if TYPE_CHECKING:
 log = logging.getLogger("longtail.execution")
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """How a run computes. None of this changes what a trial is."""
-
-    in_process: bool = False
-    address: str | None = None
-    only: tuple[str, ...] = ()  # experiments; all, if empty
-    max_hours: float | None = None
-    # In this process, a trial usually gets the cores that it would get under Ray, and so the very same scores.
-    all_cores: bool = False
-    limits: ResourceLimits = field(default_factory=ResourceLimits)
-    callbacks: tuple[Any, ...] = ()  # Tune's
-
-    def __post_init__(self) -> None:
-        if self.in_process and self.callbacks:
-            raise BadInput("in_process uses no Tune, so it cannot take callbacks. Give one of the two.")
-        if self.in_process and self.address:
-            raise BadInput("--in-process uses no Ray, so it cannot take --address. Give one of the two.")
-        if self.max_hours is not None and self.max_hours < 0:
-            raise BadInput(f"max_hours is at least 0, not {self.max_hours}.")
-
-    def machines(self, deadline: float) -> Machines:
-        """Say where the work before the trials goes: to the trials' cluster, or else to this process."""
-        return Machines(
-            None if self.in_process else cluster_address(self.address),
-            self.limits.device,
-            self.limits.max_wait,
-            self.limits.max_gpus,
-            self.time_limits(deadline),
-        )
-
-    def time_limits(self, deadline: float) -> TimeLimits:
-        return TimeLimits(stall_seconds=self.limits.stall_seconds, deadline=deadline)
-
-    def deadline_from_now(self) -> float:
-        return math.inf if self.max_hours is None else time.time() + 3600 * self.max_hours
-
-
 class Runner:
     """Drives one executor through a study's missing work, and tells the listeners."""
 
-    def __init__(
-        self, state: StudyState, options: RunOptions, deadline: float, lock_lost: threading.Event
-    ) -> None:
-        self._state = state
+    def __init__(self, state: StudyState, options: ComputeOptions, lock_lost: threading.Event) -> None:
+        self._state = state.only(options.only)
         self._options = options
-        self._deadline = deadline
         self._lock_lost = lock_lost
         self._listeners: Sequence[Listener] = ()
 
-    @property
-    def only(self) -> tuple[str, ...]:
-        return self._options.only
-
     def has_work(self) -> bool:
-        return bool(self._state.remaining_trials(self.only) or _lacking_remedies(self._state, self.only))
+        return bool(self._state.remaining_trials() or _lacking_remedies(self._state))
 
     def check_and_stage_weights(self) -> None:
         """Find out, before anything starts, whether the starting weights can be had."""
         stage_weights(self._trials_needing_weights(), self._state.workspace.cache)
 
     def _trials_needing_weights(self) -> list[Trial]:
-        return self._state.possible_trials(self.only) + trials_of(_lacking_remedies(self._state, self.only))
+        return self._state.possible_trials() + trials_of(_lacking_remedies(self._state))
 
     def run(self, listeners: Sequence[Listener]) -> None:
         self._listeners = listeners
         with self._open_executor() as executor:
-            for trial in self._state.possible_trials(self._options.only):
+            for trial in self._state.possible_trials():
                 executor.capacity.workers_for(trial.workers)  # refuses one that could never start
-            remaining = self._state.remaining_trials(self._options.only)
+            remaining = self._state.remaining_trials()
             log.info("%s to run %s", counted(len(remaining), "trial"), executor.description)
             if executor.capacity.waits_for_gpus:
                 log.info("No GPU is up yet. Waiting for the autoscaler to bring GPUs.")
             for experiments in self._stages():
-                self._run_experiments(executor, experiments)
+                self._run_experiments(executor, self._state.only(experiments))
 
     @contextmanager
     def handing_over(self) -> Iterator[list[Job]]:
         """Do what comes before and after the trials. The caller runs those, on the Ray that is open meanwhile."""
         with self._open_ray(log_file=None) as executor:
-            jobs = self._scheduler(executor, self.only).hand_over()
-            self._prepare_inputs(executor, self._state.remaining_trials(self.only))
+            jobs = self._scheduler(executor, self._state).hand_over()
+            self._prepare_inputs(executor, self._state.remaining_trials())
             yield jobs
             executor.log_stalls(jobs)
-            self._fit_remedies(executor, StudyState(self._state.plan), self.only)
+            self._fit_remedies(executor, StudyState(self._state.plan).only(self._state.experiments))
 
     def _stages(self) -> list[list[str]]:
         """Divide the experiments to run into those of `run_first`, and the others."""
         study = self._state.plan.study
-        wanted = self._options.only or study.experiments
+        wanted = self._state.experiments
         first = [name for name in wanted if name in study.run_first]
         others = [name for name in wanted if name not in study.run_first]
         return [stage for stage in (first, others) if stage]
 
-    def _run_experiments(self, executor: Executor, experiments: Sequence[str]) -> None:
-        remaining = self._state.remaining_trials(experiments)
-        scheduler = self._scheduler(executor, experiments)
+    def _run_experiments(self, executor: Executor, state: StudyState) -> None:
+        remaining = state.remaining_trials()
+        scheduler = self._scheduler(executor, state)
         if remaining:
             self._prepare_inputs(executor, remaining)
             with _pausing_on_sigterm(scheduler):
                 executor.run_trials(scheduler)
             self._emit(TrialsEnded())
-        self._fit_remedies(executor, self._state, experiments)
+        self._fit_remedies(executor, state)
 
-    def _scheduler(self, executor: Executor, experiments: Sequence[str]) -> Scheduler:
+    def _scheduler(self, executor: Executor, state: StudyState) -> Scheduler:
         return Scheduler(
-            self._state,
+            state,
             executor.capacity,
             self._emit,
-            only=experiments,
-            deadline=self._deadline,
-            stall_seconds=self._options.limits.stall_seconds,
+            deadline=self._options.deadline,
+            stall_seconds=self._options.stall_seconds,
             lock_lost=self._lock_lost,
         )
 
@@ -162,9 +111,7 @@ class Runner:
         plan = self._state.plan
         options = self._options
         if options.in_process:
-            return in_process_executor(
-                options.limits, [1] if options.all_cores else workers_sharing_cores(plan)
-            )
+            return in_process_executor(options, [1] if options.all_cores else workers_sharing_cores(plan))
         return self._open_ray(ray_log_file(plan.workspace))
 
     @contextmanager
@@ -180,12 +127,9 @@ class Runner:
                 open_backbone(backbone).stage_published_weights(self._state.workspace.cache)
             yield RayExecutor(
                 self._state,
-                options.limits,
+                options,
                 workers_sharing_cores(self._state.plan),
                 joined=joined,
-                only=options.only,
-                deadline=self._deadline,
-                callbacks=options.callbacks,
             )
 
     def _prepare_inputs(self, executor: Executor, trials: Sequence[Trial]) -> None:
@@ -201,8 +145,8 @@ class Runner:
                 if not isinstance(features, JobFailure):
                     extractor.store.add(piece["digest"].tolist(), *features)
 
-    def _fit_remedies(self, executor: Executor, state: StudyState, experiments: Sequence[str]) -> None:
-        cells = _lacking_remedies(state, experiments)
+    def _fit_remedies(self, executor: Executor, state: StudyState) -> None:
+        cells = _lacking_remedies(state)
         remedies_of: dict[str, list[str]] = defaultdict(list)
         for cell in cells:
             assert cell.trial
@@ -237,7 +181,7 @@ class Runner:
         total = sum(map(size_of, pieces))
         with progress_bar(title) as progress:
             progress(done, total)
-            results = executor.run_work(work, pieces, self._options.time_limits(self._deadline))
+            results = executor.run_work(work, pieces, self._options.time_limits)
             for result, piece in zip(results, pieces, strict=False):
                 done += size_of(piece)
                 progress(done, total)
@@ -269,8 +213,8 @@ def _pausing_on_sigterm(scheduler: Scheduler) -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def _lacking_remedies(state: StudyState, only: Sequence[str]) -> list[Cell]:
-    return [cell for cell in state.runnable(only) if state.lacks_remedy(cell)]
+def _lacking_remedies(state: StudyState) -> list[Cell]:
+    return [cell for cell in state.runnable() if state.lacks_remedy(cell)]
 
 
 def workers_sharing_cores(plan: Plan) -> list[int]:

@@ -25,7 +25,7 @@ from orchestrator.execution.proposals import can_propose, candidates_known_to, p
 from orchestrator.execution.watchdog import TimeLimits
 from orchestrator.planning.cells import Trial, trials_of
 from orchestrator.planning.costs import relative_length
-from orchestrator.planning.search_state import SearchState
+from orchestrator.planning.searches import SearchState
 from orchestrator.planning.state import StudyState
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StorageError
@@ -55,7 +55,6 @@ class Scheduler:
         capacity: Capacity,
         emit: Listener,
         *,
-        only: Sequence[str] = (),
         deadline: float = math.inf,
         stall_seconds: float | None = None,
         lock_lost: threading.Event | None = None,
@@ -63,7 +62,6 @@ class Scheduler:
         self._state = state
         self._capacity = capacity
         self._emit = emit
-        self._only = only
         self._deadline = deadline
         self._stall_seconds = stall_seconds
         self._lock_lost = lock_lost or threading.Event()
@@ -73,26 +71,21 @@ class Scheduler:
         self._too_many_workers = math.inf
         self._had_company: set[str] = set()  # trials whose present attempt has overlapped another's
         self._must_run_alone: set[str] = set()
-        self._forget_failures()
-        unfinished = trials_of(cell for cell in state.runnable(only) if not state.result(cell))
+        for trial in trials_of(state.runnable() + state.candidates()):
+            if trial.id in state.trials.failures:  # each run gives its trials a new chance
+                state.set_outcome(trial.id)
+        unfinished = trials_of(cell for cell in state.runnable() if not state.result(cell))
         self._queue = {trial.id: trial for trial in sorted(unfinished, key=relative_length, reverse=True)}
-        self._announce_work()
+        # Whether each search may still ask for a trial
+        self._is_open = dict.fromkeys(state.searches(), True)
+        self._emit(WorkChanged(state.pending(), (), capacity.trials_at_once))
 
-    def _forget_failures(self) -> None:
-        """Give this run's trials a new chance. Those of the experiments that it leaves out stay failed."""
-        state = self._state
-        every_trial = {trial.id for trial in trials_of(state.runnable() + state.candidates())}
-        own_trials = {
-            trial.id for trial in trials_of(state.runnable(self._only) + state.candidates(self._only))
-        }
-        left_out = every_trial - own_trials
-        state.failures = {
-            trial_id: cause for trial_id, cause in state.failures.items() if trial_id in left_out
-        }
-
-    def _announce_work(self) -> None:
-        remaining = tuple(self._state.remaining_trials(self._only))
-        self._emit(WorkChanged(self._state.to_record(), remaining, self._capacity.trials_at_once))
+    def _announce(self, changed: Sequence[SearchState]) -> None:
+        """Tell the listeners of the rows of some searches, which may have a new candidate or a winner."""
+        if changed:
+            own = [search for search in changed if search in self._is_open]
+            self._is_open.update(dict.fromkeys(own, True))
+            self._emit(WorkChanged(self._state.pending(own), changed, self._capacity.trials_at_once))
 
     @property
     def is_out_of_time(self) -> bool:
@@ -107,7 +100,7 @@ class Scheduler:
         self._deadline = min(self._deadline, time.time())
 
     def has_failed(self, trial_id: str) -> bool:
-        return trial_id in self._state.failures
+        return trial_id in self._state.trials.failures
 
     @property
     def submitted(self) -> list[str]:
@@ -157,7 +150,7 @@ class Scheduler:
     def hand_over(self) -> list[Job]:
         """Prepare all the trials at once, on one worker each, for a Tuner of the user's."""
         wanted = {trial_id: (trial, StopConditions()) for trial_id, trial in self._queue.items()}
-        for search in self._state.searches(self._only):
+        for search in self._state.searches():
             while search.to_propose:
                 self._state.write_search(search.id, propose(search))
             for trial in trials_of(
@@ -170,8 +163,8 @@ class Scheduler:
         ]
 
     def _prepare(self, trial: Trial, stop: StopConditions, workers: int) -> Job:
-        self._state.results.pop(trial.id, None)  # a pruned result, which another cell wants run to the end
-        self._state.failures.pop(trial.id, None)
+        if trial.id in self._state.trials.results:  # it was pruned, and another cell wants it run to the end
+            self._announce(self._state.set_outcome(trial.id))
         folder = self._state.workspace.trial(trial.id)
         folder.reopen()
         folder.write_inputs(trial.spec, trial.images())
@@ -199,7 +192,7 @@ class Scheduler:
             return None
         for request in self._requests():
             trial = request.trial
-            is_available = trial.id not in self._submitted and trial.id not in self._state.failures
+            is_available = trial.id not in self._submitted and trial.id not in self._state.trials.failures
             is_of_this_kind = (self._capacity.workers_for(trial.workers) > 1) == distributed
             if is_available and is_of_this_kind and not self._must_wait(trial):
                 return request
@@ -210,14 +203,13 @@ class Scheduler:
 
     def _requests(self) -> Iterator[_Request]:
         """Yield what is wanted, in order. Searches come first, since their candidates must follow one another."""
-        for search in self._state.searches(self._only):
+        for search in [search for search, is_open in self._is_open.items() if is_open]:
             yield from self._candidate_requests(search)
-            winners_cells = [
-                cell
-                for cell in self._state.cells_of_winners(search, self._only)
-                if not self._state.result(cell)
-            ]
-            yield from (_Request(trial) for trial in trials_of(winners_cells))
+            unfinished = trials_of(
+                cell for cell in self._state.cells_decided_by(search) if not self._state.result(cell)
+            )
+            yield from map(_Request, unfinished)
+            self._is_open[search] = bool(unfinished) or not search.winner()
         yield from (_Request(trial) for trial in self._queue.values())
 
     def _candidate_requests(self, search: SearchState) -> Iterator[_Request]:
@@ -235,14 +227,13 @@ class Scheduler:
         if not can_propose(search):
             return False
         record = propose(search)
-        self._state.write_search(search.id, record)
-        self._announce_work()
+        self._announce(self._state.write_search(search.id, record))
         return not record.exhausted
 
     def _stop_conditions(self, request: _Request) -> StopConditions:
         search = request.search
         # What one search pruned, another runs to the end: else the two would undo each other for ever.
-        was_pruned = request.trial.id in self._state.results
+        was_pruned = request.trial.id in self._state.trials.results
         if not search or not search.planned.settings.prune or was_pruned:
             return StopConditions(deadline=self._deadline)
         curves = []
@@ -289,23 +280,16 @@ class Scheduler:
             self._fail(trial, failure or JobFailure("It ended without a result."))
 
     def _finish(self, trial: Trial, result: TrialResult) -> None:
-        self._state.results[trial.id] = result
         self._queue.pop(trial.id, None)
-        self._announce_if_searched(trial)
+        self._announce(self._state.set_outcome(trial.id, result))
         self._emit(TrialFinished(trial, result))
 
     def _fail(self, trial: Trial, failure: JobFailure) -> None:
         cause = failure.cause
-        self._state.failures[trial.id] = cause
         self._queue.pop(trial.id, None)
         folder = self._state.workspace.trial(trial.id)
         with suppress(StorageError):
             if folder.failure() != cause:  # the worker's own record has the traceback too
                 folder.fail(cause, failure.stacks)
-        self._announce_if_searched(trial)
+        self._announce(self._state.set_outcome(trial.id, failure=cause))
         self._emit(TrialStopped(trial, "failed", cause))
-
-    def _announce_if_searched(self, trial: Trial) -> None:
-        """Announce the work anew if a candidate has ended, since its search may have a winner now."""
-        if any(candidate.id == trial.id for candidate in trials_of(self._state.candidates(self._only))):
-            self._announce_work()

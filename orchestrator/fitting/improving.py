@@ -41,7 +41,9 @@ class _Way:
 
     def was_cut_off(self, step: str) -> bool:
         workspace = self.state.workspace
-        return any(workspace.trial(trial.id).history() for trial in self.state.remaining_trials([step]))
+        return any(
+            workspace.trial(trial.id).history() for trial in self.state.only([step]).remaining_trials()
+        )
 
 
 @dataclass
@@ -75,7 +77,7 @@ class Improving:
                 continue
             if chosen:
                 self.design, state = chosen
-                if state.remaining_trials([step]):
+                if state.only([step]).remaining_trials():
                     log.info("The best model so far is exported. Trying %s.", STEPS[step])
                 self.results = self.run(self.design, state, self.deadline)
                 yield self.results
@@ -95,12 +97,12 @@ class Improving:
     def _ways_to_run(self, step: str, design: FitStudy) -> list[_Way]:
         """List a step's forms, from the most thorough down: on all folds, on one, and on one with fewer epochs."""
         on_all = self.plan(design)
-        if step not in TRAINING_STEPS or not on_all.remaining_trials([step]):
+        if step not in TRAINING_STEPS or not on_all.only([step]).remaining_trials():
             return [_Way(design, on_all)]
         is_small = len(self.results.collection.table) < MANY_IMAGES
         changes: list[dict[str, Any]] = [{}]
         if not is_set(design.options.values, "training.max_epochs"):
-            usual = on_all.cells([step])[0].settings.training.max_epochs
+            usual = on_all.only([step]).cells()[0].settings.training.max_epochs
             changes += [{"training": {"max_epochs": epochs}} for epochs in FEWER_EPOCHS if epochs < usual]
         on_one = [design.with_keys({"experiments": {step: {"tested_folds": 1} | keys}}) for keys in changes]
         return [_Way(design, on_all, share_of_time=0.5)] * is_small + [
@@ -112,7 +114,7 @@ class Improving:
         ways = sorted(self._ways_to_run(step, design), key=lambda way: not way.was_cut_off(step))
         needed = math.inf
         for way in ways:
-            if not way.state.remaining_trials([step]):
+            if not way.state.only([step]).remaining_trials():
                 return way.design, way.state
             if self.may_spend:
                 seconds = self._seconds_for(way.state, step)
@@ -130,7 +132,7 @@ class Improving:
         if self.machines.address or self.deadline == math.inf:
             return 0  # a cluster's speed is unknown here, so there the deadline alone decides
         return TrialTimes(state, self.machines.worker_here(), speeds=self._speeds).seconds(
-            state.remaining_trials([step])
+            state.only([step]).remaining_trials()
         )
 
     def describe(self) -> list[str]:
@@ -157,7 +159,7 @@ class Improving:
 
     def _why_unmeasured(self, step: str) -> str:
         state = self.results.state
-        status = state.status(state.cells([step])[0])
+        status = state.status(state.only([step]).cells()[0])
         if status.name == "todo":
             return "did not finish in time. The same command goes on from its checkpoints."
         return f"failed: {status.reason or 'its loss was not finite.'}"

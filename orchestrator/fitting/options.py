@@ -1,9 +1,10 @@
 """The options of `fit`: those that it is given, laid over those that its workspace remembers."""
 
 import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.fitting.steps import STEPS
@@ -13,12 +14,14 @@ from search_spaces.config.study import SOURCE_LIST_KEYS, SOURCE_PATH_KEYS
 from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.errors import BadInput
 from search_spaces.hashing import digest, fingerprint
+from storage.fs.links import moved_along
 from storage.fs.paths import AnyPath, StoragePath, as_texts, decode_text, resolve_path
 from storage.fs.records import read_record
 from storage.workspace.layout import FIT_RECORD_FILE
 from storage.workspace.records import FitRecord
 from trainables.backbones.own_backbone import is_own_network
 from trainables.backbones.sources import ModelFolder, find_source
+from trainables.inference.origin import find_workspace
 
 log = logging.getLogger("longtail.fit")
 
@@ -64,6 +67,7 @@ def gather_options(
     workspace: AnyPath | None,
     overrides: Overrides,
     forget: bool = False,
+    output: AnyPath | None = None,
 ) -> FitOptions:
     """Find the workspace, and add to its remembered options. Corrections add up, and other values are replaced."""
     given = flatten(override_values(overrides)) | ({"model.name": str(model)} if model else {})
@@ -74,7 +78,7 @@ def gather_options(
     name = "fit-" + re.sub(r"\.(csv|tsv|txt|jsonl?|xlsx|parquet)$", "", StoragePath(location).name)
     set_workspace = given.pop("workspace", None)
     chosen = workspace or set_workspace
-    folder = StoragePath(resolve_path(chosen)) if chosen else _own_workspace(name, location)
+    folder = StoragePath(resolve_path(chosen)) if chosen else _own_workspace(name, location, output)
     earlier = _read_record(folder)
     remembered = {} if forget or _is_anothers(earlier, location) else _remembered_options(earlier, folder)
     given = _with_absolute_paths(given, ".")
@@ -87,7 +91,24 @@ def gather_options(
 
 
 def _read_record(folder: StoragePath) -> FitRecord:
-    return read_record(folder / FIT_RECORD_FILE, FitRecord) or _record_of_release_0_2(folder)
+    """Read the record, with the paths that have moved along with the workspace at their new places."""
+    record = read_record(folder / FIT_RECORD_FILE, FitRecord) or _record_of_release_0_2(folder)
+
+    def follow(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(follow, value))
+        if not (record.workspace and isinstance(value, str) and os.path.isabs(value)):
+            return value
+        file, mark, name = value.partition(".py:")
+        moved = moved_along(f"{file}.py" if mark else file, StoragePath(record.workspace), folder)
+        return f"{moved}:{name}" if mark else moved
+
+    return replace(
+        record,
+        collection=follow(record.collection),
+        options={key: follow(value) for key, value in record.options.items()},
+        saved_corrections={follow(file): copy for file, copy in record.saved_corrections.items()},
+    )
 
 
 def _is_anothers(record: FitRecord, location: str) -> bool:
@@ -95,8 +116,11 @@ def _is_anothers(record: FitRecord, location: str) -> bool:
     return record.collection not in ("", location) and StoragePath(record.collection).exists()
 
 
-def _own_workspace(name: str, location: str) -> StoragePath:
-    """Give a second collection of the same name a workspace of its own."""
+def _own_workspace(name: str, location: str, output: AnyPath | None) -> StoragePath:
+    """Take the workspace that last fitted this collection into `output`, or else the collection's own under `runs/`."""
+    earlier = find_workspace(StoragePath(resolve_path(output))) if output else None
+    if earlier and _read_record(earlier.path).collection == location:
+        return earlier.path
     usual = StoragePath(resolve_path(default_workspace(name)))
     second = StoragePath(f"{usual.url}-{fingerprint(location)[:6]}")
     return second if second.exists() or _is_anothers(_read_record(usual), location) else usual

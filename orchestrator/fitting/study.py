@@ -19,8 +19,9 @@ from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath, decode_text
 from storage.fs.records import write_record
-from storage.workspace.layout import FIT_RECORD_FILE, Workspace
+from storage.workspace.layout import FIT_RECORD_FILE
 from storage.workspace.records import FitRecord
+from storage.workspace.study_folder import StudyFolder
 
 FOLDS = 5
 # Several layers' features take twelve times the memory and the disk.
@@ -53,7 +54,8 @@ class FitStudy:
         folder = self.options.workspace.url
         study = build_study(self._document(), KeyLocations("fit"), self.options.name)
         return with_resolved_paths(
-            replace(study, workspace=folder, folder=folder, file=self.file.url), folder
+            replace(study, workspace=folder, folder=folder, file=self.file.url, location=self.file.url),
+            folder,
         )
 
     def write(self) -> None:
@@ -62,6 +64,7 @@ class FitStudy:
         options = self.options
         present = [fingerprint(decode_text(self.file.read(), self.file))] if self.file.exists() else []
         record = FitRecord(
+            workspace=options.workspace.url,
             collection=options.collection,
             options=options.values,
             methods=tuple(self.keys["experiments"]),
@@ -91,7 +94,7 @@ def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collectio
     ).study()  # so that a mistake in any shows before any work
     collection = read_collection(
         replace(study, collection=replace(study.collection, duplicates=None)),
-        workspace=Workspace.open(study.workspace),
+        folder=StudyFolder.of(study),
     )
 
     if collection.groupings:  # folds test every image anyway, so even a photographer may as well keep to one

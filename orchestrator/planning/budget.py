@@ -1,9 +1,10 @@
 """What each experiment will cost: its trials, the images that they put through a network, and its hours."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from orchestrator.planning.cells import Trial
+from orchestrator.planning.cells import Trial, distinct_trials
 from orchestrator.planning.state import StudyState
 from orchestrator.planning.timing import TrialTimes, images_through_network
 
@@ -28,12 +29,11 @@ def costs_by_experiment(
     """Count each remaining trial, and each image's features, for the first experiment that needs them."""
     counted: set[str] = set()
     costs = {}
+    needed = defaultdict(list)
+    for key, pending in state.pending().items():
+        needed[state.plan.study.points[key.point].experiment].append(pending)
     for experiment in state.plan.study.experiments:
-        trials = [
-            trial
-            for trial in state.remaining_trials([experiment], with_leaders=False)
-            if trial.id not in counted
-        ]
+        trials = [trial for trial in distinct_trials(needed[experiment]) if trial.id not in counted]
         counted |= {trial.id for trial in trials if trial.id}
         costs[experiment] = ExperimentCost(
             trials=len(trials),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -59,10 +59,20 @@ class Trial:
         return list_subset_images(self.index, self.subset, self.spec.seed)
 
 
+class Key(NamedTuple):
+    """Names a row of a plan's table. `point` is the grid point's number."""
+
+    point: int
+    seed: int
+    fold: int | None = None
+    candidate: int | None = None
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cell:
-    """One row of the results, or one `fold` of it. It has no trial if it is `short`, nor while its search goes on.
+    """A row of a plan's table: a cell, one `fold` of it, or a `candidate` of its search.
 
+    It has no trial if it is `short`, nor while it waits for a search.
     Under `split.folds`, the cell's own trial trains on all images and gives its model. Its folds give its numbers.
     """
 
@@ -70,10 +80,15 @@ class Cell:
     seed: int
     settings: Settings
     fold: int | None = None
+    candidate: int | None = None
     searched: dict[str, Any] = field(default_factory=dict)
     subset: Subset | None = None
     trial: Trial | None = None
     short: str | None = None  # why it cannot run
+
+    @property
+    def key(self) -> Key:
+        return Key(self.point.number, self.seed, self.fold, self.candidate)
 
     @property
     def experiment(self) -> str:
@@ -97,16 +112,21 @@ class Cell:
         """The values that a search gave it."""
         return " ".join(f"{last_part(key)}={as_text(value)}" for key, value in self.searched.items())
 
+    @property
+    def misses_ratio(self) -> bool:
+        """Whether whole images make the dataset's imbalance ratio another than the one asked for."""
+        ratio = self.settings.dataset.ratio
+        return bool(ratio and self.subset and abs(self.subset.ratio / ratio - 1) > RATIO_TOLERANCE)
+
     def shown(self, key: str, value: Any) -> str:
-        """Write a setting's value. Whole images can make a dataset's ratio another than the one asked for."""
-        if (
-            key == "dataset.ratio"
-            and value
-            and self.subset
-            and abs(self.subset.ratio / value - 1) > RATIO_TOLERANCE
-        ):
-            return f"{value:g} (really {self.subset.ratio:.3g})"
-        return f"{value:g}" if key == "dataset.ratio" and value else as_text(value)
+        """Write one of its settings' values."""
+        if key != "dataset.ratio" or not value:
+            return as_text(value)
+        return (
+            f"{value:g} (really {self.subset.ratio:.3g})"
+            if self.subset and self.misses_ratio
+            else f"{value:g}"
+        )
 
     @property
     def point_name(self) -> str:
@@ -120,12 +140,20 @@ class Cell:
 
 
 def trials_of(cells: Iterable[Cell]) -> list[Trial]:
-    """List the cells' distinct trials. Cells that share one may differ in workers, and the most are taken."""
+    """List the cells' distinct trials."""
+    return distinct_trials(cell.trial for cell in cells)
+
+
+def distinct_trials(wanted: Iterable[Trial | None]) -> list[Trial]:
+    """List each trial once, with the most workers that any cell asks for, and then the placeholders."""
     trials: dict[str, Trial] = {}
-    for trial in (cell.trial for cell in cells if cell.trial):
-        if trial.id not in trials or trial.workers > trials[trial.id].workers:
+    placeholders = []
+    for trial in filter(None, wanted):
+        if not trial.id:
+            placeholders.append(trial)
+        elif trial.id not in trials or trial.workers > trials[trial.id].workers:
             trials[trial.id] = trial
-    return list(trials.values())
+    return [*trials.values(), *placeholders]
 
 
 def backbones_of(trials: Iterable[Trial]) -> list[BackboneSpec]:

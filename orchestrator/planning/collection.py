@@ -16,10 +16,12 @@ from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.split import split_collection
 from storage.collection.annotations import read_annotations
 from storage.collection.loading import Collection, load_collection, with_copies_joined
-from storage.collection.origins import origin_folders
+from storage.fs.links import Link
 from storage.fs.paths import StoragePath, user_cache
 from storage.workspace.layout import Workspace
+from storage.workspace.migrations import cached_origins
 from storage.workspace.records import CollectionRecord
+from storage.workspace.study_folder import StudyFolder
 
 log = logging.getLogger("longtail.planning")
 
@@ -40,6 +42,8 @@ class SplitCollection:
     taxonomy: dict[str, dict[str, str]] = field(default_factory=dict)
     groupings: tuple[Grouping, ...] = ()
     pixel_range: tuple[float, ...] = ()
+    related_by: str = ""
+    awaits_features: bool = False  # whether features may still join its groups
 
     @property
     def id(self) -> str:
@@ -61,11 +65,12 @@ class SplitCollection:
 def read_collection(
     settings: StudySettings,
     annotations_only: bool = False,
-    workspace: Workspace | None = None,
+    folder: StudyFolder | None = None,
     look_at_features: FeatureLook | None = None,
 ) -> Collection:
     """Read, check and group a collection. Its digests are kept in the workspace if there is one, or for this user."""
     source = settings.collection
+    workspace = folder.workspace if folder else None
     caches = [StoragePath(str(user_cache())) / f"digests/{fingerprint(source.location)}.parquet"]
     if workspace and workspace.exists():
         caches.insert(0, workspace.cache / "digests.parquet")
@@ -75,7 +80,7 @@ def read_collection(
             replace(source, duplicates=None),
             annotations_only=annotations_only,
             caches=caches,
-            origins=origin_folders(workspace.path if workspace else None),
+            origins=[*cached_origins(workspace), workspace.origins] if workspace else (),
             # A new copy of a held-out image must not displace it.
             preferred_copies=None if earlier is None else earlier["image"],
             progress=progress,
@@ -87,8 +92,8 @@ def read_collection(
         len(collection.table),
         len(collection.excluded),
     )
-    if workspace:
-        collection = with_recorded_finding(collection, workspace)
+    if folder and isinstance(settings, Study):
+        collection = with_recorded_finding(collection, settings, folder)
     if look_at_features:
         collection = look_at_features(collection)
     return with_copies_joined(collection, source.duplicates)
@@ -127,6 +132,8 @@ def apply_split(collection: Collection, split: Split) -> SplitCollection:
         notes=collection.notes,
         has_own_split="split" in collection.table,
         pixel_range=collection.pixel_range,
+        related_by=collection.related_by,
+        awaits_features=collection.clues is not None,
         groups_are_sites=collection.groups_are_sites,
         taxonomy=collection.taxonomy,
         groupings=collection.groupings,
@@ -137,6 +144,7 @@ def record_collection(collection: SplitCollection, workspace: Workspace) -> None
     """Write down all that `read_recorded_collection` needs."""
     record = CollectionRecord(
         images_root=collection.root.url,
+        images_root_from_workspace=Link.to(collection.root.url, workspace.path).relative,
         read_as=collection.read_as,
         notes=collection.notes,
         has_own_split=collection.has_own_split,
@@ -161,7 +169,7 @@ def read_recorded_collection(workspace: Workspace, collection_id: str, study: St
     return SplitCollection(
         index=SplitIndex(folder.table(), record.split),
         excluded=folder.excluded(),
-        root=StoragePath(record.images_root),
+        root=record.root(workspace.path),
         read_as=record.read_as,
         notes=record.notes,
         has_own_split=record.has_own_split,

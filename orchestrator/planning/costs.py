@@ -107,7 +107,7 @@ class TimeEstimator:
     @classmethod
     def from_workspace(cls, state: StudyState) -> "TimeEstimator":
         estimator = cls()
-        for trial_id, result in state.results.items():
+        for trial_id, result in state.trials.results.items():
             with suppress(DamagedFile):
                 estimator.add(state.workspace.trial(trial_id).spec(), result)
         return estimator

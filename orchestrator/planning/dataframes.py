@@ -4,6 +4,7 @@ import io
 import json
 import os
 import posixpath
+import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -23,13 +24,14 @@ from storage.fs.tables import write_parquet
 from storage.image_forms import NotImages, image_of_array, list_of_images
 from storage.images import UnusableImage
 from storage.workspace.layout import Workspace
+from storage.workspace.study_folder import StudyFolder
 
 CollectionLike: TypeAlias = AnyPath | pd.DataFrame
 MANIFEST = "dataframe.parquet"
 IMAGES_FOLDER = "dataframe-images"
 
 
-def write_manifest(table: pd.DataFrame, folder: StoragePath) -> str:
+def write_manifest(table: pd.DataFrame, folder: StoragePath, name: str = MANIFEST) -> str:
     """Write a table as text, and return its file. Paths that start from the current folder are given in full."""
     if table.empty:
         raise BadInput("The collection's DataFrame has no rows.")
@@ -37,9 +39,9 @@ def write_manifest(table: pd.DataFrame, folder: StoragePath) -> str:
         table = table.reset_index(drop=bool(set(table.index.names) & set(table.columns)))
     if not table.columns.is_unique:
         raise BadInput("The collection's DataFrame has two columns of one name.")
-    texts = {str(name): _as_text(values, folder) for name, values in table.reset_index(drop=True).items()}
-    write_parquet(folder / MANIFEST, pd.DataFrame(texts))
-    return (folder / MANIFEST).url
+    texts = {str(column): _as_text(values, folder) for column, values in table.reset_index(drop=True).items()}
+    write_parquet(folder / name, pd.DataFrame(texts))
+    return (folder / name).url
 
 
 def _as_text(values: pd.Series, folder: StoragePath) -> pd.Series:
@@ -115,7 +117,8 @@ def study_of_dict(keys: Mapping[str, Any], workspace: AnyPath | None, overrides:
         study = study_of_text(
             json.dumps(document, default=_plain, ensure_ascii=False), file, "the study", workspace, overrides
         )
-        return replace(study, file=Workspace(StoragePath(study.workspace)).study_as_run.url)
+        study = replace(study, location="")
+        return replace(study, file=StudyFolder.of(study).study_as_run.url)
 
     section = keys.get("collection")
     section = section if isinstance(section, Mapping) else {"path": section}
@@ -124,7 +127,11 @@ def study_of_dict(keys: Mapping[str, Any], workspace: AnyPath | None, overrides:
     opened = Workspace.open(
         load({**keys, "collection": {**section, "path": MANIFEST}}).workspace, create=True
     )
-    return load({**keys, "collection": {**section, "path": write_manifest(table, opened.path)}})
+    # Named by its contents, since another study in the workspace may have another DataFrame.
+    written = StoragePath(write_manifest(table, opened.path, f".{uuid.uuid4().hex}.parquet"))
+    manifest = opened.path / f"dataframe-{digest(written.read())[:12]}.parquet"
+    written.move_to(manifest)
+    return load({**keys, "collection": {**section, "path": manifest.url}})
 
 
 def _plain(value: Any) -> Any:

@@ -33,7 +33,8 @@ def study_of_text(
     else:
         workspace_url = resolve_path(study.workspace or default_workspace(study.name), folder)
     return with_resolved_paths(
-        replace(study, workspace=workspace_url, folder=folder, file=path or file.url), folder
+        replace(study, workspace=workspace_url, folder=folder, file=path or file.url, location=file.url),
+        folder,
     )
 
 

@@ -1,7 +1,7 @@
-"""The plan: what a study comes to on its collection. It holds no run state, and writes nothing."""
+"""The plan: what a study comes to on its collection. It holds no run state, and writes only caches."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 from orchestrator.planning.backbone_cautions import backbone_warnings
 from orchestrator.planning.cautions import collection_warnings
@@ -13,6 +13,7 @@ from search_spaces.config.following import leader_of
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from storage.workspace.layout import Workspace
+from storage.workspace.study_folder import StudyFolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,20 +21,23 @@ class Plan:
     """A study's cells and searches, with those of their folds, in the study's order."""
 
     study: Study
-    workspace: Workspace
+    folder: StudyFolder
     collection: SplitCollection
     inputs: InputResolver
-    entries: tuple[Cell | SearchedPoint, ...]
+    cells: tuple[Cell, ...]
+    folds: tuple[list[int], ...]  # of each grid point
+    searches: tuple[PlannedSearch, ...]
     # Set if `collection` is the workspace's record of one that has changed since.
     change_notice: str | None = None
 
     @property
-    def grid_cells(self) -> list[Cell]:
-        return [entry for entry in self.entries if isinstance(entry, Cell)]
+    def workspace(self) -> Workspace:
+        return self.folder.workspace
 
     @property
-    def searches(self) -> list[PlannedSearch]:
-        return [entry for entry in self.entries if isinstance(entry, PlannedSearch)]
+    def grid_cells(self) -> list[Cell]:
+        """The cells and folds that wait for no search."""
+        return [cell for cell in self.cells if cell.trial or cell.short]
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -42,11 +46,12 @@ class Plan:
         return [*collection_warnings(self.collection), *backbone_warnings(trials), *self._ratio_warnings()]
 
     def _ratio_warnings(self) -> list[str]:
-        cells = [
-            cell for cell in self.grid_cells if cell.settings.dataset.shape == "exponential" and not cell.fold
+        ratios = [
+            cell.shown("dataset.ratio", cell.settings.dataset.ratio)
+            for cell in self.grid_cells
+            if cell.settings.dataset.shape == "exponential" and not cell.fold and cell.misses_ratio
         ]
-        ratios = dict.fromkeys(cell.shown("dataset.ratio", cell.settings.dataset.ratio) for cell in cells)
-        return [f"In whole images, dataset.ratio is {ratio}." for ratio in ratios if "really" in ratio]
+        return [f"In whole images, dataset.ratio is {ratio}." for ratio in dict.fromkeys(ratios)]
 
 
 def make_plan(
@@ -59,41 +64,50 @@ def make_plan(
 
     With `may_be_offline`, a cell whose backbone cannot be looked up is short, rather than an error.
     """
-    workspace = Workspace.open(study.workspace)
-    collection = apply_split(
-        read_collection(study, annotations_only, workspace, look_at_features), study.split
-    )
+    folder = StudyFolder.of(study)
+    collection = apply_split(read_collection(study, annotations_only, folder, look_at_features), study.split)
     inputs = InputResolver(
         study.folder,
-        workspace.resolved_inputs(),
+        folder.resolved_inputs(),
         may_be_offline=may_be_offline,
         pixel_range=collection.pixel_range,
     )
-    return plan_on(collection, study, workspace, inputs)
+    return plan_on(collection, study, folder, inputs)
 
 
-def plan_on(collection: SplitCollection, study: Study, workspace: Workspace, inputs: InputResolver) -> Plan:
+def plan_on(collection: SplitCollection, study: Study, folder: StudyFolder, inputs: InputResolver) -> Plan:
     """Expand a study's points on a collection that has been read."""
-    factory = CellFactory(collection, inputs, study.select_by or workspace.select_by())
+    factory = CellFactory(collection, inputs, study.select_by or folder.workspace.select_by())
+    folds = tuple(map(factory.folds_of, study.points))
     # Each fold searches for itself, so that its test images decide nothing.
-    search_of = cache(lambda position, fold: PlannedSearch(study.points[position], factory, fold))
-    positions = {id(point): position for position, point in enumerate(study.points)}
-    entries: list[Cell | SearchedPoint] = []
-    for position, point in enumerate(study.points):
+    searches = {
+        (point.number, fold): PlannedSearch(point, factory, fold)
+        for point in study.points
+        if point.search
+        for fold in (None, *folds[point.number])
+    }
+    cells: list[Cell] = []
+    for point in study.points:
         leader = leader_of(point, study.points) if point.leader else None
-        if leader and not set(factory.folds_of(point)) <= set(factory.folds_of(leader)):
+        if leader and not set(folds[point.number]) <= set(folds[leader.number]):
             raise BadInput(
                 f"Experiment {point.experiment} tests folds in which {leader.experiment} does not search."
             )
-        for fold in (None, *factory.folds_of(point)):
+        for fold in (None, *folds[point.number]):
             if point.search:
-                entries.append(search_of(position, fold))
+                cells += searches[point.number, fold].cells_with(None)
             elif leader:
-                search = search_of(positions[id(leader)], fold)
+                search = searches[leader.number, fold]
                 search.followers.append(SearchedPoint(point, search.settings, factory, fold))
-                entries.append(search.followers[-1])
+                cells += search.followers[-1].cells_with(None)
             else:
-                entries += [factory.make(point, seed, fold=fold) for seed in point.seeds]
+                cells += [factory.make(point, seed, fold=fold) for seed in point.seeds]
     return Plan(
-        study=study, workspace=workspace, collection=collection, inputs=inputs, entries=tuple(entries)
+        study=study,
+        folder=folder,
+        collection=collection,
+        inputs=inputs,
+        cells=tuple(cells),
+        folds=folds,
+        searches=tuple(searches.values()),
     )

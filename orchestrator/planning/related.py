@@ -1,21 +1,35 @@
 """What only features show of related images. The workspace keeps the finding, so that every command has it."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
 
-from search_spaces.hashing import digest, hash_texts
+from search_spaces.config.settings import Settings
+from search_spaces.config.study import Study
+from search_spaces.hashing import digest, fingerprint, hash_texts
 from search_spaces.related.finding import find_related
 from search_spaces.related.groups import Groups
 from search_spaces.related.looks import Looks, shuffled_classes
 from search_spaces.splits.parts import hash_repeated_texts
 from storage.collection.loading import Collection
 from storage.workspace.layout import Workspace
-from storage.workspace.records import RelatedRecord
+from storage.workspace.records import RelatedRecord, StudyRecord
+from storage.workspace.study_folder import StudyFolder
 
 IMAGES_SAMPLED = 1000
 MOST_SAMPLED_OF_A_CLASS = 200
+
+
+def settings_to_look_with(study: Study) -> Settings | None:
+    """Choose the backbone whose features show related images: a pretrained one, and a frozen one if there is any."""
+    pretrained = [point.settings for point in study.points if point.settings.model.weights != "random"]
+    return max(pretrained, key=lambda settings: settings.method_info.freezes_backbone, default=None)
+
+
+def _backbone_key(study: Study) -> str:
+    settings = settings_to_look_with(study)
+    return fingerprint(asdict(replace(settings.model, features="last")))[:8] if settings else "none"
 
 
 def _record_id(collection: Collection) -> str:
@@ -25,12 +39,19 @@ def _record_id(collection: Collection) -> str:
     return digest(np.concatenate(hashes).tobytes())[:16]
 
 
-def with_recorded_finding(collection: Collection, workspace: Workspace) -> Collection:
-    """Take what an earlier command found in the features of this very collection."""
+def with_recorded_finding(collection: Collection, study: Study, folder: StudyFolder) -> Collection:
+    """Take what an earlier command found in this very collection, with the study's backbone.
+
+    A study keeps the finding that it ran with, so that adding an experiment does not change its split.
+    """
+    workspace = folder.workspace
     if collection.clues is None or not (workspace.path / "related").exists():
         return collection
-    record = workspace.related(_record_id(collection))
-    return _settled(collection, record) if record else collection
+    record_id = _record_id(collection)
+    for key in ((folder.record() or StudyRecord()).related_by, _backbone_key(study)):
+        if record := workspace.related(record_id + key):
+            return _settled(collection, record, key)
+    return collection
 
 
 def sample_to_look_at(collection: Collection) -> np.ndarray:
@@ -50,7 +71,9 @@ def sample_shows_relatives(collection: Collection, rows: np.ndarray, looks: Look
     return find_related(table, groups, collection.clues.of_rows(rows), looks) is not groups
 
 
-def settle_by_features(collection: Collection, looks: Looks | None, workspace: Workspace) -> Collection:
+def settle_by_features(
+    collection: Collection, looks: Looks | None, study: Study, workspace: Workspace
+) -> Collection:
     """Join the groups as all the images' features ask, and record that. Without features, the groups stand."""
     assert collection.clues
     groups = before = Groups(collection.table["group"], collection.groupings)
@@ -58,11 +81,11 @@ def settle_by_features(collection: Collection, looks: Looks | None, workspace: W
         groups = find_related(collection.table, before, collection.clues, looks)
     names = () if groups.names is before.names else tuple(groups.names.tolist())
     record = RelatedRecord(groupings=groups.groupings, notes=groups.notes, names=names)
-    workspace.write_related(_record_id(collection), record)
-    return _settled(collection, record)
+    workspace.write_related(_record_id(collection) + _backbone_key(study), record)
+    return _settled(collection, record, _backbone_key(study))
 
 
-def _settled(collection: Collection, record: RelatedRecord) -> Collection:
+def _settled(collection: Collection, record: RelatedRecord, backbone_key: str) -> Collection:
     table = collection.table
     return replace(
         collection,
@@ -70,4 +93,5 @@ def _settled(collection: Collection, record: RelatedRecord) -> Collection:
         groupings=record.groupings,
         notes=tuple(dict.fromkeys(collection.notes + record.notes)),
         clues=None,
+        related_by=backbone_key,
     )

@@ -1,226 +1,220 @@
-"""How far a plan has come: the workspace's results, failures and search candidates, seen cell by cell."""
+"""How far a plan has come: one table of its cells, folds and search candidates, and their trials' states."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
-from orchestrator.planning.cells import Cell, Trial, trials_of
-from orchestrator.planning.damage import Damage, DamageFinder
+from orchestrator.planning.cells import Cell, Key, Trial, distinct_trials, trials_of
+from orchestrator.planning.damage import Damage
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.search_state import SearchState
-from orchestrator.planning.searches import PlannedSearch, SearchedPoint
+from orchestrator.planning.searches import SearchedPoint, SearchState
+from orchestrator.planning.status import Status, TrialStates
 from search_spaces.hashing import fingerprint
 from search_spaces.trials import dotted_settings
-from storage.fs.paths import DamagedFile
-from storage.workspace.records import (
-    WORST_STATUS_FIRST,
-    CellRecord,
-    CellStatus,
-    RunRecord,
-    SearchProgress,
-    SearchRecord,
-    TrialResult,
-)
-
-CHECKING_THREADS = 4
-
-
-class Status(NamedTuple):
-    """A cell's status, with the reason if it is `failed` or `short`."""
-
-    name: CellStatus
-    reason: str | None = None
+from storage.workspace.records import CellRecord, RunRecord, SearchRecord, TrialResult
 
 
 class StudyState:
-    """Read from the workspace once. During a run, the scheduler keeps it current."""
+    """Read from the workspace once. During a run, the scheduler keeps it current.
+
+    Only a search changes `rows`: it adds its candidates, and gives a trial to the rows that wait for its winner.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.workspace = plan.workspace
-        self._read_trials()
+        self.experiments = frozenset(plan.study.experiments)
+        self.trials = TrialStates(plan.workspace)
+        self.rows = {cell.key: cell for cell in plan.cells}
         # By id, since two points can come to the same search.
-        self.search_records = {search.id: self.workspace.search(search.id) for search in plan.searches}
-        self._searches = {search: SearchState(search, self) for search in plan.searches}
-        self._deciding: dict[SearchedPoint, SearchState] = {
-            point: state for search, state in self._searches.items() for point in (search, *search.followers)
-        }
-        self._fold_entries: dict[int, list[Cell | SearchedPoint]] = defaultdict(list)  # by their point
-        for entry in plan.entries:
-            if entry.fold:
-                self._fold_entries[id(entry.point)].append(entry)
+        self._search_records = {search.id: self.workspace.search(search.id) for search in plan.searches}
+        self._searches: dict[
+            tuple[int, int | None], tuple[SearchedPoint, SearchState]
+        ] = {}  # by point and fold
+        self._searches_using: dict[str, dict[SearchState, None]] = defaultdict(dict)  # by trial or search id
+        for planned in plan.searches:
+            search = SearchState(planned, self.trials, self._search_records)
+            self._searches_using[search.id][search] = None
+            for searched in (planned, *planned.followers):
+                self._searches[searched.point.number, searched.fold] = searched, search
+            self._update_rows(search)
 
-    def _read_trials(self) -> None:
-        """Read which trials have finished or failed."""
-        found = self.workspace.read_results()
-        self.results = {
-            trial_id: result for trial_id, result in found.items() if isinstance(result, TrialResult)
-        }
-        causes = {
-            trial_id: self.workspace.trial(trial_id).failure() for trial_id in found if not found[trial_id]
-        }
-        self.failures = {trial_id: cause for trial_id, cause in causes.items() if cause}
-        # Apart from failures, since a search must not settle on another winner for lack of a damaged candidate.
-        self.damage = {
-            trial_id: Damage("outputs", error.finding)
-            for trial_id, error in found.items()
-            if isinstance(error, DamagedFile)
-        }
+    def only(self, experiments: Iterable[str]) -> "StudyState":
+        """View the same table, with the rows of these experiments and of their searches. With none, view all."""
+        view = copy.copy(self)
+        view.experiments = frozenset(experiments or self.plan.study.experiments)
+        return view
 
-    def find_damage(self, with_models: bool) -> dict[Trial, Damage]:
-        """Check the files of the study's finished trials. The cells of a damaged one then count as failed."""
-        trials = trials_of(self.cells_and_folds() + self.candidates())
-        finished = [trial.id for trial in trials if trial.id in self.results]
-        finder = DamageFinder(with_models)
-        with ThreadPoolExecutor(CHECKING_THREADS) as pool:
-            findings = pool.map(
-                lambda name: finder.find(self.workspace.trial(name), self.results[name]), finished
-            )
-            self.damage |= {name: damage for name, damage in zip(finished, findings, strict=True) if damage}
-        return {trial: self.damage[trial.id] for trial in trials if trial.id in self.damage}
+    # Selecting rows
 
-    def write_search(self, search_id: str, record: SearchRecord) -> None:
-        self.workspace.write_search(search_id, record)
-        self.search_records[search_id] = record
-
-    def searches(self, only: Sequence[str] = ()) -> list[SearchState]:
-        """List the searches, of all experiments, or those that `only` some of them wait for."""
-        deciding = [
-            state for point, state in self._deciding.items() if not only or point.point.experiment in only
+    def cells_and_folds(self) -> list[Cell]:
+        return [
+            row for row in self.rows.values() if row.candidate is None and row.experiment in self.experiments
         ]
-        return list(dict.fromkeys(deciding))
 
-    def _searched_points(self, only: Sequence[str]) -> list[SearchedPoint]:
-        return [point for point in self._deciding if not only or point.point.experiment in only]
-
-    def cells_of_winners(self, search: SearchState, only: Sequence[str]) -> list[Cell]:
-        """List the cells that take a search's values: its own point's, and its followers'."""
-        return self._cells_of(
-            [point for point in self._searched_points(only) if self._deciding[point] is search]
-        )
-
-    def cells_and_folds(self, only: Sequence[str] = ()) -> list[Cell]:
-        """List all that asks for a trial, in the study's order, of all experiments or `only` of some."""
-        return [cell for cell in self._cells_of(self.plan.entries) if not only or cell.experiment in only]
-
-    def cells(self, only: Sequence[str] = ()) -> list[Cell]:
-        """List the cells that are rows of the results."""
-        return [cell for cell in self.cells_and_folds(only) if not cell.fold]
+    def cells(self) -> list[Cell]:
+        """List the cells that are rows of the results, in the study's order."""
+        return [cell for cell in self.cells_and_folds() if not cell.fold]
 
     def folds_of(self, cell: Cell) -> list[Cell]:
-        """List a cell's folds, if the study has any."""
-        entries = self._fold_entries.get(id(cell.point), [])
-        return [fold for fold in self._cells_of(entries) if fold.seed == cell.seed]
+        return [
+            self.rows[Key(cell.point.number, cell.seed, fold)] for fold in self.plan.folds[cell.point.number]
+        ]
 
-    def _cells_of(self, entries: Sequence[Cell | SearchedPoint]) -> list[Cell]:
-        cells: list[Cell] = []
-        for entry in entries:
-            cells += [entry] if isinstance(entry, Cell) else entry.cells_with(self._deciding[entry].winner())
-        return cells
+    def can_run(self, cell: Cell) -> bool:
+        """Say whether a cell or a fold is worth running: none is, of a cell of which any part is short."""
+        whole = self.rows[Key(cell.point.number, cell.seed)]
+        return not any(part.short for part in (whole, *self.folds_of(whole)))
 
-    def runnable(self, only: Sequence[str] = ()) -> list[Cell]:
-        """List the cells and folds that are worth running: none of a cell of which any part is short."""
-        parts = self.cells_and_folds(only)
-        short = {(id(part.point), part.seed) for part in parts if part.short}
-        return [part for part in parts if (id(part.point), part.seed) not in short]
+    def runnable(self) -> list[Cell]:
+        return [cell for cell in self.cells_and_folds() if self.can_run(cell)]
 
-    def candidates(self, only: Sequence[str] = ()) -> list[Cell]:
-        return [candidate for search in self.searches(only) for candidate in search.candidates]
+    def searches(self) -> list[SearchState]:
+        """List the searches that the cells wait for, or took their values from."""
+        pairs = [self._searches.get((cell.point.number, cell.fold)) for cell in self.cells_and_folds()]
+        return list(dict.fromkeys(pair[1] for pair in pairs if pair))
+
+    def candidates(self) -> list[Cell]:
+        return [candidate for search in self.searches() for candidate in search.candidates]
+
+    def cells_decided_by(self, search: SearchState) -> list[Cell]:
+        """List the cells or folds that take a search's values: its own point's, and its followers'."""
+        points = sorted((search.planned, *search.planned.followers), key=lambda each: each.point.number)
+        return [
+            self.rows[Key(each.point.number, seed, each.fold)]
+            for each in points
+            if each.point.experiment in self.experiments
+            for seed in each.point.seeds
+        ]
+
+    def all_trials(self) -> list[Trial]:
+        """List the trials of all rows, finished or not."""
+        return trials_of(self.cells_and_folds() + self.candidates())
+
+    # A row's status
 
     def result(self, cell: Cell) -> TrialResult | None:
-        """Return the result of a cell's trial. A pruned one serves only its own search."""
-        result = self.results.get(cell.trial.id) if cell.trial else None
-        return result if result and result.outcome != "pruned" else None
+        return self.trials.result(cell.trial.id) if cell.trial else None
 
     def failure(self, cell: Cell) -> str | None:
-        return self.failures.get(cell.trial.id) if cell.trial else None
+        return self.trials.failures.get(cell.trial.id) if cell.trial else None
 
     def lacks_remedy(self, cell: Cell) -> bool:
-        """Say whether a cell's trial has a model to which its remedy has not been fitted."""
-        result = self.result(cell)
-        if not (cell.trial and result and result.has_model):
-            return False
-        return not self.workspace.trial(cell.trial.id).has_remedy(cell.settings.remedy)
+        return bool(cell.trial and self.trials.lacks_remedy(cell.trial.id, cell.settings.remedy))
 
     def status(self, cell: Cell) -> Status:
         """Return the worst status among a cell's own trial and its folds."""
-        statuses = [self._own_status(part) for part in (cell, *self.folds_of(cell))]
-        return min(statuses, key=lambda status: WORST_STATUS_FIRST.index(status.name))
+        return min(map(self._own_status, (cell, *self.folds_of(cell))), key=lambda status: status.rank)
 
     def _own_status(self, cell: Cell) -> Status:
         if cell.short:
             return Status("short", cell.short)
-        if cell.trial and cell.trial.id in self.damage:
-            return Status("failed", str(self.damage[cell.trial.id]))
-        if cell.trial is None:
-            cause = self._search_of(cell).failure()
-        elif not self.result(cell):
-            cause = self.failure(cell)
-        elif self.lacks_remedy(cell):
-            cause = self.workspace.trial(cell.trial.id).failure()
-        else:
-            return Status("done")
+        if cell.trial:
+            return self.trials.status(cell.trial.id, cell.settings.remedy)
+        cause = self._search_of(cell).failure()
         return Status("failed", cause) if cause else Status("todo")
 
     def _search_of(self, cell: Cell) -> SearchState:
-        return next(
-            state
-            for point, state in self._deciding.items()
-            if point.point is cell.point and point.fold == cell.fold
-        )
+        return self._searches[cell.point.number, cell.fold][1]
 
-    def remaining_trials(self, only: Sequence[str] = (), with_leaders: bool = True) -> list[Trial]:
-        """List the trials still to run. Those that a search has yet to name have stand-ins without an id.
+    def find_damage(self, with_models: bool) -> dict[Trial, Damage]:
+        """Check the files of the finished trials. The cells of a damaged one then count as failed."""
+        trials = self.all_trials()
+        self.trials.check_files([trial.id for trial in trials], with_models)
+        return {trial: self.trials.damage[trial.id] for trial in trials if trial.id in self.trials.damage}
 
-        `with_leaders` adds the searches of other experiments that these wait for.
+    # What is left to do
+
+    def pending(self, searches: Sequence[SearchState] | None = None) -> dict[Key, Trial | None]:
+        """Give the trial that each row still needs, for all rows or for those of some searches.
+
+        A trial that a search has yet to choose is a placeholder without an id.
         """
-        known = [cell for cell in self.runnable(only) if not self.result(cell)]
-        stand_ins: list[Trial] = []
-        for search in self.searches(only):
-            if not (with_leaders or search.point.experiment in only):
-                continue
-            known += [candidate for candidate in search.candidates if not search.result(candidate)]
-            stand_ins += search.planned.stand_ins(search.to_propose)
-        for point in self._searched_points(only):
-            if not self._deciding[point].winner():
-                # A search's winner has already run at its own point's first seed.
-                stand_ins += point.stand_ins(len(point.point.seeds) - isinstance(point, PlannedSearch))
-        return trials_of(known) + stand_ins
+        if searches is None:
+            cells, searches = self.cells_and_folds(), self.searches()
+        else:
+            cells = [cell for search in searches for cell in self.cells_decided_by(search)]
+        pending = {cell.key: self._trial_needed_by(cell) for cell in cells}
+        for search in searches:
+            planned = search.planned
+            needed = [None if search.result(each) else each.trial for each in search.candidates]
+            needed += [planned.placeholder] * search.to_propose
+            needed += [None] * (planned.settings.trials - len(needed))
+            pending |= {planned.key_of(number): trial for number, trial in enumerate(needed)}
+        return pending
 
-    def possible_trials(self, only: Sequence[str] = ()) -> list[Trial]:
+    def _trial_needed_by(self, cell: Cell) -> Trial | None:
+        if cell.trial or cell.short:
+            return cell.trial if self.can_run(cell) and not self.result(cell) else None
+        searched, search = self._searches[cell.point.number, cell.fold]
+        is_a_candidate = searched is search.planned and cell.seed == cell.point.seeds[0]
+        return None if is_a_candidate else searched.placeholder
+
+    def remaining_trials(self) -> list[Trial]:
+        """List the trials still to run, each once, and then the placeholders."""
+        return distinct_trials(self.pending().values())
+
+    def possible_trials(self) -> list[Trial]:
         """List the remaining trials, plus each unfinished search's extremes."""
-        points = [*(search.planned for search in self.searches(only)), *self._searched_points(only)]
-        extreme_cells = [
-            cell for point in points if self._deciding[point].to_propose for cell in point.extremes
+        points = [
+            searched
+            for search in self.searches()
+            for searched in (search.planned, *search.planned.followers)
+            if search.to_propose
+            and (searched is search.planned or searched.point.experiment in self.experiments)
         ]
-        return self.remaining_trials(only) + trials_of(extreme_cells)
+        return self.remaining_trials() + trials_of(cell for point in points for cell in point.extremes)
+
+    # Changes. Each returns the searches whose rows it may have changed.
+
+    def set_outcome(
+        self, trial_id: str, result: TrialResult | None = None, failure: str | None = None
+    ) -> list[SearchState]:
+        """Note that a trial has finished or failed. With neither, it is to run again."""
+        self.trials.results.pop(trial_id, None)
+        self.trials.failures.pop(trial_id, None)
+        if result:
+            self.trials.results[trial_id] = result
+        if failure:
+            self.trials.failures[trial_id] = failure
+        return self._update_searches_using(trial_id)
+
+    def write_search(self, search_id: str, record: SearchRecord) -> list[SearchState]:
+        self.workspace.write_search(search_id, record)
+        self._search_records[search_id] = record
+        return self._update_searches_using(search_id)
+
+    def _update_searches_using(self, name: str) -> list[SearchState]:
+        searches = list(self._searches_using.get(name, ()))
+        for search in searches:
+            self._update_rows(search)
+        return searches
+
+    def _update_rows(self, search: SearchState) -> None:
+        winner = search.winner()
+        cells = [
+            cell for each in (search.planned, *search.planned.followers) for cell in each.cells_with(winner)
+        ]
+        self.rows.update((row.key, row) for row in cells + search.candidates)
+        for trial in trials_of(search.candidates):
+            self._searches_using[trial.id][search] = None
+
+    # Records
 
     def to_record(self) -> RunRecord:
         """Describe the cells and searches, as `cells.json` and `plan --json` do."""
-        cells = tuple(self._cell_record(cell) for cell in self.cells())
-        searches = tuple(
-            SearchProgress(
-                experiment=search.point.experiment,
-                trials=tuple(candidate.trial.id for candidate in search.candidates if candidate.trial),
-                to_propose=search.to_propose,
-                name=search.name,
-                places=tuple(candidate.searched_at for candidate in search.candidates if candidate.trial),
-                winner=winner.trial.id if (winner := search.winner()) and winner.trial else None,
-            )
-            for search in self.searches()
-        )
-        trials = {trial_id for cell in cells for trial_id in (cell.trial, *cell.folds) if trial_id}
-        return RunRecord(
-            trials=len(trials), cells=cells, searches=searches, collection=self.plan.collection.id
+        return RunRecord.of(
+            map(self.cell_record, self.cells()),
+            (search.to_record() for search in self.searches()),
+            self.plan.collection.id,
         )
 
-    def _cell_record(self, cell: Cell) -> CellRecord:
+    def cell_record(self, cell: Cell) -> CellRecord:
         settings = dotted_settings(cell.settings)
         if not cell.trial and not cell.short:
             settings |= dict.fromkeys(self._search_of(cell).planned.settings.space)
-        fold_trials = [self._trial_name(fold) for fold in self.folds_of(cell)]
         status = self.status(cell)
+        is_short = status.name == "short"
         return CellRecord(
             experiment=cell.experiment,
             seed=cell.seed,
@@ -228,19 +222,16 @@ class StudyState:
             settings=settings,
             classes=cell.subset.classes if cell.subset else None,
             train_images=cell.subset.train_images if cell.subset else None,
-            trial=None if status.name == "short" else self._trial_name(cell),
+            trial=None if is_short else self._trial_name(cell),
             status=status.name,
             reason=status.reason,
-            folds=() if status.name == "short" else tuple(name for name in fold_trials if name),
+            folds=() if is_short else tuple(map(self._trial_name, self.folds_of(cell))),
         )
 
-    def _trial_name(self, cell: Cell) -> str | None:
+    def _trial_name(self, cell: Cell) -> str:
         """Return the id of a cell's trial, or a name for the one that its search has yet to choose."""
         if cell.trial:
             return cell.trial.id
-        return None if cell.short else self._name_of_unknown_trial(cell)
-
-    def _name_of_unknown_trial(self, cell: Cell) -> str:
         search = self._search_of(cell)
         follower = "" if search.point is cell.point else f"-{fingerprint(cell.point_name)[:4]}"
         return f"search-{search.id[:8]}{follower}-{cell.seed}"

@@ -21,6 +21,7 @@ from storage.collection.samples import split_sample_name
 from storage.fs.paths import AnyPath, StoragePath, resolve_path
 
 COLUMNS = ["image", "url", "box", "burst", "camera", "time", "media_id"]
+FRAMES_ASKED_FOR_EXIF = 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Pile:
     samples: pd.DataFrame
     detections: Detections | None
     origins: pd.DataFrame
+    has_files: bool = True  # else its images are held in memory
 
 
 def pile_options(overrides: Overrides, detections: AnyPath | None, corrections: Sequence[str] = ()) -> Source:
@@ -94,7 +96,26 @@ def is_one_file(argument: str) -> bool:
 def pile_of(names: Sequence[str], urls: Sequence[str]) -> Pile:
     """Make a pile of images of which nothing more is known."""
     samples = pd.DataFrame(dict.fromkeys(COLUMNS, "") | {"image": names, "url": urls})
-    return Pile(samples, samples, None, samples[:0])
+    return Pile(samples, samples, None, samples[["image"]][:0], has_files=False)
+
+
+def with_events(frames: pd.DataFrame, reads_exif: bool = True) -> pd.DataFrame:
+    """Complete the frames' times and bursts. All files are asked for EXIF only if a sample of them has any."""
+    some = frames.iloc[:: len(frames) // FRAMES_ASKED_FOR_EXIF + 1]
+    if reads_exif and (with_exif_times(some)["time"] != "").any():
+        frames = with_exif_times(frames)
+    return with_bursts(frames.assign(burst=frames["burst"].mask(frames["burst"] == frames["image"], "")))
+
+
+def origins_by_image(pile: Pile) -> pd.DataFrame:
+    """Say where and when each frame was taken, in the columns that triaged predictions carry."""
+    frames = with_events(pile.frames, reads_exif=pile.has_files)
+    told = pile.origins.set_index("image").reindex(frames["url"]).fillna("").set_axis(frames.index)
+    columns = frames[["burst", "time", "media_id"]].rename(columns={"burst": "event"})
+    if "camera" in told:
+        columns["camera"] = frames["camera"]
+    columns = columns.join(told.filter(regex="^group")).set_axis(frames["image"])
+    return columns.loc[:, (columns != "").any()]
 
 
 def with_exif_times(samples: pd.DataFrame) -> pd.DataFrame:

@@ -1,27 +1,34 @@
-"""A file of predictions, read back for `review` and `tally`, with what `predict` noted of its pile."""
+"""A file of triaged predictions: the columns that `review` and `tally` need of it, and reading it back."""
 
+import json
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import pandas as pd
 
-from orchestrator.prediction.pile import Pile
+from orchestrator.planning.loading import load_options
+from orchestrator.prediction.pile import COLUMNS, find_pile, with_events
 from orchestrator.prediction.predictor import BOX_COLUMNS
-from search_spaces.config.study import Trust
+from search_spaces.config.keys import flatten, from_dict
+from search_spaces.config.study import Source, Trust
 from search_spaces.errors import BadInput
-from search_spaces.hashing import fingerprint
 from storage.collection.named_images import read_columns
-from storage.collection.origins import origin_folders, remember_origins
+from storage.collection.origins import origin_columns
+from storage.collection.readers.table import OTHER_GROUP
 from storage.collection.samples import box_text, sample_names
-from storage.fs.outputs import real_path
-from storage.fs.paths import AnyPath, StoragePath, resolve_path, user_cache
-from storage.fs.records import read_record, write_record
-from storage.fs.tables import read_parquet, write_parquet
+from storage.fs.links import Link
+from storage.fs.paths import AnyPath, StoragePath, resolve_path
+from storage.workspace.migrations import with_cached_notes
 from trainables.inference.triage import ACCEPT, CANDIDATE_SEPARATOR
 
-OPTIONAL_COLUMNS = (
+log = logging.getLogger("longtail.review")
+
+TRIAGE_COLUMNS = (
     "decision",
     "held_back",
     "probability",
@@ -31,35 +38,46 @@ OPTIONAL_COLUMNS = (
     "rank",
     "taxon",
 )
+CARRIED_COLUMNS = ("promise", "event", "time", "camera", "group", "media_id", "made_from")
 NAMES_TRIED = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictInputs:
-    """What a file of predictions was made from. It is kept in the user's cache, beside a table of its frames."""
+class MadeFrom:
+    """The JSON in the first row's `made_from`. Its links start from the file's folder."""
 
-    model: str | None = None
-    roots: tuple[str, ...] = ()
-    precision: float = Trust.accept
-    detections: str | None = None
-    min_confidence: float = 0.0
+    model: Link | None = None
+    roots: tuple[Link, ...] = ()  # where the images' names may start
+    inputs: tuple[Link, ...] = ()  # the folders and annotation files, which may have frames that have no row
+    detections: Link | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the other `collection` keys
 
+    @classmethod
+    def of(
+        cls,
+        file: StoragePath,
+        model: StoragePath | None,
+        frames: pd.DataFrame,
+        inputs: Sequence[str],
+        options: Source,
+    ) -> "MadeFrom":
+        def link(path: str) -> Link:
+            return Link.to(resolve_path(path), file.parent)
 
-def _note(predictions: StoragePath, name: str) -> StoragePath:
-    return StoragePath(str(user_cache())) / "outputs" / f"{fingerprint(real_path(predictions).url)}-{name}"
-
-
-def note_inputs(predictions: StoragePath, inputs: PredictInputs, pile: Pile) -> None:
-    """Keep what the file itself does not say."""
-    ends = pile.frames.iloc[[0, -1]]
-    roots = [url.removesuffix(image) for image, url in zip(ends["image"], ends["url"], strict=True)]
-    with suppress(OSError):
-        write_record(
-            _note(predictions, "inputs.json"),
-            replace(inputs, roots=(*filter(None, roots), resolve_path("."))),
+        ends = frames.iloc[[0, -1]]
+        roots = [url.removesuffix(image) for image, url in zip(ends["image"], ends["url"], strict=True)]
+        defaults = flatten(asdict(Source()))
+        keys = flatten(asdict(replace(options, path=None, detections=None)))
+        return cls(
+            model=link(model.url) if model else None,
+            roots=tuple(map(link, dict.fromkeys([*filter(None, roots), resolve_path(".")]))),
+            inputs=tuple(map(link, inputs)),
+            detections=link(options.detections) if options.detections else None,
+            options={key: value for key, value in keys.items() if value != defaults[key]},
         )
-        write_parquet(_note(predictions, "frames.parquet"), pile.frames)
-        remember_origins(pile.origins, origin_folders())
+
+    def as_text(self) -> str:
+        return json.dumps({key: value for key, value in asdict(self).items() if value}, ensure_ascii=False)
 
 
 class PredictionsFile:
@@ -70,27 +88,57 @@ class PredictionsFile:
 
     def __init__(self, path: AnyPath, images: AnyPath | None = None) -> None:
         self.file = StoragePath(resolve_path(path))
-        self.inputs = PredictInputs()
-        with suppress(OSError):
-            self.inputs = read_record(_note(self.file, "inputs.json"), PredictInputs) or self.inputs
-        table = read_columns(self.file, ["image", "predicted"], (*OPTIONAL_COLUMNS, *BOX_COLUMNS))
+        optional = (*TRIAGE_COLUMNS, *CARRIED_COLUMNS, *BOX_COLUMNS)
+        table = read_columns(self.file, ["image", "predicted"], optional, prefix=OTHER_GROUP)
         if (table["decision"] == "").all():
             raise BadInput(f"{path} has no decisions. `longtail predict --triage` writes them.")
+        table = with_cached_notes(table, self.file)
         table["held_back"] = table["held_back"].str.lower() == "true"
         table["stratum"] = table["decision"].str.lower().mask(table["held_back"], ACCEPT)
         table["box"] = self._boxes(table)
         self.table = table.assign(sample=sample_names(table["image"], table["box"]))
-        roots = (
-            [resolve_path(images)]
-            if images
-            else [*self.inputs.roots, self.file.parent.url, resolve_path(".")]
-        )
-        self.root = _find_root(table["image"], roots)
+        self._made_from = self._read_made_from()
+        roots = [*map(self._follow, self._made_from.roots), self.file.parent.url, resolve_path(".")]
+        self.root = _find_root(table["image"], [resolve_path(images)] if images else roots)
+
+    def _read_made_from(self) -> MadeFrom:
+        for text in self.table["made_from"][self.table["made_from"] != ""][:1]:
+            try:
+                made_from: MadeFrom = from_dict(MadeFrom, json.loads(text))
+            except (ValueError, TypeError, KeyError, AttributeError):
+                raise BadInput(
+                    f"{self.file}: made_from is not as `predict` wrote it. Empty that cell."
+                ) from None
+            return made_from
+        return MadeFrom()
+
+    def _follow(self, link: Link) -> str:
+        return link.follow(self.file.parent).url
+
+    @cached_property
+    def promise(self) -> float:
+        """The precision that the model promised, in percent. Of several models' rows, the highest."""
+        texts = self.table["promise"][self.table["promise"] != ""].unique()
+        if not len(texts):
+            log.warning("Note: %s has no column promise, so %g%% is assumed.", self.file, Trust.accept)
+            return Trust.accept
+        try:
+            return max(float(text.replace(",", ".")) for text in texts)
+        except ValueError as error:
+            raise BadInput(f"{self.file}: a promise is not a number ({error}).") from None
 
     @property
     def model(self) -> str | None:
         """The model that made it, unless that has gone since."""
-        return self.inputs.model if self.inputs.model and StoragePath(self.inputs.model).exists() else None
+        model = self._follow(self._made_from.model) if self._made_from.model else None
+        return model if model and StoragePath(model).exists() else None
+
+    @property
+    def options(self) -> Source:
+        """The `collection` keys that `predict` had."""
+        detections = self._made_from.detections
+        keys = self._made_from.options | {"detections": self._follow(detections) if detections else None}
+        return load_options(".", None, {f"collection.{key}": value for key, value in keys.items()}).collection
 
     def whole_paths(self, names: pd.Series) -> pd.Series:
         """Say where some of its images or samples are."""
@@ -102,13 +150,33 @@ class PredictionsFile:
         root = self.root
         return names.map(lambda name: resolve_path(name, root.url) if ".." in name else (root / name).url)
 
-    def noted_frames(self) -> pd.DataFrame | None:
-        """Return the pile's frames as `predict` found them, if they are those of this file."""
-        with suppress(OSError):
-            frames = read_parquet(_note(self.file, "frames.parquet"))
-            if self.table["image"].isin(frames["image"]).all():
-                return frames
-        return None
+    @cached_property
+    def frames(self) -> pd.DataFrame:
+        """A row for each image, with its time and its burst as far as the file or EXIF says."""
+        rows = self.table.drop_duplicates("image")
+        frames = rows.reindex(columns=COLUMNS, fill_value="").assign(box="")
+        frames["burst"] = rows["event"].where(rows["event"] != "", rows["burst"])
+        folders = frames["image"].str.rpartition("/")[0].replace("", ".")
+        frames["camera"] = frames["camera"].where(frames["camera"] != "", folders)
+        if self.root:
+            frames["url"] = self.whole_paths(frames["image"])
+        return with_events(frames, reads_exif=self.root is not None)
+
+    def all_frames(self) -> pd.DataFrame:
+        """Add the frames that have no row, such as those without an animal, if `predict`'s inputs are still there."""
+        if self.root and self._made_from.inputs:
+            with suppress(BadInput):
+                found = find_pile(list(map(self._follow, self._made_from.inputs)), self.options).frames
+                found = found.assign(image=found["url"].str.removeprefix(f"{self.root.url}/"))
+                others = with_events(found)[~found["url"].isin(self.frames["url"])]
+                return pd.concat([self.frames, others], ignore_index=True)
+        return self.frames
+
+    def origins(self) -> pd.DataFrame:
+        """Give each row the columns that say where its image was taken, as a file of corrections names them."""
+        bursts = self.table["image"].map(self.frames.set_index("image")["burst"])
+        origins = self.table.assign(burst=bursts)[origin_columns(self.table)]
+        return origins.loc[:, (origins != "").any()]
 
     def _boxes(self, table: pd.DataFrame) -> pd.Series:
         """Name each row's box. A whole frame has none."""

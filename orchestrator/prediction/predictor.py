@@ -14,7 +14,7 @@ import pandas as pd
 from scipy.special import logsumexp, softmax
 
 from orchestrator.prediction.features import CHUNK_SAMPLES, ScoredFile, ScoresSamples
-from orchestrator.prediction.pile import Pile
+from orchestrator.prediction.pile import Pile, origins_by_image
 from orchestrator.prediction.saved_chunks import ClassifiedChunk, SavedChunks
 from search_spaces.errors import BadInput
 from storage.collection.samples import box_shares, sample_names
@@ -56,6 +56,7 @@ class Predictor:
         self._samples = pile.samples.sort_values("burst", kind="stable") if by_burst else pile.samples
         self._has_boxes = pile.detections is not None or bool((pile.samples["box"] != "").any())
         self._has_no_frames = pile.frames.empty
+        self._origins = origins_by_image(pile) if triage else None
         self.unreadable: dict[str, str] = {}
         self.classified = 0
         self.resumed = 0
@@ -228,6 +229,10 @@ class Predictor:
             table["taxon"] = [prediction.taxon for prediction in predictions]
         if self.held_back:
             table["held_back"] = ["true" if prediction.held_back else "false" for prediction in predictions]
+        if self._triage and self._origins is not None:
+            table["promise"] = self._triage.thresholds.precision
+            if len(self._origins.columns):
+                table = table.join(self._origins, on="image")
         return table
 
 

@@ -7,7 +7,12 @@ import pandas as pd
 
 from orchestrator.execution.machines import Machines
 from orchestrator.planning.inputs import InputResolver
-from orchestrator.planning.related import sample_shows_relatives, sample_to_look_at, settle_by_features
+from orchestrator.planning.related import (
+    sample_shows_relatives,
+    sample_to_look_at,
+    settings_to_look_with,
+    settle_by_features,
+)
 from orchestrator.prediction.features import store_features
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -16,6 +21,7 @@ from search_spaces.trials import BackboneSpec
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath
 from storage.workspace.layout import Workspace
+from storage.workspace.study_folder import StudyFolder
 from trainables.inference.features import NOT_FINITE, FeatureExtractor, all_finite
 
 log = logging.getLogger("longtail.planning")
@@ -39,12 +45,13 @@ def look_for_relatives(
     collection: Collection, study: Study, workspace: Workspace, machines: Machines
 ) -> Collection:
     """Look at a sample's features, and at all only if it shows relatives. An untrained network's show nothing."""
-    pretrained = [point.settings for point in study.points if point.settings.model.weights != "random"]
-    if collection.clues is None or not pretrained:
+    settings = settings_to_look_with(study)
+    if collection.clues is None or settings is None:
         return collection
-    settings = max(pretrained, key=lambda settings: settings.method_info.freezes_backbone)
     backbone = (
-        InputResolver(study.folder, workspace.resolved_inputs(), pixel_range=collection.pixel_range)
+        InputResolver(
+            study.folder, StudyFolder.of(study).resolved_inputs(), pixel_range=collection.pixel_range
+        )
         .backbone(settings)
         .frozen()
     )
@@ -52,6 +59,6 @@ def look_for_relatives(
     rows = sample_to_look_at(collection)
     looks = backbone_features(backbone, collection.table.iloc[rows], collection.root, workspace, machines)
     if not sample_shows_relatives(collection, rows, looks):
-        return settle_by_features(collection, None, workspace)
+        return settle_by_features(collection, None, study, workspace)
     looks = backbone_features(backbone, collection.table, collection.root, workspace, machines)
-    return settle_by_features(collection, looks, workspace)
+    return settle_by_features(collection, looks, study, workspace)

@@ -25,6 +25,7 @@ def write_report(results: StudyResults, force: bool = False) -> pd.DataFrame:
     workspace = results.plan.workspace
     tables = ReportTables(results)
     write_csv(workspace.results_csv, tables.results)
+    write_csv(results.plan.folder.results_csv, tables.results)
     write_csv(workspace.report / "searches.csv", tables.searches)
     stamp_file = workspace.cache / "report.stamp"
     stamp = _fingerprint_inputs(results, tables).encode()

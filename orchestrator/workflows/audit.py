@@ -10,7 +10,7 @@ from orchestrator.curation.audit import LABEL_COLUMNS, Audit, audit_labels
 from orchestrator.curation.copies import find_copies
 from orchestrator.curation.review_folder import ReviewFolder
 from orchestrator.curation.review_page import Review, ReviewItem
-from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ComputeOptions
 from orchestrator.execution.machines import Machines
 from orchestrator.fitting.options import gather_options
 from orchestrator.fitting.room import check_room
@@ -30,6 +30,7 @@ from storage.collection.loading import Collection
 from storage.fs.paths import AnyPath
 from storage.workspace.examples import Examples
 from storage.workspace.layout import Workspace
+from storage.workspace.study_folder import StudyFolder
 
 log = logging.getLogger("longtail.audit")
 
@@ -69,7 +70,7 @@ def audit_collection(
     force: bool = False,
 ) -> AuditOutcome:
     """Audit a collection with the backbone and in the workspace that `fit` would use, so that they share features."""
-    machines = Machines(address, device, max_wait)
+    machines = Machines(ComputeOptions(address=address, device=device, max_wait=max_wait))
     collection, workspace = as_file(collection, workspace, overrides)
     options = gather_options(collection, model, corrections, workspace, overrides)
     design, labelled = design_fit(options, machines.has_gpus())
@@ -94,12 +95,12 @@ def audit_study(
     if collection.table["label"].nunique() < 2:
         raise BadInput(f"{study.collection.location} has one class, and a model needs two.")
     backbone = InputResolver(
-        study.folder, workspace.resolved_inputs(), pixel_range=collection.pixel_range
+        study.folder, StudyFolder.of(study).resolved_inputs(), pixel_range=collection.pixel_range
     ).backbone(study.points[0].settings)
     check_room(collection.table, backbone, workspace)
     looks = backbone_features(backbone, collection.table, collection.root, workspace, machines)
     if collection.clues and backbone.weights != "random":
-        collection = settle_by_features(collection, looks, workspace)
+        collection = settle_by_features(collection, looks, study, workspace)
     unit = unit_rows(looks.layers[-1], centre=looks.layers[-1].mean(axis=0))
     del looks
     with progress_bar("Comparing similar images") as progress:

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.analysis.triage.promise import NOT_A_CLASS, PromiseCheck, check_promise
+from orchestrator.planning.collection import read_collection
 from orchestrator.prediction.features import CHUNK_SAMPLES, Scorer
 from orchestrator.terminal import progress_bar
-from search_spaces.config.study import Source
+from search_spaces.config.study import Source, StudySettings
 from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from search_spaces.wording import name_some
@@ -103,6 +104,8 @@ def evaluate_model(
     table = _score(scorer, table.assign(target=targets), annotations.root, triage)
     scored = table[table["reason"] == ""]
     check_unusable_share(table, annotations.root, source.max_excluded if len(scored) else 0)
+    if triage:
+        scored = scored.assign(group=_groups_of(scored, source))
     is_seen = scored["digest"].isin(model.seen_digests())
     is_of_a_class = scored["target"] != NOT_A_CLASS
     classes = _by_class(scored[is_of_a_class], model.classes)
@@ -116,6 +119,13 @@ def evaluate_model(
         unseen_errors=Errors.of(scored[is_of_a_class & ~is_seen]),
         excluded=table.loc[table["reason"] != "", ["image", "reason"]],
     )
+
+
+def _groups_of(scored: pd.DataFrame, source: Source) -> pd.Series:
+    """Give images the groups that a study would. Identical files are one group, if they have no other."""
+    table = read_collection(StudySettings(collection=source)).table
+    groups = scored["digest"].map(table.set_index("digest")["group"]).fillna("")
+    return groups.mask((groups == "") & scored["digest"].duplicated(keep=False), scored["digest"])
 
 
 def _by_class(scored: pd.DataFrame, classes: list[str]) -> pd.DataFrame:

@@ -25,6 +25,7 @@ from storage.workspace.layout import OWN_FOLDERS, Workspace
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.model_files import SavedModel
 from trainables.inference.onnx_file import ONNX_FILE, ONNX_FILES, check_onnx_is_installed, write_onnx
+from trainables.inference.origin import find_workspace, write_workspace_link
 from trainables.inference.triage import TRIAGE_FILE
 from trainables.outcome import library_versions
 from trainables.posthoc.calibration import write_calibrated_model, write_thresholds
@@ -97,6 +98,7 @@ def write_export(
         temperature = write_calibrated_model(run.folder, run.remedy, staging, *run.held_out_scores())
         if triage := results.triage(run):
             write_thresholds(staging, triage.fitted.thresholds, temperature)
+        write_workspace_link(staging, folder, results.plan.workspace)
         write_model_card(staging, results, run, temperature)
         write_mlflow_files(staging, open_backbone(run.trial.spec.model), run.result.versions)
         if onnx:
@@ -125,6 +127,8 @@ def export_again(model: str, output: str, onnx: bool = False, force: bool = Fals
         for name in names:
             if (source / name).exists():
                 (staging / name).write((source / name).read())
+        if workspace := find_workspace(source):
+            write_workspace_link(staging, folder, workspace)
         write_mlflow_files(staging, backbone, library_versions(backbone.package))
         if onnx:
             write_onnx(staging)
@@ -178,8 +182,8 @@ def _refuse_if_damaged(state: StudyState, name: str) -> None:
     for cell in state.cells_and_folds() + state.candidates():
         trial_id = cell.trial.id if cell.trial else ""
         is_named = cell.experiment == name or (len(name) >= SHORTEST_ID_PREFIX and trial_id.startswith(name))
-        if is_named and trial_id in state.damage:
-            raise BadInput(f"{name} cannot be exported: {state.damage[trial_id]}")
+        if is_named and trial_id in state.trials.damage:
+            raise BadInput(f"{name} cannot be exported: {state.trials.damage[trial_id]}")
 
 
 def _cells_with_trial(runs: list[CellResult], id_prefix: str) -> list[CellResult]:

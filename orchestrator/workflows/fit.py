@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -17,11 +17,11 @@ from orchestrator.curation.copies import copies_that_can_stay_together
 from orchestrator.curation.decisions import disputed_items
 from orchestrator.curation.review_folder import ReviewFolder, with_lower_case_booleans
 from orchestrator.curation.review_page import Review
-from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ComputeOptions
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.machines import Machines
 from orchestrator.execution.mending import mended_state
-from orchestrator.execution.runner import Runner, RunOptions
+from orchestrator.execution.runner import Runner
 from orchestrator.fitting.improving import Improving
 from orchestrator.fitting.options import COPIES_FILE, gather_options
 from orchestrator.fitting.study import FitStudy, design_fit
@@ -46,6 +46,7 @@ from storage.fs.tables import write_csv
 from storage.tracking.store import Tracking
 from storage.workspace.examples import Examples
 from storage.workspace.layout import Workspace
+from storage.workspace.study_folder import StudyFolder
 from trainables.inference.onnx_file import check_onnx_is_installed
 
 log = logging.getLogger("longtail.fit")
@@ -98,11 +99,11 @@ def fit_model(
     if minutes is not None and minutes < 0:
         raise BadInput(f"minutes is at least 0, not {minutes}.")
     deadline = math.inf if minutes is None else time.time() + 60 * minutes
-    machines = Machines(address, device, max_wait)
+    machines = Machines(ComputeOptions(address=address, device=device, max_wait=max_wait))
     if onnx:
         check_onnx_is_installed()
     collection, workspace = as_file(collection, workspace, overrides)
-    options = gather_options(collection, model, corrections, workspace, overrides, forget)
+    options = gather_options(collection, model, corrections, workspace, overrides, forget, output)
     folder = check_export_folder(str(output), Workspace.open(options.workspace.url), force)
     if not force:
         options.check_study_not_edited()
@@ -110,17 +111,18 @@ def fit_model(
     design, labelled = design_fit(options, has_gpus)
     study = design.study()
 
-    with holding_workspace(study.workspace) as (opened, lock_lost):
+    with holding_workspace(study) as (study_folder, lock_lost):
+        opened = study_folder.workspace
         # The store in the workspace takes seconds to start, and `longtail ui` fills it in when it is wanted.
         tracking = Tracking.of(study)
-        recorder = open_recorder(study, opened) if tracking and not tracking.folder else None
+        recorder = open_recorder(study, study_folder) if tracking and not tracking.folder else None
         labelled, audit = audit_study(study, labelled, opened, machines, thorough=False)
         on_disputes = _offer_disagreements(labelled, opened)
         on_copies = None
         if study.collection.duplicates is None and study.collection.finds_related and len(audit.duplicates):
             design, on_copies = _keeping_copies_together(design, labelled, audit.duplicates)
         labelled = with_copies_joined(labelled, design.study().collection.duplicates)
-        fitting = _Fitting(apply_split(labelled, study.split), opened, machines, recorder, lock_lost)
+        fitting = _Fitting(apply_split(labelled, study.split), study_folder, machines, recorder, lock_lost)
         results = fitting.run_probe(design)
         export = write_export(results, choose_cell(results, "probe"), folder, onnx, force)
         Examples(audit.best_examples, labelled.root, opened).keep(results.collection.id)
@@ -165,7 +167,7 @@ class _Fitting:
     """Runs the study in a workspace that is held."""
 
     collection: SplitCollection
-    workspace: Workspace
+    folder: StudyFolder
     machines: Machines
     recorder: MlflowRecorder | None
     lock_lost: threading.Event
@@ -173,24 +175,23 @@ class _Fitting:
     def plan(self, design: FitStudy) -> StudyState:
         study = design.study()
         inputs = InputResolver(
-            study.folder, self.workspace.resolved_inputs(), pixel_range=self.collection.pixel_range
+            study.folder, self.folder.resolved_inputs(), pixel_range=self.collection.pixel_range
         )
-        state = mended_state(plan_on(self.collection, study, self.workspace, inputs))
-        check_some_cell_can_run(state, only=study.experiments[-1:])
+        state = mended_state(plan_on(self.collection, study, self.folder, inputs))
+        check_some_cell_can_run(state.only(study.experiments[-1:]))
         return state
 
     def run(self, design: FitStudy, state: StudyState, deadline: float) -> StudyResults:
         """Run the study's last experiment. One that failed before it is not tried again."""
         design.write()
-        address = self.machines.address
-        options = RunOptions(
-            in_process=not address,
-            address=address,
+        options = replace(
+            self.machines.options,
+            in_process=not self.machines.address,
             all_cores=True,
-            limits=self.machines.limits,
             only=tuple(state.plan.study.experiments[-1:]),
+            deadline=deadline,
         )
-        compute_missing(state, Runner(state, options, deadline, self.lock_lost), self.recorder)
+        compute_missing(state, Runner(state, options, self.lock_lost), self.recorder)
         return StudyResults(state)
 
     def run_probe(self, design: FitStudy) -> StudyResults:

@@ -5,12 +5,15 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+
+import pandas as pd
 
 from orchestrator.execution.machines import Machines
 from orchestrator.prediction.features import CHUNK_SAMPLES, Scorer
-from orchestrator.prediction.pile import Pile, find_pile
-from orchestrator.prediction.predictions_file import PredictInputs, note_inputs
+from orchestrator.prediction.pile import Pile, find_pile, is_one_file
+from orchestrator.prediction.predictions_file import MadeFrom
 from orchestrator.prediction.predictor import Predictor
 from orchestrator.prediction.saved_chunks import SavedChunks
 from orchestrator.prediction.triage_options import NO_TRIAGE, TriageOptions
@@ -19,6 +22,7 @@ from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.wording import counted
+from storage.collection.origins import remember_origins
 from storage.collection.writers import camtrap_dp, megadetector
 from storage.collection.writers.prediction import Prediction
 from storage.fs.outputs import OutputFile
@@ -26,6 +30,7 @@ from storage.fs.paths import AnyPath, resolve_path
 from storage.fs.tables import check_fits_a_workbook, csv_text, xlsx_bytes
 from storage.progress import ignore_progress
 from trainables.inference.model import TrainedModel
+from trainables.inference.origin import find_workspace
 from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN
 
 log = logging.getLogger("longtail.predict")
@@ -106,22 +111,28 @@ def write_predictions(
             if saved:
                 saved.remove()
             raise BadInput(f"There is no readable image in {', '.join(arguments)}.")
-        texts = _format(itertools.chain(first, predictions), predictor, pile, model, output_format)
+        made_from = None
+        if triage and file and saved:
+            listed = [argument for argument in arguments if not is_one_file(argument)]
+            made_from = MadeFrom.of(file.path, model.folder, pile.frames, listed, options)
+        texts = _format(itertools.chain(first, predictions), predictor, pile, model, output_format, made_from)
         if file and is_workbook:
-            file.write([xlsx_bytes({"predictions": predictor.table([*first, *predictions])})])
+            file.write(
+                [
+                    xlsx_bytes(
+                        {"predictions": _with_source(predictor.table([*first, *predictions]), made_from)}
+                    )
+                ]
+            )
         elif file:
             file.write((text.encode() for text in texts), saved.folder if saved else None)
         else:
             stdout.writelines(texts)
     if file and saved:
         saved.remove()
-        noted = PredictInputs(
-            model=model.folder.url if model.folder else None,
-            precision=triage.thresholds.precision if triage else PredictInputs.precision,
-            detections=options.detections,
-            min_confidence=options.min_confidence,
-        )
-        note_inputs(file.path, noted, pile)
+    if workspace := find_workspace(model.folder):
+        with suppress(OSError):  # it may be read-only
+            remember_origins(pile.origins, workspace.origins)
     log.info("%s", _describe_counts(predictor, pile))
     return PredictOutcome(
         classified=predictor.classified,
@@ -140,6 +151,7 @@ def _format(
     pile: Pile,
     model: TrainedModel,
     output_format: str,
+    made_from: MadeFrom | None,
 ) -> Iterator[str]:
     name = CLASSIFIER_NAME + model.backbone.name
     if output_format == "megadetector":
@@ -148,9 +160,17 @@ def _format(
     elif output_format == "camtrap-dp":
         yield csv_text(camtrap_dp.observations(list(predictions), pile.frames, pile.detections, name))
     else:
-        yield csv_text(predictor.table([]))
+        yield csv_text(_with_source(predictor.table(list(itertools.islice(predictions, 1))), made_from))
         while chunk := list(itertools.islice(predictions, CHUNK_SAMPLES)):
-            yield csv_text(predictor.table(chunk), header=False)
+            rows = predictor.table(chunk)
+            yield csv_text(rows.assign(made_from="") if made_from else rows, header=False)
+
+
+def _with_source(rows: pd.DataFrame, made_from: MadeFrom | None) -> pd.DataFrame:
+    """Say in the first row what the file was made from. On each row, it would be most of the file."""
+    if made_from is None:
+        return rows
+    return rows.assign(made_from=["" if row else made_from.as_text() for row in range(len(rows))])
 
 
 def _describe_counts(predictor: Predictor, pile: Pile) -> str:

@@ -15,6 +15,7 @@ from search_spaces.config.study import Study
 from storage.fs.lock import lock_holder
 from storage.tracking.store import Tracking, import_mlflow
 from storage.workspace.layout import Workspace
+from storage.workspace.study_folder import StudyFolder
 
 log = logging.getLogger("longtail.report")
 
@@ -44,11 +45,11 @@ def report_study(study: Study) -> Outcome:
     with logging_to_workspace(Workspace.open(study.workspace)):
         results = read_results(study)
         workspace = Workspace.open(study.workspace, create=True)
-        recorder = None if lock_holder(workspace.path) else open_recorder(study, workspace)
+        recorder = None if lock_holder(workspace.path) else open_recorder(study, results.plan.folder)
         return conclude(results, recorder, redraw=True)
 
 
-def open_recorder(study: Study, workspace: Workspace) -> MlflowRecorder | None:
+def open_recorder(study: Study, folder: StudyFolder) -> MlflowRecorder | None:
     """Check the study's MLflow store, if it has one."""
     tracking = Tracking.of(study)
     if tracking is None:
@@ -58,7 +59,7 @@ def open_recorder(study: Study, workspace: Workspace) -> MlflowRecorder | None:
         return None
     import_mlflow()  # here, since importing from two threads at once can deadlock
     tracking.check_access(study.name)
-    return MlflowRecorder(tracking, study.name, workspace)
+    return MlflowRecorder(tracking, study.name, folder)
 
 
 def conclude(
@@ -66,12 +67,12 @@ def conclude(
 ) -> Outcome:
     """Report on the whole study. What is failed, short or unfinished counts `only` some experiments, if given."""
     table = write_report(results, force=redraw)
-    state = results.state
+    state = results.state.only(only)
     reasons: dict[str, dict[str, str]] = defaultdict(dict)
-    for cell in state.cells(only):
+    for cell in state.cells():
         status = state.status(cell)
         reasons[status.name][str(cell)] = status.reason or ""
-    for candidate in state.candidates(only):
+    for candidate in state.candidates():
         if cause := state.failure(candidate):
             reasons["failed"][str(candidate)] = cause
     exit_status = 0

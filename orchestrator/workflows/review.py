@@ -7,13 +7,14 @@ import pandas as pd
 
 from orchestrator.analysis.triage.sample import draw_sample, in_random_order
 from orchestrator.curation.decisions import disputed_items, read_decisions
-from orchestrator.curation.review_folder import ReviewFolder
+from orchestrator.curation.review_folder import ReviewFolder, list_with_origins
 from orchestrator.curation.review_page import MOST_ITEMS, Review, ReviewItem
 from orchestrator.prediction.predictions_file import PredictionsFile, split_candidates
 from search_spaces.errors import BadInput
 from storage.collection.disagreements import find_disagreements
-from storage.collection.origins import origin_folders, recall_origins, remember_origins
-from storage.fs.paths import AnyPath, StoragePath, as_texts, resolve_path
+from storage.collection.origins import remember_origins
+from storage.fs.paths import AnyPath, as_texts, resolve_path
+from storage.workspace.layout import Workspace
 from trainables.inference.model import TrainedModel
 from trainables.inference.origin import NO_ORIGIN
 from trainables.inference.triage import ACCEPT, UNKNOWN
@@ -75,9 +76,10 @@ def review_predictions(
         split_candidates(shown["candidates"][:MOST_ITEMS], classes),
     )
 
-    origins = recall_origins(predicted.whole_paths(shown["image"]), origin_folders())
+    origins = predicted.origins().loc[shown.index].set_axis(predicted.whole_paths(shown["image"]))
+    origins = origins[~origins.index.duplicated()]
     if origin.workspace:
-        remember_origins(origins.reset_index(), origin_folders(StoragePath(origin.workspace)))
+        remember_origins(origins.reset_index(), Workspace.open(origin.workspace).origins)
     review = Review(
         kind="review",
         items=items,
@@ -87,7 +89,7 @@ def review_predictions(
         left_out=max(0, len(shown) - MOST_ITEMS),
     )
     rows = [(item.image, item.suggested, item.reason) for item in items]
-    folder.write({LIST_FILE: pd.DataFrame(rows, columns=["image", "predicted", "reason"])}, review)
+    folder.write({LIST_FILE: list_with_origins(rows, origins)}, review)
     return ReviewOutcome(
         images=len(table),
         disputed=len(disputed),

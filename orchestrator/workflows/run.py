@@ -3,17 +3,21 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.execution.capacity import ComputeOptions
 from orchestrator.execution.events import Listener
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.listeners.progress import ProgressDisplay
 from orchestrator.execution.listeners.status_file import StatusFileWriter
+from orchestrator.execution.machines import Machines
 from orchestrator.execution.mending import mended_state
-from orchestrator.execution.runner import Runner, RunOptions
+from orchestrator.execution.ray.session import cluster_address
+from orchestrator.execution.runner import Runner
 from orchestrator.execution.watchdog import handling_signal
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.cells import trials_of
@@ -29,38 +33,41 @@ from search_spaces.wording import did_you_mean
 from storage.fs.lock import hold_lock
 from storage.fs.paths import StorageError, StorageFailedDuringRun, StoragePath
 from storage.workspace.layout import Workspace
+from storage.workspace.study_folder import StudyFolder
 
 log = logging.getLogger("longtail.run")
 
 MOST_SHORT_CELLS_NAMED = 10
 
 
-def run_study(study: Study, options: RunOptions) -> Outcome:
+def run_study(study: Study, options: ComputeOptions) -> Outcome:
     """Run the trials that have no result, then write the report."""
-    deadline = options.deadline_from_now()
     check_before_running(study, options)
-    with holding_workspace(study.workspace) as (workspace, lock_lost):
-        state = plan_to_run(study, workspace, options, deadline)
+    with holding_workspace(study) as (folder, lock_lost):
+        state = plan_to_run(study, folder.workspace, options)
         for warning in state.plan.warnings:
             log.warning("Note: %s", warning)
-        check_some_cell_can_run(state, options.only)
-        recorder = open_recorder(study, workspace)
-        compute_missing(state, Runner(state, options, deadline, lock_lost), recorder)
+        check_some_cell_can_run(state.only(options.only))
+        recorder = open_recorder(study, folder)
+        compute_missing(state, Runner(state, options, lock_lost), recorder)
         return conclude(StudyResults(state), recorder, only=options.only)
 
 
-def plan_to_run(study: Study, workspace: Workspace, options: RunOptions, deadline: float) -> StudyState:
+def plan_to_run(study: Study, workspace: Workspace, options: ComputeOptions) -> StudyState:
     """Plan a study on its final groups, which features have a say in, and mend what is damaged."""
-    look = partial(look_for_relatives, study=study, workspace=workspace, machines=options.machines(deadline))
+    machines = Machines(
+        options if options.in_process else replace(options, address=cluster_address(options.address))
+    )
+    look = partial(look_for_relatives, study=study, workspace=workspace, machines=machines)
     return mended_state(make_plan(study, look_at_features=look), options.only)
 
 
 @contextmanager
-def holding_workspace(url: str) -> Iterator[tuple[Workspace, threading.Event]]:
+def holding_workspace(study: Study) -> Iterator[tuple[StudyFolder, threading.Event]]:
     """Make and lock a workspace, and log to it. The event is set if another run takes the lock."""
-    workspace = Workspace.open(url, create=True)
+    workspace = Workspace.open(study.workspace, create=True)
     with _stopping_on_signals(), hold_lock(workspace.path) as lock_lost, logging_to_workspace(workspace):
-        yield workspace, lock_lost
+        yield StudyFolder.for_writing(study), lock_lost
 
 
 def compute_missing(state: StudyState, runner: Runner, recorder: MlflowRecorder | None) -> None:
@@ -68,7 +75,7 @@ def compute_missing(state: StudyState, runner: Runner, recorder: MlflowRecorder 
     record_run(state, runner)
     if runner.has_work():
         _compute(runner, state, recorder)
-        state.workspace.write_latest_run(state.to_record())
+        state.plan.folder.write_last_run(state.to_record())
 
 
 def record_run(state: StudyState, runner: Runner) -> None:
@@ -76,11 +83,12 @@ def record_run(state: StudyState, runner: Runner) -> None:
     log.debug("Running the study %s", state.plan.study.name)
     runner.check_and_stage_weights()
     record_plan(state.plan)
-    state.workspace.write_latest_run(state.to_record())
+    state.plan.folder.write_last_run(state.to_record())
+    state.plan.folder.write_running_trials([])
     _tidy_finished_trials(state)
 
 
-def check_before_running(study: Study, options: RunOptions) -> None:
+def check_before_running(study: Study, options: ComputeOptions) -> None:
     """Refuse what can be seen to be wrong before the workspace is touched."""
     for name in options.only:
         if name not in study.experiments:
@@ -93,10 +101,10 @@ def check_before_running(study: Study, options: RunOptions) -> None:
         raise BadInput(f"The collection {source} does not exist. Give a folder of images, or a manifest.")
 
 
-def check_some_cell_can_run(state: StudyState, only: Sequence[str] = ()) -> None:
+def check_some_cell_can_run(state: StudyState) -> None:
     """Refuse a study whose cells are all short."""
-    if not state.runnable(only):
-        cells = state.cells(only)[:MOST_SHORT_CELLS_NAMED]
+    if not state.runnable():
+        cells = state.cells()[:MOST_SHORT_CELLS_NAMED]
         reasons = [f"{cell} is short: {state.status(cell).reason}" for cell in cells]
         raise BadInput("\n  ".join(["No cell can run.", *reasons]))
 
@@ -111,11 +119,12 @@ def _tidy_finished_trials(state: StudyState) -> None:
 
 def _compute(runner: Runner, state: StudyState, recorder: MlflowRecorder | None) -> None:
     display = ProgressDisplay(state.workspace, TimeEstimator.from_workspace(state))
-    listeners: list[Listener] = [StatusFileWriter(state.workspace), display]
+    status_file = StatusFileWriter(state)
+    listeners: list[Listener] = [status_file, display]
     if recorder:
         listeners.append(recorder)
     try:
-        with display.showing(), recorder.following() if recorder else nullcontext():
+        with status_file.writing(), display.showing(), recorder.following() if recorder else nullcontext():
             runner.run(listeners)
     except StorageError as error:
         raise StorageFailedDuringRun(str(error)) from error

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.curation.chooser import PileChooser
-from orchestrator.curation.review_folder import ReviewFolder
+from orchestrator.curation.review_folder import ReviewFolder, list_with_origins
 from orchestrator.curation.review_page import Review, ReviewItem
 from orchestrator.curation.selection import (
     Pick,
 )
-from orchestrator.execution.capacity import DEFAULT_MAX_WAIT
+from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ComputeOptions
 from orchestrator.execution.machines import Machines
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.loading import Overrides, default_workspace
@@ -21,7 +21,8 @@ from orchestrator.prediction.features import inspect_pile, store_features
 from orchestrator.prediction.pile import find_pile, pile_options
 from search_spaces.errors import BadInput
 from storage.collection.corrections import read_corrections
-from storage.collection.origins import origin_folders, remember_origins
+from storage.collection.named_images import in_moved_project
+from storage.collection.origins import remember_origins
 from storage.collection.samples import sample_names
 from storage.fs.checksums import check_files
 from storage.fs.paths import ANYWHERE, AnyPath, StoragePath, as_texts, resolve_path
@@ -69,7 +70,7 @@ def select_images(
     The pile's features stay in the workspace, for the next round.
     """
     arguments = as_texts(images)
-    machines = Machines(address, device, max_wait)
+    machines = Machines(ComputeOptions(address=address, device=device, max_wait=max_wait))
     if n < 1:
         raise BadInput(f"The number of images to select is at least 1, not {n}.")
     options = pile_options(overrides, detections, as_texts(corrections))
@@ -105,9 +106,9 @@ def select_images(
         items = [_item(pick, pile.loc[pick.row], trained.classes) for pick in picks]
         rows = [(item.image, item.candidates[0], item.reason) for item in items]
         origins = found.origins[found.origins["image"].isin(pile["url"].iloc[[pick.row for pick in picks]])]
-        remember_origins(origins, origin_folders(opened.path))
+        remember_origins(origins, opened.origins)
         folder.write(
-            {SELECTED_FILE: pd.DataFrame(rows, columns=["image", "predicted", "reason"])},
+            {SELECTED_FILE: list_with_origins(rows, origins.set_index("image"))},
             Review(
                 kind="select",
                 items=items,
@@ -160,7 +161,9 @@ def _is_decided(
     """Mark the images that the collection has or has dropped, or that a correction names."""
     urls = set(origin.dropped)
     for file in map(StoragePath, corrections):
-        urls.update(resolve_path(image, origin.images_root) for image in read_corrections(file)["image"])
+        root = StoragePath(resolve_path(origin.images_root))
+        names = read_corrections(file)["image"]
+        urls.update(resolve_path(in_moved_project(image, file, root), root.url) for image in names)
     digests = {
         *model.seen_digests(),
         *origin.labelled["digest"],

@@ -13,7 +13,6 @@ from orchestrator.curation.class_folders import sort_into_folders
 from orchestrator.curation.decisions import disputed_items, read_decisions
 from orchestrator.curation.review_folder import ReviewFolder
 from orchestrator.curation.review_page import Review
-from orchestrator.prediction.pile import COLUMNS, with_bursts, with_exif_times
 from orchestrator.prediction.predictions_file import PredictionsFile
 from orchestrator.prediction.predictor import BOX_COLUMNS
 from search_spaces.errors import BadInput
@@ -40,7 +39,6 @@ CLASS_FOLDERS = "by-class"
 CLASSIFIER_NAME = "Longtail"
 # A sample bears the model out if it reaches the promise, and its interval ends at most so many points below.
 LEEWAY = 7
-FRAMES_ASKED_FOR_EXIF = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,11 +76,10 @@ def tally_predictions(
     files = [resolve_path(file) for file in as_texts(corrections)]
     folder = ReviewFolder(str(output), OWN_FILES, [resolve_path(predictions), *files], force)
     predicted = PredictionsFile(predictions, images)
-    frames = _frames(predicted)
     decisions = read_decisions(predicted.table, predicted.root, files)
     pile = predicted.table.rename(columns={"predicted_2": "rival"})
     pile["burst"] = pile["burst"].where(
-        pile["burst"] != "", pile["image"].map(frames.set_index("image")["burst"])
+        pile["burst"] != "", pile["image"].map(predicted.frames.set_index("image")["burst"])
     )
     pile["event"] = pile["burst"].where(pile["burst"] != "", pile["image"])
     pile["checked"] = (
@@ -91,18 +88,18 @@ def tally_predictions(
     pile["in_sample"] = mark_sample(pile, pile["checked"].notna())
 
     precision = measure_precision(pile[pile["stratum"] == ACCEPT])
-    stands, verdict = _predictions_that_stand(pile, precision, predicted.inputs.precision)
+    stands, verdict = _predictions_that_stand(pile, precision, predicted.promise)
     pile["decided_by"] = np.select([pile["checked"].notna(), stands], [PERSON, MODEL], NOBODY)
     pile["label"] = pile["checked"].fillna(pile["predicted"].where(stands, "")).astype(str)
     counts = _count(pile)
     box_columns = BOX_COLUMNS if (pile["box"] != "").any() else []
-    labels = pile[["image", "label", "decided_by", *box_columns]]
+    labels = pile[["image", "label", "decided_by", *box_columns]].join(predicted.origins())
     outputs: dict[str, pd.DataFrame | str | bytes] = {"labels.csv": labels, "counts.csv": counts}
     if name := FILE_OF_FORMAT[output_format]:
         outputs[name] = (
             xlsx_bytes({"counts": counts, "labels": labels})
             if output_format == "xlsx"
-            else _for_camera_traps(output_format, pile, frames, predicted)
+            else _for_camera_traps(output_format, pile, predicted)
         )
 
     disputed = find_disagreements(decisions)
@@ -138,25 +135,6 @@ def tally_predictions(
         output=str(folder.path),
         summary=tuple(summary),
     )
-
-
-def _frames(predicted: PredictionsFile) -> pd.DataFrame:
-    """List the pile's frames, with their times and bursts as far as tables or files say."""
-    frames = predicted.noted_frames()
-    if frames is None:
-        frames = (
-            predicted.table[["image", "burst"]]
-            .drop_duplicates("image")
-            .reindex(columns=COLUMNS, fill_value="")
-        )
-        frames["camera"] = frames["image"].str.rpartition("/")[0].replace("", ".")
-    if predicted.root:
-        frames["url"] = predicted.whole_paths(frames["image"])
-        some = frames.iloc[:: len(frames) // FRAMES_ASKED_FOR_EXIF + 1]
-        if (with_exif_times(some)["time"] != "").any():
-            frames = with_exif_times(frames)
-    frames["burst"] = frames["burst"].mask(frames["burst"] == frames["image"], "")
-    return with_bursts(frames)
 
 
 def _predictions_that_stand(
@@ -203,11 +181,12 @@ def _count(pile: pd.DataFrame) -> pd.DataFrame:
 
 
 def _for_camera_traps(
-    output_format: str, pile: pd.DataFrame, frames: pd.DataFrame, predicted: PredictionsFile
+    output_format: str, pile: pd.DataFrame, predicted: PredictionsFile
 ) -> pd.DataFrame | str:
-    inputs = predicted.inputs
+    inputs = predicted.options
+    frames = predicted.all_frames()
     detections = None
-    if inputs.detections and predicted.noted_frames() is not None:
+    if inputs.detections:
         urls = dict(zip(frames["image"], frames["url"], strict=True))
         detections = Detections(StoragePath(inputs.detections), urls, inputs.min_confidence)
     final = []

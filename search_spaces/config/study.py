@@ -256,6 +256,7 @@ class GridPoint:
     written: dict[str, Any] = field(default_factory=dict)
     variant_keys: tuple[str, ...] = ()  # the settings that its variant's name stands for
     leader: str | None = None  # the experiment whose search gives it values
+    number: int = 0  # its place among the study's points
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -265,6 +266,7 @@ class Study(StudySettings):
     points: tuple[GridPoint, ...] = ()
     folder: str = "."
     file: str = "STUDY"  # as a command would name it
+    location: str = ""  # that file's full path; empty for a dict
     # Its keys with all overrides applied, from which the same points would come again
     document: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 

@@ -92,6 +92,7 @@ def build_study(
         with locations.reporting(f"{here}grid.", f"{here}search.space.", f"{here}search.", here, ""):
             points += expand_experiment(name, experiment, shared, setting_overrides, variants)
 
+    points = [replace(point, number=number) for number, point in enumerate(points)]
     with locations.reporting():
         check_idle_keys(flatten(shared), points, shared_settings)
         for point in points:

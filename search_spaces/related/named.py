@@ -22,6 +22,10 @@ OTHER_UNIT = (
     "batch|lot|plot|transect|dive|flight|hospital|clinic"
 )
 ID_WORDS = "id|uid|uuid|guid|number|no|code|key"
+# As a whole word, since `parasite` and `allocation` are no sites.
+SITE_WORD = re.compile(
+    f"(?:{SITE}|study|survey|field|sub)?(?:site|location|camera|station|deployment)s?(?:trap)?(?:{ID_WORDS}|name)?"
+)
 # What an image shows or how it was saved. Images that share one of these may be alike, and yet are not related.
 ATTRIBUTE = re.compile(
     r"(?:^| )(?:class|category|label|name|species|subspecies|taxon|genus|family|order|breed|variety|type|kind|"
@@ -45,7 +49,7 @@ def _ends_in(units: str, header: str) -> bool:
 
 def names_sites(header: str) -> bool:
     """Say whether a header, or a reader's description of its groups, speaks of camera sites."""
-    return bool(re.search(r"(?i)site|location|camera|station|deployment", header)) or _ends_in(SITE, header)
+    return any(map(SITE_WORD.fullmatch, _words(header).split())) or _ends_in(SITE, header)
 
 
 def names_photographers(header: str) -> bool:

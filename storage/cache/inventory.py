@@ -1,4 +1,4 @@
-"""What the caches hold, in a workspace and in the user's own folder. And the trials that earlier runs left."""
+"""What the caches hold, in a workspace and in the user's own folder."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -46,16 +46,9 @@ def workspace_caches(workspace: Workspace) -> list[Cache]:
     return _measure(found)
 
 
-def earlier_trials(workspace: Workspace) -> list[Cache]:
-    """List the trials that the latest run has no use for. These are results, which only training makes again."""
-    latest = workspace.latest_run()
-    if latest is None:
-        return []
-    used = {trial for cell in latest.cells for trial in (cell.trial, *cell.folds)}
-    used |= {trial for search in latest.searches for trial in search.trials}
-    return _measure(
-        ("trial", workspace.trial(name).path) for name in workspace.trial_ids() if name not in used
-    )
+def size_of_trials(workspace: Workspace, trial_ids: Iterable[str]) -> int:
+    """Add up the bytes of some trials' folders."""
+    return sum(trial.size for trial in _measure(("trial", workspace.trial(name).path) for name in trial_ids))
 
 
 def user_caches() -> list[Cache]:

@@ -10,11 +10,12 @@ from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted, name_some
 from storage.collection.disagreements import Decision, describe_disagreements, find_disagreements
-from storage.collection.named_images import ImageFinder, read_columns
+from storage.collection.named_images import ImageFinder, in_moved_project, read_columns
 from storage.collection.origins import ORIGIN_COLUMNS, groups_by_folder, recall_origins
+from storage.collection.readers.table import OTHER_GROUP
 from storage.collection.samples import MACHINE_LABEL, split_sample_name
 from storage.collection.spelling import compared_form
-from storage.fs.paths import StoragePath
+from storage.fs.paths import StoragePath, resolve_path
 
 DROPPED = "dropped by a correction"
 # The values of a table's column `correction`
@@ -33,7 +34,9 @@ class Corrected(NamedTuple):
 
 def read_corrections(file: StoragePath) -> pd.DataFrame:
     """Read `image` and `label`, and any columns that say where an image was taken."""
-    table = read_columns(file, ["image", "label"], optional=(*ORIGIN_COLUMNS, "settles"))
+    table = read_columns(file, ["image", "label"], (*ORIGIN_COLUMNS, "event", "settles"), prefix=OTHER_GROUP)
+    events = table.pop("event")  # as a file of predictions calls the bursts
+    table["burst"] = events.where(events != "", table["burst"])
     for value in table.drop(columns="image").to_numpy().ravel().tolist():
         if "\n" in value:
             raise BadInput(f"{file}: {value[:80]!r} spans lines. Look for a stray quotation mark.")
@@ -56,8 +59,8 @@ def apply_corrections(
             rows_of[frame].append(row)
     finder = ImageFinder(rows_of, root)
 
-    def find(typed: str) -> str | None:
-        for path in (typed, *_moved_paths(typed, source.listed("moved_to"))):
+    def find(typed: str, file: StoragePath) -> str | None:
+        for path in (in_moved_project(typed, file, root), *_moved_paths(typed, source.listed("moved_to"))):
             image = finder.name_of(path)
             if image in rows_of or (root / split_sample_name(image)[0]).is_file():
                 return image
@@ -68,15 +71,16 @@ def apply_corrections(
     for file in map(StoragePath, source.correction_files):
         lost = []
         rows = read_corrections(file)
-        known_origins = recall_origins(
-            [split_sample_name(name)[0] for name in rows["image"]], origins
-        ).to_dict("index")
-        for row in rows.to_dict("records"):
-            typed = row.pop("image")
+        typed_names = rows.pop("image").tolist()
+        images = [find(typed, file) for typed in typed_names]
+        added = [image for image in images if image and image not in rows_of]
+        files = {image: resolve_path(split_sample_name(image)[0], root.url) for image in added}
+        known_origins = recall_origins(list(files.values()), origins).to_dict("index")
+        for typed, image, row in zip(typed_names, images, rows.to_dict("records"), strict=True):
             settles = bool(row.pop("settles"))
-            if image := find(typed):
+            if image:
                 decisions.append(Decision(image, compared_form(row["label"]), file.url, settles))
-                origin = {} if image in rows_of else known_origins.get(split_sample_name(typed)[0], {})
+                origin = known_origins.get(files.get(image), {})
                 earlier = changes.pop(image, origin)  # so that it moves to the end
                 changes[image] = earlier | {
                     name: value for name, value in row.items() if value or name == "label"

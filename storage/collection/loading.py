@@ -59,6 +59,7 @@ class Collection:
     books: Books
     pixel_range: tuple[float, ...]
     disputed: Mapping[str, list[Decision]]
+    related_by: str = ""  # the key of the backbone whose features have been looked at
 
     @property
     def groups_are_sites(self) -> bool:

@@ -1,5 +1,6 @@
 """Tables that name a collection's images from outside it, such as corrections and copies."""
 
+import filecmp
 import os
 import posixpath
 import unicodedata
@@ -11,15 +12,19 @@ from search_spaces.errors import BadInput
 from search_spaces.wording import name_some
 from storage.collection.readers.sheets import header_key, read_sheet
 from storage.collection.samples import split_sample_name
-from storage.fs.paths import StoragePath, is_url
+from storage.fs.links import relative_if_near
+from storage.fs.paths import StoragePath, is_url, resolve_path
 from storage.fs.tables import unescape_formulas
 
 
-def read_columns(file: StoragePath, needed: Sequence[str], optional: Sequence[str] = ()) -> pd.DataFrame:
-    """Read some columns of a table as text, without its blank rows. An optional one that it lacks is empty."""
+def read_columns(
+    file: StoragePath, needed: Sequence[str], optional: Sequence[str] = (), prefix: str = ""
+) -> pd.DataFrame:
+    """Read some columns as text, and any that start with `prefix`. An optional one that the table lacks is empty."""
     if not file.is_file():
         raise BadInput(f"There is no file {file}.")
     sheet = read_sheet(file, lambda cells: sum(header_key(cell) in needed for cell in cells))
+    optional = [*optional, *(header for header in sheet.columns if prefix and header.startswith(prefix))]
     name_of = {header_key(name): name for name in (*needed, *optional)}
     keys = [name_of.get(header_key(header)) for header in sheet.columns]
     for name in (*needed, *optional):
@@ -66,7 +71,30 @@ class ImageFinder:
         if path in self._images:
             return path
         plain = _plain(path)
-        return plain if plain in self._images else self._image_by_spelling.get(plain, path)
+        if plain in self._images or plain in self._image_by_spelling:
+            return plain if plain in self._images else self._image_by_spelling[plain]
+        # A name decides an image's part, so it must not change when the whole project moves.
+        return relative_if_near(resolve_path(path, self._root.url), self._root) if _is_outside(path) else path
+
+
+def _is_outside(path: str) -> bool:
+    return path.startswith(("/", "../"))
+
+
+def in_moved_project(path: str, table: StoragePath, root: StoragePath) -> str:
+    """Follow a path that a table gave before the folder which holds both it and the collection was moved or copied."""
+    if not (table.local and root.local and path.startswith("/")):
+        return path
+    project = os.path.commonpath([table.parent.url, root.url])
+    if path.startswith(f"{project.rstrip('/')}/"):
+        return path
+    name, box = split_sample_name(path)
+    parts = name.split("/")
+    for start in range(2, len(parts) - 1):  # a file's name alone is too common
+        moved = "/".join([project, *parts[start:]])
+        if os.path.isfile(moved) and (not os.path.isfile(name) or filecmp.cmp(name, moved, shallow=False)):
+            return moved + path.removeprefix(name) if box else moved
+    return path
 
 
 def _plain(path: str) -> str:

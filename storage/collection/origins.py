@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Collection, Sequence
+from functools import partial
 
 import pandas as pd
 
 from search_spaces.hashing import digest
 from storage.collection.readers.table import OTHER_GROUP
-from storage.fs.paths import StoragePath, user_cache
+from storage.fs.links import moved_along
+from storage.fs.paths import StoragePath
 from storage.fs.tables import parquet_bytes, read_parquet
 
 ORIGIN_COLUMNS = ("group", "burst", "time", "camera")
@@ -19,21 +21,15 @@ def origin_columns(table: pd.DataFrame) -> list[str]:
     return [name for name in table if name in ORIGIN_COLUMNS or name.startswith(OTHER_GROUP)]
 
 
-def origin_folders(workspace: StoragePath | None = None) -> list[StoragePath]:
-    """The user's own folder serves all their workspaces. A workspace's goes to other machines with it."""
-    return [parent / "origins" for parent in (StoragePath(str(user_cache())), workspace) if parent]
-
-
-def remember_origins(origins: pd.DataFrame, folders: Sequence[StoragePath]) -> None:
+def remember_origins(origins: pd.DataFrame, folder: StoragePath) -> None:
     """Keep a table whose `image` is each file's whole path. No earlier one is replaced."""
     known = origins[(origins.drop(columns="image") != "").any(axis=1)]
     if known.empty:
         return
-    data = parquet_bytes(known)
+    data = parquet_bytes(known.assign(noted_in=folder.url))
     ending = f"-{digest(data)[:16]}.parquet"
-    for folder in folders:
-        if not any(name.endswith(ending) for name in folder.names()):
-            (folder / f"{time.time_ns()}{ending}").write(data)
+    if not any(name.endswith(ending) for name in folder.names()):
+        (folder / f"{time.time_ns()}{ending}").write(data)
 
 
 def recall_origins(images: Collection[str], folders: Sequence[StoragePath]) -> pd.DataFrame:
@@ -42,9 +38,13 @@ def recall_origins(images: Collection[str], folders: Sequence[StoragePath]) -> p
         name: folder / name for folder in folders for name in folder.names() if name.endswith(".parquet")
     }
     tables = [pd.DataFrame({"image": pd.Series(dtype=str)})]
-    for name in sorted(files):
-        table = read_parquet(files[name])
+    for _, file in sorted(files.items()):
+        table = read_parquet(file)
+        noted_in = table.pop("noted_in").iloc[0] if "noted_in" in table else file.parent.url
         tables.append(table[table["image"].isin(images)])
+        if noted_in != file.parent.url:  # the images may have moved along with the workspace
+            moved = table["image"].map(partial(moved_along, then=StoragePath(noted_in), now=file.parent))
+            tables.append(table.assign(image=moved)[moved.isin(images)])
     return pd.concat(tables).drop_duplicates("image", keep="last").fillna("").astype(str).set_index("image")
 
 

@@ -10,8 +10,8 @@ from storage.progress import ProgressCallback
 from storage.tracking.cells_view import VIEW_TAG, cell_name, cells_view, varied_settings
 from storage.tracking.runs import NOTE_TAG, PARENT_TAG, MetricPoint, MirroredRun, MirroredRuns
 from storage.tracking.trial_runs import EXPORT_FILE, TrialRuns, curves
-from storage.workspace.layout import Workspace
 from storage.workspace.result_rows import OUTCOME_COLUMNS, ResultRow, read_result_rows
+from storage.workspace.study_folder import StudyFolder
 from storage.workspace.trial_folder import TrialFolder
 
 # Whatever columns a release adds to a row, these say which cell it is.
@@ -25,13 +25,14 @@ def _identity(texts: Mapping[str, str]) -> tuple[str | None, ...]:
 class CellRuns:
     """A cell's run has its row, its trial's curves and duration, a link to its trial, and the way to its model."""
 
-    def __init__(self, runs: MirroredRuns, workspace: Workspace, trials: TrialRuns) -> None:
+    def __init__(self, runs: MirroredRuns, folder: StudyFolder, trials: TrialRuns) -> None:
         self._runs = runs
-        self._workspace = workspace
+        self._folder = folder
+        self._workspace = folder.workspace
         self._trials = trials
 
     def copy(self, collection_id: str, progress: ProgressCallback) -> None:
-        rows = read_result_rows(self._workspace.results_csv)
+        rows = read_result_rows(self._folder.results_csv)
         self._runs.tag_experiment(VIEW_TAG, cells_view(rows))
         by_key = {
             fingerprint(without_sections(row.description, ["trial", *OUTCOME_COLUMNS])): row for row in rows

@@ -10,10 +10,18 @@ from urllib.request import url2pathname
 from search_spaces.hashing import digest
 from search_spaces.trials import TrialSpec
 from search_spaces.wording import export_command
-from storage.tracking.runs import NOTE_TAG, PARENT_TAG, LoggedDataset, MetricPoint, MirroredRun, MirroredRuns
+from storage.tracking.runs import (
+    LONGEST_NAME,
+    NOTE_TAG,
+    PARENT_TAG,
+    LoggedDataset,
+    MetricPoint,
+    MirroredRun,
+    MirroredRuns,
+)
 from storage.tracking.store import Tracking
-from storage.workspace.layout import Workspace
 from storage.workspace.records import HistoryRow, RunRecord, SearchProgress, TrialResult
+from storage.workspace.study_folder import StudyFolder
 from storage.workspace.trial_folder import TrialFolder
 
 EXPORT_FILE = "export-command.txt"
@@ -33,23 +41,23 @@ def curves(spec: TrialSpec, history: Sequence[HistoryRow], first_step: int = 1) 
 class TrialRuns:
     """Keeps each trial's run up to date."""
 
-    def __init__(self, runs: MirroredRuns, workspace: Workspace, tracking: Tracking) -> None:
+    def __init__(self, runs: MirroredRuns, folder: StudyFolder, tracking: Tracking) -> None:
         self._runs = runs
-        self._workspace = workspace
+        self._folder = folder
         self._datasets: dict[str, LoggedDataset] = {}
-        self.is_in_workspace = tracking.folder == Path(workspace.path.url)
-        self._read_latest_run()
+        self.is_in_workspace = tracking.folder == Path(folder.workspace.path.url)
+        self._read_last_run()
 
-    def _read_latest_run(self) -> None:
+    def _read_last_run(self) -> None:
         """Name each trial after its first cell, with what differs on the grid first, and a candidate by its values."""
-        self._latest_run = self._workspace.latest_run() or RunRecord()
+        self._last_run = self._folder.last_run() or RunRecord()
         self._names: dict[str | None, str] = {}
-        for cell in reversed(self._latest_run.cells):
+        for cell in reversed(self._last_run.cells):
             for fold, trial_id in enumerate((cell.trial, *cell.folds)):
                 place = [cell.at, f"fold={fold}" if fold else "", f"seed={cell.seed}", cell.experiment]
                 self._names[trial_id] = " ".join(filter(None, [*place, (trial_id or "")[:8]]))
         self._searches: dict[str, SearchProgress] = {}
-        for search in self._latest_run.searches:
+        for search in self._last_run.searches:
             self._names |= dict(zip(search.trials, search.places, strict=False))
             self._searches |= dict.fromkeys(search.trials, search)
 
@@ -65,7 +73,7 @@ class TrialRuns:
             return
         spec = folder.spec()
         if is_running and spec.id not in self._names:  # a search has proposed it since
-            self._read_latest_run()
+            self._read_last_run()
         name = (
             self._names.get(spec.id) or f"{spec.id[:8]} {spec.method} {spec.dataset.shape} seed={spec.seed}"
         )
@@ -91,19 +99,18 @@ class TrialRuns:
         if search is None:
             return {}
         name = f"search {search.name or search.experiment}"
-        parent = self._runs.open("search", name, None, name, {"collection": self._latest_run.collection})
+        parent = self._runs.open("search", name, None, name, {"collection": self._last_run.collection})
         parent.set_status("FINISHED")
         return {PARENT_TAG: parent.id} | (
             {"winner": str(search.winner == trial_id).lower()} if search.winner else {}
         )
 
-    def copy_searches(self) -> None:
-        """Tag the winners, which are known only after their runs have ended."""
-        self._read_latest_run()
-        for trial_id in self._searches:
-            if run := self._runs.find("trial", trial_id):
-                name = {"mlflow.runName": self._names[trial_id]} if trial_id in self._names else {}
-                run.update_tags(self._tags_of_candidate(trial_id) | name)
+    def update_names(self) -> None:
+        """Name the runs that were made before `cells.json` had their trials, and tag the searches' winners."""
+        self._read_last_run()
+        for trial_id, name in self._names.items():
+            if trial_id and (run := self._runs.find("trial", trial_id)):
+                run.update_tags(self._tags_of_candidate(trial_id) | {"mlflow.runName": name[:LONGEST_NAME]})
 
     def dataset_of(self, folder: TrialFolder) -> LoggedDataset:
         if folder.id not in self._datasets:
@@ -150,7 +157,7 @@ class TrialRuns:
             run.log_folder(folder.model, "model")
 
     def export_command(self, trial_id: str, remedy: str) -> str:
-        study = self._workspace.study_as_run
+        study = self._folder.study_as_run
         return export_command(str(study) if study.exists() else "STUDY", trial_id, remedy)
 
     def link_model(self, run: MirroredRun, folder: TrialFolder) -> bool:

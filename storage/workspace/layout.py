@@ -1,7 +1,6 @@
 """The workspace: the folder or bucket that holds all that a study has produced."""
 
 import uuid
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,8 +12,6 @@ from storage.fs.records import read_record, write_record
 from storage.workspace.collection_folder import CollectionFolder
 from storage.workspace.records import (
     RelatedRecord,
-    ResolvedInputs,
-    RunRecord,
     SearchRecord,
     TrialResult,
     WorkspaceRecord,
@@ -22,12 +19,12 @@ from storage.workspace.records import (
 from storage.workspace.trial_folder import TrialFolder
 
 FORMAT = 1
-OWN_FOLDERS = {"backbones", "cache", "collections", "report", "searches", "trials"}
+OWN_FOLDERS = {"backbones", "cache", "collections", "report", "searches", "studies", "trials"}
 # Any of these shows that a folder is a workspace, even if it has lost its `workspace.json`.
 OWN_FILES = ("logs/longtail.log", "cache/digests.parquet", "report/searches.csv")
 WORKSPACE_FILE = "workspace.json"
 FIT_RECORD_FILE = "fit.json"
-RUNNING_FILE = "running.json"
+STUDY_AS_RUN = "study-as-run.yaml"
 
 
 def check_format(found: object, path: StoragePath, newest: int = FORMAT) -> None:
@@ -90,6 +87,10 @@ class Workspace:
         return self.path / "cache"
 
     @property
+    def origins(self) -> StoragePath:
+        return self.path / "origins"
+
+    @property
     def logs(self) -> StoragePath:
         return self.path / "logs"
 
@@ -107,28 +108,7 @@ class Workspace:
 
     @property
     def study_as_run(self) -> StoragePath:
-        return self.path / "study-as-run.yaml"
-
-    def running_trials(self) -> list[str]:
-        """Name the trials that the last run had on a machine. They count only while it holds the workspace."""
-        with suppress(DamagedFile):
-            return list((self.logs / RUNNING_FILE).read_json() or [])
-        return []
-
-    def write_running_trials(self, trial_ids: Iterable[str]) -> None:
-        (self.logs / RUNNING_FILE).write_json(sorted(trial_ids))
-
-    def latest_run(self) -> RunRecord | None:
-        return read_record(self.path / "cells.json", RunRecord)
-
-    def write_latest_run(self, record: RunRecord) -> None:
-        write_record(self.path / "cells.json", record)
-
-    def resolved_inputs(self) -> ResolvedInputs:
-        return read_record(self.path / "inputs.json", ResolvedInputs) or ResolvedInputs()
-
-    def write_resolved_inputs(self, inputs: ResolvedInputs) -> None:
-        write_record(self.path / "inputs.json", inputs)
+        return self.path / STUDY_AS_RUN
 
     def collection(self, collection_id: str) -> CollectionFolder:
         return CollectionFolder(self.path / "collections" / collection_id)

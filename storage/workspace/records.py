@@ -1,15 +1,17 @@
 """The workspace's records, as dataclasses. Their fields are the keys of its JSON files."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from search_spaces.config.study import SelectionMetric, Split
 from search_spaces.related.grouping import Grouping
 from search_spaces.trials import BackboneSpec
+from storage.fs.links import Link
+from storage.fs.paths import StoragePath
 
 TrialOutcome = Literal["complete", "pruned", "diverged"]
 CellStatus = Literal["todo", "running", "done", "failed", "short"]
-WORST_STATUS_FIRST = ("short", "failed", "running", "todo", "done")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,12 +177,45 @@ class SearchProgress:
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
-    """`cells.json`: the cells of the latest run, and the id of the collection that it ran on."""
+    """`cells.json`: the cells of a study's last run, and the id of the collection that it ran on."""
 
     trials: int = 0
     cells: tuple[CellRecord, ...] = ()
     searches: tuple[SearchProgress, ...] = ()
     collection: str = ""
+
+    @classmethod
+    def of(
+        cls, cells: Iterable[CellRecord], searches: Iterable[SearchProgress], collection: str
+    ) -> "RunRecord":
+        cells = tuple(cells)
+        trials = len(cls(cells=cells).trial_ids)
+        return cls(trials=trials, cells=cells, searches=tuple(searches), collection=collection)
+
+    @property
+    def trial_ids(self) -> set[str]:
+        names = {name for cell in self.cells for name in (cell.trial, *cell.folds) if name}
+        return names.union(*(search.trials for search in self.searches))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A collection that a study ran on, and the fingerprint of its `collection` and `split` keys then."""
+
+    collection: str
+    settings: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyRecord:
+    """`study.json`: which study a folder belongs to, and all that its runs have used."""
+
+    name: str = ""
+    file: Link | None = None  # from the workspace; a study that is a dict has none
+    contents: str = ""  # the fingerprint of its keys when it last ran
+    snapshots: tuple[Snapshot, ...] = ()  # the latest last
+    related_by: str = ""  # the key of the backbone in whose features related images were looked for
+    trials: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +230,10 @@ class CollectionRecord:
     groups_are_sites: bool = False
     taxonomy: dict[str, dict[str, str]] = field(default_factory=dict)
     groupings: tuple[Grouping, ...] = ()
+    images_root_from_workspace: str | None = None
+
+    def root(self, workspace: StoragePath) -> StoragePath:
+        return Link(self.images_root, self.images_root_from_workspace).follow(workspace)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,3 +276,4 @@ class FitRecord:
     studies: tuple[str, ...] = ()
     # For each file of corrections, the workspace's copy of it as it was then.
     saved_corrections: dict[str, str] = field(default_factory=dict)
+    workspace: str = ""  # where it was, since the other paths may have moved along with it

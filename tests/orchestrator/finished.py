@@ -46,7 +46,7 @@ def made_up(file, error, by_spec=False):
     """
     state = planned(file, annotations_only=True)
     record_plan(state.plan)
-    state.workspace.write_latest_run(state.to_record())
+    state.plan.folder.write_last_run(state.to_record())
     for trial in state.remaining_trials():
         folder = state.workspace.trial(trial.id)
         folder.write_inputs(trial.spec, trial.images())

@@ -10,6 +10,7 @@ import orchestrator
 from orchestrator.execution.capacity import Capacity
 from orchestrator.execution.listeners.status_file import StatusFileWriter
 from orchestrator.execution.scheduler import Scheduler
+from orchestrator.planning.recorded import record_plan
 from storage.fs.lock import hold_lock
 from tests.orchestrator.finished import planned
 from tests.orchestrator.test_own_code import NETWORK
@@ -54,7 +55,9 @@ def test_init_writes_a_smaller_study_for_fewer_hours(command, tmp_path):
 def test_status_calls_a_trial_running_only_while_its_run_lives(study, command):
     file = study({"a": {"grid": {"dataset.images": [4, 5]}}}, dataset=SMALL)
     state = planned(file)
-    scheduler = Scheduler(state, Capacity(slots=1, cpus=1, most_workers=1), StatusFileWriter(state.workspace))
+    record_plan(state.plan)
+    state.plan.folder.write_last_run(state.to_record())
+    scheduler = Scheduler(state, Capacity(slots=1, cpus=1, most_workers=1), StatusFileWriter(state))
 
     def statuses():
         return [cell["status"] for cell in json.loads(command("status", file, "--json")[1])["cells"]]

@@ -9,7 +9,7 @@ import ray
 import torch
 import yaml
 
-from orchestrator.execution.capacity import ResourceLimits, decide_capacity
+from orchestrator.execution.capacity import ComputeOptions, decide_capacity
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.autoscaler import ClusterFile
 from orchestrator.execution.ray.launches import plan_launches
@@ -64,7 +64,7 @@ def test_the_gpus_announced_are_those_that_rays_scheduler_brings(
     config, max_workers, max_gpus, workers, gpus, machines, least_vcpus
 ):
     cluster = ClusterFile.parse(config | {"max_workers": max_workers})
-    limits = ResourceLimits(max_gpus=max_gpus)
+    limits = ComputeOptions(max_gpus=max_gpus)
     plan = plan_launches(cluster, limits, workers, workers)
     assert {launch.node_type: launch.machines for launch in plan.launches} == {"head": 1} | machines
     assert sum(launch.gpus for launch in plan.launches) == gpus
@@ -108,7 +108,7 @@ def test_plan_says_when_more_workers_cannot_pay(study, command, training, cluste
 def test_a_cluster_without_gpus_grows_from_zero():
     types = {"head": {"resources": {"CPU": 0}}, "cpus": {"resources": {"CPU": 8}}}
     cluster = ClusterFile.parse({"head_node_type": "head", "max_workers": 3, "available_node_types": types})
-    capacity = cluster.capacity([{"memory": GIB}], ResourceLimits(), [1] * 6)
+    capacity = cluster.capacity([{"memory": GIB}], ComputeOptions(), [1] * 6)
     assert (capacity.slots, capacity.resources(), capacity.can_grow) == (6, {"CPU": 4}, True)
 
 
@@ -172,10 +172,10 @@ def test_the_image_has_our_ray_and_nothing_listens_outside(config):
 
 def test_gpus_that_can_still_come_are_waited_for(config):
     head = [{"CPU": 4, "memory": 16 * GIB}]
-    capacity = decide_capacity(head, ClusterFile.parse(config).gpus(), ResourceLimits(), [1, 1])
+    capacity = decide_capacity(head, ClusterFile.parse(config).gpus(), ComputeOptions(), [1, 1])
     assert (capacity.resources(), capacity.slots, capacity.waits_for_gpus) == ({"GPU": 1}, 16, True)
-    assert decide_capacity(head, 0, ResourceLimits(device="gpu", max_gpus=3), [1]).slots == 3
-    capped = decide_capacity(head, 16, ResourceLimits(max_gpus=2, trials_per_gpu=2), [1])
+    assert decide_capacity(head, 0, ComputeOptions(device="gpu", max_gpus=3), [1]).slots == 3
+    capped = decide_capacity(head, 16, ComputeOptions(max_gpus=2, trials_per_gpu=2), [1])
     assert (capped.slots, capped.resources()) == (4, {"GPU": 0.5})
     assert (capped.slots_taken_by(2), capped.resources(2)) == (4, {"GPU": 1})
     with pytest.raises(BadInput, match="only 2 GPUs"):
@@ -187,7 +187,7 @@ def test_gpus_that_can_still_come_are_waited_for(config):
     [(64, [1] * 20, 8, 1), (64, [1], 1, 8), (12, [1] * 20, 4, 2), (3, [4], 4, 2)],
 )
 def test_cores_are_shared_out_within_memory(memory, workers, slots, threads):
-    capacity = decide_capacity([{"CPU": 8, "memory": memory * GIB}], 0, ResourceLimits(), workers)
+    capacity = decide_capacity([{"CPU": 8, "memory": memory * GIB}], 0, ComputeOptions(), workers)
     assert (capacity.slots, capacity.resources()) == (slots, {"CPU": threads})
 
 

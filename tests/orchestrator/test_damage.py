@@ -41,8 +41,9 @@ TRIAL_FILES = [
 OTHER_FILES = [
     "TRIAL/checksums.json",
     "workspace.json",
-    "cells.json",
-    "inputs.json",
+    "studies/*/study.json",
+    "studies/*/cells.json",
+    "studies/*/inputs.json",
     "collections/*/index.parquet",
     "collections/*/collection.json",
     "searches/*.json",

@@ -10,7 +10,7 @@ import pytest
 from ray.util.placement_group import placement_group_table
 
 import orchestrator
-from orchestrator.execution.capacity import Capacity, ResourceLimits
+from orchestrator.execution.capacity import Capacity, ComputeOptions
 from orchestrator.execution.ray.autoscaler import HeadNodeInfo
 from orchestrator.execution.ray.cluster import survey
 from orchestrator.execution.ray.launches import read_cluster_file
@@ -97,9 +97,9 @@ def test_a_gpu_that_torch_cannot_use_leaves_the_cpu_and_a_note(nodes, monkeypatc
         "orchestrator.execution.ray.node_checks.log.warning", lambda *words: notes.append(words)
     )
     with nodes.with_claimed_gpu():
-        capacity = survey(NodeChecker({}, "auto", joined=False), ResourceLimits(), [1])
+        capacity = survey(NodeChecker({}, "auto", joined=False), ComputeOptions(), [1])
         with pytest.raises(BadInput, match="--device gpu: This machine has a GPU that torch cannot use"):
-            survey(NodeChecker({}, "gpu", joined=False), ResourceLimits(device="gpu"), [1])
+            survey(NodeChecker({}, "gpu", joined=False), ComputeOptions(device="gpu"), [1])
     assert capacity.resources() == {"CPU": 1}
     assert "Trials there run on the CPU" in notes[0][1]
 

@@ -42,7 +42,7 @@ def checked(command, collection, *flags):
 
 
 def latest_split(workspace):
-    collection = json.loads((Path(workspace) / "cells.json").read_text())["collection"]
+    collection = json.loads(next(Path(workspace).glob("studies/*/cells.json")).read_text())["collection"]
     return pd.read_csv(Path(workspace) / "collections" / collection / "split.csv", dtype=str).fillna("")
 
 

@@ -106,7 +106,7 @@ def test_every_figure_and_table_is_drawn_whatever_the_names_and_text_stays_text(
     assert not re.search(r'(src|href)="(https?:)?//', page)
     assert not any(re.search(r'(^|,)"?=', file.read_text(), re.MULTILINE) for file in report.rglob("*.csv"))
     assert list(table["accuracy"]) == pytest.approx(
-        [results.state.results[trial].accuracy for trial in table["trial"]]
+        [results.state.trials.results[trial].accuracy for trial in table["trial"]]
     )
 
     best, classes, images, head = answers_of(results)

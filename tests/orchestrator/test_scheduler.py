@@ -32,10 +32,10 @@ def events():
 
 @pytest.fixture
 def schedule(study, events):
-    def make(experiments, slots=2, single_process=False, workspace="runs", **options):
+    def make(experiments, slots=2, single_process=False, workspace="runs", only=(), **options):
         state = planned(study(experiments, workspace=workspace))
         capacity = Capacity(slots=slots, cpus=1, most_workers=slots, single_process=single_process)
-        return Scheduler(state, capacity, events.append, **options), state
+        return Scheduler(state.only(only), capacity, events.append, **options), state
 
     return make
 
@@ -147,7 +147,7 @@ def test_a_trial_out_of_memory_beside_another_is_tried_alone(schedule):
     assert alone.folder.id == crowded.folder.id
     assert scheduler.next_job() is None
     scheduler.job_ended(alone.folder.id, out_of_memory)
-    assert list(state.failures) == [crowded.folder.id]
+    assert list(state.trials.failures) == [crowded.folder.id]
 
 
 def test_giving_up_on_a_large_trial_leaves_the_small_ones_to_run(schedule, events):
@@ -157,7 +157,7 @@ def test_giving_up_on_a_large_trial_leaves_the_small_ones_to_run(schedule, event
     scheduler.job_ended(large.folder.id)
     assert events[-1].how == "unstarted"
     assert (scheduler.has_work(distributed=True), scheduler.has_work(distributed=False)) == (False, True)
-    assert state.failures == {}
+    assert state.trials.failures == {}
 
 
 def test_the_workspace_is_believed_over_the_executor(schedule):
@@ -180,7 +180,7 @@ def test_past_the_deadline_trials_pause_and_none_starts(schedule, events, monkey
     scheduler.job_ended(job.folder.id)
     assert events[-1].how == "paused"
     assert scheduler.next_job() is None
-    assert state.failures == {}
+    assert state.trials.failures == {}
 
 
 def test_a_run_that_lost_its_lock_starts_nothing(schedule):

@@ -20,7 +20,7 @@ SMALL = {"shape": "uniform", "classes": 2, "images": 3}
 def searched(file, best_rate, only=()):
     """Run a study whose validation accuracy falls smoothly with the distance from the best rate."""
     state = planned(file)
-    scheduler = Scheduler(state, Capacity(slots=1, cpus=1, most_workers=1), lambda event: None, only=only)
+    scheduler = Scheduler(state.only(only), Capacity(slots=1, cpus=1, most_workers=1), lambda event: None)
     while job := scheduler.next_job():
         accuracy = 90 - 10 * math.log10(job.folder.spec().training.lr / best_rate) ** 2
         job.folder.write_history([HistoryRow(epoch=1, val_loss=1.0, val_accuracy=accuracy)])
@@ -60,7 +60,7 @@ def test_other_experiments_use_the_winner(study, command):
     assert (costs["later"]["trials"], costs["rate"]["trials"]) == (8, 5)
     state = searched(file, 0.004, only=["later"])
     (search,) = state.searches()
-    tuned = [cell for cell in state.cells(["later"]) if cell.settings.method == "finetune"]
+    tuned = [cell for cell in state.only(["later"]).cells() if cell.settings.method == "finetune"]
     assert [cell.trial.spec.training.lr for cell in tuned] == [search.winner().searched["training.lr"]] * 4
     assert {state.status(cell).name for cell in state.cells()} == {"done"}
 

@@ -85,9 +85,7 @@ def test_a_worker_is_killed_however_it_hangs(tmp_path, how):
 
 def test_max_hours_ends_a_trial_that_hangs(study, run_here, tmp_path, monkeypatch):
     monkeypatch.setattr("orchestrator.execution.watchdog.GRACE_SECONDS", 1)
-    monkeypatch.setattr(
-        "orchestrator.execution.runner.RunOptions.deadline_from_now", lambda _: time.time() + 8
-    )
+    monkeypatch.setattr("orchestrator.api.deadline_in", lambda _: time.time() + 8)
     file = study({"a": {"training": {"loss": troubled(tmp_path, "hang")}}}, dataset=UNIFORM)
     outcome = run_here(file, max_hours=1)
     assert (outcome.exit_status, outcome.failed, outcome.unfinished) == (3, {}, 1)
@@ -121,7 +119,7 @@ def test_the_display_gives_no_time_left_for_a_trial_that_is_overdue(study, monke
     display = ProgressDisplay(state.workspace, estimator)
     clock = [0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    display(WorkChanged(state.to_record(), (running,), 1))
+    display(WorkChanged({state.cells()[1].key: running}, (), 1))
     display(TrialStarted(running))
 
     def shown_at(seconds, epochs):

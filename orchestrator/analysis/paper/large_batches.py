@@ -42,7 +42,7 @@ def last5_points(results: StudyResults) -> list[list[CellResult]]:
     runs_by_point = defaultdict(list)
     for run in results.cells:
         if run.trial.spec.training.select == "last5":
-            runs_by_point[id(run.cell.point)].append(run)
+            runs_by_point[run.cell.point.number].append(run)
     return list(runs_by_point.values())
 
 

@@ -58,10 +58,12 @@ class Entry:
 
 def entries_of(results: StudyResults, name: str) -> list[Entry]:
     """List a study's finished points."""
-    measured = {id(point.point): point for point in results.points}
-    first_runs = {id(run.cell.point): run for run in reversed(results.cells)}
-    finished = [id(point) for point in results.study.points if id(point) in first_runs]
-    return [Entry(name, results.collection.id, first_runs[point], measured.get(point)) for point in finished]
+    measured = {point.point.number: point for point in results.points}
+    first_runs = {run.cell.point.number: run for run in reversed(results.cells)}
+    return [
+        Entry(name, results.collection.id, first_runs[point], measured.get(point))
+        for point in sorted(first_runs)
+    ]
 
 
 class Comparison:

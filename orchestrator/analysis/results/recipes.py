@@ -174,21 +174,21 @@ def group_by_recipe(points: Sequence[SeedAggregate]) -> list[RecipeGroup]:
     recipe_of = _recipes_of(points)
     sharing_recipe = defaultdict(list)
     for point in points:
-        sharing_recipe[repr(recipe_of[id(point)])].append(point)
+        sharing_recipe[repr(recipe_of[point])].append(point)
     commonest_first = sorted(sharing_recipe.values(), key=len, reverse=True)
     groups = []
     for method in METHODS.values():
         of_method = [members for members in commonest_first if members[0].method == method]
         for members in of_method:
-            usual = recipe_of[id(of_method[0][0])]
+            usual = recipe_of[of_method[0][0]]
             distinctive = {
-                key: value for key, value in recipe_of[id(members[0])].items() if usual.get(key) != value
+                key: value for key, value in recipe_of[members[0]].items() if usual.get(key) != value
             }
             groups.append(RecipeGroup(method=method, points=members, distinctive_settings=distinctive))
     return groups
 
 
-def _recipes_of(points: Sequence[SeedAggregate]) -> dict[int, dict[str, Any]]:
+def _recipes_of(points: Sequence[SeedAggregate]) -> dict[SeedAggregate, dict[str, Any]]:
     """A limit on the epochs that goes with a dataset's size is no other recipe. One that varies on a dataset is."""
     limits = defaultdict(set)
     for point in points:
@@ -197,5 +197,5 @@ def _recipes_of(points: Sequence[SeedAggregate]) -> dict[int, dict[str, Any]]:
     recipes = {}
     for point in points:
         limit = [] if are_compared or has_set_course(point.settings.training) else ["training.max_epochs"]
-        recipes[id(point)] = point.settings_without("dataset", "training.sampling", *limit)
+        recipes[point] = point.settings_without("dataset", "training.sampling", *limit)
     return recipes

@@ -48,7 +48,7 @@ class StudyResults:
         measured: dict[int, list[CellResult]] = defaultdict(list)
         unmeasured: dict[int, list[CellResult]] = defaultdict(list)
         for run in self.cells:
-            (measured if run.is_measured else unmeasured)[id(run.cell.point)].append(run)
+            (measured if run.is_measured else unmeasured)[run.cell.point.number].append(run)
         return [SeedAggregate(runs, self.groups, unmeasured[point]) for point, runs in measured.items()]
 
     @cached_property

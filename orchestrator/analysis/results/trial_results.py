@@ -9,6 +9,7 @@ import pandas as pd
 from orchestrator.planning.cells import Cell, Trial
 from orchestrator.planning.state import StudyState
 from search_spaces.shapes.subsets import rows_and_targets_tested
+from search_spaces.splits.index import SplitIndex
 from storage.workspace.records import TrialResult
 from storage.workspace.scores import LazyScores, Rows
 from storage.workspace.trial_folder import TrialFolder
@@ -69,19 +70,19 @@ class TrialOutputReader:
 
     def __init__(self, state: StudyState) -> None:
         self._state = state
-        self._tests: dict[tuple[int, tuple[str, ...]], tuple[np.ndarray, np.ndarray]] = {}
+        self._tests: dict[tuple[SplitIndex, tuple[str, ...]], tuple[np.ndarray, np.ndarray]] = {}
 
     def read(self, cell: Cell) -> TrialOutput:
         trial = cell.trial
         assert trial, "a cell that is done has a trial"
-        key = (id(trial.index), trial.subset.labels)
+        key = (trial.index, trial.subset.labels)
         if key not in self._tests:
             self._tests[key] = rows_and_targets_tested(trial.index, trial.subset)
         test_rows, test_targets = self._tests[key]
         return TrialOutput(
             trial=trial,
             folder=self._state.workspace.trial(trial.id),
-            result=self._state.results[trial.id],
+            result=self._state.trials.results[trial.id],
             test_rows=test_rows,
             test_targets=test_targets,
         )

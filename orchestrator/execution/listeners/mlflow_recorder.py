@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from orchestrator.execution.events import Event, TrialFinished, TrialStarted, TrialStopped
 from orchestrator.execution.jobs import explain_error
@@ -13,7 +13,7 @@ from storage.fs.paths import DamagedFile
 from storage.progress import ProgressCallback
 from storage.tracking.mirror import Mirror
 from storage.tracking.store import Tracking, status_of_refusal
-from storage.workspace.layout import Workspace
+from storage.workspace.study_folder import StudyFolder
 
 log = logging.getLogger("longtail.mlflow")
 
@@ -23,16 +23,24 @@ LONGEST_WAIT_AFTER_ERROR = 2.0
 
 
 class MlflowRecorder:
-    """Mirrors a workspace. Whatever fails to be copied is tried again, now or by the next `run` or `report`."""
+    """Mirrors a study. Whatever fails to be copied is tried again, now or by the next `run` or `report`."""
 
-    def __init__(self, tracking: Tracking, study_name: str, workspace: Workspace) -> None:
+    def __init__(self, tracking: Tracking, study_name: str, folder: StudyFolder) -> None:
         self._tracking = tracking
         self._study_name = study_name
-        self._workspace = workspace
+        self._folder = folder
+        self._workspace = folder.workspace
         self._mirror: Mirror | None = None
         self._trouble = ""
         self._running: set[str] = set()
-        self._out_of_date = set(workspace.trial_ids())
+        self._out_of_date: set[str] = set()
+
+    def _own_trials(self) -> set[str]:
+        """Name the workspace's trials, but for those that only other studies have run."""
+        others: set[str] = set()
+        with suppress(DamagedFile):
+            others = self._folder.trials_of_others() - self._folder.trials()
+        return set(self._workspace.trial_ids()) - others
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, TrialStarted):
@@ -45,6 +53,7 @@ class MlflowRecorder:
     def following(self) -> Iterator[None]:
         """Copy the trials' curves and results as they come."""
         stopped = threading.Event()
+        self._out_of_date = self._own_trials()
 
         def keep_copying() -> None:
             while not stopped.is_set():
@@ -65,12 +74,12 @@ class MlflowRecorder:
     def catch_up(self, collection_id: str) -> str | None:
         """Copy all that is missing. Return a sentence on what is still unrecorded, if anything."""
         self._running.clear()
-        self._out_of_date = set(self._workspace.trial_ids())
+        self._out_of_date = self._own_trials()
 
         def copy_everything(mirror: Mirror) -> None:
             with _progress_if_slow("Recording trials in MLflow") as progress:
                 self._copy_trials(mirror, progress=progress)
-            mirror.trials.copy_searches()
+            mirror.trials.update_names()
             with _progress_if_slow("Recording cells in MLflow") as progress:
                 mirror.cells.copy(collection_id, progress)
             mirror.copy_report(collection_id)
@@ -114,7 +123,7 @@ class MlflowRecorder:
     def _attempt(self, copy: Callable[[Mirror], None]) -> str | None:
         """Run a copy, connecting first if need be. Return the cause if it failed."""
         try:
-            self._mirror = self._mirror or Mirror(self._tracking, self._study_name, self._workspace)
+            self._mirror = self._mirror or Mirror(self._tracking, self._study_name, self._folder)
             copy(self._mirror)
         except Exception as error:
             self._mirror = None

@@ -20,7 +20,7 @@ from orchestrator.execution.events import (
     TrialSubmitted,
     WorkChanged,
 )
-from orchestrator.planning.cells import Trial
+from orchestrator.planning.cells import Key, Trial, distinct_trials
 from orchestrator.planning.costs import TimeEstimator, epoch_cost
 from orchestrator.terminal import (
     PIPED_SECONDS,
@@ -78,7 +78,7 @@ class ProgressDisplay:
         self._workspace = workspace
         self._estimator = estimator
         self._has_trials = False
-        self._remaining: list[Trial] = []
+        self._pending: dict[Key, Trial] = {}
         self._trials_at_once = 1
         self._waiting: set[str] = set()
         self._running: dict[str, _Running] = {}
@@ -109,7 +109,8 @@ class ProgressDisplay:
     def __call__(self, event: Event) -> None:
         match event:
             case WorkChanged():
-                self._remaining = list(event.remaining)
+                changed = self._pending | dict(event.pending)
+                self._pending = {key: trial for key, trial in changed.items() if trial}
                 self._trials_at_once = event.trials_at_once
             case TrialsEnded():
                 self._has_trials = False
@@ -136,13 +137,17 @@ class ProgressDisplay:
 
     def _show_result(self, trial: Trial, result: TrialResult) -> None:
         self._done += 1
-        self._remaining = [other for other in self._remaining if other.id != trial.id]
+        self._pending = {key: other for key, other in self._pending.items() if other.id != trial.id}
         self._estimator.add(trial.spec, result)
         details = [] if result.outcome == "complete" else [str(result.outcome)]
         if result.val_accuracy is not None:
             details.append(f"validation {result.val_accuracy:.1f}%")
         details.append(format_duration(result.timings.seconds))
         log.info("[%s] %s: %s", self._count(), trial.name, ", ".join(details))
+
+    @property
+    def _remaining(self) -> list[Trial]:
+        return distinct_trials(self._pending.values())
 
     def _count(self) -> str:
         return f"{self._done}/{self._done + len(self._remaining)}"

@@ -1,25 +1,71 @@
 """Keeping `cells.json` and the list of running trials current, for `longtail status`."""
 
-from dataclasses import dataclass, field
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from orchestrator.execution.events import Event, TrialFinished, TrialStarted, TrialStopped, WorkChanged
-from storage.workspace.layout import Workspace
+from orchestrator.planning.cells import Key
+from orchestrator.planning.state import StudyState
+from storage.workspace.records import RunRecord
+
+WRITE_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
 class StatusFileWriter:
-    """Writes the cells whenever they change. `status` reads the rest from the trials' own folders."""
+    """Updates the records of the cells that a search changes. `status` reads the rest from the trials' folders."""
 
-    workspace: Workspace
-    running: set[str] = field(default_factory=set)
+    def __init__(self, state: StudyState) -> None:
+        self._state = state
+        self._folder = state.plan.folder
+        self._cells = {cell.key: state.cell_record(cell) for cell in state.cells()}
+        self._searches = {search: search.to_record() for search in state.searches()}
+        self._running: set[str] = set()
+        self._has_changed = False
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, WorkChanged):
-            self.workspace.write_latest_run(event.record)
-        elif isinstance(event, TrialStarted):
-            self.running.add(event.trial.id)
-        elif isinstance(event, TrialFinished | TrialStopped):
-            self.running.discard(event.trial.id)
-        else:
-            return
-        self.workspace.write_running_trials(self.running)
+        match event:
+            case WorkChanged():
+                for search in event.searches:
+                    self._searches[search] = search.to_record()
+                    for key in {
+                        Key(row.point.number, row.seed) for row in self._state.cells_decided_by(search)
+                    }:
+                        self._cells[key] = self._state.cell_record(self._state.rows[key])
+                    self._has_changed = True
+            case TrialStarted(trial):
+                self._running.add(trial.id)
+                self._folder.write_running_trials(self._running)
+            case TrialFinished(trial) | TrialStopped(trial):
+                self._running.discard(trial.id)
+                self._folder.write_running_trials(self._running)
+
+    def write_changes(self) -> None:
+        if self._has_changed:
+            self._has_changed = False
+            try:
+                cells, searches = list(self._cells.values()), list(self._searches.values())
+                self._folder.write_last_run(RunRecord.of(cells, searches, self._state.plan.collection.id))
+            except OSError:
+                self._has_changed = True
+                raise
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Write the changes from a thread, at intervals, since the file grows with the whole study."""
+        closed = threading.Event()
+
+        def keep_writing() -> None:
+            is_closed = False
+            while not is_closed:
+                is_closed = closed.wait(WRITE_SECONDS)
+                with suppress(OSError):  # if the store is away, the trials will say so
+                    self.write_changes()
+
+        thread = threading.Thread(target=keep_writing, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            closed.set()
+            thread.join()

@@ -11,7 +11,7 @@ import yaml
 from orchestrator.execution.capacity import (
     MEMORY_PER_CPU_TRIAL,
     Capacity,
-    ResourceLimits,
+    ComputeOptions,
     Resources,
     decide_capacity,
 )
@@ -84,19 +84,19 @@ class ClusterFile:
         return max(one_at_a_time, min(largest_trial, on_the_largest_nodes))
 
     def capacity(
-        self, nodes_up: Sequence[Resources], limits: ResourceLimits, trial_workers: Sequence[int]
+        self, nodes_up: Sequence[Resources], options: ComputeOptions, trial_workers: Sequence[int]
     ) -> Capacity:
         """Share out the nodes that are up, and those that can still come."""
         cpu_nodes = [_with_memory(node) for node in self.most_nodes("CPU")]
         cpus_can_grow = _total(cpu_nodes, "CPU") > _total(nodes_up, "CPU")
         gpus = self.gpus(max(trial_workers))
-        has_gpus = gpus or _total(nodes_up, "GPU") or limits.device == "gpu"
-        uses_gpus = has_gpus and limits.device != "cpu" and limits.max_gpus != 0
+        has_gpus = gpus or _total(nodes_up, "GPU") or options.device == "gpu"
+        uses_gpus = has_gpus and options.device != "cpu" and options.max_gpus != 0
         if cpus_can_grow and not uses_gpus:
             return replace(
-                decide_capacity(cpu_nodes, 0, replace(limits, device="cpu"), trial_workers), can_grow=True
+                decide_capacity(cpu_nodes, 0, replace(options, device="cpu"), trial_workers), can_grow=True
             )
-        return decide_capacity(nodes_up, gpus, limits, trial_workers)
+        return decide_capacity(nodes_up, gpus, options, trial_workers)
 
 
 def _total(nodes: Sequence[Resources], resource: str) -> int:

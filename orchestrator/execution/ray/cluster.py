@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import ray
 
-from orchestrator.execution.capacity import Capacity, ResourceLimits, decide_capacity
+from orchestrator.execution.capacity import Capacity, ComputeOptions, decide_capacity
 from orchestrator.execution.ray.autoscaler import inspect_head_node
 from orchestrator.execution.ray.node_checks import NodeChecker, live_nodes
 from orchestrator.execution.ray.workers import ON_HEAD_NODE
@@ -20,37 +20,37 @@ SECONDS_FOR_LISTED_WORKERS = 300.0
 
 
 def survey(
-    checker: NodeChecker, limits: ResourceLimits, trial_workers: Sequence[int], deadline: float = math.inf
+    checker: NodeChecker, options: ComputeOptions, trial_workers: Sequence[int], deadline: float = math.inf
 ) -> Capacity:
     """Find what the open Ray offers or can bring, and refuse work that its nodes could not do."""
     if not checker.joined:
-        return _survey_this_machine(checker, limits, trial_workers)
-    capacity = _survey_cluster(checker, limits, trial_workers, deadline)
+        return _survey_this_machine(checker, options, trial_workers)
+    capacity = _survey_cluster(checker, options, trial_workers, deadline)
     checker.can_grow = capacity.can_grow
     return capacity
 
 
 def _survey_this_machine(
-    checker: NodeChecker, limits: ResourceLimits, trial_workers: Sequence[int]
+    checker: NodeChecker, options: ComputeOptions, trial_workers: Sequence[int]
 ) -> Capacity:
     nodes = checker.usable_resources()
-    if limits.device == "gpu" and not any(node.get("GPU") for node in nodes):
+    if options.device == "gpu" and not any(node.get("GPU") for node in nodes):
         raise BadInput("--device gpu: this machine has no GPU that Ray can see.")
-    return decide_capacity(nodes, 0, limits, trial_workers)
+    return decide_capacity(nodes, 0, options, trial_workers)
 
 
 def _survey_cluster(
-    checker: NodeChecker, limits: ResourceLimits, trial_workers: Sequence[int], deadline: float
+    checker: NodeChecker, options: ComputeOptions, trial_workers: Sequence[int], deadline: float
 ) -> Capacity:
     head = ray.get(ray.remote(inspect_head_node).options(num_cpus=0, resources=ON_HEAD_NODE).remote())
-    patience = min(SECONDS_FOR_LISTED_WORKERS, 60 * limits.max_wait)
+    patience = min(SECONDS_FOR_LISTED_WORKERS, 60 * options.max_wait)
     _wait_for_listed_workers(head.cluster_file.min_workers, min(deadline, time.time() + patience))
     nodes = checker.usable_resources()
-    if head.is_kuberay and limits.device == "auto" and not any(node.get("GPU") for node in nodes):
+    if head.is_kuberay and options.device == "auto" and not any(node.get("GPU") for node in nodes):
         raise BadInput(
             "No GPU is up, and KubeRay does not tell whether one can come. Add --device gpu or --device cpu."
         )
-    return head.cluster_file.capacity(nodes, limits, trial_workers)
+    return head.cluster_file.capacity(nodes, options, trial_workers)
 
 
 def _wait_for_listed_workers(listed: int, until: float) -> None:

@@ -3,9 +3,8 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.capacity import ComputeOptions
 from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.ray.cluster import survey
 from orchestrator.execution.ray.node_checks import NodeChecker
@@ -29,17 +28,13 @@ class RayExecutor:
     def __init__(
         self,
         state: StudyState,
-        limits: ResourceLimits,
+        limits: ComputeOptions,
         trial_workers: Sequence[int],
         *,
         joined: bool,
-        only: Sequence[str],
-        deadline: float,
-        callbacks: Sequence[Any],
     ) -> None:
-        self._callbacks = callbacks
+        self._callbacks = limits.callbacks
         self._state = state
-        self._only = only
         collection = state.plan.collection
         files = {
             "workspace": state.workspace.path / LOCK_FILE,
@@ -47,7 +42,7 @@ class RayExecutor:
         }
         self._checker = NodeChecker(files, limits.allowed_device, joined)
         self._wait = MachineWait(60 * limits.max_wait if joined else math.inf)
-        self.capacity = survey(self._checker, limits, trial_workers, deadline)
+        self.capacity = survey(self._checker, limits, trial_workers, limits.deadline)
         self.description = f"on {self._describe_devices()}. Ray's log is {ray_log_file(state.workspace)}"
 
     def _describe_devices(self) -> str:
@@ -67,7 +62,7 @@ class RayExecutor:
 
     def _groups_for(self, tasks: int) -> list[int]:
         """Ask for machines just as the trials will, so that the autoscaler brings no others for the tasks."""
-        trials = self._state.remaining_trials(self._only)
+        trials = self._state.remaining_trials()
         if self.capacity.can_grow and trials:
             return self.capacity.first_wave([trial.workers for trial in trials])[:tasks]
         return [1] * min(self.capacity.slots, tasks)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import yaml
 
-from orchestrator.execution.capacity import ResourceLimits
+from orchestrator.execution.capacity import ComputeOptions
 from orchestrator.execution.ray.autoscaler import ClusterFile, NodeType
 from orchestrator.execution.ray.private_api import ask_autoscaler, check_cluster_file
 from search_spaces.errors import BadInput
@@ -61,11 +61,11 @@ def read_cluster_file(path: StoragePath) -> ClusterFile:
 
 
 def plan_launches(
-    cluster: ClusterFile, limits: ResourceLimits, trial_workers: Sequence[int], whole_study: Sequence[int]
+    cluster: ClusterFile, options: ComputeOptions, trial_workers: Sequence[int], whole_study: Sequence[int]
 ) -> LaunchPlan:
     """Put the remaining trials' first requests to Ray's own scheduler, offline. The whole study sets their cores."""
     (head,) = (node_type for node_type in cluster.node_types if node_type.name == cluster.head_type)
-    capacity = cluster.capacity([head.resources], limits, whole_study)
+    capacity = cluster.capacity([head.resources], options, whole_study)
     largest_trial = capacity.workers_for(max(trial_workers))
     requests = [[capacity.resources(workers)] * workers for workers in capacity.first_wave(trial_workers)]
     machines = Counter(ask_autoscaler(cluster, requests))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from orchestrator.analysis.results.cell_results import CellResult
-from orchestrator.planning.search_state import SearchState
+from orchestrator.planning.searches import SearchState
 from orchestrator.report.formatting import with_marks
 from orchestrator.report.plots.style import (
     COLOURS,

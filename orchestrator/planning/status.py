@@ -1,0 +1,74 @@
+"""Which trials have finished or failed, and the status that this gives a cell."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from orchestrator.planning.damage import Damage, DamageFinder
+from storage.fs.paths import DamagedFile
+from storage.workspace.layout import Workspace
+from storage.workspace.records import CellStatus, TrialResult
+
+CHECKING_THREADS = 4
+WORST_STATUS_FIRST = ("short", "failed", "running", "todo", "done")
+
+
+class Status(NamedTuple):
+    """A cell's status, with the reason if it is `failed` or `short`."""
+
+    name: CellStatus
+    reason: str | None = None
+
+    @property
+    def rank(self) -> int:
+        """Lower is further from done."""
+        return WORST_STATUS_FIRST.index(self.name)
+
+
+class TrialStates:
+    """The result, the failure or the damage of each trial in a workspace, by id."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        found = workspace.read_results()
+        self.results = {name: result for name, result in found.items() if isinstance(result, TrialResult)}
+        causes = {name: workspace.trial(name).failure() for name in found if not found[name]}
+        self.failures = {name: cause for name, cause in causes.items() if cause}
+        # Apart from failures, since a search must not settle on another winner for lack of a damaged candidate.
+        self.damage = {
+            name: Damage("outputs", error.finding)
+            for name, error in found.items()
+            if isinstance(error, DamagedFile)
+        }
+
+    def check_files(self, trial_ids: Iterable[str], with_models: bool) -> None:
+        """Add to `damage` what the files of these trials show, for those that have finished."""
+        finished = [name for name in trial_ids if name in self.results]
+        finder = DamageFinder(with_models)
+        with ThreadPoolExecutor(CHECKING_THREADS) as pool:
+            findings = pool.map(
+                lambda name: finder.find(self._workspace.trial(name), self.results[name]), finished
+            )
+            self.damage |= {name: damage for name, damage in zip(finished, findings, strict=True) if damage}
+
+    def result(self, trial_id: str) -> TrialResult | None:
+        """Return a trial's result, unless it was pruned: that serves only its own search."""
+        result = self.results.get(trial_id)
+        return result if result and result.outcome != "pruned" else None
+
+    def lacks_remedy(self, trial_id: str, remedy: str) -> bool:
+        """Say whether a trial has a model to which this remedy has not been fitted."""
+        result = self.result(trial_id)
+        return bool(result and result.has_model and not self._workspace.trial(trial_id).has_remedy(remedy))
+
+    def status(self, trial_id: str, remedy: str) -> Status:
+        """Give the status of a cell or a fold that asks for this trial and this remedy."""
+        if trial_id in self.damage:
+            return Status("failed", str(self.damage[trial_id]))
+        if not self.result(trial_id):
+            cause = self.failures.get(trial_id)
+        elif self.lacks_remedy(trial_id, remedy):
+            cause = self._workspace.trial(trial_id).failure()
+        else:
+            return Status("done")
+        return Status("failed", cause) if cause else Status("todo")

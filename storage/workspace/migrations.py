@@ -1,0 +1,72 @@
+"""Opening what earlier releases stored. Reading changes nothing, so that a read-only workspace opens too."""
+
+import json
+from contextlib import suppress
+
+import pandas as pd
+import yaml
+
+from search_spaces.hashing import fingerprint
+from storage.fs.outputs import real_path
+from storage.fs.paths import DamagedFile, StoragePath, user_cache
+from storage.fs.records import read_record, write_record
+from storage.fs.tables import read_parquet
+from storage.workspace.layout import Workspace
+from storage.workspace.records import RunRecord, Snapshot, StudyRecord
+
+# Up to release 0.3, a workspace kept the records of one study, at its root.
+ROOT_STUDY_FILES = ("report/results.csv", "inputs.json", "cells.json")
+
+
+def root_study(workspace: Workspace) -> StudyRecord | None:
+    """Describe the study whose records lie at the workspace's root. Releases 0.1 and 0.2 did not note its name."""
+    run = read_record(workspace.path / "cells.json", RunRecord)
+    if run is None:
+        return None
+    name = ""
+    with suppress(FileNotFoundError, DamagedFile), workspace.study_as_run.parsing() as stream:
+        name = str(yaml.safe_load(stream)["name"])
+    collections = sorted((workspace.path / "collections").names(), key=lambda name: name == run.collection)
+    return StudyRecord(name=name, snapshots=tuple(Snapshot(name) for name in collections))
+
+
+def move_root_study(workspace: Workspace, folder: StoragePath, record: StudyRecord) -> None:
+    """Give those records a folder. Nothing is removed until the folder is whole."""
+    for name in ROOT_STUDY_FILES:
+        if (workspace.path / name).exists():
+            (folder / name).write((workspace.path / name).read())
+    for cached in cached_origins(workspace):
+        cached.copy_into(workspace.origins)
+    write_record(folder / "study.json", record)
+    for name in ("cells.json", "inputs.json"):
+        (workspace.path / name).remove()
+
+
+def cached_origins(workspace: Workspace) -> list[StoragePath]:
+    """Name the folder in the user's cache where `predict` noted its images' groups, for a workspace of that time."""
+    folder = StoragePath(str(user_cache() / "origins"))
+    return [folder] if (workspace.path / "cells.json").exists() and folder.exists() else []
+
+
+def with_cached_notes(table: pd.DataFrame, predictions: StoragePath) -> pd.DataFrame:
+    """Fill in the columns of a file of predictions of release 0.3, which kept them in the user's cache."""
+    stem = f"{user_cache()}/outputs/{fingerprint(real_path(predictions).url)}"
+    if (table["promise"] != "").any() or not (inputs := StoragePath(f"{stem}-inputs.json").read_json()):
+        return table
+    made_from = {
+        "roots": [{"absolute": root} for root in inputs["roots"]],
+        "options": {"min_confidence": inputs["min_confidence"]},
+        **{key: {"absolute": inputs[key]} for key in ("model", "detections") if inputs[key]},
+    }
+    table = table.assign(promise=str(inputs["precision"]), made_from=json.dumps(made_from))
+    with suppress(OSError):
+        frames = read_parquet(StoragePath(f"{stem}-frames.parquet")).rename(columns={"burst": "event"})
+        rows = frames.set_index("image").reindex(table["image"]).fillna("").set_axis(table.index)
+        return table.assign(**rows[["event", "time", "camera", "media_id"]])
+    return table
+
+
+def workspaces_beside(model: StoragePath) -> list[StoragePath]:
+    """List where the workspace of a model may be that was exported before exports named theirs."""
+    runs = model.parent / "runs"
+    return [model.parent, *(runs / name for name in runs.names())]
