@@ -9,6 +9,8 @@ from pathlib import Path
 ROWS = {
     "startup": "scale.startup",
     "ray": "ray_start.patches",
+    "dinov2": "own_dinov2.in_fit",
+    "searches": "searches.growth",
     "fit": "fit.cold_and_again",
     "busy": "fit.on_busy_cores",
     "grid": "grid.on_camera_jpegs",

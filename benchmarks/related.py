@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.measuring import report
+from search_spaces.related.embeddings import THUMBNAIL_BYTES, Embeddings
 from search_spaces.related.finding import find_related
 from search_spaces.related.groups import Groups
-from search_spaces.related.implied import Clues
-from search_spaces.related.looks import THUMBNAIL_BYTES, Looks
+from search_spaces.related.implied import ImageMetadata
 
 CLASSES = 200
 WIDTH = 384
@@ -42,10 +42,10 @@ def _seconds(images: int, views: int) -> float:
         }
     )
     nothing = pd.Series("", table.index, dtype=str)
-    clues = Clues(pd.DataFrame(index=table.index), np.full(images, np.nan), nothing)
+    metadata = ImageMetadata(pd.DataFrame(index=table.index), np.full(images, np.nan), nothing)
     began = time.perf_counter()
-    groups = find_related(table, Groups(nothing), clues, Looks.of_thumbnails(thumbnails))
-    groups = find_related(table, groups, clues, Looks.of_features(features))
+    groups = find_related(table, Groups(nothing), metadata, Embeddings.of_thumbnails(thumbnails))
+    groups = find_related(table, groups, metadata, Embeddings.of_features(features))
     if bool(groups.groupings) != (views > 1):
         raise RuntimeError(f"With {views} views of each scene, the search found {groups.groupings}.")
     return time.perf_counter() - began

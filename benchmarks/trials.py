@@ -23,7 +23,7 @@ from storage.workspace.layout import Workspace
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.libraries import describe_backbone, open_backbone
 from trainables.backbones.weights import write_safetensors
-from trainables.recipes.trying import hooks_of
+from trainables.finetune.dry_run import hooks_of
 
 
 def make_trial(
@@ -64,5 +64,5 @@ def default_inception(scratch: Path, image_size: int = 299) -> Settings:
         write_safetensors(StoragePath(str(file)), network.state_dict())
     settings = Settings(model=Model(weights=str(file), image_size=image_size, args={"aux_logits": False}))
     backbone = open_backbone(describe_backbone(settings.model, for_training=True))
-    defaults = defaults_of_cell(backbone.training_defaults(backbone.outline()), settings, {}, ())
+    defaults = defaults_of_cell(backbone.training_defaults(backbone.meta_model()), settings, {}, ())
     return replace(settings, training=from_dict(Training, defaults))

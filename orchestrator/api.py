@@ -9,7 +9,6 @@ from typing import Any
 
 import pandas as pd
 
-from orchestrator.analysis.results.result_tables import results_table
 from orchestrator.analysis.results.study_results import read_results
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ComputeOptions, deadline_in
 from orchestrator.execution.machines import Machines
@@ -20,10 +19,10 @@ from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
 from orchestrator.prediction.loaded_model import LoadedModel, checked_images, paths_among
-from orchestrator.prediction.pile import find_pile, pile_options
-from orchestrator.prediction.predictor import Predictor
-from orchestrator.prediction.triage_options import TriageOptions
+from orchestrator.prediction.predictor import Predictor, TriageOptions
+from orchestrator.prediction.unlabelled import find_unlabelled_images, reading_options
 from orchestrator.report.comparison_table import as_numbers
+from orchestrator.report.tables import results_table
 from orchestrator.workflows.audit import audit_collection as audit
 from orchestrator.workflows.evaluate import Evaluation, evaluate_model
 from orchestrator.workflows.export import choose_cell, export_again, export_model, register_export
@@ -115,9 +114,9 @@ def predict(
             raise BadInput("detections, bursts, workspace, overrides and address are for images in files.")
         loaded = LoadedModel(scorer.model, scorer.machines.worker_here())
         return loaded.predict(listed, triage, top=top, classes=classes, frequencies=frequencies)
-    pile = find_pile(paths, pile_options(overrides, detections), needs_bursts=bursts)
+    unlabelled = find_unlabelled_images(paths, reading_options(overrides, detections), needs_bursts=bursts)
     rules = TriageOptions(triage, classes, frequencies).open(scorer.model)
-    return Predictor(scorer, pile, top, bursts, rules).whole_table()
+    return Predictor(scorer, unlabelled, top, bursts, rules).whole_table()
 
 
 def evaluate(

@@ -1,24 +1,14 @@
 """Which remedies there are, and which methods they apply to."""
 
-from typing import TYPE_CHECKING
-
+from search_spaces.config.settings import FIXED_ADJUSTMENT
 from search_spaces.methods import Method
-
-if TYPE_CHECKING:
-    from search_spaces.trials import TrialSpec
+from search_spaces.trials import TrialSpec
 
 REMEDIES = ("logit_adjust", "tau_norm", "ncm", "crt", "lws")
-# Logit adjustment at τ = 1. It has nothing to choose, so it needs no validation images, and is no rival in `best`.
-FIXED_ADJUSTMENT = "logit_adjust_fixed"
 REMEDY_NAMES = ("none", *REMEDIES, "best", FIXED_ADJUSTMENT)
 
 
-def is_chosen_on_validation(remedy: str) -> bool:
-    """Say whether a remedy needs validation images."""
-    return remedy not in ("none", FIXED_ADJUSTMENT)
-
-
-def why_not_applicable(remedy: str, spec: "TrialSpec") -> str | None:
+def why_not_applicable(remedy: str, spec: TrialSpec) -> str | None:
     """Say why a remedy does not apply to a trial, if it does not."""
     method = spec.method_info
     if remedy in ("lws", FIXED_ADJUSTMENT) and not method.scores_are_logits:
@@ -33,12 +23,12 @@ def why_not_applicable(remedy: str, spec: "TrialSpec") -> str | None:
     return None
 
 
-def applicable_remedies(spec: "TrialSpec") -> list[str]:
+def applicable_remedies(spec: TrialSpec) -> list[str]:
     """List the remedies that `best` chooses among."""
     return [remedy for remedy in REMEDIES if not why_not_applicable(remedy, spec)]
 
 
-def remedies_to_fit(remedy: str, spec: "TrialSpec") -> list[str]:
+def remedies_to_fit(remedy: str, spec: TrialSpec) -> list[str]:
     """List what must be fitted for a cell's remedy, in order."""
     if remedy == "none":
         return []

@@ -13,11 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from search_spaces.trials import TrialSpec
 from storage.cache.images import Resized
 from storage.fs.paths import StoragePath
-from storage.images import decode
+from storage.runtime import decode
 from trainables.backbones.classifier import main_scores, move_to
 from trainables.backbones.libraries import open_backbone
 from trainables.data.augment import random_crop
-from trainables.data.decoded import images_that_stay_decoded, room_for_images
+from trainables.data.micro_batches import images_that_stay_decoded, room_for_images
 from trainables.finetune.optimizer import build_optimizer
 from trainables.precision import Inference, training_precision
 from trainables.worker import Worker
@@ -27,7 +27,7 @@ LONG_STEP_SECONDS = 0.5
 FEWEST_IMAGES = 2
 # What a GPU such as an A10G or an L4 is assumed to keep up in mixed precision. None of these was measured.
 GPU_FLOPS = 20e12
-GPU_SECONDS_PER_PIECE = 0.03  # launching the kernels takes this long, however small the network
+GPU_SECONDS_PER_MICRO_BATCH = 0.03  # launching the kernels takes this long, however small the network
 GPU_BUILDING_SECONDS = 3.0
 PASSES_OF_A_STEP = 3  # the backward pass costs twice the forward one
 
@@ -54,11 +54,11 @@ def timed_speeds(spec: TrialSpec, worker: Worker) -> Speeds:
 def counted_speeds(spec: TrialSpec) -> Speeds:
     """Count a network's arithmetic, and assume a GPU's speed at it."""
     size = spec.model.image_size
-    network = open_backbone(spec.model).outline().eval()
+    network = open_backbone(spec.model).meta_model().eval()
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         network(torch.zeros(1, 3, size, size, device=next(network.parameters()).device))
     forward = counter.get_total_flops() / GPU_FLOPS
-    training = max(PASSES_OF_A_STEP * forward, GPU_SECONDS_PER_PIECE / (spec.training.piece_size or 1))
+    training = max(PASSES_OF_A_STEP * forward, GPU_SECONDS_PER_MICRO_BATCH / (spec.training.piece_size or 1))
     return Speeds(forward, training, GPU_BUILDING_SECONDS)
 
 

@@ -15,7 +15,7 @@ from trainables.worker import Worker
 
 
 def run_trial(folder: TrialFolder, worker: Worker | None = None, stop: StopConditions | None = None) -> None:
-    """Run a trial, or go on with it, until it has a result or reaches the deadline."""
+    """Run a trial, or resume it, until it has a result or reaches the deadline."""
     for _ in trial_steps(folder, worker or Worker(), stop or StopConditions()):
         pass
 

@@ -230,7 +230,7 @@ def run(
 ) -> None:
     """Run what is missing, then write the report."""
     loaded = load_named_study(study, workspace, overrides)
-    from orchestrator.cli.outcome import show_outcome
+    from orchestrator.cli.summaries import show_outcome
     from orchestrator.workflows.run import run_study
 
     options = ComputeOptions(
@@ -259,7 +259,7 @@ def status(
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
-    """Show progress, also while a run goes on."""
+    """Show progress, also during a run."""
     from orchestrator.cli.status import show_status
 
     show_status(load_named_study(study, workspace, overrides), as_json)
@@ -274,7 +274,7 @@ def report(
 ) -> None:
     """Rebuild the report from whatever has finished."""
     loaded = load_named_study(study, workspace, overrides)
-    from orchestrator.cli.outcome import show_outcome
+    from orchestrator.cli.summaries import show_outcome
     from orchestrator.workflows.report import report_study
 
     show_outcome(report_study(loaded))

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from orchestrator.planning.cautions import NO_GROUPS, describe_groups, describe_leak
 from orchestrator.planning.collection import read_collection, with_scope
 from orchestrator.planning.loading import load_options
+from orchestrator.planning.warnings import NO_GROUPS, describe_groups, describe_leak
 from orchestrator.terminal import show, show_table
 from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
 from search_spaces.splits.split import split_collection
 from search_spaces.templates.sizes import largest_splits
-from storage.collection.books import Books
 from storage.collection.loading import Collection
+from storage.collection.read_summary import ReadSummary
 from storage.collection.readers.folders import EXCLUDED, IN_NO_CLASS
 from storage.collection.samples import EMPTY_FRAME, MACHINE_LABEL, PERSON_OR_VEHICLE
 
@@ -52,7 +52,7 @@ def check_collection(path: str, overrides: Sequence[str], annotations_only: bool
         show(
             f"Largest split that {filled:,} of {classes:,} classes can fill: test {size.test}, val {size.val}."
         )
-    _show_books(collection.books)
+    _show_read_summary(collection.read_summary)
     _show_excluded(collection.excluded)
 
 
@@ -67,7 +67,7 @@ def _summary(collection: Collection) -> dict[str, Any]:
         "groups": len(_group_sizes(collection.table)),
         "grouped_by": [grouping.by for grouping in collection.groupings],
         "excluded": collection.excluded.to_dict("records"),
-        "books": asdict(collection.books),
+        "books": asdict(collection.read_summary),
         "read_as": collection.read_as,
         "columns": collection.columns,
         "images_root": str(collection.root),
@@ -89,7 +89,7 @@ def _show_reading(collection: Collection, annotations_only: bool) -> None:
         show(f"Images per group: median {groups.median():g}, most {groups.max():,}.")
     else:
         show(NO_GROUPS)
-    if collection.clues:
+    if collection.metadata:
         show("`fit` and `run` also look for related images in a network's features.")
 
 
@@ -131,20 +131,22 @@ def _show_own_split(table: pd.DataFrame, split: Split) -> None:
             show(describe_leak(split_collection(table, replace(split, source="given", val=0))))
 
 
-def _show_books(books: Books) -> None:
+def _show_read_summary(read_summary: ReadSummary) -> None:
     """Show that every row and file is accounted for."""
     show()
     for what, counts in (
-        ("Rows or images read", books.rows),
-        ("Other images in the folder", books.other_images),
+        ("Rows or images read", read_summary.rows),
+        ("Other images in the folder", read_summary.other_images),
     ):
         if counts:
             parts = " + ".join(f"{count:,} {fate}" for fate, count in counts.items())
             show(f"{what}: {sum(counts.values()):,} = {parts}.")
-    for name, fate in list(books.annotation_files.items())[:MOST_FILES]:
+    for name, fate in list(read_summary.annotation_files.items())[:MOST_FILES]:
         show(f"{name}: {fate}")
-    if len(books.annotation_files) > MOST_FILES:
-        show(f"And {len(books.annotation_files) - MOST_FILES:,} more annotation files, which --json lists.")
+    if len(read_summary.annotation_files) > MOST_FILES:
+        show(
+            f"And {len(read_summary.annotation_files) - MOST_FILES:,} more annotation files, which --json lists."
+        )
 
 
 def _show_excluded(excluded: pd.DataFrame) -> None:

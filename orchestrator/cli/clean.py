@@ -6,16 +6,16 @@ from orchestrator.terminal import show, show_table
 from orchestrator.workflows.clean import EarlierTrials, find_earlier_trials
 from search_spaces.config.study import Study
 from search_spaces.wording import counted
-from storage.cache.inventory import size_of_trials, user_caches, workspace_caches
 from storage.fs.lock import hold_lock
 from storage.fs.paths import resolve_path
+from storage.workspace.inventory import size_of_trials, user_caches, workspace_caches
 from storage.workspace.layout import Workspace
 
 
 def clean_caches(
     study: Study | None, workspace_url: str | None, dry_run: bool, with_earlier_trials: bool
 ) -> None:
-    """List a workspace's caches, or else this user's, and empty them. A run that goes on keeps its own."""
+    """List a workspace's caches, or else this user's, and empty them. An active run keeps its own."""
     workspace_url = study.workspace if study else workspace_url
     workspace = Workspace.open(resolve_path(workspace_url)) if workspace_url else None
     if workspace and not workspace.exists():

@@ -87,7 +87,9 @@ def audit(
 
 def select(
     model: Annotated[str, Argument(metavar="MODEL", help="A model that `fit` or `export` wrote.")],
-    pile: Annotated[list[str], Argument(metavar="PILE...", help="Images, folders or annotation files.")],
+    unlabelled: Annotated[
+        list[str], Argument(metavar="IMAGES...", help="Images, folders or annotation files.")
+    ],
     count: Annotated[int, Option("--number", "-n", min=1, metavar="N", help="How many images to choose.")],
     output: FolderOption,
     corrections: CorrectionsOption = None,
@@ -107,7 +109,7 @@ def select(
     with resumable():
         chosen = select_images(
             model,
-            *pile,
+            *unlabelled,
             n=count,
             output=output,
             corrections=corrections or (),
@@ -124,7 +126,7 @@ def select(
         return
     lines = [
         f"Chose {chosen.selected:,} of {chosen.images:,} images. Like no known class: {chosen.unknown:,}.",
-        f"Passed over: {chosen.already_labelled:,} already labelled, and {chosen.repeats:,} as copies or bursts.",
+        f"Skipped: {chosen.already_labelled:,} already labelled, and {chosen.repeats:,} as copies or bursts.",
     ]
     if chosen.selected < count:
         lines.append("The other images would only repeat what is labelled or chosen.")
@@ -188,7 +190,7 @@ def tally(
     verbose: VerboseFlag = False,
 ) -> None:
     """Write every image's final label, and count each class."""
-    from orchestrator.cli.tally import show_tally
+    from orchestrator.cli.summaries import show_tally
     from orchestrator.workflows.tally import tally_predictions
 
     counted = tally_predictions(

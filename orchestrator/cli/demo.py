@@ -8,14 +8,12 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from orchestrator.analysis.results.study_results import read_results
-from orchestrator.cli.export import show_export
-from orchestrator.cli.outcome import show_outcome
+from orchestrator.cli.summaries import show_export, show_outcome
 from orchestrator.execution.capacity import ComputeOptions
 from orchestrator.planning.loading import load_study
 from orchestrator.prediction.features import Scorer
-from orchestrator.prediction.pile import find_pile
-from orchestrator.prediction.predictor import Predictor
-from orchestrator.prediction.triage_options import TriageOptions
+from orchestrator.prediction.predictor import Predictor, TriageOptions
+from orchestrator.prediction.unlabelled import find_unlabelled_images
 from orchestrator.rendering import render
 from orchestrator.terminal import show, show_table
 from orchestrator.workflows.export import Export, check_export_folder, write_export
@@ -75,10 +73,10 @@ def _show_predictions(export: Export) -> None:
     images = export.run.trial.images()
     examples = images[images["split"] == "test"].drop_duplicates("label")
     root = export.results.collection.root
-    pile = find_pile([(root / image).url for image in examples["image"]], Source())
+    unlabelled = find_unlabelled_images([(root / image).url for image in examples["image"]], Source())
     model = TrainedModel(export.folder.url)
     triage = TriageOptions(wanted=True).open(model)
-    predictions = Predictor(Scorer(model), pile, top=1, triage=triage).predictions()
+    predictions = Predictor(Scorer(model), unlabelled, top=1, triage=triage).predictions()
     rows = [
         [image, label, prediction.labels[0], f"{prediction.probabilities[0]:.2f}", prediction.decision]
         for image, label, prediction in zip(examples["image"], examples["label"], predictions, strict=True)

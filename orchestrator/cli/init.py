@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from orchestrator.planning.cautions import describe_groups
 from orchestrator.planning.collection import read_collection, with_scope
-from orchestrator.planning.loading import load_options
-from orchestrator.planning.study_text import collection_keys
+from orchestrator.planning.loading import collection_keys, load_options
+from orchestrator.planning.warnings import describe_groups
 from orchestrator.rendering import render
 from orchestrator.terminal import show
 from search_spaces.config.study import Split

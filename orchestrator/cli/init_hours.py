@@ -5,13 +5,12 @@ from collections.abc import Callable
 import torch
 
 from orchestrator.execution.ray.launches import cluster_worker, read_cluster_file
-from orchestrator.planning.budget import costs_by_experiment, hours_in_all
 from orchestrator.planning.collection import apply_split
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.loading import study_of_text
 from orchestrator.planning.plan import plan_on
 from orchestrator.planning.state import StudyState
-from orchestrator.planning.timing import TrialTimes
+from orchestrator.planning.timing import TrialTimes, costs_by_experiment, hours_in_all
 from orchestrator.terminal import format_duration, show
 from search_spaces.errors import BadInput
 from search_spaces.templates.sizes import (

@@ -54,7 +54,7 @@ def fit(
     verbose: VerboseFlag = False,
 ) -> None:
     """Make the best model of a collection, and measure it."""
-    from orchestrator.cli.fit import show_fit
+    from orchestrator.cli.summaries import show_fit
     from orchestrator.workflows.fit import fit_model
 
     with resumable():
@@ -135,13 +135,13 @@ def export(
 ) -> None:
     """Write a model folder that stands alone."""
     if trial is None:
-        from orchestrator.cli.export import export_folder
+        from orchestrator.cli.summaries import export_folder
 
         return export_folder(
             study, output, onnx, force, has_study_options=any([remedy, register, workspace, overrides])
         )
     loaded = load_named_study(study, workspace, overrides)
-    from orchestrator.cli.export import show_export
+    from orchestrator.cli.summaries import show_export
     from orchestrator.workflows.export import export_model
 
     show_export(export_model(loaded, trial, output, remedy, onnx, force), output, register)
@@ -183,11 +183,11 @@ def predict(
     if as_json and not output:
         raise BadInput("--json prints a summary, so the predictions need a file. Name one with -o.")
     from orchestrator.execution.machines import Machines
-    from orchestrator.prediction.pile import pile_options
-    from orchestrator.prediction.triage_options import TriageOptions
+    from orchestrator.prediction.predictor import TriageOptions
+    from orchestrator.prediction.unlabelled import reading_options
     from orchestrator.workflows.predict import open_scorer, write_predictions
 
-    options = pile_options(overrides, detections)
+    options = reading_options(overrides, detections)
     with resumable(output is not None):
         outcome = write_predictions(
             open_scorer(

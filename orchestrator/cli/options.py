@@ -22,12 +22,12 @@ def load_named_study(path: str, workspace: str | None, overrides: list[str] | No
 
 @contextmanager
 def resumable(is_so: bool = True) -> Iterator[None]:
-    """On Ctrl-C, tell the user that no work is lost. Only a command that really goes on may say so."""
+    """On Ctrl-C, tell the user that no work is lost. Only a command that really resumes may say so."""
     try:
         yield
     except KeyboardInterrupt:
         if is_so:
-            print("What had finished is kept, and the same command goes on from there.", file=sys.stderr)
+            print("What had finished is kept, and the same command resumes from there.", file=sys.stderr)
         raise
 
 

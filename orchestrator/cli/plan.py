@@ -16,14 +16,13 @@ from orchestrator.execution.ray.launches import (
     spans_machines,
 )
 from orchestrator.execution.runner import workers_sharing_cores
-from orchestrator.planning.budget import ExperimentCost, costs_by_experiment, hours_in_all
 from orchestrator.planning.cells import backbones_of
 from orchestrator.planning.costs import Costs, estimate_costs
 from orchestrator.planning.plan import make_plan
-from orchestrator.planning.related import settings_to_look_with
+from orchestrator.planning.related import settings_for_related_search
 from orchestrator.planning.scaling import scaling_warnings
 from orchestrator.planning.state import StudyState
-from orchestrator.planning.timing import TrialTimes
+from orchestrator.planning.timing import ExperimentCost, TrialTimes, costs_by_experiment, hours_in_all
 from orchestrator.terminal import format_duration, show, show_table
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -64,7 +63,7 @@ def show_plan(
         launches = plan_launches(cluster, options, trial_workers, workers_sharing_cores(state.plan))
     on_cluster = partial(spans_machines, cluster) if cluster else None
     warnings = [*state.plan.warnings, *scaling_warnings(state.possible_trials(), on_cluster)]
-    if state.plan.collection.awaits_features and settings_to_look_with(study):
+    if state.plan.collection.awaits_features and settings_for_related_search(study):
         warnings.append(
             "The first run looks for related images in the backbone's features. If it finds any, the split and the "
             "trials' ids will differ from these."

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from orchestrator.planning.cautions import collection_warnings
 from orchestrator.planning.collection import apply_split, read_collection
 from orchestrator.planning.loading import load_options
+from orchestrator.planning.warnings import collection_warnings
 from orchestrator.terminal import show
 from search_spaces.config.study import SOURCE_PATH_KEYS
 from search_spaces.errors import BadInput

@@ -10,7 +10,7 @@ from orchestrator.terminal import show
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from storage.fs.lock import lock_holder
-from storage.tracking.cells_view import cells_link
+from storage.tracking.cell_runs import cells_link
 from storage.tracking.store import NO_TELEMETRY, Tracking
 from storage.workspace.study_folder import StudyFolder
 

@@ -18,7 +18,7 @@ class Audit:
 
     labels: pd.DataFrame
     duplicates: pd.DataFrame
-    twins: pd.DataFrame
+    similar_classes: pd.DataFrame
 
     @property
     def best_examples(self) -> pd.DataFrame:
@@ -38,7 +38,7 @@ def audit_labels(table: pd.DataFrame, unit: np.ndarray, duplicates: pd.DataFrame
     return Audit(
         labels=labels.sort_values("score", ascending=False, kind="stable"),
         duplicates=duplicates,
-        twins=twin_classes(doubts, targets, classes.to_numpy()),
+        similar_classes=twin_classes(doubts, targets, classes.to_numpy()),
     )
 
 

@@ -1,14 +1,13 @@
-"""From a pile's stored features to the images that are chosen of it."""
+"""From the stored features of unlabelled images to those that are chosen."""
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from orchestrator.curation.copies import PixelComparer
-from orchestrator.curation.repeats import RepeatFilter
+from orchestrator.curation.copies import NEIGHBOURS, PixelComparer
 from orchestrator.curation.selection import (
     Pick,
     choose_images,
@@ -16,56 +15,114 @@ from orchestrator.curation.selection import (
     strange_clusters,
     summarise_scores,
 )
-from search_spaces.related.neighbours import unit_rows
+from search_spaces.related.embeddings import unit_rows
 from storage.cache.images import Original
-from storage.fs.paths import ANYWHERE
+from storage.collection.bursts import LONGEST_GAP, exif_time, parse_times
+from storage.fs.paths import ANYWHERE, StoragePath
 from trainables.inference.features import FeatureExtractor
 from trainables.inference.model import TrainedModel
 from trainables.worker import Worker
 
+# Cosines of centred features. Under the first, two images are no copies.
+LEAST_COSINE = 0.5
+# From these on, two frames without a time are taken for one burst.
+BURST_COSINE = 0.9
+BURST_SIMILARITY = 0.5
+
+
 log = logging.getLogger("longtail.select")
 
 ROWS_PER_BLOCK = 4096
-# For a model without thresholds, this share of the pile counts as unlike every class.
+# For a model without thresholds, this share of the unlabelled images counts as unlike every class.
 STRANGE_SHARE = 0.05
 MOST_STRANGE_IMAGES = 4000
 
 
-class PileChooser:
-    """Holds a few numbers for each image of the pile, and reads the features only of those that it considers."""
+class RepeatFilter:
+    """Remembers each image that it admits. All images are named by their whole paths or URLs."""
+
+    def __init__(
+        self,
+        unlabelled: pd.DataFrame,
+        features_of: Callable[[int], np.ndarray],
+        labelled: list[Original],
+        labelled_unit: np.ndarray,
+        comparer: PixelComparer,
+        most: int,
+    ) -> None:
+        self._unlabelled = unlabelled
+        self._features_of = features_of
+        self._comparer = comparer
+        self._originals = list(labelled)
+        self._unit = np.concatenate([labelled_unit, np.zeros((most, labelled_unit.shape[1]), np.float32)])
+        self._scenes: set[str] = set()
+        self._times: dict[str, list[pd.Timestamp]] = {}
+        self.turned_down = 0
+
+    def admit(self, row: int) -> bool:
+        sample = self._unlabelled.loc[row]
+        original = Original(sample["image"], sample["digest"])
+        scene = f"{sample['camera']}\n{sample['burst']}" if sample["burst"] else sample["url"]
+        time = parse_times(pd.Series([sample["time"] or exif_time(StoragePath(sample["url"]))])).iloc[0]
+        is_in_burst = pd.notna(time) and any(
+            abs(time - other) <= LONGEST_GAP for other in self._times.get(sample["camera"], ())
+        )
+        unit = self._features_of(row)
+        if scene in self._scenes or is_in_burst or self._repeats_pixels(original, unit):
+            self.turned_down += 1
+            return False
+        self._scenes.add(scene)
+        if pd.notna(time):
+            self._times.setdefault(sample["camera"], []).append(time)
+        self._unit[len(self._originals)] = unit
+        self._originals.append(original)
+        return True
+
+    def _repeats_pixels(self, original: Original, unit: np.ndarray) -> bool:
+        cosines = self._unit[: len(self._originals)] @ unit
+        close = np.flatnonzero(cosines >= LEAST_COSINE)
+        for index in close[np.argsort(-cosines[close])[:NEIGHBOURS]]:
+            match = self._comparer.compare(original, self._originals[index])
+            if match.is_copy or (cosines[index] >= BURST_COSINE and match.similarity >= BURST_SIMILARITY):
+                return True
+        return False
+
+
+class ImageChooser:
+    """Holds a few numbers for each unlabelled image, and reads the features only of those that it considers."""
 
     def __init__(
         self,
         model: TrainedModel,
         extractor: FeatureExtractor,
         worker: Worker,
-        pile: pd.DataFrame,
+        unlabelled: pd.DataFrame,
         labelled: pd.DataFrame,
         count: int,
     ) -> None:
         self._model = model
-        self._pile = pile
+        self._unlabelled = unlabelled
         self._count = count
         self._last_layer = extractor.last_layer
-        self._features_of = extractor.open(pile, ANYWHERE, worker)
-        self.summary, self._centre = self._score_pile()
+        self._features_of = extractor.open(unlabelled, ANYWHERE, worker)
+        self.summary, self._centre = self._score_unlabelled()
         self._labelled, self._labelled_unit = self._read_labelled(labelled, extractor, worker)
         originals = list(map(Original, self._labelled["url"], self._labelled["digest"]))
         comparer = PixelComparer(ANYWHERE, extractor.cache)
         self.repeats = RepeatFilter(
-            pile, lambda row: self._unit([row])[0], originals, self._labelled_unit, comparer, count
+            unlabelled, lambda row: self._unit([row])[0], originals, self._labelled_unit, comparer, count
         )
 
-    def _score_pile(self) -> tuple[pd.DataFrame, np.ndarray]:
+    def _score_unlabelled(self) -> tuple[pd.DataFrame, np.ndarray]:
         """Return what choosing needs of each image's scores, and the centre of the features."""
-        rows = map(self._features_of, range(len(self._pile)))
+        rows = map(self._features_of, range(len(self._unlabelled)))
         summaries = []
         total = np.zeros(1)
         while block := list(itertools.islice(rows, ROWS_PER_BLOCK)):
             summaries.append(summarise_scores(self._model.scores(np.stack(block))))
             total = total + np.sum(block, axis=0)
         own_centre = self._model.head.centre
-        centre = total / len(self._pile) if own_centre is None else own_centre.numpy()
+        centre = total / len(self._unlabelled) if own_centre is None else own_centre.numpy()
         return pd.concat(summaries, ignore_index=True), self._last_layer(centre)
 
     def _read_labelled(

@@ -1,4 +1,4 @@
-"""A pile's images, sorted into a folder for each class."""
+"""Labelled images, sorted into a folder for each class."""
 
 import os
 import re

@@ -9,15 +9,15 @@ from PIL import Image
 from scipy.cluster.hierarchy import DisjointSet
 
 from orchestrator.curation.pixel_match import KEPT_SIDE, Match, match_pixels, small_grey
+from search_spaces.related.embeddings import nearest_neighbours
 from search_spaces.related.groups import LARGEST_CHAIN, group_numbers, links_that_can_hold
-from search_spaces.related.neighbours import nearest_neighbours
 from storage.cache.images import Original, originals_of
 from storage.collection.duplicates import DUPLICATE_COLUMNS
 from storage.collection.loading import Collection
 from storage.fs.paths import StoragePath
 from storage.fs.tables import read_parquet, write_parquet
-from storage.images import OWN_RANGE, UnusableImage, decode
 from storage.progress import ProgressCallback, ignore_progress
+from storage.runtime import OWN_RANGE, UnusableImage, decode
 
 NEIGHBOURS = 5
 # Pairs are checked from the most alike down, until so many in a row are no copies.
@@ -28,7 +28,7 @@ NO_MATCH = Match(0.0, np.inf)
 
 
 class PixelComparer:
-    """Compares images of a collection or a pile. One that cannot be read any more matches nothing.
+    """Compares labelled or unlabelled images. One that cannot be read any more matches nothing.
 
     What it has found is kept in a workspace's cache, by the pairs' digests.
     """

@@ -50,7 +50,7 @@ def read_decisions(table: pd.DataFrame, root: StoragePath | None, files: Sequenc
 
 
 def _match(paths: pd.Series, known: Mapping[str, object], root: StoragePath | None) -> list[str]:
-    """Match paths by where the images are. If that matches none, the pile has moved, and their ends must do."""
+    """Match paths by where the images are. If that matches none, the images have moved, and their ends must do."""
     if root:
         whole = {(root / name).url: name for name in known}
         finder = ImageFinder(known, root)

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.sparse import csr_array
 from scipy.stats import median_abs_deviation
 
-from search_spaces.related.neighbours import unit_rows
+from search_spaces.related.embeddings import unit_rows
 
 SHRINKAGE = 0.7
 # How much of a typical image is its class, for each part that is its own. A mean of few images is noisy by this.
@@ -31,7 +31,7 @@ TWIN_LIKENESS = 0.9
 TWIN_FEWEST_IMAGES = 4
 
 
-class Doubts(NamedTuple):
+class LabelIssues(NamedTuple):
     """For each image: the likeliest other class, its likeness to that and to its own, and the resulting doubt."""
 
     rivals: np.ndarray
@@ -41,7 +41,7 @@ class Doubts(NamedTuple):
     flagged: np.ndarray
 
 
-def doubt_labels(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray) -> Doubts:
+def doubt_labels(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray) -> LabelIssues:
     """Take centred features of unit length. Images with one number in `scenes` cannot vouch for each other."""
     # The first round does not whiten. Wrong labels would teach it to play down the very difference that shows them.
     doubts = _doubt_once(unit, targets, scenes, trusted=np.ones(len(unit), bool))
@@ -53,7 +53,9 @@ def doubt_labels(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray) -> D
     return doubts
 
 
-def _doubt_once(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray, trusted: np.ndarray) -> Doubts:
+def _doubt_once(
+    unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray, trusted: np.ndarray
+) -> LabelIssues:
     class_sums, class_counts = _sums(unit, targets, trusted)
     _, own_scenes = np.unique(scenes * len(class_counts) + targets, return_inverse=True)
     scene_sums, scene_counts = _sums(unit, own_scenes, trusted)
@@ -78,7 +80,7 @@ def _doubt_once(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray, trust
     rival_likeness /= usual
     scores = RIVAL_WEIGHT * rival_likeness - own_likeness
     bar = max(0.0, np.median(scores) + OUTLIER_DEVIATIONS * median_abs_deviation(scores, scale="normal"))
-    return Doubts(rivals, rival_likeness, own_likeness, scores, flagged=scores > bar)
+    return LabelIssues(rivals, rival_likeness, own_likeness, scores, flagged=scores > bar)
 
 
 def _sums(rows: np.ndarray, sets: np.ndarray, trusted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -107,7 +109,7 @@ def _reliability(images: np.ndarray) -> np.ndarray:
     return np.sqrt(signal / (signal + 1))
 
 
-def twin_classes(doubts: Doubts, targets: np.ndarray, classes: np.ndarray) -> pd.DataFrame:
+def twin_classes(doubts: LabelIssues, targets: np.ndarray, classes: np.ndarray) -> pd.DataFrame:
     """List the pairs of classes that the features cannot tell apart."""
     images = pd.DataFrame(
         {"label": targets, "other": doubts.rivals, "rival": doubts.rival_likeness, "own": doubts.own_likeness}

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
-from orchestrator.curation.review_page import PAGE_FILE, Review, write_review_page
-from orchestrator.curation.review_pictures import PICTURES_FOLDER
+from orchestrator.curation.review_page import PAGE_FILE, PICTURES_FOLDER, Review, write_review_page
 from orchestrator.terminal import progress_bar
 from search_spaces.errors import BadInput
 from storage.collection.samples import split_sample_name

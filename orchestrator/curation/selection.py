@@ -1,4 +1,4 @@
-"""Which images of a pile are most worth labelling: likely members of rare or weak classes, unsure and strange ones."""
+"""Which unlabelled images are most worth labelling: likely members of rare or weak classes, unsure and strange ones."""
 
 import math
 from collections import deque
@@ -12,7 +12,7 @@ import pandas as pd
 from orchestrator.analysis.results.collecting import USUAL_SLOPE, gain_of_an_image, relative_errors
 from search_spaces.wording import counted
 
-# An image costs its place in the pile by sureness, over its class's gain to this power. The cheapest goes next.
+# An image costs its rank by confidence, over its class's gain to this power. The cheapest goes next.
 # At this power, a class with half the labels is preferred about 16 times over.
 GAIN_POWER = 8 / 3
 FIRST_PLACE = 10
@@ -28,7 +28,7 @@ USUAL_COSINE_WITHIN_CLASSES = 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class Pick:
-    """A row of the pile. `cluster` counts from 1, for an image that is like no known class."""
+    """A row of the unlabelled images. `cluster` counts from 1, for an image that is like no known class."""
 
     row: int
     reason: str
@@ -80,7 +80,7 @@ def strange_clusters(unit: np.ndarray, radius: float) -> list[np.ndarray]:
 
 
 def choose_images(
-    pile: pd.DataFrame,
+    unlabelled: pd.DataFrame,
     classes: pd.DataFrame,
     clusters: list[np.ndarray],
     count: int,
@@ -88,12 +88,12 @@ def choose_images(
 ) -> list[Pick]:
     """Choose up to `count` rows, the most useful first.
 
-    `pile` is from `summarise_scores`, and `classes` has `label`, `train_images`, `test_images` and `accuracy`.
+    `unlabelled` is from `summarise_scores`, and `classes` has `label`, `train_images`, `test_images` and `accuracy`.
     `admit` is asked about each row before it is taken, and turns down repeats.
     """
     budget = math.ceil(CLUSTER_SHARE_OF_BUDGET * count) if count > 1 else 0
     strange = list(islice(_from_clusters(clusters, admit), budget))
-    others = pile.drop(index=np.concatenate([np.zeros(0, int), *clusters]))
+    others = unlabelled.drop(index=np.concatenate([np.zeros(0, int), *clusters]))
     known = list(islice(_from_classes(others, classes, admit), count - len(strange)))
     # Strange images are spread through the list, so that labelling only its start meets some of them.
     places = [*np.linspace(0, 1, len(known)), *np.linspace(0.05, 0.95, len(strange))]
@@ -108,8 +108,12 @@ def _from_clusters(clusters: list[np.ndarray], admit: Callable[[int], bool]) -> 
             yield Pick(row=row, reason=reason, cluster=number)
 
 
-def _from_classes(pile: pd.DataFrame, classes: pd.DataFrame, admit: Callable[[int], bool]) -> Iterator[Pick]:
-    by_margin = pile.sort_values("margin", kind="stable").assign(place=FIRST_PLACE + np.arange(len(pile)))
+def _from_classes(
+    unlabelled: pd.DataFrame, classes: pd.DataFrame, admit: Callable[[int], bool]
+) -> Iterator[Pick]:
+    by_margin = unlabelled.sort_values("margin", kind="stable").assign(
+        place=FIRST_PLACE + np.arange(len(unlabelled))
+    )
     queues = {
         predicted: deque(zip(images.index.tolist(), images["place"].tolist(), strict=True))
         for predicted, images in by_margin.groupby("predicted")
@@ -132,9 +136,10 @@ def _from_classes(pile: pd.DataFrame, classes: pd.DataFrame, admit: Callable[[in
         row, place = queues[index].popleft()
         if admit(row):
             labels[index] += 1
-            is_unsure = place - FIRST_PLACE < len(pile) / 4
+            is_unsure = place - FIRST_PLACE < len(unlabelled) / 4
             yield Pick(
-                row=row, reason=_reason(classes, index, pile.at[row, "runner_up"] if is_unsure else None)
+                row=row,
+                reason=_reason(classes, index, unlabelled.at[row, "runner_up"] if is_unsure else None),
             )
         update_cost(index)
 

@@ -1,4 +1,4 @@
-"""What the machines have or can still bring, and what each piece of work asks of them."""
+"""What the machines have or can still bring, and what each trial or task asks of them."""
 
 import math
 import time

@@ -4,15 +4,14 @@ import time
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from orchestrator.execution.capacity import Allocation, ComputeOptions
-from orchestrator.execution.in_process import uses_local_gpu
+from orchestrator.execution.in_process import run_work_here, uses_local_gpu
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.session import ray_session
-from orchestrator.execution.tasks import Piece, Result, Work
+from orchestrator.execution.tasks import Chunk, Result, Work
 from orchestrator.execution.waiting import MachineWait
-from orchestrator.execution.watchdog import Stalled, Watchdog
+from orchestrator.execution.watchdog import Stalled
 from search_spaces.errors import OutOfTime, TrialsFailed
 from storage.fs.paths import StoragePath, user_cache
 from trainables.precision import PRECISION_NAMES
@@ -45,45 +44,43 @@ class Machines:
         return wanted if self.address else PRECISION_NAMES[self.worker_here().nearest_dtype(wanted)]
 
     def worker_here(self) -> Worker:
-        """Return this process as a worker. With a cluster, it only mends what the nodes left out."""
+        """Return this process as a worker. With a cluster, it only repairs what the nodes left out."""
         return self._allocation_here().worker()
 
     def _allocation_here(self) -> Allocation:
         return Allocation(usual_threads(), on_gpu=not self.address and uses_local_gpu(self.options))
 
     def run(
-        self, work: Work[Piece, Result], pieces: Sequence[Piece], example: StoragePath
+        self, work: Work[Chunk, Result], chunks: Sequence[Chunk], example: StoragePath
     ) -> Generator[Result]:
-        """Yield each piece's result, in order. On Ray, every node must see the `example` image."""
+        """Yield each chunk's result, in order. On Ray, every node must see the `example` image."""
         results = (
-            self._run_on_ray(work, pieces, example)
-            if self.address and pieces
-            else self._run_here(work, pieces)
+            self._run_on_ray(work, chunks, example)
+            if self.address and chunks
+            else self._run_here(work, chunks)
         )
         done = 0
         with closing(results):
             for result in results:
                 done += 1
                 yield result
-        if done < len(pieces):
+        if done < len(chunks):
             cause = "The time is up" if time.time() > self.options.deadline else "No machine came"
             raise OutOfTime(f"{cause}. What had finished is kept for the same command.")
 
-    def _run_here(self, work: Work[Piece, Result], pieces: Sequence[Piece]) -> Generator[Result]:
-        allocation = self._allocation_here()
-        with Watchdog(self.options.time_limits) as watchdog:
-            for piece in takewhile(lambda _: time.time() < self.options.deadline, pieces):
-                try:
-                    with watchdog.watching():
-                        result = work(piece, allocation)
-                except Stalled as stall:
-                    if time.time() > self.options.deadline:
-                        return
-                    raise TrialsFailed(f"The work on the images has stalled. {stall}") from stall
+    def _run_here(self, work: Work[Chunk, Result], chunks: Sequence[Chunk]) -> Generator[Result]:
+        with closing(
+            run_work_here(work, chunks, self._allocation_here(), self.options.time_limits)
+        ) as results:
+            for result in results:
+                if isinstance(result, Stalled):
+                    raise TrialsFailed(f"The work on the images has stalled. {result}") from result
+                if isinstance(result, Exception):
+                    raise result
                 yield result
 
     def _run_on_ray(
-        self, work: Work[Piece, Result], pieces: Sequence[Piece], example: StoragePath
+        self, work: Work[Chunk, Result], chunks: Sequence[Chunk], example: StoragePath
     ) -> Generator[Result]:
         with self._ray_session() as joined:
             from orchestrator.execution.ray.cluster import survey
@@ -91,10 +88,10 @@ class Machines:
             from orchestrator.execution.ray.task_pool import TaskPool
 
             checker = NodeChecker({"images": example}, self.options.allowed_device, joined)
-            capacity = survey(checker, self.options, [1] * len(pieces), self.options.deadline)
+            capacity = survey(checker, self.options, [1] * len(chunks), self.options.deadline)
             wait = MachineWait(60 * self.options.max_wait)
-            with TaskPool(capacity, [1] * min(capacity.slots, len(pieces)), wait, checker) as pool:
-                for result in pool.run(work, pieces, self.options.time_limits):
+            with TaskPool(capacity, [1] * min(capacity.slots, len(chunks)), wait, checker) as pool:
+                for result in pool.run(work, chunks, self.options.time_limits):
                     if isinstance(result, JobFailure):
                         raise TrialsFailed(f"A node failed: {result.cause}")
                     yield result

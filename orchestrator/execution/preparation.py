@@ -40,7 +40,7 @@ def _chunks(length: int, largest: int, at_once: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
-def feature_pieces(images: pd.DataFrame, at_once: int = 1) -> list[pd.DataFrame]:
+def feature_chunks(images: pd.DataFrame, at_once: int = 1) -> list[pd.DataFrame]:
     """Cut into whole batches."""
     batches = math.ceil(len(images) / max(FEATURE_STEPS, at_once) / FEATURE_BATCH)
     size = min(SHARD_FEATURES, FEATURE_BATCH * max(2, batches))
@@ -50,7 +50,7 @@ def feature_pieces(images: pd.DataFrame, at_once: int = 1) -> list[pd.DataFrame]
 def uncached_images(
     trials: Sequence[Trial], cache: StoragePath, at_once: int
 ) -> list[dict[Original, list[ImageForm]]]:
-    """List, in pieces, the forms of images that the trials which train on images will read and the cache lacks."""
+    """List, in chunks, the forms of images that the trials which train on images will read and the cache lacks."""
     used: dict[ImageForm, list[pd.DataFrame]] = defaultdict(list)
     for trial in _smallest_first(trial for trial in trials if trial.method.trains_on_images):
         images = trial.images()[["image", "digest", "split"]]

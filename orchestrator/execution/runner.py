@@ -8,18 +8,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from orchestrator.execution.capacity import ComputeOptions
+from orchestrator.execution.capacity import Capacity, ComputeOptions
 from orchestrator.execution.events import Event, Listener, TrialsEnded
-from orchestrator.execution.executor import Executor
 from orchestrator.execution.in_process import in_process_executor
 from orchestrator.execution.jobs import Job, JobFailure
-from orchestrator.execution.preparation import feature_pieces, frozen_images, stage_weights, uncached_images
+from orchestrator.execution.preparation import feature_chunks, frozen_images, stage_weights, uncached_images
 from orchestrator.execution.ray.session import ray_log_file, ray_session
 from orchestrator.execution.scheduler import Scheduler
-from orchestrator.execution.tasks import CacheImages, ComputeFeatures, FitRemedies, Piece, Result, Work
-from orchestrator.execution.watchdog import GRACE_SECONDS, handling_signal
+from orchestrator.execution.tasks import CacheImages, Chunk, ComputeFeatures, FitRemedies, Result, Work
+from orchestrator.execution.watchdog import GRACE_SECONDS, TimeLimits, handling_signal
 from orchestrator.planning.cells import Cell, Trial, backbones_of, trials_of
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.state import StudyState
@@ -32,6 +31,22 @@ if TYPE_CHECKING:
     from orchestrator.execution.ray.executor import RayExecutor
 
 log = logging.getLogger("longtail.execution")
+
+
+class Executor(Protocol):
+    """Runs work and trials. It decides where, but never what or in which order."""
+
+    capacity: Capacity
+    # Where the work runs, to complete the sentence "12 trials to run ...".
+    description: str
+
+    def run_work(
+        self, work: Work[Chunk, Result], chunks: Sequence[Chunk], limits: TimeLimits
+    ) -> Iterator[Result | JobFailure]:
+        """Yield each chunk's result or its failure, in order, until the deadline."""
+
+    def run_trials(self, scheduler: Scheduler) -> None:
+        """Run the scheduler's jobs until it has none left."""
 
 
 class Runner:
@@ -139,11 +154,11 @@ class Runner:
         wanted = uncached_images(trials, cache, executor.capacity.trials_at_once)
         list(self._run_stage("Resizing images", executor, CacheImages(cache, root), wanted))
         for extractor, images in frozen_images(trials, cache):
-            pieces = feature_pieces(extractor.store.lacking(images), executor.capacity.slots)
+            chunks = feature_chunks(extractor.store.lacking(images), executor.capacity.slots)
             work = ComputeFeatures(extractor, root)
-            for piece, features in self._run_stage("Extracting features", executor, work, pieces):
+            for chunk, features in self._run_stage("Extracting features", executor, work, chunks):
                 if not isinstance(features, JobFailure):
-                    extractor.store.add(piece["digest"].tolist(), *features)
+                    extractor.store.add(chunk["digest"].tolist(), *features)
 
     def _fit_remedies(self, executor: Executor, state: StudyState) -> None:
         cells = _lacking_remedies(state)
@@ -168,28 +183,28 @@ class Runner:
         self,
         title: str,
         executor: Executor,
-        work: Work[Piece, Result],
-        pieces: Sequence[Piece],
+        work: Work[Chunk, Result],
+        chunks: Sequence[Chunk],
         size_of: Callable[[Any], int] = len,
-    ) -> Iterator[tuple[Piece, Result | JobFailure]]:
-        """Yield each piece that gets done with its result, and show the progress and the failures."""
-        if not pieces:
+    ) -> Iterator[tuple[Chunk, Result | JobFailure]]:
+        """Yield each chunk that gets done with its result, and show the progress and the failures."""
+        if not chunks:
             return
         log.debug("%s", title)
         causes = set()
         done = 0
-        total = sum(map(size_of, pieces))
+        total = sum(map(size_of, chunks))
         with progress_bar(title) as progress:
             progress(done, total)
-            results = executor.run_work(work, pieces, self._options.time_limits)
-            for result, piece in zip(results, pieces, strict=False):
-                done += size_of(piece)
+            results = executor.run_work(work, chunks, self._options.time_limits)
+            for result, chunk in zip(results, chunks, strict=False):
+                done += size_of(chunk)
                 progress(done, total)
                 if isinstance(result, JobFailure):
                     level = logging.DEBUG if result.cause in causes else logging.WARNING
                     log.log(level, "%s failed in part: %s", title, result.cause)
                     causes.add(result.cause)
-                yield piece, result
+                yield chunk, result
 
 
 @contextmanager

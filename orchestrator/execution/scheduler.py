@@ -5,6 +5,7 @@ import math
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +21,6 @@ from orchestrator.execution.events import (
     WorkChanged,
 )
 from orchestrator.execution.jobs import Job, JobFailure
-from orchestrator.execution.lost_workers import LostAttempts
 from orchestrator.execution.proposals import can_propose, candidates_known_to, propose
 from orchestrator.execution.watchdog import TimeLimits
 from orchestrator.planning.cells import Trial, trials_of
@@ -30,8 +30,38 @@ from orchestrator.planning.state import StudyState
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StorageError
 from storage.workspace.records import TrialResult
+from storage.workspace.trial_folder import TrialFolder
+
+# A trial fails after this many lost attempts in a row that reach no new checkpoint or epoch. One that is making
+# progress may lose any number of workers, as happens on spot nodes.
+MOST_ATTEMPTS_WITHOUT_PROGRESS = 4
+# Each of these takes minutes. By the last, a node that is to blame has been left out.
+MOST_STALLS_WITHOUT_PROGRESS = 3
+
 
 log = logging.getLogger("longtail.execution")
+
+
+class LostAttempts:
+    """Counts each trial's lost attempts since it last made progress."""
+
+    def __init__(self) -> None:
+        self._progress: dict[str, tuple[int, str | None]] = {}
+        self._losses: Counter[str] = Counter()
+        self.stalls: Counter[str] = Counter()
+
+    def allow_another(self, folder: TrialFolder, failure: JobFailure) -> bool:
+        """Count one more loss, and say whether the scheduler should hand the trial out again."""
+        progress = (len(folder.history()), folder.checkpoint_version())
+        if self._progress.get(folder.id) != progress:
+            self._progress[folder.id] = progress
+            self._losses[folder.id] = self.stalls[folder.id] = 0
+        self._losses[folder.id] += not failure.excluded_its_node
+        self.stalls[folder.id] += failure.stalled
+        return (
+            self._losses[folder.id] < MOST_ATTEMPTS_WITHOUT_PROGRESS
+            and self.stalls[folder.id] < MOST_STALLS_WITHOUT_PROGRESS
+        )
 
 
 class _Request(NamedTuple):
@@ -69,7 +99,7 @@ class Scheduler:
         self._started: set[str] = set()
         self._lost_attempts = LostAttempts()
         self._too_many_workers = math.inf
-        self._had_company: set[str] = set()  # trials whose present attempt has overlapped another's
+        self._overlapped: set[str] = set()  # trials whose present attempt has overlapped another's
         self._must_run_alone: set[str] = set()
         for trial in trials_of(state.runnable() + state.candidates()):
             if trial.id in state.trials.failures:  # each run gives its trials a new chance
@@ -143,7 +173,7 @@ class Scheduler:
         job = self._prepare(trial, self._stop_conditions(request), self._capacity.workers_for(trial.workers))
         self._submitted[trial.id] = trial
         if len(self._submitted) > 1:
-            self._had_company.update(self._submitted)
+            self._overlapped.update(self._submitted)
         self._emit(TrialSubmitted(trial))
         return job
 
@@ -255,9 +285,9 @@ class Scheduler:
         """Judge an attempt by the workspace, whatever the executor says of it."""
         trial = self._submitted.pop(trial_id)
         had_started = trial_id in self._started
-        had_company = trial_id in self._had_company
+        has_overlapped = trial_id in self._overlapped
         self._started.discard(trial_id)
-        self._had_company.discard(trial_id)
+        self._overlapped.discard(trial_id)
         folder = self._state.workspace.trial(trial_id)
         result = folder.result()
         if failure and failure.stalled:
@@ -267,7 +297,7 @@ class Scheduler:
             self._finish(trial, result)
         elif is_cut_short or (failure is None and self._is_held_back(trial)):
             self._emit(TrialStopped(trial, "paused" if had_started else "unstarted"))
-        elif failure and failure.out_of_memory and had_company:
+        elif failure and failure.out_of_memory and has_overlapped:
             # Another trial may have taken the memory. Only an attempt with no other beside it can tell.
             self._must_run_alone.add(trial_id)
             self._emit(

@@ -1,6 +1,6 @@
-"""Work over images and finished trials, which is done piece by piece, on any worker.
+"""Work over images and finished trials, which is done chunk by chunk, on any worker.
 
-A piece of work is sent to each process once, however many pieces that process does. torch is imported only by the
+The work is sent to each process once, however many chunks that process does. torch is imported only by the
 work that needs it.
 """
 
@@ -17,19 +17,19 @@ from storage.workspace.trial_folder import TrialFolder
 if TYPE_CHECKING:
     from trainables.inference.features import Encoder, FeatureExtractor, Features
 
-Piece = TypeVar("Piece")
+Chunk = TypeVar("Chunk")
 Result = TypeVar("Result")
-_Piece = TypeVar("_Piece", contravariant=True)
+_Chunk = TypeVar("_Chunk", contravariant=True)
 _Result = TypeVar("_Result", covariant=True)
 
 
-class Work(Protocol[_Piece, _Result]):
-    """What is done to each piece."""
+class Work(Protocol[_Chunk, _Result]):
+    """What is done to each chunk."""
 
     # Whether it runs a network.
     needs_device: ClassVar[bool]
 
-    def __call__(self, piece: _Piece, allocation: Allocation, /) -> _Result: ...
+    def __call__(self, chunk: _Chunk, allocation: Allocation, /) -> _Result: ...
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
-from orchestrator.analysis.results.contest import Contest
+from orchestrator.analysis.results.model_selection import ModelSelection
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.execution.machines import Machines
-from orchestrator.fitting.steps import STEPS, TRAINING_STEPS, Standing, is_set, order_of_steps
+from orchestrator.fitting.steps import STEPS, TRAINING_STEPS, FitProgress, is_set, order_of_steps
 from orchestrator.fitting.study import FitStudy
 from orchestrator.planning.state import StudyState
 from orchestrator.planning.timing import TrialTimes
 from orchestrator.report.formatting import format_estimate
 from search_spaces.errors import BadInput
 from storage.cache.images import originals_of
-from storage.images import decode
+from storage.runtime import decode
 from trainables.timing import Speeds
 
 log = logging.getLogger("longtail.fit")
@@ -32,7 +32,7 @@ FEWER_EPOCHS = (8, 6, 4)
 
 
 @dataclass(frozen=True)
-class _Way:
+class _StepVariant:
     """One form of a step, which may take a share of the time that is left."""
 
     design: FitStudy
@@ -47,7 +47,7 @@ class _Way:
 
 
 @dataclass
-class Improving:
+class ModelImprover:
     """`plan` and `run` act in the workspace. Without `may_spend`, only steps that have finished before are taken."""
 
     design: FitStudy
@@ -67,7 +67,7 @@ class Improving:
             return
         earlier = self.design.options.earlier.methods
         for step in order_of_steps(self.results.featured.class_accuracy.value):
-            keys = self._standing().keys_of(step) if self.may_spend or step in earlier else None
+            keys = self._progress().keys_of(step) if self.may_spend or step in earlier else None
             if keys is None:
                 continue
             try:
@@ -82,11 +82,13 @@ class Improving:
                 self.results = self.run(self.design, state, self.deadline)
                 yield self.results
 
-    def _standing(self) -> Standing:
-        best = Contest([point for point in self.results.points if not point.method.trains_on_images]).winner
+    def _progress(self) -> FitProgress:
+        best = ModelSelection(
+            [point for point in self.results.points if not point.method.trains_on_images]
+        ).winner
         collection = self.results.collection
         sample = originals_of(collection.table[:: math.ceil(len(collection.table) / IMAGES_MEASURED)])
-        return Standing(
+        return FitProgress(
             best_probe=best.settings,
             its_keys=self.design.keys["experiments"][best.point.experiment],
             options=self.design.options.values,
@@ -94,19 +96,19 @@ class Improving:
             usual_side=statistics.median(min(decode(each.read(collection.root)).size) for each in sample),
         )
 
-    def _ways_to_run(self, step: str, design: FitStudy) -> list[_Way]:
+    def _ways_to_run(self, step: str, design: FitStudy) -> list[_StepVariant]:
         """List a step's forms, from the most thorough down: on all folds, on one, and on one with fewer epochs."""
         on_all = self.plan(design)
         if step not in TRAINING_STEPS or not on_all.only([step]).remaining_trials():
-            return [_Way(design, on_all)]
+            return [_StepVariant(design, on_all)]
         is_small = len(self.results.collection.table) < MANY_IMAGES
         changes: list[dict[str, Any]] = [{}]
         if not is_set(design.options.values, "training.max_epochs"):
             usual = on_all.only([step]).cells()[0].settings.training.max_epochs
             changes += [{"training": {"max_epochs": epochs}} for epochs in FEWER_EPOCHS if epochs < usual]
         on_one = [design.with_keys({"experiments": {step: {"tested_folds": 1} | keys}}) for keys in changes]
-        return [_Way(design, on_all, share_of_time=0.5)] * is_small + [
-            _Way(each, self.plan(each)) for each in on_one
+        return [_StepVariant(design, on_all, share_of_time=0.5)] * is_small + [
+            _StepVariant(each, self.plan(each)) for each in on_one
         ]
 
     def _plan_in_time(self, step: str, design: FitStudy) -> tuple[FitStudy, StudyState] | None:
@@ -138,15 +140,15 @@ class Improving:
     def describe(self) -> list[str]:
         """Say what each step gained over the best before it, and why the others have no result."""
         results = self.results
-        if not results.contest:
+        if not results.selection:
             return [
                 "Nothing more was tried, since nothing could have shown it to be better."
             ] * self.may_spend
-        contest = results.contest
+        selection = results.selection
         sentences = [
-            _describe_turn(contest, point, before, after)
+            _describe_turn(selection, point, before, after)
             for point, before, after in zip(
-                contest.points[1:], contest.leaders, contest.leaders[1:], strict=False
+                selection.points[1:], selection.leaders, selection.leaders[1:], strict=False
             )
         ]
         measured = {point.point.experiment for point in results.points}
@@ -161,14 +163,14 @@ class Improving:
         state = self.results.state
         status = state.status(state.only([step]).cells()[0])
         if status.name == "todo":
-            return "did not finish in time. The same command goes on from its checkpoints."
+            return "did not finish in time. The same command resumes from its checkpoints."
         return f"failed: {status.reason or 'its loss was not finite.'}"
 
 
 def _describe_turn(
-    contest: Contest, point: SeedAggregate, before: SeedAggregate, after: SeedAggregate
+    selection: ModelSelection, point: SeedAggregate, before: SeedAggregate, after: SeedAggregate
 ) -> str:
-    gain = format_estimate(contest.gain(point, before), "+.1f", " points")
-    where = " on one fold" if contest.is_partial(point) else ""
-    verdict = "kept" if point is contest.winner else "better" if after is point else "no clear gain"
+    gain = format_estimate(selection.gain(point, before), "+.1f", " points")
+    where = " on one fold" if selection.is_partial(point) else ""
+    verdict = "kept" if point is selection.winner else "better" if after is point else "no clear gain"
     return f"Tried {STEPS[point.point.experiment]}: {gain} over {STEPS[before.point.experiment]}{where}; {verdict}."

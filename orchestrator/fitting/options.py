@@ -11,13 +11,13 @@ from orchestrator.fitting.steps import STEPS
 from orchestrator.planning.loading import Overrides, default_workspace, override_values
 from search_spaces.config.keys import as_text, flatten, within, without_sections
 from search_spaces.config.study import SOURCE_LIST_KEYS, SOURCE_PATH_KEYS
-from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.errors import BadInput
 from search_spaces.hashing import digest, fingerprint
 from storage.fs.links import moved_along
 from storage.fs.paths import AnyPath, StoragePath, as_texts, decode_text, resolve_path
 from storage.fs.records import read_record
 from storage.workspace.layout import FIT_RECORD_FILE
+from storage.workspace.migrations import fit_record_of
 from storage.workspace.records import FitRecord
 from trainables.backbones.own_backbone import is_own_network
 from trainables.backbones.sources import ModelFolder, find_source
@@ -92,7 +92,7 @@ def gather_options(
 
 def _read_record(folder: StoragePath) -> FitRecord:
     """Read the record, with the paths that have moved along with the workspace at their new places."""
-    record = read_record(folder / FIT_RECORD_FILE, FitRecord) or _record_of_release_0_2(folder)
+    record = read_record(folder / FIT_RECORD_FILE, FitRecord) or fit_record_of(folder / STUDY_FILE)
 
     def follow(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -103,10 +103,13 @@ def _read_record(folder: StoragePath) -> FitRecord:
         moved = moved_along(f"{file}.py" if mark else file, StoragePath(record.workspace), folder)
         return f"{moved}:{name}" if mark else moved
 
+    options = {key: follow(value) for key, value in record.options.items()}
+    # A model's name is no path, or is absolute already. It may be gone, so it is not looked up.
+    paths = _with_absolute_paths(without_sections(options, ["model.name"]), folder.url)
     return replace(
         record,
         collection=follow(record.collection),
-        options={key: follow(value) for key, value in record.options.items()},
+        options=options | paths,
         saved_corrections={follow(file): copy for file, copy in record.saved_corrections.items()},
     )
 
@@ -169,28 +172,3 @@ def _with_absolute_paths(values: Mapping[str, Any], start: str) -> dict[str, Any
         elif names_a_file and value not in (None, "pretrained", "random"):
             resolved[key] = resolve_path(str(value), start)
     return resolved
-
-
-def _record_of_release_0_2(folder: StoragePath) -> FitRecord:
-    """That release kept no record. Its study has the options, under a first line with the fingerprint of the rest."""
-    file = folder / STUDY_FILE
-    text = decode_text(file.read(), file) if file.exists() else ""
-    first_line, _, body = text.partition("\n")
-    if f"({fingerprint(body)})" not in first_line:
-        return FitRecord()
-    document, _ = parse_yaml(body, str(file))
-    keys = flatten(document)
-    location = (
-        keys.pop("collection", None) or keys.pop("collection.path", None) or keys.pop("collection.train")
-    )
-    options = without_sections(keys, ["name", "workspace", "experiments", "split.source"])
-    its_own = [("collection.duplicates", COPIES_FILE), ("split.scope", "class")]
-    options = {key: value for key, value in options.items() if (key, value) not in its_own}
-    # This is absolute already, and may have moved since.
-    model = {"model.name": options.pop("model.name")}
-    return FitRecord(
-        collection=resolve_path(location, folder.url),
-        options=_with_absolute_paths(options, folder.url) | model,
-        methods=tuple(document["experiments"]),
-        studies=(fingerprint(text),),
-    )

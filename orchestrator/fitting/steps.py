@@ -40,7 +40,7 @@ def is_set(options: Mapping[str, Any], key: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing:
+class FitProgress:
     """How far a fit has come. `options` are the user's, by dotted key, and no step overrides them."""
 
     best_probe: Settings

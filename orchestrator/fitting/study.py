@@ -6,14 +6,13 @@ from typing import Any
 from orchestrator.fitting.options import STUDY_FILE, FitOptions
 from orchestrator.fitting.steps import STEPS, TRAINING_STEPS
 from orchestrator.planning.collection import read_collection
-from orchestrator.planning.loading import load_options, with_resolved_paths
-from orchestrator.planning.study_text import collection_keys
+from orchestrator.planning.loading import collection_keys, load_options, with_resolved_paths
 from orchestrator.rendering import render
 from search_spaces.config.experiments import nest_dotted_keys
 from search_spaces.config.keys import merge, within, without_sections
-from search_spaces.config.locations import KeyLocations
 from search_spaces.config.study import Study
 from search_spaces.config.study_file import build_study
+from search_spaces.config.validation import KeyLocations
 from search_spaces.hashing import fingerprint
 from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from storage.collection.loading import Collection

@@ -36,7 +36,7 @@ RATIO_TOLERANCE = 0.02
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Trial:
-    """A piece of work, and the images that it is done on. `name` is that of a cell that asks for it."""
+    """A trial's spec, and the images that it is done on. `name` is that of a cell that asks for it."""
 
     spec: TrialSpec
     subset: Subset

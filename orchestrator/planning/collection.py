@@ -1,12 +1,12 @@
 """A study's collection, checked and split: from the images themselves, or from the workspace's record of them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from orchestrator.planning.related import with_recorded_finding
+from orchestrator.planning.related import with_recorded_groups
 from orchestrator.terminal import progress_bar
 from search_spaces.config.study import Columns, Source, Split, Study, StudySettings
 from search_spaces.errors import BadInput
@@ -15,17 +15,18 @@ from search_spaces.related.grouping import Grouping
 from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.split import split_collection
 from storage.collection.annotations import read_annotations
+from storage.collection.corrections import ADDED
 from storage.collection.loading import Collection, load_collection, with_copies_joined
 from storage.fs.links import Link
-from storage.fs.paths import StoragePath, user_cache
+from storage.fs.paths import StoragePath, resolve_path, user_cache
 from storage.workspace.layout import Workspace
-from storage.workspace.migrations import cached_origins
+from storage.workspace.migrations import cached_origins, collection_record_of
 from storage.workspace.records import CollectionRecord
 from storage.workspace.study_folder import StudyFolder
 
 log = logging.getLogger("longtail.planning")
 
-FeatureLook = Callable[[Collection], Collection]
+GroupByFeatures = Callable[[Collection], Collection]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +67,7 @@ def read_collection(
     settings: StudySettings,
     annotations_only: bool = False,
     folder: StudyFolder | None = None,
-    look_at_features: FeatureLook | None = None,
+    group_by_features: GroupByFeatures | None = None,
 ) -> Collection:
     """Read, check and group a collection. Its digests are kept in the workspace if there is one, or for this user."""
     source = settings.collection
@@ -93,9 +94,9 @@ def read_collection(
         len(collection.excluded),
     )
     if folder and isinstance(settings, Study):
-        collection = with_recorded_finding(collection, settings, folder)
-    if look_at_features:
-        collection = look_at_features(collection)
+        collection = with_recorded_groups(collection, settings, folder)
+    if group_by_features:
+        collection = group_by_features(collection)
     return with_copies_joined(collection, source.duplicates)
 
 
@@ -123,7 +124,16 @@ def with_scope(split: Split, collection: Collection) -> Split:
 def apply_split(collection: Collection, split: Split) -> SplitCollection:
     """Split a collection that has been read."""
     split = with_scope(split, collection)
-    table = split_collection(collection.table, split, _read_earlier_split(split))
+    # Images that corrections add from beside the collection are split by their relative names, and shown in full.
+    table = collection.table
+    added = table["image"][table["correction"] == ADDED] if "correction" in table else []
+    in_full = {name: resolve_path(name, collection.root.url) for name in added if name.startswith("../")}
+    earlier = _read_earlier_split(split)
+    if earlier is not None and in_full:
+        earlier["image"] = _renamed(earlier["image"], {path: name for name, path in in_full.items()})
+    table = split_collection(table, split, earlier)
+    if in_full:
+        table = table.assign(image=_renamed(table["image"], in_full))
     return SplitCollection(
         index=SplitIndex(table, split),
         excluded=collection.excluded,
@@ -133,11 +143,15 @@ def apply_split(collection: Collection, split: Split) -> SplitCollection:
         has_own_split="split" in collection.table,
         pixel_range=collection.pixel_range,
         related_by=collection.related_by,
-        awaits_features=collection.clues is not None,
+        awaits_features=collection.metadata is not None,
         groups_are_sites=collection.groups_are_sites,
         taxonomy=collection.taxonomy,
         groupings=collection.groupings,
     )
+
+
+def _renamed(images: pd.Series, names: Mapping[str, str]) -> pd.Series:
+    return images.map(names).fillna(images).astype(str)
 
 
 def record_collection(collection: SplitCollection, workspace: Workspace) -> None:
@@ -157,15 +171,9 @@ def record_collection(collection: SplitCollection, workspace: Workspace) -> None
 
 
 def read_recorded_collection(workspace: Workspace, collection_id: str, study: Study) -> SplitCollection:
-    """Read a collection as a run found it. Where an early workspace does not say, the study's settings stand in."""
+    """Read a collection as a run found it."""
     folder = workspace.collection(collection_id)
-    record = folder.record() or CollectionRecord(
-        images_root=study.collection.images_root or study.collection.location,
-        read_as="the workspace recorded it",
-        notes=(),
-        has_own_split=False,
-        split=replace(study.split, scope=study.split.scope or "class"),
-    )
+    record = folder.record() or collection_record_of(study)
     return SplitCollection(
         index=SplitIndex(folder.table(), record.split),
         excluded=folder.excluded(),

@@ -60,7 +60,9 @@ def _held_out_images(trial: Trial) -> int:
 def _output_bytes(trial: Trial, plan: Plan) -> int:
     weights = trial.subset.classes * USUAL_FEATURES
     if not trial.method.freezes_backbone:
-        weights = sum(parameter.numel() for parameter in plan.inputs.outline(trial.spec.model).parameters())
+        weights = sum(
+            parameter.numel() for parameter in plan.inputs.meta_model(trial.spec.model).parameters()
+        )
     scores = _held_out_images(trial) * trial.subset.classes
     return BYTES_PER_NUMBER * (weights + scores)
 

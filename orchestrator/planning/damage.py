@@ -32,7 +32,7 @@ class Damage(NamedTuple):
 
 
 class DamageFinder:
-    """Reads a trial's files. Models are large, and matter only to a command that uses or mends them."""
+    """Reads a trial's files. Models are large, and matter only to a command that uses or repairs them."""
 
     def __init__(self, with_models: bool) -> None:
         self._with_models = with_models
@@ -78,7 +78,7 @@ def _check_model(folder: TrialFolder) -> None:
 
 
 def _check_numbers(folder: TrialFolder, result: TrialResult) -> None:
-    """Go by the checksums. A trial of the first release has none, and must agree with its `result.json`."""
+    """Go by the checksums. A trial without any must agree with its `result.json`."""
     if check_files(folder.path):
         return
     steps = len(folder.history())

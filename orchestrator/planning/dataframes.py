@@ -21,8 +21,7 @@ from storage.collection.readers.listing import is_image_name
 from storage.collection.readers.locating import sample_of
 from storage.fs.paths import AnyPath, StoragePath, resolve_path
 from storage.fs.tables import write_parquet
-from storage.image_forms import NotImages, image_of_array, list_of_images
-from storage.images import UnusableImage
+from storage.runtime import NotImages, UnusableImage, image_of_array, list_of_images
 from storage.workspace.layout import Workspace
 from storage.workspace.study_folder import StudyFolder
 

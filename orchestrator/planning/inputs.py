@@ -24,11 +24,11 @@ from trainables.backbones.libraries import describe_backbone, open_backbone
 from trainables.backbones.network import transformer_blocks
 from trainables.backbones.own_backbone import is_own_network
 from trainables.backbones.sources import Unreachable
+from trainables.finetune.dry_run import hooks_of, try_own_code
 from trainables.own_code import read_source
-from trainables.recipes.trying import hooks_of, try_own_code
 
-# Settings that earlier records' keys do not have. They are left out while they have their defaults.
-LATER_KEYS = ("decode", "pixel_range", "features", "views")
+# A stored backbone's key leaves these out while they have their defaults.
+OPTIONAL_KEYS = ("decode", "pixel_range", "features", "views")
 
 
 class InputResolver:
@@ -58,7 +58,7 @@ class InputResolver:
         self._sources = dict(earlier.losses) if as_recorded else {}
         self._hooks = dict(earlier.hooks)
         self._tried: set[str] = set()
-        self._outlines: dict[str, nn.Module] = {}
+        self._meta_models: dict[str, nn.Module] = {}
 
     def backbone(self, settings: Settings) -> BackboneSpec:
         """Describe a cell's backbone, and check that it can serve the cell's method and remedy."""
@@ -73,21 +73,21 @@ class InputResolver:
         has_run = entry == self._earlier_backbones.get(entry.key)
         if has_run and not method.trains_on_images:
             return backbone  # its library takes seconds to import, and its features may all be stored
-        outline = self.outline(backbone)
-        if needs_linear_classifier and linear_classifier_name(outline) is None:
+        meta_model = self.meta_model(backbone)
+        if needs_linear_classifier and linear_classifier_name(meta_model) is None:
             raise BadInput(
                 f"{backbone.name} does not end in one linear layer, which an SVM, a probe, a remedy and "
                 "a classifier stage need."
             )
         if method.trains_on_images and settings.training.init == "probe":
-            _check_probe_start(backbone, outline)
+            _check_probe_start(backbone, meta_model)
         if (
             method.trains_on_images
             and settings.training.batch_norm != "train"
-            and not has_batch_norm(outline)
+            and not has_batch_norm(meta_model)
         ):
             raise BadInput(f"training.batch_norm would do nothing, since {backbone.name} has no batch norm.")
-        if method.needs_transformer and not transformer_blocks(outline):
+        if method.needs_transformer and not transformer_blocks(meta_model):
             raise BadInput(
                 f"method {method.name} needs a vision transformer, and {backbone.name} is none. "
                 "Set model.name to one, such as facebook/dinov2-small."
@@ -115,7 +115,7 @@ class InputResolver:
         trains_on_images = settings.method_info.trains_on_images
         has_layers = settings.method_info.reads_layers and settings.model.features == "layers"
         model = asdict(settings.model) | {"features": "layers" if has_layers else "last"}
-        model = without_sections(model, [key for key in LATER_KEYS if model[key] == getattr(Model(), key)])
+        model = without_sections(model, [key for key in OPTIONAL_KEYS if model[key] == getattr(Model(), key)])
         key = fingerprint([model, trains_on_images])
         if key not in self._backbones:
             backbone = self._describe(settings)
@@ -123,7 +123,9 @@ class InputResolver:
             if has_layers:
                 backbone = self._with_layer_widths(backbone, key)
             defaults = (
-                open_backbone(backbone).training_defaults(self.outline(backbone)) if trains_on_images else {}
+                open_backbone(backbone).training_defaults(self.meta_model(backbone))
+                if trains_on_images
+                else {}
             )
             if trains_on_images and backbone.eval_crop == "full":
                 defaults = for_whole_frames(defaults, [ADAPTER.name])
@@ -146,12 +148,12 @@ class InputResolver:
                 raise InsufficientData(str(problem)) from None
             raise
 
-    def outline(self, backbone: BackboneSpec) -> nn.Module:
+    def meta_model(self, backbone: BackboneSpec) -> nn.Module:
         """Return the backbone's network without values."""
         key = fingerprint([backbone.name, backbone.config, backbone.args, backbone.image_size])
-        if key not in self._outlines:
-            self._outlines[key] = open_backbone(backbone).outline()
-        return self._outlines[key]
+        if key not in self._meta_models:
+            self._meta_models[key] = open_backbone(backbone).meta_model()
+        return self._meta_models[key]
 
     def sources(self, settings: Settings) -> dict[str, str]:
         """Return the text of the file of each of the user's classes, by its key."""
@@ -203,10 +205,10 @@ class InputResolver:
         )
 
 
-def _check_probe_start(backbone: BackboneSpec, outline: nn.Module) -> None:
+def _check_probe_start(backbone: BackboneSpec, meta_model: nn.Module) -> None:
     if backbone.weights == "random":
         raise BadInput(
             "training.init cannot be probe when model.weights is random: there is nothing to probe."
         )
-    if linear_classifier_name(outline) is None:
+    if linear_classifier_name(meta_model) is None:
         raise BadInput(f"training.init cannot be probe: {backbone.name} does not end in one linear layer.")

@@ -1,14 +1,16 @@
-"""From what the user named to a study, with every path resolved once, on the driver."""
+"""From what the user named to a study with every path resolved, and back to the keys that a file should have."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from search_spaces.config.study import Study, StudySettings
+from search_spaces.config.keys import flatten
+from search_spaces.config.study import Source, Study, StudySettings
 from search_spaces.config.study_file import parse_options, parse_overrides, parse_study
 from search_spaces.config.yaml_text import MAX_BYTES, TOO_LARGE
 from search_spaces.errors import BadInput
+from storage.fs.links import relative_if_near
 from storage.fs.paths import StoragePath, decode_text, resolve_path
 
 Overrides = Mapping[str, Any] | Sequence[str] | None
@@ -81,3 +83,11 @@ def with_resolved_paths(settings: AnyStudySettings, folder: str) -> AnyStudySett
         collection=replace(settings.collection, **resolved),
         split=replace(settings.split, extend=extend),
     )
+
+
+def collection_keys(source: Source, study_file: StoragePath) -> str | dict[str, Any]:
+    """List the `collection` keys that differ from their defaults. A path that is alone needs no key."""
+    defaults = flatten(asdict(Source()))
+    keys = {key: value for key, value in flatten(asdict(source)).items() if value != defaults[key]}
+    keys |= source.changed_paths(lambda path: relative_if_near(path, study_file.parent))
+    return keys["path"] if list(keys) == ["path"] else keys

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from orchestrator.planning.backbone_cautions import backbone_warnings
-from orchestrator.planning.cautions import collection_warnings
 from orchestrator.planning.cells import Cell, CellFactory, trials_of
-from orchestrator.planning.collection import FeatureLook, SplitCollection, apply_split, read_collection
+from orchestrator.planning.collection import GroupByFeatures, SplitCollection, apply_split, read_collection
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.searches import PlannedSearch, SearchedPoint
+from orchestrator.planning.warnings import backbone_warnings, collection_warnings
 from search_spaces.config.following import leader_of
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -58,14 +57,14 @@ def make_plan(
     study: Study,
     annotations_only: bool = False,
     may_be_offline: bool = False,
-    look_at_features: FeatureLook | None = None,
+    group_by_features: GroupByFeatures | None = None,
 ) -> Plan:
     """Plan a study on its collection as it is now. This starts no Ray and trains nothing.
 
     With `may_be_offline`, a cell whose backbone cannot be looked up is short, rather than an error.
     """
     folder = StudyFolder.of(study)
-    collection = apply_split(read_collection(study, annotations_only, folder, look_at_features), study.split)
+    collection = apply_split(read_collection(study, annotations_only, folder, group_by_features), study.split)
     inputs = InputResolver(
         study.folder,
         folder.resolved_inputs(),

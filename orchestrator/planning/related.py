@@ -8,9 +8,9 @@ import pandas as pd
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import Study
 from search_spaces.hashing import digest, fingerprint, hash_texts
+from search_spaces.related.embeddings import Embeddings, shuffled_classes
 from search_spaces.related.finding import find_related
 from search_spaces.related.groups import Groups
-from search_spaces.related.looks import Looks, shuffled_classes
 from search_spaces.splits.parts import hash_repeated_texts
 from storage.collection.loading import Collection
 from storage.workspace.layout import Workspace
@@ -21,14 +21,14 @@ IMAGES_SAMPLED = 1000
 MOST_SAMPLED_OF_A_CLASS = 200
 
 
-def settings_to_look_with(study: Study) -> Settings | None:
+def settings_for_related_search(study: Study) -> Settings | None:
     """Choose the backbone whose features show related images: a pretrained one, and a frozen one if there is any."""
     pretrained = [point.settings for point in study.points if point.settings.model.weights != "random"]
     return max(pretrained, key=lambda settings: settings.method_info.freezes_backbone, default=None)
 
 
 def _backbone_key(study: Study) -> str:
-    settings = settings_to_look_with(study)
+    settings = settings_for_related_search(study)
     return fingerprint(asdict(replace(settings.model, features="last")))[:8] if settings else "none"
 
 
@@ -39,13 +39,13 @@ def _record_id(collection: Collection) -> str:
     return digest(np.concatenate(hashes).tobytes())[:16]
 
 
-def with_recorded_finding(collection: Collection, study: Study, folder: StudyFolder) -> Collection:
+def with_recorded_groups(collection: Collection, study: Study, folder: StudyFolder) -> Collection:
     """Take what an earlier command found in this very collection, with the study's backbone.
 
     A study keeps the finding that it ran with, so that adding an experiment does not change its split.
     """
     workspace = folder.workspace
-    if collection.clues is None or not (workspace.path / "related").exists():
+    if collection.metadata is None or not (workspace.path / "related").exists():
         return collection
     record_id = _record_id(collection)
     for key in ((folder.record() or StudyRecord()).related_by, _backbone_key(study)):
@@ -54,7 +54,7 @@ def with_recorded_finding(collection: Collection, study: Study, folder: StudyFol
     return collection
 
 
-def sample_to_look_at(collection: Collection) -> np.ndarray:
+def sample_to_search(collection: Collection) -> np.ndarray:
     """Pick the rows of some whole classes, since a few images of each would seldom include relatives."""
     rows: list[int] = []
     for own in shuffled_classes(collection.table):
@@ -63,22 +63,22 @@ def sample_to_look_at(collection: Collection) -> np.ndarray:
     return np.sort(rows)
 
 
-def sample_shows_relatives(collection: Collection, rows: np.ndarray, looks: Looks) -> bool:
+def sample_has_related_images(collection: Collection, rows: np.ndarray, embeddings: Embeddings) -> bool:
     """Say whether the features of some rows show relatives that the groups do not keep together."""
-    assert collection.clues
+    assert collection.metadata
     table = collection.table.iloc[rows].reset_index(drop=True)
     groups = Groups(table["group"], collection.groupings)
-    return find_related(table, groups, collection.clues.of_rows(rows), looks) is not groups
+    return find_related(table, groups, collection.metadata.of_rows(rows), embeddings) is not groups
 
 
-def settle_by_features(
-    collection: Collection, looks: Looks | None, study: Study, workspace: Workspace
+def regroup_by_features(
+    collection: Collection, embeddings: Embeddings | None, study: Study, workspace: Workspace
 ) -> Collection:
     """Join the groups as all the images' features ask, and record that. Without features, the groups stand."""
-    assert collection.clues
+    assert collection.metadata
     groups = before = Groups(collection.table["group"], collection.groupings)
-    if looks:
-        groups = find_related(collection.table, before, collection.clues, looks)
+    if embeddings:
+        groups = find_related(collection.table, before, collection.metadata, embeddings)
     names = () if groups.names is before.names else tuple(groups.names.tolist())
     record = RelatedRecord(groupings=groups.groupings, notes=groups.notes, names=names)
     workspace.write_related(_record_id(collection) + _backbone_key(study), record)
@@ -92,6 +92,6 @@ def _settled(collection: Collection, record: RelatedRecord, backbone_key: str) -
         table=table.assign(group=pd.Series(record.names, dtype=str)) if record.names else table,
         groupings=record.groupings,
         notes=tuple(dict.fromkeys(collection.notes + record.notes)),
-        clues=None,
+        metadata=None,
         related_by=backbone_key,
     )

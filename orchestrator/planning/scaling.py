@@ -25,7 +25,7 @@ def update_seconds(spec: TrialSpec, workers: int, link: str = "within") -> float
     computing = math.ceil(training.batch_size / piece_size / workers) * piece_size * speeds.training
     if spec.method_info.freezes_backbone:
         return computing
-    gradients = sum(parameter.numel() for parameter in open_backbone(spec.model).outline().parameters())
+    gradients = sum(parameter.numel() for parameter in open_backbone(spec.model).meta_model().parameters())
     return computing + 2 * (workers - 1) / workers * BYTES_PER_GRADIENT * gradients / BYTES_PER_SECOND[link]
 
 

@@ -1,13 +1,13 @@
-"""How long trials would take: on this machine from a few timed steps, or on a cluster's GPU from their arithmetic."""
+"""How long trials and experiments would take: from a few timed steps here, or from their arithmetic on a GPU."""
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from orchestrator.planning.cells import Trial
+from orchestrator.planning.cells import Trial, distinct_trials
 from orchestrator.planning.state import StudyState
 from search_spaces.hashing import fingerprint
 from search_spaces.splits.parts import TEST, VAL
@@ -23,6 +23,11 @@ IMAGES_TIMED = 5
 BUILDS_PER_TRIAL = 2
 # One pass of a solver over an image and a class, times its usual passes, for all penalties.
 SOLVER_SECONDS_PER_SCORE = 1e-5
+
+
+# What every run spends on imports, on Ray and on the report, and what each trial does on its files and on MLflow.
+STARTING_SECONDS = 40
+SECONDS_PER_TRIAL = 1.0
 
 
 def images_through_network(trial: Trial) -> int:
@@ -118,3 +123,44 @@ class TrialTimes:
         for original in sample:
             Cropped.of(trial.spec.model).pixels(original.read(self._state.plan.collection.root))
         return (time.monotonic() - began) / max(len(sample), 1) * len(images) / self._worker.threads
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentCost:
+    """`images` and `hours` are upper bounds: a trial that stops early needs less."""
+
+    trials: int
+    images: int
+    hours: float | None  # on this machine, if it was timed
+    gpu_hours: float | None  # on a cluster, if one was given
+
+
+def costs_by_experiment(
+    state: StudyState, here: TrialTimes | None, on_gpu: TrialTimes | None
+) -> dict[str, ExperimentCost]:
+    """Count each remaining trial, and each image's features, for the first experiment that needs them."""
+    counted: set[str] = set()
+    costs = {}
+    needed = defaultdict(list)
+    for key, pending in state.pending().items():
+        needed[state.plan.study.points[key.point].experiment].append(pending)
+    for experiment in state.plan.study.experiments:
+        trials = [trial for trial in distinct_trials(needed[experiment]) if trial.id not in counted]
+        counted |= {trial.id for trial in trials if trial.id}
+        costs[experiment] = ExperimentCost(
+            trials=len(trials),
+            images=sum(map(images_through_network, trials)),
+            hours=_hours(here, trials),
+            gpu_hours=_hours(on_gpu, trials),
+        )
+    return costs
+
+
+def _hours(times: TrialTimes | None, trials: list[Trial]) -> float | None:
+    return (times.seconds(trials) + SECONDS_PER_TRIAL * len(trials)) / 3600 if times else None
+
+
+def hours_in_all(costs: Mapping[str, ExperimentCost], on_gpu: bool = False) -> float:
+    """Add up the experiments, and the start of a run."""
+    hours = [cost.gpu_hours if on_gpu else cost.hours for cost in costs.values()]
+    return sum(filter(None, hours)) + STARTING_SECONDS / 3600

@@ -1,1 +1,1 @@
-"""From a model and a pile of images to features, scores and predictions."""
+"""From a model and unlabelled images to features, scores and predictions."""

@@ -1,4 +1,4 @@
-"""The features and scores of a collection or a pile, for the commands that need no trial."""
+"""The features and scores of labelled or unlabelled images, for the commands that need no trial."""
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.execution.machines import Machines
-from orchestrator.execution.preparation import feature_pieces
+from orchestrator.execution.preparation import feature_chunks
 from orchestrator.execution.tasks import ComputeFeatures, EncodeFiles
 from orchestrator.terminal import progress_bar
 from storage.collection.loading import inspect_samples
@@ -25,19 +25,19 @@ CHUNK_SAMPLES = 256
 def store_features(
     extractor: FeatureExtractor, images: pd.DataFrame, root: StoragePath, machines: Machines
 ) -> None:
-    """Extract what the store lacks. Each piece is stored as it ends, so a stop loses little."""
+    """Extract what the store lacks. Each chunk is stored as it ends, so a stop loses little."""
     lacking = extractor.store.lacking(images[["image", "digest"]])
     if lacking.empty:
         return
     work = ComputeFeatures(replace(extractor, encoder=extractor.encoder.loaded()), root)
-    pieces = feature_pieces(lacking)
-    results = machines.run(work, pieces, _file_of(root, lacking["image"].iloc[0]))
+    chunks = feature_chunks(lacking)
+    results = machines.run(work, chunks, _file_of(root, lacking["image"].iloc[0]))
     done = 0
     with progress_bar("Extracting features") as progress, closing(results):
         progress(done, len(lacking))
-        for features, piece in zip(results, pieces, strict=True):
-            extractor.store.add(piece["digest"].tolist(), *features)
-            done += len(piece)
+        for features, chunk in zip(results, chunks, strict=True):
+            extractor.store.add(chunk["digest"].tolist(), *features)
+            done += len(chunk)
             progress(done, len(lacking))
 
 
@@ -45,10 +45,10 @@ def _file_of(root: StoragePath, sample: str) -> StoragePath:
     return root / split_sample_name(sample)[0]
 
 
-def inspect_pile(samples: pd.Series, cache: StoragePath) -> pd.DataFrame:
+def inspect_unlabelled(samples: pd.Series, cache: StoragePath) -> pd.DataFrame:
     """Give each sample, named by its whole path as `image`, its `digest` or its `problem`."""
     with progress_bar("Checking images") as progress:
-        found = inspect_samples(ANYWHERE, samples, [cache / "digests-of-piles.parquet"], progress)
+        found = inspect_samples(ANYWHERE, samples, [cache / "digests-of-unlabelled.parquet"], progress)
     return found[["digest", "problem"]].assign(image=samples)
 
 
@@ -62,7 +62,7 @@ class ScoredFile:
 
 
 class ScoresSamples(Protocol):
-    """What passes a pile's samples through a model."""
+    """What passes unlabelled samples through a model."""
 
     @property
     def model(self) -> TrainedModel: ...
@@ -104,7 +104,9 @@ class Scorer:
     def _from_store(self, chunks: Sequence[list[str]]) -> Generator[tuple[np.ndarray, list[str], list[str]]]:
         cache = Workspace.open(resolve_path(str(self.workspace)), create=True).cache
         extractor = self.model.extractor(cache, self.precision)
-        images = inspect_pile(pd.Series([sample for chunk in chunks for sample in chunk], dtype=str), cache)
+        images = inspect_unlabelled(
+            pd.Series([sample for chunk in chunks for sample in chunk], dtype=str), cache
+        )
         readable = images[images["problem"] == ""]
         store_features(extractor, readable, ANYWHERE, self.machines)
         stored = map(extractor.open(readable, ANYWHERE, self.machines.worker_here()), range(len(readable)))

@@ -11,22 +11,18 @@ import pandas as pd
 import torch
 
 from orchestrator.prediction.features import ScoredFile
-from orchestrator.prediction.pile import find_pile, is_one_file, pile_of
-from orchestrator.prediction.predictor import Predictor
-from orchestrator.prediction.triage_options import TriageOptions
+from orchestrator.prediction.predictor import Predictor, TriageOptions
+from orchestrator.prediction.unlabelled import find_unlabelled_images, is_one_file, unlabelled_images_of
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from storage.cache.images import Cropped
 from storage.collection.samples import read_sample
 from storage.fs.paths import AnyPath, StorageError, StoragePath, resolve_path
-from storage.image_forms import NotImages, OneImage, list_of_images
-from storage.images import UnusableImage
+from storage.runtime import NotImages, OneImage, UnusableImage, list_of_images
 from trainables.backbones.classifier import move_to
-from trainables.data.augment import ColourTransform
 from trainables.data.crops import SCORING_BATCH
-from trainables.inference.forward import BeforeHead
+from trainables.inference.forward import BeforeHead, Featurizer
 from trainables.inference.model import TrainedModel
-from trainables.precision import Inference
 from trainables.worker import Worker
 
 
@@ -54,9 +50,10 @@ class LoadedModel:
         self._model = model
         self._device = worker.device
         self._form = Cropped.of(model.backbone)
-        self._normalise = ColourTransform(model.backbone.mean, model.backbone.std).to(worker.device)
         encoder = move_to(BeforeHead(model.network), worker.device)
-        self._infer = Inference(encoder, worker.nearest_dtype(model.precision))
+        self._featurize = Featurizer(
+            encoder, model.backbone, worker.device, worker.nearest_dtype(model.precision)
+        )
         # The network's weights are swapped for their cast copies while it runs.
         self._one_at_a_time = threading.Lock()
 
@@ -74,13 +71,13 @@ class LoadedModel:
         paths = paths_among(listed)
         held = {}
         if len(paths) == len(listed) and not all(map(is_one_file, paths)):
-            pile = find_pile(paths, Source())
+            unlabelled = find_unlabelled_images(paths, Source())
         else:
             held = {str(position): image for position, image in enumerate(listed)}
             names = [next(iter(paths_among([image])), position) for position, image in held.items()]
-            pile = pile_of(names, urls=list(held))
+            unlabelled = unlabelled_images_of(names, urls=list(held))
         rules = TriageOptions(triage, classes, frequencies).open(self._model)
-        return Predictor(_HeldScorer(self._model, self, held), pile, top, triage=rules).whole_table()
+        return Predictor(_HeldScorer(self._model, self, held), unlabelled, top, triage=rules).whole_table()
 
     def features(self, images: Any) -> np.ndarray:
         """Return a row for each image: what the network makes of it before the classifier. All must be readable."""
@@ -101,7 +98,7 @@ class LoadedModel:
             if readable := [crop for crop in crops if not isinstance(crop, str)]:
                 pixels = torch.from_numpy(np.stack(readable)).to(self._device)
                 with self._one_at_a_time:
-                    batches.append(self._infer(self._normalise(pixels)).flatten(1).cpu().numpy().copy())
+                    batches.append(self._featurize(pixels).cpu().numpy().copy())
         return np.concatenate(batches) if batches else np.zeros((0, 0), np.float32), problems
 
     def _crop_or_problem(self, image: OneImage) -> np.ndarray | str:
@@ -117,7 +114,7 @@ class LoadedModel:
 
 @dataclass(frozen=True)
 class _HeldScorer:
-    """Scores a pile whose samples are keys of `held`, or else paths."""
+    """Scores samples that are keys of `held`, or else paths."""
 
     model: TrainedModel
     loaded: LoadedModel

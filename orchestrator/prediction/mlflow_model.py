@@ -3,7 +3,6 @@
 import inspect
 import json
 import platform
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,26 +10,17 @@ import yaml
 
 from orchestrator.rendering import render
 from search_spaces.hashing import fingerprint
-from storage import image_forms, images
+from storage import runtime
 from storage.fs.paths import StoragePath
 from trainables.backbones import network
 from trainables.backbones.backbone import Backbone
 from trainables.backbones.model_config import is_layered, read_model_config
-from trainables.inference import exported, triage
 from trainables.inference.onnx_file import ONNX_LOADER
-
-OWN_IMPORT = re.compile(r"^from (?:storage|trainables)\.\S+ import (?:\([^)]*\)|.*)\n", re.MULTILINE)
-
-
-def _carried_source() -> str:
-    """Join the modules that every loader needs into one."""
-    modules = (images, image_forms, triage, exported)
-    return "\n\n".join(OWN_IMPORT.sub("", inspect.getsource(module)) for module in modules)
 
 
 def write_onnx_loader(folder: StoragePath) -> None:
     """Write a loader that needs no torch."""
-    (folder / ONNX_LOADER).write(render("onnx_loader.py.j2", carried=_carried_source()))
+    (folder / ONNX_LOADER).write(render("onnx_loader.py.j2", runtime=inspect.getsource(runtime)))
 
 
 def write_mlflow_files(folder: StoragePath, backbone: Backbone, versions: Mapping[str, str]) -> None:
@@ -38,7 +28,7 @@ def write_mlflow_files(folder: StoragePath, backbone: Backbone, versions: Mappin
     has_layers = is_layered(read_model_config(folder))
     loader = render(
         "mlflow_loader.py.j2",
-        carried=_carried_source(),
+        runtime=inspect.getsource(runtime),
         layers=inspect.getsource(network) if has_layers else None,
         encoder_loader=backbone.encoder_loader_source,
     )
@@ -63,7 +53,7 @@ def write_mlflow_files(folder: StoragePath, backbone: Backbone, versions: Mappin
     }
     description = {
         "flavors": {"python_function": flavor},
-        "signature": _signature((folder / triage.TRIAGE_FILE).read_json()),
+        "signature": _signature((folder / runtime.TRIAGE_FILE).read_json()),
         # The model checks its own input. MLflow would first make a table of it, which an image's pixels do not survive.
         "is_signature_from_type_hint": True,
     }

@@ -12,8 +12,8 @@ from typing import Any
 import pandas as pd
 
 from orchestrator.planning.loading import load_options
-from orchestrator.prediction.pile import COLUMNS, find_pile, with_events
 from orchestrator.prediction.predictor import BOX_COLUMNS
+from orchestrator.prediction.unlabelled import COLUMNS, find_unlabelled_images, with_events
 from search_spaces.config.keys import flatten, from_dict
 from search_spaces.config.study import Source, Trust
 from search_spaces.errors import BadInput
@@ -23,8 +23,8 @@ from storage.collection.readers.table import OTHER_GROUP
 from storage.collection.samples import box_text, sample_names
 from storage.fs.links import Link
 from storage.fs.paths import AnyPath, StoragePath, resolve_path
+from storage.runtime import ACCEPT, CANDIDATE_SEPARATOR
 from storage.workspace.migrations import with_cached_notes
-from trainables.inference.triage import ACCEPT, CANDIDATE_SEPARATOR
 
 log = logging.getLogger("longtail.review")
 
@@ -166,7 +166,9 @@ class PredictionsFile:
         """Add the frames that have no row, such as those without an animal, if `predict`'s inputs are still there."""
         if self.root and self._made_from.inputs:
             with suppress(BadInput):
-                found = find_pile(list(map(self._follow, self._made_from.inputs)), self.options).frames
+                found = find_unlabelled_images(
+                    list(map(self._follow, self._made_from.inputs)), self.options
+                ).frames
                 found = found.assign(image=found["url"].str.removeprefix(f"{self.root.url}/"))
                 others = with_events(found)[~found["url"].isin(self.frames["url"])]
                 return pd.concat([self.frames, others], ignore_index=True)

@@ -1,4 +1,4 @@
-"""Classes and probabilities for the samples of a pile, a chunk at a time."""
+"""Classes and probabilities for unlabelled samples, a chunk at a time."""
 
 import itertools
 import logging
@@ -6,21 +6,25 @@ import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import replace
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, softmax
 
 from orchestrator.prediction.features import CHUNK_SAMPLES, ScoredFile, ScoresSamples
-from orchestrator.prediction.pile import Pile, origins_by_image
-from orchestrator.prediction.saved_chunks import ClassifiedChunk, SavedChunks
+from orchestrator.prediction.unlabelled import UnlabelledImages, origins_by_image
 from search_spaces.errors import BadInput
+from search_spaces.hashing import fingerprint
+from storage.collection.camera_trap_formats import Prediction
+from storage.collection.inspection import read_stamp
 from storage.collection.samples import box_shares, sample_names
-from storage.collection.writers.prediction import Prediction
+from storage.collection.taxonomy import read_class_list, read_frequencies
+from storage.fs.paths import AnyPath, DamagedFile, StoragePath, resolve_path
+from storage.fs.records import read_record, write_record
 from storage.progress import ProgressCallback, ignore_progress
-from trainables.inference.triage import (
+from storage.runtime import (
     ACCEPT,
     CANDIDATE_SEPARATOR,
     REVIEW,
@@ -29,19 +33,94 @@ from trainables.inference.triage import (
     Triage,
     is_unusual,
 )
+from trainables.inference.model import TrainedModel
 
 log = logging.getLogger("longtail.predict")
+
 
 BOX_COLUMNS = ["x", "y", "width", "height"]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ClassifiedChunk:
+    """What became of some samples. `unreadable` has the problem of each image that has no prediction."""
+
+    predictions: tuple[Prediction, ...]
+    unreadable: dict[str, str]
+
+
+class SavedChunks:
+    """A chunk is used again only if its files, the model and the options are all the same. `job` stands for those."""
+
+    def __init__(self, output: StoragePath, job: object) -> None:
+        self.folder = output.parent / f".{output.name}.longtail-partial"
+        self._job = job
+
+    def file_for(self, samples: pd.DataFrame) -> StoragePath:
+        files = map(StoragePath, samples["url"])
+        stamps = [read_stamp(file) if file.local else "" for file in files]
+        key = fingerprint([self._job, samples[["image", "url", "box", "burst"]].to_numpy().tolist(), stamps])
+        return self.folder / f"{key}.json"
+
+    @staticmethod
+    def read(file: StoragePath) -> ClassifiedChunk | None:
+        with suppress(DamagedFile):
+            return read_record(file, ClassifiedChunk)
+        return None
+
+    @staticmethod
+    def write(file: StoragePath, chunk: ClassifiedChunk) -> None:
+        write_record(file, chunk)
+
+    def remove(self) -> None:
+        self.folder.remove()
+
+
+@dataclass(frozen=True)
+class TriageOptions:
+    """Whether to triage, and the files of the `classes` that occur or their `frequencies`. Either implies it."""
+
+    wanted: bool = False
+    classes: AnyPath | None = None
+    frequencies: AnyPath | None = None
+
+    @property
+    def files(self) -> list[str]:
+        return [resolve_path(file) for file in (self.classes, self.frequencies) if file]
+
+    def open(self, model: TrainedModel) -> Triage | None:
+        if not (self.wanted or self.files):
+            return None
+        thresholds = model.thresholds
+        if all(threshold is None for threshold in thresholds.accept_from):
+            log.warning(
+                "Note: This model accepts nothing, since its held-out images did not show a precision of %g%%. "
+                "More of them, or a lower trust.accept, may change that.",
+                thresholds.precision,
+            )
+        allowed = frequencies = None
+        if self.classes:
+            allowed = read_class_list(StoragePath(resolve_path(self.classes)), model.classes).tolist()
+        if self.frequencies:
+            frequencies = read_frequencies(
+                StoragePath(resolve_path(self.frequencies)), model.classes
+            ).tolist()
+        try:
+            return Triage(thresholds, frequencies, allowed)
+        except ValueError as problem:
+            raise BadInput(f"{', '.join(self.files)}: {problem}") from None
+
+
+NO_TRIAGE = TriageOptions()
+
+
 class Predictor:
-    """Classifies a pile's samples. Unreadable files are logged, and skipped."""
+    """Classifies unlabelled samples. Unreadable files are logged, and skipped."""
 
     def __init__(
         self,
         scorer: ScoresSamples,
-        pile: Pile,
+        unlabelled: UnlabelledImages,
         top: int,
         by_burst: bool = False,
         triage: Triage | None = None,
@@ -53,10 +132,12 @@ class Predictor:
         self._classes = scorer.model.classes
         self._top = min(top, np.count_nonzero(triage.frequencies) if triage else len(self._classes))
         self._by_burst = by_burst
-        self._samples = pile.samples.sort_values("burst", kind="stable") if by_burst else pile.samples
-        self._has_boxes = pile.detections is not None or bool((pile.samples["box"] != "").any())
-        self._has_no_frames = pile.frames.empty
-        self._origins = origins_by_image(pile) if triage else None
+        self._samples = (
+            unlabelled.samples.sort_values("burst", kind="stable") if by_burst else unlabelled.samples
+        )
+        self._has_boxes = unlabelled.detections is not None or bool((unlabelled.samples["box"] != "").any())
+        self._has_no_frames = unlabelled.frames.empty
+        self._origins = origins_by_image(unlabelled) if triage else None
         self.unreadable: dict[str, str] = {}
         self.classified = 0
         self.resumed = 0
@@ -66,7 +147,7 @@ class Predictor:
     def predictions(
         self, progress: ProgressCallback = ignore_progress, saved: SavedChunks | None = None
     ) -> Iterator[Prediction]:
-        """Yield each sample's likeliest classes, in order. Triage must see the whole pile before it accepts any."""
+        """Yield each sample's likeliest classes, in order. Triage must see all images before it accepts any."""
         if not self._triage:
             for predictions in self._counted_chunks(progress, saved):
                 yield from predictions
@@ -95,7 +176,7 @@ class Predictor:
         if self.held_back:
             text += (
                 f" The {self.held_back:,} that it would have accepted are held back for review. `longtail review` "
-                "shows a sample of them, and `longtail tally` accepts them if that bears the model out."
+                "shows a sample of them, and `longtail tally` accepts them if that confirms the target precision."
             )
         log.warning("%s", text)
 
@@ -192,7 +273,7 @@ class Predictor:
         )
 
     def whole_table(self) -> pd.DataFrame:
-        """Classify the whole pile, which must have a readable image."""
+        """Classify all images, of which one must be readable."""
         predictions = list(self.predictions())
         if self.unreadable and not predictions:
             image, problem = next(iter(self.unreadable.items()))

@@ -9,8 +9,15 @@ from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.rendering import render
 from orchestrator.report.formatting import format_rows
-from orchestrator.report.model_summary import describe_caveats, describe_model, describe_reach
-from orchestrator.report.triage_summary import NO_TRIAGE, curve_table, describe_triage, triage_curve
+from orchestrator.report.model_summary import (
+    NO_TRIAGE,
+    curve_table,
+    describe_caveats,
+    describe_model,
+    describe_reach,
+    describe_triage,
+    triage_curve,
+)
 from storage.collection.samples import BOX_MARK
 from storage.fs.paths import StoragePath
 from storage.fs.tables import write_csv

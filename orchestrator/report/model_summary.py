@@ -1,17 +1,25 @@
-"""A model's summary in sentences, for the terminal and for the report."""
+"""A model and its triage in sentences: for the terminal, the model card and the report."""
 
 import math
+from collections import Counter
+
+import pandas as pd
 
 from orchestrator.analysis.results.cell_results import CellResult
-from orchestrator.analysis.results.mistakes import weakest_classes
-from orchestrator.analysis.results.model_summary import ClassRange, ModelSummary
+from orchestrator.analysis.results.model_summary import ClassRange, ModelSummary, weakest_classes
 from orchestrator.analysis.statistics.intervals import Estimate
-from orchestrator.report.formatting import with_marks
+from orchestrator.analysis.triage.fitting import ModelTriage, TriageOutcome
+from orchestrator.report.caveats import explain
+from orchestrator.report.formatting import format_estimate, with_marks, without_empty_columns
 from search_spaces.wording import counted, name_some
 
 GAP_WORTH_SAYING = 1
 SMALLEST_SHOWN = 0.05
 MOST_WEAK = 5
+
+
+CURVE_PRECISIONS = (80, 90, 95, 98, 99)
+NO_TRIAGE = "It has no thresholds for triage, which need folds, or validation images of all its classes."
 
 
 def describe_model(summary: ModelSummary) -> list[str]:
@@ -26,10 +34,11 @@ def describe_model(summary: ModelSummary) -> list[str]:
     sentences = [f"Class-averaged accuracy: {_with_interval(summary.class_accuracy)}, on {where}."]
     if summary.is_gain_on_some_folds:
         sentences.append("That is its gain on those images, added to its best rival's accuracy on all folds.")
-    if summary.allowance >= SMALLEST_SHOWN:
+    if summary.selection_bias >= SMALLEST_SHOWN:
         rivals = counted(summary.rivals, "rival")
         sentences.append(
-            f"It was chosen over {rivals} on the same images, for which {summary.allowance:.1f} points are taken off."
+            f"It was chosen over {rivals} on the same images, for which "
+            f"{summary.selection_bias:.1f} points are taken off."
         )
     sentences.append(describe_reach(summary))
     if summary.common and summary.rare:
@@ -52,7 +61,7 @@ def describe_model(summary: ModelSummary) -> list[str]:
 
 
 def describe_reach(summary: ModelSummary) -> str:
-    """Say which images an accuracy holds for. Where keeping relatives together lowers it, give the other figure too."""
+    """Say which images an accuracy applies to. Where grouping lowers it, give the other figure too."""
     text = f"That is for {summary.holds_for}"
     if summary.grouped_by:
         groups = counted(summary.groups, "group")
@@ -68,7 +77,7 @@ def describe_reach(summary: ModelSummary) -> str:
 
 def describe_caveats(run: CellResult) -> list[str]:
     """Say why a model's figures are marked, if they are."""
-    return [f"This model is marked [{word}]. {advice}" for word, advice in run.caveats]
+    return [f"This model is marked [{caveat.word}]. {explain(caveat)}" for caveat in run.caveats]
 
 
 def _with_interval(estimate: Estimate) -> str:
@@ -84,3 +93,76 @@ def _describe_range(classes: ClassRange) -> str:
         f"{classes.fewest:,} to {classes.most:,}" if classes.fewest < classes.most else f"{classes.most:,}"
     )
     return f"{_with_interval(classes.class_accuracy)}, over {counted(classes.classes, 'class')} of {sizes} images"
+
+
+def describe_acceptance(outcome: TriageOutcome) -> str:
+    """Say how many images need no look."""
+    if outcome.precision is None:
+        return (
+            f"No prediction is accepted unseen: no thresholds reached {outcome.promised:g}% precision on images that "
+            "did not set them. The model is not that sure, or there are too few images to show it. A lower "
+            "trust.accept, or a higher trust.escape, may allow some."
+        )
+    share = f"{outcome.accepted:.0f}%" if outcome.accepted >= 1 else "Under 1%"
+    return (
+        f"{share} of images need no look: triage accepts them at a promised precision of "
+        f"{outcome.promised:g}%, and {format_estimate(outcome.precision, unit='%')} of those were right."
+    )
+
+
+def describe_triage(triage: ModelTriage) -> list[str]:
+    """Say all that was measured, and how."""
+    outcome = triage.outcome
+    bases = Counter(triage.fitted.bases)
+    sentences = [describe_acceptance(outcome)]
+    if outcome.precision:
+        sentences.append(
+            f"Averaged over the classes, {outcome.escapes:.1f}% of a class's images were accepted under a wrong name."
+        )
+    if outcome.rare_images and outcome.precision:
+        sentences.append(
+            f"Of {counted(outcome.rare_images, 'image')} of rare classes, {outcome.rare_accepted_as_common:,} would "
+            "have been accepted as a common class, and so never seen."
+        )
+    sentences.append(
+        f"{outcome.unknown:.0f}% of images of known classes are called unknown. The candidates hold the true class "
+        f"{outcome.candidates_hold_truth:.0f}% of the time, with {outcome.mean_candidates:.1f} names on average."
+    )
+    if outcome.ranked_precision is not None:
+        sentences.append(
+            f"Of the images to review, {outcome.ranked:.0f}% get a higher rank, which was right for "
+            f"{outcome.ranked_precision:.0f}% of those."
+        )
+    sentences.append(
+        f"Classes with a threshold of their own: {bases['own']:,}. Sharing one with classes of like size, for lack of "
+        f"predictions: {bases['shared']:,}. Never accepted: {bases['none']:,}."
+    )
+    where = (
+        "Each fold is judged by thresholds from the other folds"
+        if triage.run.folds
+        else "The thresholds come from the validation images, and are judged on the test images"
+    )
+    sentences.append(f"{where}. Shares are for classes as frequent as in the collection.")
+    return sentences
+
+
+def triage_curve(triage: ModelTriage) -> list[TriageOutcome]:
+    """Measure triage at the usual precisions, and at the one that was asked for."""
+    others = [
+        triage.outcome_at(precision) for precision in CURVE_PRECISIONS if precision != triage.outcome.promised
+    ]
+    return sorted([triage.outcome, *others], key=lambda outcome: outcome.promised)
+
+
+def curve_table(curve: list[TriageOutcome]) -> pd.DataFrame:
+    """Make a row for each precision."""
+    rows = [
+        {
+            "trust.accept": f"{outcome.promised:g}",
+            "Accepted (%)": outcome.accepted,
+            "Measured precision (%)": format_estimate(outcome.precision) if outcome.precision else "",
+            "Rare images accepted as common": outcome.rare_accepted_as_common if outcome.rare_images else "",
+        }
+        for outcome in curve
+    ]
+    return without_empty_columns(pd.DataFrame(rows))

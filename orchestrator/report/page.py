@@ -3,7 +3,6 @@
 import base64
 import io
 import itertools
-import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -37,9 +36,7 @@ from orchestrator.report.sections import (
     model,
     paper_figures,
     paper_tables,
-    ranks,
     record,
-    remedies,
     trust,
 )
 from orchestrator.report.tables import ReportTables
@@ -48,6 +45,7 @@ from storage.fs.outputs import remove_stale_files
 from storage.fs.paths import StoragePath
 from storage.fs.tables import csv_text
 from storage.workspace.layout import FIT_RECORD_FILE
+from storage.workspace.migrations import files_of_report
 
 CSV_FILES = ("classes.csv", "collect.csv", "mistakes.csv")
 DPI = 150
@@ -75,7 +73,7 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
     questions = [] if _has_one_dataset(results) else [answers.four_answers(results)]
     trust_parts = [
         trust.triage_blocks(results),
-        ranks.rank_table(results),
+        model.rank_table(results),
         trust.class_blocks(results, tables),
     ]
     the_model = {"The model": [model.the_answer(results, tables)], "What to trust": trust_parts}
@@ -93,7 +91,7 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
             experiments.every_cell(results, tables.results),
         ],
         "Large batches": [large_batches.top1_table(results), large_batches.batch_figures(results)],
-        "Repair": [remedies.remedy_comparisons(results)],
+        "Repair": [experiments.remedy_comparisons(results)],
         **({} if is_about_one_model else the_model),
         "What to collect": [collect.forecast_blocks(results, tables.forecast, tables.collect)],
         "Curves": [
@@ -133,7 +131,7 @@ def write_page(results: StudyResults, tables: ReportTables) -> None:
         "report.html.j2",
         name=results.study.name,
         collection=results.collection,
-        cautions=[plan.change_notice, *plan.warnings] if plan.change_notice else plan.warnings,
+        warnings=[plan.change_notice, *plan.warnings] if plan.change_notice else plan.warnings,
         statuses=Counter(results.state.status(cell).name for cell in results.state.cells()),
         sections=sections,
         titles_by_need=titles_by_need,
@@ -204,13 +202,7 @@ class _ReportFiles:
 
     def finish(self, page: str) -> None:
         """Write the page, and remove the files that only the earlier one had. A user's own files stay."""
-        earlier = read_checksums(self._folder) or self._linked_from_earlier_page()
+        earlier = read_checksums(self._folder) or files_of_report(self._folder)
         self._write("index.html", page)
         remove_stale_files(self._folder, earlier, keep=[*self._written, *CSV_FILES])
         write_checksums(self._folder, [*self._written, *CSV_FILES])
-
-    def _linked_from_earlier_page(self) -> list[str]:
-        """The first release kept no list of its files, but its page links to each."""
-        page = self._folder / "index.html"
-        text = page.read().decode(errors="replace") if page.exists() else ""
-        return re.findall(r'href="((?:figures|tables)/[\w-]+\.\w+)"', text)

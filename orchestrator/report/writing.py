@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from orchestrator.analysis.results.mistakes import MISTAKE_COLUMNS
+from orchestrator.analysis.results.model_summary import MISTAKE_COLUMNS
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.tables import ReportTables
 from search_spaces.hashing import fingerprint

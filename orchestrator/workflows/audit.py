@@ -13,18 +13,18 @@ from orchestrator.curation.review_page import Review, ReviewItem
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ComputeOptions
 from orchestrator.execution.machines import Machines
 from orchestrator.fitting.options import gather_options
-from orchestrator.fitting.room import check_room
+from orchestrator.fitting.resources import check_memory_and_disk
 from orchestrator.fitting.study import design_fit
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.dataframes import CollectionLike, as_file
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.loading import Overrides
-from orchestrator.planning.related import settle_by_features
+from orchestrator.planning.related import regroup_by_features
 from orchestrator.prediction.related import backbone_features
 from orchestrator.terminal import progress_bar
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
-from search_spaces.related.neighbours import unit_rows
+from search_spaces.related.embeddings import unit_rows
 from search_spaces.wording import counted
 from storage.collection.loading import Collection
 from storage.fs.paths import AnyPath
@@ -37,7 +37,7 @@ log = logging.getLogger("longtail.audit")
 TABLE_NAMES = ("labels.csv", "duplicates.csv", "similar_classes.csv")
 # The page goes on past the flagged images, so that a reviewer sees where the wrong labels run out.
 UNFLAGGED_SHOWN = 20
-MOST_TWINS_NAMED = 3
+MOST_PAIRS_NAMED = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ def audit_collection(
         labelled, audit = audit_study(study, labelled, opened, machines)
         for note in labelled.notes:
             log.warning("Note: %s", note)
-        tables = [audit.labels[LABEL_COLUMNS], audit.duplicates, audit.twins]
+        tables = [audit.labels[LABEL_COLUMNS], audit.duplicates, audit.similar_classes]
         folder.write(dict(zip(TABLE_NAMES, tables, strict=True)), _review(labelled, audit, opened))
     return _describe(audit, folder)
 
@@ -97,12 +97,12 @@ def audit_study(
     backbone = InputResolver(
         study.folder, StudyFolder.of(study).resolved_inputs(), pixel_range=collection.pixel_range
     ).backbone(study.points[0].settings)
-    check_room(collection.table, backbone, workspace)
-    looks = backbone_features(backbone, collection.table, collection.root, workspace, machines)
-    if collection.clues and backbone.weights != "random":
-        collection = settle_by_features(collection, looks, study, workspace)
-    unit = unit_rows(looks.layers[-1], centre=looks.layers[-1].mean(axis=0))
-    del looks
+    check_memory_and_disk(collection.table, backbone, workspace)
+    embeddings = backbone_features(backbone, collection.table, collection.root, workspace, machines)
+    if collection.metadata and backbone.weights != "random":
+        collection = regroup_by_features(collection, embeddings, study, workspace)
+    unit = unit_rows(embeddings.layers[-1], centre=embeddings.layers[-1].mean(axis=0))
+    del embeddings
     with progress_bar("Comparing similar images") as progress:
         duplicates = find_copies(collection, unit, workspace.cache, thorough, progress)
     return collection, audit_labels(collection.table, unit, duplicates)
@@ -167,16 +167,16 @@ def _describe(audit: Audit, folder: ReviewFolder) -> AuditOutcome:
     flagged = int(audit.labels["flagged"].sum())
     two_labels = int((~duplicates["same_label"]).sum())
     across_split = int((~duplicates["same_split"]).sum()) if "same_split" in duplicates else None
-    twins = tuple(zip(audit.twins["label"], audit.twins["other"], strict=True))
+    similar_classes = tuple(zip(audit.similar_classes["label"], audit.similar_classes["other"], strict=True))
     copies = f"Pairs of copies: {len(duplicates):,}"
     if len(duplicates):
         copies += f", of which {two_labels:,} under two labels"
         copies += "" if across_split is None else f" and {across_split:,} across the collection's own split"
     summary = [f"Labels that look wrong: {flagged:,} of {len(audit.labels):,}.", f"{copies}."]
-    if twins:
-        named = "; ".join(f"{label!r} and {other!r}" for label, other in twins[:MOST_TWINS_NAMED])
+    if similar_classes:
+        named = "; ".join(f"{label!r} and {other!r}" for label, other in similar_classes[:MOST_PAIRS_NAMED])
         summary.append(
-            f"Classes that look like one under two names: {counted(len(twins), 'pair')}, such as {named}."
+            f"Classes that look like one under two names: {counted(len(similar_classes), 'pair')}, such as {named}."
         )
     return AuditOutcome(
         images=len(audit.labels),
@@ -185,7 +185,7 @@ def _describe(audit: Audit, folder: ReviewFolder) -> AuditOutcome:
         duplicates=len(duplicates),
         duplicates_with_two_labels=two_labels,
         duplicates_across_split=across_split,
-        similar_classes=twins,
+        similar_classes=similar_classes,
         output=str(folder.path),
         page=str(folder.page),
         summary=tuple(summary),

@@ -21,10 +21,10 @@ from storage.collection.loading import check_unusable_share
 from storage.fs.outputs import OutputFile
 from storage.fs.paths import StoragePath
 from storage.fs.tables import csv_text
+from storage.runtime import Triage
 from trainables.backbones.imagenet import SYNSET, match_labels
 from trainables.backbones.libraries import open_backbone
 from trainables.inference.model import TrainedModel
-from trainables.inference.triage import Triage
 
 log = logging.getLogger("longtail.evaluate")
 
@@ -210,5 +210,5 @@ def _preprocessing(model: TrainedModel, resize: int | None, crop: int | None) ->
         # The half pixel keeps size / share from rounding down to one less than --resize.
         backbone = replace(backbone, eval_crop=backbone.image_size / (resize + 0.5))
     if crop:
-        open_backbone(backbone).outline()  # refuses a size that the network cannot take
+        open_backbone(backbone).meta_model()  # refuses a size that the network cannot take
     return backbone

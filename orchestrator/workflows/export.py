@@ -4,29 +4,30 @@ import logging
 from dataclasses import dataclass
 
 from orchestrator.analysis.results.cell_results import CellResult
-from orchestrator.analysis.results.contest import Contest
+from orchestrator.analysis.results.model_selection import ModelSelection
 from orchestrator.analysis.results.study_results import StudyResults, read_results
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.state import StudyState
 from orchestrator.prediction.mlflow_model import write_mlflow_files, write_onnx_loader
 from orchestrator.report.model_card import write_model_card
 from orchestrator.report.model_summary import describe_caveats
+from search_spaces.config.settings import is_chosen_on_validation
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
-from search_spaces.remedies import REMEDY_NAMES, is_chosen_on_validation, remedies_to_fit, why_not_applicable
+from search_spaces.remedies import REMEDY_NAMES, remedies_to_fit, why_not_applicable
 from search_spaces.splits.parts import VAL
 from search_spaces.wording import did_you_mean
 from storage.fs.checksums import check_files, checksum_of, read_checksums
 from storage.fs.outputs import EARLIER_CHECKSUMS, STAGING_FOLDER, is_as_written, is_within, replacing_files_in
 from storage.fs.paths import DamagedFile, StoragePath, resolve_path
-from storage.tracking.registry import register_model
+from storage.runtime import TRIAGE_FILE
+from storage.tracking.mirror import register_model
 from storage.tracking.store import Tracking
 from storage.workspace.layout import OWN_FOLDERS, Workspace
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.model_files import SavedModel
 from trainables.inference.onnx_file import ONNX_FILE, ONNX_FILES, check_onnx_is_installed, write_onnx
 from trainables.inference.origin import find_workspace, write_workspace_link
-from trainables.inference.triage import TRIAGE_FILE
 from trainables.outcome import library_versions
 from trainables.posthoc.calibration import write_calibrated_model, write_thresholds
 from trainables.posthoc.remedies import fit_remedies
@@ -91,8 +92,8 @@ def write_export(
     if not run.folder.model.exists():
         advice = f"delete {run.folder.path}, and `longtail run` trains it again"
         raise DamagedFile.missing(run.folder.model, advice)
-    for caution in describe_caveats(run):
-        log.warning("Warning: %s", caution)
+    for warning in describe_caveats(run):
+        log.warning("Warning: %s", warning)
     earlier_files = [*_loader_files(folder), *ONNX_FILES] if _loader_files(folder) else []
     with replacing_files_in(folder, earlier_files, force) as staging:
         temperature = write_calibrated_model(run.folder, run.remedy, staging, *run.held_out_scores())
@@ -173,7 +174,7 @@ def choose_cell(results: StudyResults, name: str) -> CellResult:
         )
     measured_by_folds = [point for point in results.points if point.first.folds and point.best_run in matches]
     if measured_by_folds:
-        return Contest(measured_by_folds).winner.best_run
+        return ModelSelection(measured_by_folds).winner.best_run
     return max(matches, key=lambda run: (not run.subset.validates_on_head, run.val_accuracy or 0))
 
 

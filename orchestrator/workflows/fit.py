@@ -20,9 +20,9 @@ from orchestrator.curation.review_page import Review
 from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ComputeOptions
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.machines import Machines
-from orchestrator.execution.mending import mended_state
+from orchestrator.execution.repair import repaired_state
 from orchestrator.execution.runner import Runner
-from orchestrator.fitting.improving import Improving
+from orchestrator.fitting.improving import ModelImprover
 from orchestrator.fitting.options import COPIES_FILE, gather_options
 from orchestrator.fitting.study import FitStudy, design_fit
 from orchestrator.planning.collection import SplitCollection, apply_split
@@ -31,8 +31,7 @@ from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import plan_on
 from orchestrator.planning.state import StudyState
-from orchestrator.report.model_summary import describe_model
-from orchestrator.report.triage_summary import describe_acceptance
+from orchestrator.report.model_summary import describe_acceptance, describe_model
 from orchestrator.workflows.audit import audit_study
 from orchestrator.workflows.export import Export, check_export_folder, choose_cell, write_export
 from orchestrator.workflows.report import conclude, open_recorder
@@ -127,8 +126,8 @@ def fit_model(
         export = write_export(results, choose_cell(results, "probe"), folder, onnx, force)
         Examples(audit.best_examples, labelled.root, opened).keep(results.collection.id)
         may_spend = has_gpus if minutes is None else minutes > 0
-        improving = Improving(design, results, fitting.plan, fitting.run, machines, deadline, may_spend)
-        for results in improving.steps():
+        improver = ModelImprover(design, results, fitting.plan, fitting.run, machines, deadline, may_spend)
+        for results in improver.steps():
             assert results.featured
             # Also where the winner stays, since the accuracy on its card allows for each rival.
             export = write_export(results, results.featured.best_run, folder, onnx, force)
@@ -136,7 +135,7 @@ def fit_model(
         if outcome.unrecorded:
             log.warning("%s", outcome.unrecorded)
     return _describe(
-        export, str(output), design, audit, outcome.report, [on_copies, *improving.describe(), on_disputes]
+        export, str(output), design, audit, outcome.report, [on_copies, *improver.describe(), on_disputes]
     )
 
 
@@ -177,7 +176,7 @@ class _Fitting:
         inputs = InputResolver(
             study.folder, self.folder.resolved_inputs(), pixel_range=self.collection.pixel_range
         )
-        state = mended_state(plan_on(self.collection, study, self.folder, inputs))
+        state = repaired_state(plan_on(self.collection, study, self.folder, inputs))
         check_some_cell_can_run(state.only(study.experiments[-1:]))
         return state
 

@@ -12,26 +12,28 @@ import pandas as pd
 
 from orchestrator.execution.machines import Machines
 from orchestrator.prediction.features import CHUNK_SAMPLES, Scorer
-from orchestrator.prediction.pile import Pile, find_pile, is_one_file
 from orchestrator.prediction.predictions_file import MadeFrom
-from orchestrator.prediction.predictor import Predictor
-from orchestrator.prediction.saved_chunks import SavedChunks
-from orchestrator.prediction.triage_options import NO_TRIAGE, TriageOptions
+from orchestrator.prediction.predictor import NO_TRIAGE, Predictor, SavedChunks, TriageOptions
+from orchestrator.prediction.unlabelled import UnlabelledImages, find_unlabelled_images, is_one_file
 from orchestrator.terminal import progress_bar
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.wording import counted
+from storage.collection.camera_trap_formats import (
+    Prediction,
+    camtrap_dp_observations,
+    check_times,
+    megadetector_json,
+)
 from storage.collection.origins import remember_origins
-from storage.collection.writers import camtrap_dp, megadetector
-from storage.collection.writers.prediction import Prediction
 from storage.fs.outputs import OutputFile
 from storage.fs.paths import AnyPath, resolve_path
 from storage.fs.tables import check_fits_a_workbook, csv_text, xlsx_bytes
 from storage.progress import ignore_progress
+from storage.runtime import ACCEPT, REVIEW, UNKNOWN
 from trainables.inference.model import TrainedModel
 from trainables.inference.origin import find_workspace
-from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN
 
 log = logging.getLogger("longtail.predict")
 
@@ -77,7 +79,9 @@ def write_predictions(
     model = scorer.model
     stdout = sys.stdout  # as it is before a cluster is joined, which sends Ray's own output elsewhere
     triage = triage_options.open(model)
-    pile = find_pile(arguments, options, needs_times=output_format == "camtrap-dp", needs_bursts=by_burst)
+    unlabelled = find_unlabelled_images(
+        arguments, options, needs_times=output_format == "camtrap-dp", needs_bursts=by_burst
+    )
     file = OutputFile(output) if output else None
     saved = None
     if file and not file.is_stream:
@@ -87,7 +91,7 @@ def write_predictions(
             options.detections,
             model.folder.url if model.folder else None,
         ]
-        file.check([*inputs, *pile.frames["url"]], force)
+        file.check([*inputs, *unlabelled.frames["url"]], force)
         rules = (
             [asdict(triage.thresholds), triage.frequencies.tolist(), triage.has_own_frequencies]
             if triage
@@ -97,25 +101,27 @@ def write_predictions(
         saved = SavedChunks(file.path, fingerprint(job))
     is_workbook = bool(file and file.path.ending == "xlsx" and output_format == "csv")
     if is_workbook:
-        check_fits_a_workbook(len(pile.samples))
+        check_fits_a_workbook(len(unlabelled.samples))
     if output_format == "camtrap-dp":
-        for note in camtrap_dp.check_times(pile.frames):
+        for note in check_times(unlabelled.frames):
             log.warning("Note: %s", note)
-    predictor = Predictor(scorer, pile, top, by_burst, triage)
+    predictor = Predictor(scorer, unlabelled, top, by_burst, triage)
 
     with progress_bar("Classifying") as progress:
         # Without a file, the bar would mix with the rows.
         predictions = predictor.predictions(progress if file else ignore_progress, saved)
         first = list(itertools.islice(predictions, 1))
-        if not first and (len(pile.samples) or pile.frames.empty):
+        if not first and (len(unlabelled.samples) or unlabelled.frames.empty):
             if saved:
                 saved.remove()
             raise BadInput(f"There is no readable image in {', '.join(arguments)}.")
         made_from = None
         if triage and file and saved:
             listed = [argument for argument in arguments if not is_one_file(argument)]
-            made_from = MadeFrom.of(file.path, model.folder, pile.frames, listed, options)
-        texts = _format(itertools.chain(first, predictions), predictor, pile, model, output_format, made_from)
+            made_from = MadeFrom.of(file.path, model.folder, unlabelled.frames, listed, options)
+        texts = _format(
+            itertools.chain(first, predictions), predictor, unlabelled, model, output_format, made_from
+        )
         if file and is_workbook:
             file.write(
                 [
@@ -132,8 +138,8 @@ def write_predictions(
         saved.remove()
     if workspace := find_workspace(model.folder):
         with suppress(OSError):  # it may be read-only
-            remember_origins(pile.origins, workspace.origins)
-    log.info("%s", _describe_counts(predictor, pile))
+            remember_origins(unlabelled.origins, workspace.origins)
+    log.info("%s", _describe_counts(predictor, unlabelled))
     return PredictOutcome(
         classified=predictor.classified,
         resumed=predictor.resumed,
@@ -148,7 +154,7 @@ def write_predictions(
 def _format(
     predictions: Iterator[Prediction],
     predictor: Predictor,
-    pile: Pile,
+    unlabelled: UnlabelledImages,
     model: TrainedModel,
     output_format: str,
     made_from: MadeFrom | None,
@@ -156,9 +162,11 @@ def _format(
     name = CLASSIFIER_NAME + model.backbone.name
     if output_format == "megadetector":
         finished = list(predictions)
-        yield megadetector.results_json(finished, predictor.unreadable, pile.detections, model.classes, name)
+        yield megadetector_json(finished, predictor.unreadable, unlabelled.detections, model.classes, name)
     elif output_format == "camtrap-dp":
-        yield csv_text(camtrap_dp.observations(list(predictions), pile.frames, pile.detections, name))
+        yield csv_text(
+            camtrap_dp_observations(list(predictions), unlabelled.frames, unlabelled.detections, name)
+        )
     else:
         yield csv_text(_with_source(predictor.table(list(itertools.islice(predictions, 1))), made_from))
         while chunk := list(itertools.islice(predictions, CHUNK_SAMPLES)):
@@ -173,16 +181,18 @@ def _with_source(rows: pd.DataFrame, made_from: MadeFrom | None) -> pd.DataFrame
     return rows.assign(made_from=["" if row else made_from.as_text() for row in range(len(rows))])
 
 
-def _describe_counts(predictor: Predictor, pile: Pile) -> str:
-    parts = [f"Classified {counted(predictor.classified, 'animal' if pile.detections else 'image')}"]
+def _describe_counts(predictor: Predictor, unlabelled: UnlabelledImages) -> str:
+    parts = [f"Classified {counted(predictor.classified, 'animal' if unlabelled.detections else 'image')}"]
     if predictor.resumed:
         parts.append(f"{predictor.resumed:,} of them before an interruption")
     if predictor.decisions:
         parts.append(", ".join(f"{predictor.decisions[name]:,} {name}" for name in (ACCEPT, REVIEW, UNKNOWN)))
     if predictor.unreadable:
         parts.append(f"{len(predictor.unreadable):,} could not be read")
-    if pile.detections:
-        without_animals = pile.frames["image"][~pile.frames["image"].isin(pile.samples["image"])]
-        reasons = Counter(map(pile.detections.why_no_animal, without_animals))
+    if unlabelled.detections:
+        without_animals = unlabelled.frames["image"][
+            ~unlabelled.frames["image"].isin(unlabelled.samples["image"])
+        ]
+        reasons = Counter(map(unlabelled.detections.why_no_animal, without_animals))
         parts += [f"{count:,} left out ({reason})" for reason, count in reasons.items()]
     return f"{'; '.join(parts)}."

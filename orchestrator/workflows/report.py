@@ -10,6 +10,7 @@ import pandas as pd
 from orchestrator.analysis.results.study_results import StudyResults, read_results
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.logs import logging_to_workspace
+from orchestrator.report.caveats import describe_marked_cells, describe_winners_at_an_edge
 from orchestrator.report.writing import write_report
 from search_spaces.config.study import Study
 from storage.fs.lock import lock_holder
@@ -85,7 +86,7 @@ def conclude(
         marks[run.cell.point_name].update(caveat.word for caveat in run.caveats)
     return Outcome(
         marks=marks,
-        caveats=results.caveats + results.winners_at_an_edge,
+        caveats=describe_marked_cells(results) + describe_winners_at_an_edge(results),
         results=table,
         points=pd.Series([run.cell.point_name for run in results.cells]),
         headline_metric="accuracy"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from orchestrator.analysis.triage.sample import draw_sample, in_random_order
+from orchestrator.analysis.triage.counts import draw_sample, in_random_order
 from orchestrator.curation.decisions import disputed_items, read_decisions
 from orchestrator.curation.review_folder import ReviewFolder, list_with_origins
 from orchestrator.curation.review_page import MOST_ITEMS, Review, ReviewItem
@@ -14,10 +14,10 @@ from search_spaces.errors import BadInput
 from storage.collection.disagreements import find_disagreements
 from storage.collection.origins import remember_origins
 from storage.fs.paths import AnyPath, as_texts, resolve_path
+from storage.runtime import ACCEPT, UNKNOWN
 from storage.workspace.layout import Workspace
 from trainables.inference.model import TrainedModel
 from trainables.inference.origin import NO_ORIGIN
-from trainables.inference.triage import ACCEPT, UNKNOWN
 
 DEFAULT_SAMPLE = 100
 LIST_FILE = "to-review.csv"

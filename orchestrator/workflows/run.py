@@ -15,8 +15,8 @@ from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.execution.listeners.progress import ProgressDisplay
 from orchestrator.execution.listeners.status_file import StatusFileWriter
 from orchestrator.execution.machines import Machines
-from orchestrator.execution.mending import mended_state
 from orchestrator.execution.ray.session import cluster_address
+from orchestrator.execution.repair import repaired_state
 from orchestrator.execution.runner import Runner
 from orchestrator.execution.watchdog import handling_signal
 from orchestrator.logs import logging_to_workspace
@@ -25,7 +25,7 @@ from orchestrator.planning.costs import TimeEstimator
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.recorded import record_plan
 from orchestrator.planning.state import StudyState
-from orchestrator.prediction.related import look_for_relatives
+from orchestrator.prediction.related import find_related_by_features
 from orchestrator.workflows.report import Outcome, conclude, open_recorder
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -54,12 +54,12 @@ def run_study(study: Study, options: ComputeOptions) -> Outcome:
 
 
 def plan_to_run(study: Study, workspace: Workspace, options: ComputeOptions) -> StudyState:
-    """Plan a study on its final groups, which features have a say in, and mend what is damaged."""
+    """Plan a study on its final groups, which features have a say in, and repair what is damaged."""
     machines = Machines(
         options if options.in_process else replace(options, address=cluster_address(options.address))
     )
-    look = partial(look_for_relatives, study=study, workspace=workspace, machines=machines)
-    return mended_state(make_plan(study, look_at_features=look), options.only)
+    look = partial(find_related_by_features, study=study, workspace=workspace, machines=machines)
+    return repaired_state(make_plan(study, group_by_features=look), options.only)
 
 
 @contextmanager

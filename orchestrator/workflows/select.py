@@ -1,4 +1,4 @@
-"""Choosing the images of a pile that are most worth labelling, and making the page to label them on."""
+"""Choosing the unlabelled images that are most worth labelling, and making the page to label them on."""
 
 import logging
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from orchestrator.curation.chooser import PileChooser
+from orchestrator.curation.chooser import ImageChooser
 from orchestrator.curation.review_folder import ReviewFolder, list_with_origins
 from orchestrator.curation.review_page import Review, ReviewItem
 from orchestrator.curation.selection import (
@@ -17,8 +17,8 @@ from orchestrator.execution.capacity import DEFAULT_MAX_WAIT, ComputeOptions
 from orchestrator.execution.machines import Machines
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.loading import Overrides, default_workspace
-from orchestrator.prediction.features import inspect_pile, store_features
-from orchestrator.prediction.pile import find_pile, pile_options
+from orchestrator.prediction.features import inspect_unlabelled, store_features
+from orchestrator.prediction.unlabelled import find_unlabelled_images, reading_options
 from search_spaces.errors import BadInput
 from storage.collection.corrections import read_corrections
 from storage.collection.named_images import in_moved_project
@@ -39,7 +39,7 @@ SELECTED_FILE = "selected.csv"
 
 @dataclass(frozen=True, kw_only=True)
 class SelectOutcome:
-    """What `select` chose. `images` counts the pile, and `repeats` the copies and frames that were passed over."""
+    """What `select` chose. `images` counts all that were offered, and `repeats` the skipped copies and frames."""
 
     images: int
     selected: int
@@ -67,18 +67,18 @@ def select_images(
 ) -> SelectOutcome:
     """Choose the `n` images that are most worth labelling, and write `selected.csv` and the page.
 
-    The pile's features stay in the workspace, for the next round.
+    The unlabelled images' features stay in the workspace, for the next round.
     """
     arguments = as_texts(images)
     machines = Machines(ComputeOptions(address=address, device=device, max_wait=max_wait))
     if n < 1:
         raise BadInput(f"The number of images to select is at least 1, not {n}.")
-    options = pile_options(overrides, detections, as_texts(corrections))
+    options = reading_options(overrides, detections, as_texts(corrections))
     trained = TrainedModel(str(model))
     classes = _read_classes(trained.saved)
     inputs = [*map(resolve_path, arguments), trained.saved.folder.url, *options.correction_files]
     folder = ReviewFolder(str(output), [SELECTED_FILE], inputs, force)
-    found = find_pile(arguments, options)
+    found = find_unlabelled_images(arguments, options)
     samples = found.samples.reset_index(drop=True)
     if samples.empty:
         raise BadInput(f"There is no image in {', '.join(arguments)}.")
@@ -88,24 +88,31 @@ def select_images(
     with logging_to_workspace(opened):
         extractor = trained.extractor(opened.cache, machines.nearest_precision(trained.precision))
         readable = _readable(
-            samples.assign(**inspect_pile(sample_names(samples["url"], samples["box"]), opened.cache)),
+            samples.assign(**inspect_unlabelled(sample_names(samples["url"], samples["box"]), opened.cache)),
             arguments,
         )
         is_decided = _is_decided(readable, trained, origin, options.correction_files)
-        pile = readable[~is_decided].drop_duplicates("digest", ignore_index=True)
-        store_features(extractor, pile, ANYWHERE, machines)
+        unlabelled = readable[~is_decided].drop_duplicates("digest", ignore_index=True)
+        store_features(extractor, unlabelled, ANYWHERE, machines)
         picks: list[Pick] = []
-        repeats = int((~is_decided).sum()) - len(pile)
-        if len(pile):
-            chooser = PileChooser(
-                trained, extractor, machines.worker_here(), pile, origin.labelled, min(n, len(pile))
+        repeats = int((~is_decided).sum()) - len(unlabelled)
+        if len(unlabelled):
+            chooser = ImageChooser(
+                trained,
+                extractor,
+                machines.worker_here(),
+                unlabelled,
+                origin.labelled,
+                min(n, len(unlabelled)),
             )
-            pile = pile.join(chooser.summary)
+            unlabelled = unlabelled.join(chooser.summary)
             picks = chooser.choose(classes)
             repeats += chooser.repeats.turned_down
-        items = [_item(pick, pile.loc[pick.row], trained.classes) for pick in picks]
+        items = [_item(pick, unlabelled.loc[pick.row], trained.classes) for pick in picks]
         rows = [(item.image, item.candidates[0], item.reason) for item in items]
-        origins = found.origins[found.origins["image"].isin(pile["url"].iloc[[pick.row for pick in picks]])]
+        origins = found.origins[
+            found.origins["image"].isin(unlabelled["url"].iloc[[pick.row for pick in picks]])
+        ]
         remember_origins(origins, opened.origins)
         folder.write(
             {SELECTED_FILE: list_with_origins(rows, origins.set_index("image"))},
@@ -156,7 +163,7 @@ def _readable(samples: pd.DataFrame, arguments: Sequence[str]) -> pd.DataFrame:
 
 
 def _is_decided(
-    pile: pd.DataFrame, model: TrainedModel, origin: ModelOrigin, corrections: Sequence[str]
+    unlabelled: pd.DataFrame, model: TrainedModel, origin: ModelOrigin, corrections: Sequence[str]
 ) -> pd.Series:
     """Mark the images that the collection has or has dropped, or that a correction names."""
     urls = set(origin.dropped)
@@ -167,9 +174,9 @@ def _is_decided(
     digests = {
         *model.seen_digests(),
         *origin.labelled["digest"],
-        *pile["digest"][pile["image"].isin(urls)],
+        *unlabelled["digest"][unlabelled["image"].isin(urls)],
     }
-    return pile["digest"].isin(digests)
+    return unlabelled["digest"].isin(digests)
 
 
 def _item(pick: Pick, sample: pd.Series, classes: Sequence[str]) -> ReviewItem:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from orchestrator.analysis.results.comparison import Comparison, entries_of
 from orchestrator.analysis.results.study_results import read_results
+from orchestrator.report.caveats import describe_marked_cells
 from orchestrator.report.comparison_table import as_latex_table, as_markdown_table, as_numbers
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -45,7 +46,7 @@ def compare_studies(
             log.warning(
                 "Note: the table lacks %s of %s, which did not finish.", counted(missing, "cell"), study.name
             )
-        for caveat in results.caveats:
+        for caveat in describe_marked_cells(results):
             log.warning("%s", caveat)
         entries += entries_of(results, study.name)
     return Comparison(

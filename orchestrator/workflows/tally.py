@@ -1,4 +1,4 @@
-"""The end of the loop: the final label of every image of a pile, and how many of each class there are."""
+"""The end of the loop: the final label of every predicted image, and how many of each class there are."""
 
 import logging
 from collections.abc import Sequence
@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from orchestrator.analysis.triage.counts import Precision, estimate_counts, measure_precision
-from orchestrator.analysis.triage.sample import mark_sample
+from orchestrator.analysis.triage.counts import Precision, estimate_counts, mark_sample, measure_precision
 from orchestrator.curation.class_folders import sort_into_folders
 from orchestrator.curation.decisions import disputed_items, read_decisions
 from orchestrator.curation.review_folder import ReviewFolder
@@ -17,13 +16,17 @@ from orchestrator.prediction.predictions_file import PredictionsFile
 from orchestrator.prediction.predictor import BOX_COLUMNS
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted
+from storage.collection.camera_trap_formats import (
+    Prediction,
+    camtrap_dp_observations,
+    check_times,
+    megadetector_json,
+)
 from storage.collection.detections import Detections
 from storage.collection.disagreements import describe_disagreements, find_disagreements
-from storage.collection.writers import camtrap_dp, megadetector
-from storage.collection.writers.prediction import Prediction
 from storage.fs.paths import AnyPath, StoragePath, as_texts, resolve_path
 from storage.fs.tables import xlsx_bytes
-from trainables.inference.triage import ACCEPT
+from storage.runtime import ACCEPT
 
 log = logging.getLogger("longtail.tally")
 
@@ -37,13 +40,13 @@ FILE_OF_FORMAT = {
 OWN_FILES = ("labels.csv", "counts.csv", *filter(None, FILE_OF_FORMAT.values()))
 CLASS_FOLDERS = "by-class"
 CLASSIFIER_NAME = "Longtail"
-# A sample bears the model out if it reaches the promise, and its interval ends at most so many points below.
+# A sample confirms the target precision if it reaches the promise, and its interval ends at most so many points below.
 LEEWAY = 7
 
 
 @dataclass(frozen=True, kw_only=True)
 class TallyOutcome:
-    """How many images the model, a person and nobody decided. The precision is that of the accepted, on this pile."""
+    """How many images the model, a person and nobody decided. The precision is that of the accepted ones."""
 
     images: int
     by_model: int
@@ -77,36 +80,36 @@ def tally_predictions(
     folder = ReviewFolder(str(output), OWN_FILES, [resolve_path(predictions), *files], force)
     predicted = PredictionsFile(predictions, images)
     decisions = read_decisions(predicted.table, predicted.root, files)
-    pile = predicted.table.rename(columns={"predicted_2": "rival"})
-    pile["burst"] = pile["burst"].where(
-        pile["burst"] != "", pile["image"].map(predicted.frames.set_index("image")["burst"])
+    rows = predicted.table.rename(columns={"predicted_2": "rival"})
+    rows["burst"] = rows["burst"].where(
+        rows["burst"] != "", rows["image"].map(predicted.frames.set_index("image")["burst"])
     )
-    pile["event"] = pile["burst"].where(pile["burst"] != "", pile["image"])
-    pile["checked"] = (
-        pile["sample"].map({decision.image: decision.label for decision in decisions}).astype(str)
+    rows["event"] = rows["burst"].where(rows["burst"] != "", rows["image"])
+    rows["checked"] = (
+        rows["sample"].map({decision.image: decision.label for decision in decisions}).astype(str)
     )
-    pile["in_sample"] = mark_sample(pile, pile["checked"].notna())
+    rows["in_sample"] = mark_sample(rows, rows["checked"].notna())
 
-    precision = measure_precision(pile[pile["stratum"] == ACCEPT])
-    stands, verdict = _predictions_that_stand(pile, precision, predicted.promise)
-    pile["decided_by"] = np.select([pile["checked"].notna(), stands], [PERSON, MODEL], NOBODY)
-    pile["label"] = pile["checked"].fillna(pile["predicted"].where(stands, "")).astype(str)
-    counts = _count(pile)
-    box_columns = BOX_COLUMNS if (pile["box"] != "").any() else []
-    labels = pile[["image", "label", "decided_by", *box_columns]].join(predicted.origins())
+    precision = measure_precision(rows[rows["stratum"] == ACCEPT])
+    stands, verdict = _predictions_that_stand(rows, precision, predicted.promise)
+    rows["decided_by"] = np.select([rows["checked"].notna(), stands], [PERSON, MODEL], NOBODY)
+    rows["label"] = rows["checked"].fillna(rows["predicted"].where(stands, "")).astype(str)
+    counts = _count(rows)
+    box_columns = BOX_COLUMNS if (rows["box"] != "").any() else []
+    labels = rows[["image", "label", "decided_by", *box_columns]].join(predicted.origins())
     outputs: dict[str, pd.DataFrame | str | bytes] = {"labels.csv": labels, "counts.csv": counts}
     if name := FILE_OF_FORMAT[output_format]:
         outputs[name] = (
             xlsx_bytes({"counts": counts, "labels": labels})
             if output_format == "xlsx"
-            else _for_camera_traps(output_format, pile, predicted)
+            else _for_camera_traps(output_format, rows, predicted)
         )
 
     disputed = find_disagreements(decisions)
     page = None
     summary = [verdict]
     if disputed:
-        urls = dict(zip(pile["sample"], predicted.whole_paths(pile["sample"]), strict=True))
+        urls = dict(zip(rows["sample"], predicted.whole_paths(rows["sample"]), strict=True))
         page = Review(
             kind="review", items=disputed_items(disputed, urls.__getitem__), classes=counts["label"].tolist()
         )
@@ -114,15 +117,15 @@ def tally_predictions(
             f"{describe_disagreements(disputed)} Settle them on {folder.page}, and give that file last."
         )
     if folders or copy:
-        labelled = pile[pile["label"] != ""]
+        labelled = rows[rows["label"] != ""]
         sort_into_folders(
             labelled.assign(url=predicted.whole_paths(labelled["image"])), folder.path / CLASS_FOLDERS, copy
         )
     folder.write(outputs, page)
 
-    deciders = pile["decided_by"].value_counts()
+    deciders = rows["decided_by"].value_counts()
     return TallyOutcome(
-        images=len(pile),
+        images=len(rows),
         by_model=int(deciders.get(MODEL, 0)),
         by_person=int(deciders.get(PERSON, 0)),
         undecided=int(deciders.get(NOBODY, 0)),
@@ -138,50 +141,50 @@ def tally_predictions(
 
 
 def _predictions_that_stand(
-    pile: pd.DataFrame, precision: Precision | None, promised: float
+    rows: pd.DataFrame, precision: Precision | None, promised: float
 ) -> tuple[pd.Series, str]:
     """Mark the predictions that become labels unless a person has decided, and say why."""
-    is_sure = pile["stratum"] == ACCEPT
-    held_back = counted(int(pile["held_back"].sum()), "prediction")
+    is_sure = rows["stratum"] == ACCEPT
+    held_back = counted(int(rows["held_back"].sum()), "prediction")
     if not is_sure.any():
         return is_sure, "The model accepted no prediction."
     if precision is None:
-        text = "No sample of the accepted predictions has been checked, so their precision on this pile is not known."
-        return is_sure & ~pile["held_back"], text
+        text = "No sample of the accepted predictions has been checked, so their precision is not known."
+        return is_sure & ~rows["held_back"], text
     text = (
-        f"The accepted predictions are {precision.value:.1f}% right on this pile (95% interval {precision.low:.1f} to "
+        f"The accepted predictions are {precision.value:.1f}% right (95% interval {precision.low:.1f} to "
         f"{precision.high:.1f}), by a sample of {precision.checked:,}."
     )
-    if pile["held_back"].any():
+    if rows["held_back"].any():
         if precision.value >= promised and precision.low >= promised - LEEWAY:
             return (
                 is_sure,
-                f"{text} That bears the model out, so the {held_back} that it held back are accepted.",
+                f"{text} The sample confirms the target precision, so the {held_back} that it held back are accepted.",
             )
-        return is_sure & ~pile["held_back"], (
+        return is_sure & ~rows["held_back"], (
             f"{text} That does not show the promised {promised:g}%, so the {held_back} stay held back. "
             "`longtail review` with a larger --sample shows more of them."
         )
     if precision.high >= promised:
         return is_sure, text
-    is_mistake = is_sure & pile["in_sample"] & (pile["checked"] != pile["predicted"])
-    return is_sure & ~pile["predicted"].isin(pile["predicted"][is_mistake]), (
+    is_mistake = is_sure & rows["in_sample"] & (rows["checked"] != rows["predicted"])
+    return is_sure & ~rows["predicted"].isin(rows["predicted"][is_mistake]), (
         f"{text} That breaks the promise of {promised:g}%, so the classes in which it found a mistake are not "
         "accepted. `longtail review` with a larger --sample shows more of them."
     )
 
 
-def _count(pile: pd.DataFrame) -> pd.DataFrame:
-    counts = estimate_counts(pile)
-    counts.insert(0, "images", pile["label"].value_counts().reindex(counts.index, fill_value=0))
-    if (pile["burst"] != "").any():
-        counts["events"] = pile.groupby("label")["event"].nunique().reindex(counts.index, fill_value=0)
-    counts = counts[counts.index.isin(pile["predicted"]) | (counts["estimate_high"] > 0)]
+def _count(rows: pd.DataFrame) -> pd.DataFrame:
+    counts = estimate_counts(rows)
+    counts.insert(0, "images", rows["label"].value_counts().reindex(counts.index, fill_value=0))
+    if (rows["burst"] != "").any():
+        counts["events"] = rows.groupby("label")["event"].nunique().reindex(counts.index, fill_value=0)
+    counts = counts[counts.index.isin(rows["predicted"]) | (counts["estimate_high"] > 0)]
     return counts.rename_axis("label").reset_index().sort_values("estimate", ascending=False, kind="stable")
 
 
 def _for_camera_traps(
-    output_format: str, pile: pd.DataFrame, predicted: PredictionsFile
+    output_format: str, rows: pd.DataFrame, predicted: PredictionsFile
 ) -> pd.DataFrame | str:
     inputs = predicted.options
     frames = predicted.all_frames()
@@ -190,8 +193,8 @@ def _for_camera_traps(
         urls = dict(zip(frames["image"], frames["url"], strict=True))
         detections = Detections(StoragePath(inputs.detections), urls, inputs.min_confidence)
     final = []
-    for row in pile.itertuples():
-        unlabelled = Prediction(
+    for row in rows.itertuples():
+        undecided = Prediction(
             image=row.image,
             box=row.box,
             burst=row.burst,
@@ -201,13 +204,11 @@ def _for_camera_traps(
         )
         probability = float(row.probability or 1) if row.decided_by == MODEL else 1.0
         final.append(
-            replace(unlabelled, labels=(row.label,), probabilities=(probability,))
-            if row.label
-            else unlabelled
+            replace(undecided, labels=(row.label,), probabilities=(probability,)) if row.label else undecided
         )
     if output_format == "megadetector":
-        classes = sorted(set(pile["label"]) - {""})
-        return megadetector.results_json(final, {}, detections, classes, CLASSIFIER_NAME)
-    for note in camtrap_dp.check_times(frames):
+        classes = sorted(set(rows["label"]) - {""})
+        return megadetector_json(final, {}, detections, classes, CLASSIFIER_NAME)
+    for note in check_times(frames):
         log.warning("Note: %s", note)
-    return camtrap_dp.observations(final, frames, detections, CLASSIFIER_NAME)
+    return camtrap_dp_observations(final, frames, detections, CLASSIFIER_NAME)

@@ -139,7 +139,7 @@ def expand_experiment(
     }
     for key in [*own, *experiment["grid"]]:
         if key.partition(".")[0] in field_types(StudySettings):
-            raise ConfigError(key, "holds for the whole study: move it to the top of the file.")
+            raise ConfigError(key, "applies to the whole study: move it to the top of the file.")
     pinned = flatten(overrides)
     grid = {key: values for key, values in experiment["grid"].items() if key not in pinned}
     for key, values in grid.items():

@@ -1,12 +1,17 @@
-"""Dotted keys: the one vocabulary of grids, searches, `--set`, result columns and MLflow parameters."""
+"""Dotted keys: the one vocabulary of grids, searches, `--set`, result columns and MLflow parameters.
+
+Sections are plain dataclasses, so that a trial can read them without pydantic. A default is part of the
+workspace format: trial ids leave out the settings that have theirs, so one must never change.
+"""
 
 import dataclasses
 import json
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 
 def nest(key: str, value: Any) -> dict[str, Any]:
@@ -82,11 +87,11 @@ class DeclaredKey(NamedTuple):
 
 def declared_keys(section: Any, prefix: str = "") -> Iterator[DeclaredKey]:
     """Yield every setting and section in a dataclass, at any depth."""
-    for field in dataclasses.fields(section):
-        allowed = field_types(section)[field.name]
-        yield DeclaredKey(prefix + field.name, field, allowed)
+    for declared in dataclasses.fields(section):
+        allowed = field_types(section)[declared.name]
+        yield DeclaredKey(prefix + declared.name, declared, allowed)
         for inner in filter(dataclasses.is_dataclass, allowed):
-            yield from declared_keys(inner, f"{prefix}{field.name}.")
+            yield from declared_keys(inner, f"{prefix}{declared.name}.")
 
 
 def from_dict(section: Any, plain: Mapping[str, Any]) -> Any:
@@ -103,3 +108,17 @@ def _from_json(value: Any, allowed: tuple[Any, ...]) -> Any:
         item_types = tuple(item for hint in allowed for item in typing.get_args(hint))
         return tuple(_from_json(item, item_types) for item in value)
     return value
+
+
+def setting(default: Any, description: str, **limits: Any) -> Any:
+    """Declare a setting. pydantic reads the description and the limits from the field's metadata."""
+    metadata = {"description": description, **limits}
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+class Section:
+    """A mapping in a study file."""
+
+    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid", "allow_inf_nan": False}

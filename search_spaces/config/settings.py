@@ -3,15 +3,23 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from search_spaces.config.declaring import Section, setting
+from search_spaces.config.keys import Section, setting
 from search_spaces.config.training import Training
 from search_spaces.methods import METHODS, Method
-from search_spaces.remedies import is_chosen_on_validation
 
 if TYPE_CHECKING:
     MethodName = str
 else:
     MethodName = Literal[*METHODS]
+
+
+# Logit adjustment at τ = 1. It has nothing to choose, so it needs no validation images, and is no rival in `best`.
+FIXED_ADJUSTMENT = "logit_adjust_fixed"
+
+
+def is_chosen_on_validation(remedy: str) -> bool:
+    """Say whether a remedy needs validation images."""
+    return remedy not in ("none", FIXED_ADJUSTMENT)
 
 
 @dataclass(frozen=True, kw_only=True)

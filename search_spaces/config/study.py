@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from search_spaces.config.declaring import Section, setting
+from search_spaces.config.keys import Section, setting
 from search_spaces.config.settings import Settings
 
 Form = Literal[
@@ -208,7 +208,7 @@ class Report(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class StudySettings(Section):
-    """The keys that hold for a whole study."""
+    """The keys that apply to a whole study."""
 
     name: str = setting(
         "", "The name of the study and of its MLflow experiment; by default the file's name.", max_length=200

@@ -16,10 +16,9 @@ from search_spaces.config.experiments import (
 )
 from search_spaces.config.following import leader_of
 from search_spaces.config.keys import field_types, flatten, merge, without_sections
-from search_spaces.config.locations import KeyLocations
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import GridPoint, Study, StudySettings
-from search_spaces.config.validation import validate
+from search_spaces.config.validation import KeyLocations, validate
 from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.errors import BadInput, ConfigError
 from search_spaces.wording import did_you_mean

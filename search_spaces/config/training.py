@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from search_spaces.config.declaring import Section, setting
+from search_spaces.config.keys import Section, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,9 +136,7 @@ class Training(Section):
         0.00004, "The weight decay. By default it does not apply to norms or biases.", ge=0
     )
     decay_all: bool = setting(False, "Apply `weight_decay` to norms and biases too.")
-    clip_norm: float | None = setting(
-        None, "Shrink a batch's gradient to this length, if it is longer. With `null`, never.", gt=0
-    )
+    clip_norm: float | None = setting(None, "Clip the gradient's norm to this. With `null`, never.", gt=0)
     ema: float | None = setting(
         None, "Validate and keep a moving average of the weights, with this decay at each update.", gt=0, lt=1
     )

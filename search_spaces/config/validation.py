@@ -1,18 +1,19 @@
 """Plain values into checked settings, or into a message that names the key, the value and the fix."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from search_spaces.config.clashes import refuse_clashes, refuse_ignored
-from search_spaces.config.keys import as_text, declared_keys, flatten, last_part, merge, nest
+from search_spaces.config.keys import as_text, declared_keys, flatten, last_part, merge, nest, within
 from search_spaces.config.settings import Dataset, Settings
 from search_spaces.config.study import Range, Search, StudySettings
 from search_spaces.config.training import Training
-from search_spaces.errors import ConfigError
+from search_spaces.errors import BadInput, ConfigError
 from search_spaces.methods import METHODS
 from search_spaces.shapes.counts import SHAPES
 from search_spaces.wording import did_you_mean
@@ -23,6 +24,39 @@ STUDY_KEYS += ["experiments", "variants", "grid", "search", "use_winner_of"]
 SEARCH_KEYS = [key.name for section in (Search, Range) for key in declared_keys(section)]
 # pydantic puts the member of a union that it tried into the location of an error.
 UNION_MEMBERS = ("literal[", "float", "str", "tuple[", "OwnClass")
+
+
+@dataclass(frozen=True)
+class KeyLocations:
+    """The line of each dotted key in a file, and the keys that `--set` gave instead."""
+
+    origin: str
+    lines: Mapping[str, int] = field(default_factory=dict)
+    overridden: Sequence[str] = ()
+
+    @contextmanager
+    def reporting(self, *prefixes: str) -> Iterator[None]:
+        """Turn a `ConfigError` into `BadInput` that points at its key, under the first prefix that has it."""
+        try:
+            yield
+        except ConfigError as error:
+            where = self._locate(
+                error.key, prefixes if prefixes and not within(error.key, "variants") else ("",)
+            )
+            raise BadInput(f"{where}: {error}") from None
+
+    def _locate(self, key: str, prefixes: Sequence[str]) -> str:
+        if any(within(override, prefix + key) for override in self.overridden for prefix in prefixes):
+            return "--set"
+        # A key that is missing has no line, so fall back on the nearest section around it.
+        parts = key.split(".")
+        for length in range(len(parts), -1, -1):
+            for prefix in prefixes:
+                section = (prefix + ".".join(parts[:length])).rstrip(".")
+                lines = [line for written, line in self.lines.items() if within(written, section)]
+                if lines:
+                    return f"{self.origin}, line {min(lines)}"
+        return self.origin
 
 
 @cache

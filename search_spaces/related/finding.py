@@ -1,4 +1,4 @@
-"""From a collection's present groups to all that its clues and its looks show.
+"""From a collection's present groups to all that its metadata and its embeddings show.
 
 This runs twice: on thumbnails, when a collection is read, and on features, in the commands that compute them.
 """
@@ -6,37 +6,116 @@ This runs twice: on thumbnails, when a collection is read, and on features, in t
 import numpy as np
 import pandas as pd
 
-from search_spaces.related.clumps import is_clumped, links_within_clumps
+from search_spaces.related.clusters import (
+    CLUSTER_DISTANCE,
+    is_clustered,
+    links_within_clusters,
+    scaled_to_classes,
+)
+from search_spaces.related.embeddings import Embeddings, shuffled_classes
 from search_spaces.related.grouping import NEW_SCENES, Grouping
-from search_spaces.related.groups import Groups, connected, join, leaves_enough_groups, links_that_can_hold
-from search_spaces.related.implied import Clues, orders, shared_values
-from search_spaces.related.likeness import NearestInClass
-from search_spaces.related.looks import Looks, shuffled_classes
-from search_spaces.related.stretches import cut_into_stretches
+from search_spaces.related.groups import (
+    Groups,
+    connected,
+    group_numbers,
+    join,
+    leaves_enough_groups,
+    links_that_can_hold,
+)
+from search_spaces.related.implied import ImageMetadata, orders, shared_values
+from search_spaces.related.similarity import NearestInClass
+
+# With more, a held-out stretch lies too close to those that train, and its figure is too high.
+BLOCKS = 5
+MOST_GAPS_TRIED = 400
+
 
 SEEN = Grouping(by="shots of one scene, by their pixels", holds_for=NEW_SCENES)
-CLUMPED = Grouping(by="views of one thing, by their features", holds_for=NEW_SCENES)
+CLUSTERED = Grouping(by="views of one thing, by their features", holds_for=NEW_SCENES)
 
 
-def find_related(table: pd.DataFrame, groups: Groups, clues: Clues, looks: Looks) -> Groups:
+def cut_into_blocks(
+    table: pd.DataFrame,
+    classes: list[np.ndarray],
+    names: pd.Series,
+    positions: np.ndarray,
+    embeddings: Embeddings,
+) -> pd.Series:
+    """Name each image's stretch: of the whole collection if its classes share the order, or else of its class.
+
+    A present group goes whole into the stretch in which it starts.
+    """
+    numbers = group_numbers(names)
+    starts = pd.Series(positions).groupby(numbers).transform("min").to_numpy()
+    order = np.lexsort((positions, numbers, starts))
+    place = np.argsort(order)
+    if _classes_are_interleaved(table, positions, order):
+        passed_cuts = np.searchsorted(_weakest_gaps(order, embeddings), place, side="right")
+        stretches = pd.Series(1 + passed_cuts).groupby(numbers).transform("min")
+        can_be_tested = stretches.groupby(table["label"].to_numpy()).nunique() > 1
+        if can_be_tested.mean() >= 0.5:
+            return "stretch " + stretches.astype(str)
+    vectors = scaled_to_classes(classes, embeddings)
+    own = np.ones(len(order), int)
+    for rows in classes:
+        in_order = rows[np.argsort(place[rows])]
+        own[in_order] += np.searchsorted(
+            _gaps_between_scenes(vectors[in_order]), np.arange(len(rows)), side="right"
+        )
+    stretches = table["label"] + ", stretch " + pd.Series(own).astype(str)
+    return stretches.groupby(numbers).transform("first")
+
+
+def _classes_are_interleaved(table: pd.DataFrame, positions: np.ndarray, order: np.ndarray) -> bool:
+    """It is not so where each class counts its images from 1, or has a range of numbers to itself."""
+    labels, distinct = pd.factorize(table["label"])
+    is_shared = pd.Series(labels).groupby(positions).transform("nunique") > 1
+    return bool(is_shared.mean() < 0.5 and np.count_nonzero(np.diff(labels[order])) > 2 * len(distinct))
+
+
+def _even_cuts(images: int) -> np.ndarray:
+    return np.arange(1, BLOCKS) * images // BLOCKS
+
+
+def _weakest_gaps(order: np.ndarray, embeddings: Embeddings) -> np.ndarray:
+    """Move each even cut a little, to where the images on its two sides differ most."""
+    reach = min(len(order) // BLOCKS // 3, MOST_GAPS_TRIED // 2)
+    cuts = []
+    for cut in _even_cuts(len(order)):
+        steps = np.diff(embeddings.of(order[cut - reach - 1 : cut + reach + 1]), axis=0)
+        cuts.append(cut - reach + np.linalg.norm(steps, axis=1).argmax())
+    return np.array(cuts)
+
+
+def _gaps_between_scenes(in_order: np.ndarray) -> np.ndarray:
+    """Move each even cut of one class to the nearest place where the scene changes. There may be none."""
+    gaps = 1 + np.flatnonzero(np.square(np.diff(in_order, axis=0)).sum(axis=1) / 2 > CLUSTER_DISTANCE)
+    if not len(gaps):
+        return gaps
+    return np.unique(gaps[np.abs(gaps - _even_cuts(len(in_order))[:, None]).argmin(axis=1)])
+
+
+def find_related(
+    table: pd.DataFrame, groups: Groups, metadata: ImageMetadata, embeddings: Embeddings
+) -> Groups:
     """Join the groups of a table of `image`, `label` and `digest`, for as long as any test finds relatives apart."""
     if any(grouping.is_order for grouping in groups.groupings):
         return groups  # what recurs from stretch to stretch will recur in later frames too
     classes = shuffled_classes(table)
-    untried = list(shared_values(table["image"], clues))
+    untried = list(shared_values(table["image"], metadata))
     while True:
-        nearest = NearestInClass.find(classes, groups.names, looks)
+        nearest = NearestInClass.find(classes, groups.names, embeddings)
         hits = [nearest.hits_of_values(values) for _, values in untried]
         if not any(hits):
             break
         groups = with_values_joined(groups, *untried.pop(int(np.argmax(hits))))
     # Orders come after the values, since a stretch could end among images that share one.
-    possible_orders = list(orders(table["image"], clues))
+    possible_orders = list(orders(table["image"], metadata))
     hits = [nearest.hits_of_order(positions) for _, positions in possible_orders]
     if not any(hits):
-        return _with_clumps(table, classes, groups, looks)
+        return _with_clusters(table, classes, groups, embeddings)
     grouping, positions = possible_orders[int(np.argmax(hits))]
-    return groups.regrouped(cut_into_stretches(table, classes, groups.names, positions, looks), grouping)
+    return groups.regrouped(cut_into_blocks(table, classes, groups.names, positions, embeddings), grouping)
 
 
 def with_values_joined(groups: Groups, grouping: Grouping, values: pd.Series) -> Groups:
@@ -50,10 +129,12 @@ def with_values_joined(groups: Groups, grouping: Grouping, values: pd.Series) ->
     )
 
 
-def _with_clumps(table: pd.DataFrame, classes: list[np.ndarray], groups: Groups, looks: Looks) -> Groups:
-    if not is_clumped(classes, groups.names, looks):
+def _with_clusters(
+    table: pd.DataFrame, classes: list[np.ndarray], groups: Groups, embeddings: Embeddings
+) -> Groups:
+    if not is_clustered(classes, groups.names, embeddings):
         return groups
-    pairs = links_within_clumps(classes, groups.names, looks)
+    pairs = links_within_clusters(classes, groups.names, embeddings)
     sets = connected(len(table), pairs[links_that_can_hold(groups.names, table["label"], pairs)])
-    clumps = "like " + table["image"].groupby(sets).transform("first")
-    return groups.regrouped(join(groups.names, clumps), CLUMPED if looks.are_features else SEEN)
+    clusters = "like " + table["image"].groupby(sets).transform("first")
+    return groups.regrouped(join(groups.names, clusters), CLUSTERED if embeddings.are_features else SEEN)

@@ -1,14 +1,15 @@
-"""What a collection's groups rest on, and so which images an accuracy holds for."""
+"""What a collection's groups rest on, and so which images an accuracy applies to."""
 
 from dataclasses import dataclass
 
 NEW_SCENES = "new scenes or subjects"
+GIVEN_TEST_IMAGES = "the collection's own test images"
 LIKE_THESE = "more photographs like these"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Grouping:
-    """One thing that keeps images together. An accuracy that is measured under it holds for `holds_for`."""
+    """One thing that keeps images together. An accuracy that is measured under it applies to `holds_for`."""
 
     by: str
     holds_for: str
@@ -17,8 +18,8 @@ class Grouping:
     is_order: bool = False
 
 
-def what_a_figure_is_for(groupings: tuple[Grouping, ...]) -> str:
-    """Name the images that an accuracy holds for, if it was measured with these groupings kept whole."""
+def what_accuracy_applies_to(groupings: tuple[Grouping, ...]) -> str:
+    """Name the images that an accuracy applies to, if it was measured with these groupings kept whole."""
     kinds = list(dict.fromkeys(grouping.holds_for for grouping in groupings))
     if orders := [grouping.holds_for for grouping in groupings if grouping.is_order]:
         return orders[0]

@@ -27,7 +27,7 @@ LATER_FRAMES = "later frames"
 
 
 @dataclass(frozen=True)
-class Clues:
+class ImageMetadata:
     """What a collection says of each image besides its group. Rows are as in its table.
 
     `columns` are a table's other columns whose values repeat. `seconds` is when it was taken, or NaN.
@@ -37,8 +37,8 @@ class Clues:
     seconds: np.ndarray
     cameras: pd.Series
 
-    def of_rows(self, rows: np.ndarray) -> "Clues":
-        return Clues(
+    def of_rows(self, rows: np.ndarray) -> "ImageMetadata":
+        return ImageMetadata(
             self.columns.iloc[rows].reset_index(drop=True),
             self.seconds[rows],
             self.cameras.iloc[rows].reset_index(drop=True),
@@ -50,23 +50,23 @@ def augmented_copies(images: pd.Series) -> pd.Series:
     return images.str.extract(AUGMENTED_COPY, expand=False).fillna("")
 
 
-def shared_values(images: pd.Series, clues: Clues) -> Iterator[tuple[Grouping, pd.Series]]:
+def shared_values(images: pd.Series, metadata: ImageMetadata) -> Iterator[tuple[Grouping, pd.Series]]:
     """Yield each way in which images could share an origin, with the value that each image has."""
     yield from _folders(images)
-    yield from _times(clues)
-    named = [(grouping_of(header), values) for header, values in clues.columns.items()]
+    yield from _times(metadata)
+    named = [(grouping_of(header), values) for header, values in metadata.columns.items()]
     for grouping, values in (*named, *_parts_of_names(_stems(images))):
         if values[values != ""].nunique() >= FEWEST_VALUES:
             yield grouping, values
 
 
-def orders(images: pd.Series, clues: Clues) -> Iterator[tuple[Grouping, np.ndarray]]:
+def orders(images: pd.Series, metadata: ImageMetadata) -> Iterator[tuple[Grouping, np.ndarray]]:
     """Yield each order that the images could have been taken in, as a position for each."""
     stems = _stems(images)
     padded = [re.sub(r"\d+", lambda number: number[0].zfill(20), stem) for stem in stems.tolist()]
     last_numbers = stems.str.extract(r"([0-9]{1,15})[^0-9]*$", expand=False).astype(float).to_numpy()
     for by, positions in [
-        ("stretches of time", clues.seconds),
+        ("stretches of time", metadata.seconds),
         ("stretches of the file names' order", pd.factorize(pd.Series(padded), sort=True)[0]),
         ("stretches of the file names' numbers", last_numbers),
     ]:
@@ -114,8 +114,8 @@ def _parts_of_names(stems: pd.Series) -> Iterator[tuple[Grouping, pd.Series]]:
             )
 
 
-def _times(clues: Clues) -> Iterator[tuple[Grouping, pd.Series]]:
-    frames = pd.DataFrame({"camera": clues.cameras, "seconds": clues.seconds}).dropna()
+def _times(metadata: ImageMetadata) -> Iterator[tuple[Grouping, pd.Series]]:
+    frames = pd.DataFrame({"camera": metadata.cameras, "seconds": metadata.seconds}).dropna()
     if frames.empty:
         return
     frames = frames.sort_values(["camera", "seconds"])
@@ -125,7 +125,7 @@ def _times(clues: Clues) -> Iterator[tuple[Grouping, pd.Series]]:
     starts = pd.to_datetime(frames["seconds"].where(is_first).ffill(), unit="s").dt.strftime(
         "%Y-%m-%d %H:%M:%S"
     )
-    bursts = (frames["camera"] + " " + starts).str.strip().reindex(clues.cameras.index, fill_value="")
+    bursts = (frames["camera"] + " " + starts).str.strip().reindex(metadata.cameras.index, fill_value="")
     yield Grouping(by="bursts, by their times", holds_for=NEW_SCENES), bursts
     if frames["camera"].nunique() >= FEWEST_VALUES:
-        yield Grouping(by="the cameras that took them", holds_for="new cameras"), clues.cameras
+        yield Grouping(by="the cameras that took them", holds_for="new cameras"), metadata.cameras

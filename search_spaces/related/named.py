@@ -6,10 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from search_spaces.related.embeddings import Embeddings, unit_rows
 from search_spaces.related.grouping import Grouping
 from search_spaces.related.groups import Groups, count_groups, group_numbers, join, leaves_enough_groups
-from search_spaces.related.looks import Looks
-from search_spaces.related.neighbours import unit_rows
 from search_spaces.wording import name_some
 
 SITE = "site|location|camera|cam|station|deployment|trap"
@@ -78,7 +77,9 @@ def grouping_of(header: str) -> Grouping:
     return Grouping(by=header, holds_for="new sites" if names_sites(header) else f"new values of {header}")
 
 
-def keep_named_whole(columns: Mapping[str, pd.Series], labels: pd.Series, looks: Looks | None) -> Groups:
+def keep_named_whole(
+    columns: Mapping[str, pd.Series], labels: pd.Series, embeddings: Embeddings | None
+) -> Groups:
     """Keep every column's groups whole. Of two that chain into too few, keep the one that is the harder test."""
     (first, names), *others = columns.items()
     groups = Groups(names, (grouping_of(first),))
@@ -89,7 +90,7 @@ def keep_named_whole(columns: Mapping[str, pd.Series], labels: pd.Series, looks:
             continue
         kept = [grouping.by for grouping in groups.groupings]
         left = [header]
-        if _is_harder(values, groups.names, labels, looks):
+        if _is_harder(values, groups.names, labels, embeddings):
             kept, left = left, kept
             groups = Groups(values, (grouping_of(header),), groups.notes)
         groups = groups.with_note(
@@ -99,20 +100,22 @@ def keep_named_whole(columns: Mapping[str, pd.Series], labels: pd.Series, looks:
     return groups
 
 
-def _is_harder(names: pd.Series, others: pd.Series, labels: pd.Series, looks: Looks | None) -> bool:
+def _is_harder(names: pd.Series, others: pd.Series, labels: pd.Series, embeddings: Embeddings | None) -> bool:
     """Take the lower accuracy on the pixels. Where that is not clear, take the groups that give more labels away."""
-    if looks:
-        gap = _accuracy_on_new_groups(others, labels, looks) - _accuracy_on_new_groups(names, labels, looks)
+    if embeddings:
+        gap = _accuracy_on_new_groups(others, labels, embeddings) - _accuracy_on_new_groups(
+            names, labels, embeddings
+        )
         if abs(gap) > 2 / min(len(names), IMAGES_COMPARED) ** 0.5:  # about three standard errors
             return gap > 0
     gap = _share_given_away(names, labels) - _share_given_away(others, labels)
     return gap > 0 if gap else count_groups(names) < count_groups(others)
 
 
-def _accuracy_on_new_groups(names: pd.Series, labels: pd.Series, looks: Looks) -> float:
+def _accuracy_on_new_groups(names: pd.Series, labels: pd.Series, embeddings: Embeddings) -> float:
     """Label each of some images as its nearest neighbour in another group is labelled."""
     rows = np.arange(len(names))[:: len(names) // IMAGES_COMPARED + 1]
-    vectors = looks.of(rows)
+    vectors = embeddings.of(rows)
     unit = unit_rows(vectors, vectors.mean(axis=0))
     numbers = group_numbers(names)[rows]
     nearest = np.where(numbers[:, None] == numbers, -np.inf, unit @ unit.T).argmax(axis=1)

@@ -122,7 +122,7 @@ def largest_splits(table: pd.DataFrame, split: Split) -> dict[SplitSize, int]:
         return int(((train > 0) & (val >= size.val) & (test >= size.test)).sum())
 
     def largest_filled_by(classes: float) -> Iterator[SplitSize]:
-        # Drawing a split takes a while, so a size that too few classes have the images for is passed over.
+        # Drawing a split takes a while, so a size that too few classes have the images for is skipped.
         possible = (size for size in USUAL_SPLITS if (images > sum(size)).sum() >= classes)
         return (size for size in possible if filled(size) >= classes)
 

@@ -1,8 +1,10 @@
 """The two forms in which trials read an image. Each is made once from the original, and shared through the cache."""
 
+import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -14,12 +16,14 @@ from search_spaces.trials import BackboneSpec
 from storage.cache.shards import ShardLookup, write_shard
 from storage.collection.samples import read_sample
 from storage.fs.paths import REMOTE_THREADS, StorageError, StoragePath
-from storage.image_forms import as_picture
-from storage.images import centre_crop, reduced_side, shrink
 from storage.machine import usable_cores
 from storage.progress import heartbeat
+from storage.runtime import OWN_RANGE, UnusableImage, as_picture, centre_crop, decode, reduced_side, shrink
 
 SHARD_IMAGES = 512
+
+
+THUMBNAIL_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -165,3 +169,24 @@ class CachedImages:
 
     def __getitem__(self, position: int) -> bytes:
         return self._lookup.read(position) or self.form.make(self.original(position).read(self.root))
+
+
+def thumbnail_file(cache: StoragePath, original: Original) -> StoragePath:
+    """Name an image's thumbnail. The ending is that of earlier workspaces, and the bytes say what it is."""
+    return cache / "thumbnails" / f"{original.digest}.png"
+
+
+def load_thumbnail(cache: StoragePath, root: StoragePath, original: Original) -> np.ndarray | None:
+    """Return an image's thumbnail, or nothing if neither it nor the original can be read."""
+    file = thumbnail_file(cache, original)
+    with suppress(OSError, UnusableImage):
+        return np.asarray(decode(file.read()))
+    try:
+        picture = decode(original.read(root), at_least=THUMBNAIL_SIDE, pixel_range=OWN_RANGE)
+    except (OSError, UnusableImage):
+        return None
+    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    encoded = io.BytesIO()
+    picture.save(encoded, "JPEG", quality=90)
+    file.write(encoded.getvalue())
+    return np.asarray(decode(encoded.getvalue()))

@@ -10,10 +10,10 @@ import pandas as pd
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.related.named import names_sites
-from storage.collection.books import describe_passed_over
 from storage.collection.bursts import name_bursts, notes_on_times
 from storage.collection.corrections import Corrected, apply_corrections
 from storage.collection.detections import leave_out_non_animals, with_detected_boxes
+from storage.collection.read_summary import describe_skipped
 from storage.collection.readers.folders import EXCLUDED
 from storage.collection.readers.forms import read_form
 from storage.collection.readers.listing import is_excluded, listing_once
@@ -75,7 +75,7 @@ def read_annotations(
 
     notes = (
         *annotations.notes,
-        *describe_passed_over(annotations),
+        *describe_skipped(annotations),
         *spelling_notes(table),
         *_notes_on_groups(table, columns),
     )

@@ -9,7 +9,7 @@ from search_spaces.related.implied import LONGEST_GAP_SECONDS
 from storage.collection.samples import BOX_MARK, read_image_file
 from storage.fs.paths import StoragePath
 from storage.fs.tables import may_contain
-from storage.images import open_image
+from storage.runtime import open_image
 
 LONGEST_GAP = pd.Timedelta(seconds=LONGEST_GAP_SECONDS)
 LONGEST_USUAL_BURST = 50

@@ -1,5 +1,6 @@
 """Opening every image once, to learn its digest, whether it can be used, and what may relate it to others."""
 
+import math
 import os
 import posixpath
 from collections.abc import Sequence
@@ -11,19 +12,38 @@ import pandas as pd
 from PIL import Image
 
 from search_spaces.hashing import digest
-from search_spaces.related.looks import COLOUR_SIDE, GREY_SIDE
+from search_spaces.related.embeddings import COLOUR_SIDE, GREY_SIDE
 from storage.collection.bursts import exif_origin
 from storage.collection.samples import read_image_file
 from storage.fs.paths import StorageError, StoragePath, is_url
 from storage.fs.tables import read_parquet, write_parquet
-from storage.images import DEPTH, OWN_RANGE, UnusableImage, decode
 from storage.machine import usable_cores
 from storage.progress import ProgressCallback
+from storage.runtime import DEPTH, OWN_RANGE, UnusableImage, decode, usual_white
+
+STEPS = 8
+
 
 IMAGES_PER_PROGRESS_STEP = 1024
 MOST_THREADS = 32
 # What stores say of a file that changes whenever the file does.
 STAMP_KEYS = ("size", "mtime", "created", "ETag", "etag", "md5Hash", "generation", "Last-Modified")
+
+
+def shared_range(inspections: pd.DataFrame) -> tuple[float, ...]:
+    """Return the values that are to be black and white, or nothing if the file format's own range serves.
+
+    They are rounded outward, so that a few more images seldom change them, and with them every trial.
+    """
+    deep = inspections[inspections["brightest"].notna()]
+    low, high = float(deep["darkest"].min()), float(deep["brightest"].max())
+    if deep.empty or low == high:
+        return ()
+    whites = {usual_white(*pair) for pair in zip(deep["brightest"], deep["has_16_bits"], strict=True)}
+    if low >= 0 and len(whites) == 1 and min(whites) / 2 <= high - low <= min(whites):
+        return ()
+    step = 2.0 ** math.floor(math.log2((high - low) / STEPS))
+    return step * math.floor(low / step), step * math.ceil(high / step)
 
 
 class Inspection(NamedTuple):
@@ -63,7 +83,7 @@ def inspect_images(
             for start in range(0, len(images), IMAGES_PER_PROGRESS_STEP):
                 inspections += pool.map(inspect_one, images[start : start + IMAGES_PER_PROGRESS_STEP])
                 progress(len(inspections), len(images))
-        finally:  # also when interrupted, so that the next check goes on from here
+        finally:  # also when interrupted, so that the next check resumes from here
             pool.shutdown(cancel_futures=True)
             if caches:
                 _update_cache(caches[0], in_first_cache, inspections)

@@ -16,15 +16,14 @@ from search_spaces.errors import BadInput
 from search_spaces.hashing import hash_texts
 from search_spaces.related.grouping import Grouping
 from search_spaces.related.groups import count_groups
-from search_spaces.related.implied import Clues
+from search_spaces.related.implied import ImageMetadata
 from storage.collection.annotations import groups_are_sites, read_annotations
-from storage.collection.books import NO_LABEL, Books, draw_up_books, refuse_if_much_is_left
 from storage.collection.corrections import DROPPED
 from storage.collection.disagreements import Decision
 from storage.collection.duplicates import COPIES, join_copies
-from storage.collection.inspection import inspect_images
-from storage.collection.pixel_range import shared_range
-from storage.collection.related import gather_clues, settle_groups
+from storage.collection.inspection import inspect_images, shared_range
+from storage.collection.read_summary import NO_LABEL, ReadSummary, refuse_if_much_is_left, summarise_reading
+from storage.collection.related import find_groups, gather_metadata
 from storage.collection.samples import (
     EMPTY_FRAME,
     MACHINE_LABEL,
@@ -43,7 +42,7 @@ class Collection:
     """`table` has `image`, `label`, `group`, `image_hash`, `digest`, and perhaps `split`, `burst` and others.
 
     `excluded` gives a `reason`. `identical` has the rows, usable or not, of files that have the bytes of another.
-    `groupings` say what its groups rest on. It has `clues` for as long as its features are still to be looked at.
+    `groupings` say what its groups rest on. It has `metadata` for as long as its features are still to be looked at.
     """
 
     table: pd.DataFrame
@@ -55,8 +54,8 @@ class Collection:
     notes: tuple[str, ...]
     taxonomy: dict[str, dict[str, str]]
     groupings: tuple[Grouping, ...]
-    clues: Clues | None
-    books: Books
+    metadata: ImageMetadata | None
+    read_summary: ReadSummary
     pixel_range: tuple[float, ...]
     disputed: Mapping[str, list[Decision]]
     related_by: str = ""  # the key of the backbone whose features have been looked at
@@ -106,8 +105,8 @@ def load_collection(
     if not usable.any():
         raise BadInput(f"No image is usable. For example, {table['image'][0]}: {table['reason'][0]}.")
     kept = _with_bursts_of_several(table[usable].drop(columns="reason").reset_index(drop=True))
-    clues = gather_clues(kept[:0] if annotations_only else kept)
-    groups = settle_groups(kept, annotations.columns.get("group", "group"), clues, source)
+    metadata = gather_metadata(kept[:0] if annotations_only else kept)
+    groups = find_groups(kept, annotations.columns.get("group", "group"), metadata, source)
     collection = Collection(
         table=kept.filter([*COLUMNS, "image_hash", "digest"]).assign(group=groups.names),
         excluded=table.loc[~usable, ["image", "reason"]].drop_duplicates(ignore_index=True),
@@ -118,10 +117,10 @@ def load_collection(
         notes=annotations.notes + groups.notes + _count_left_out(table["reason"]),
         taxonomy=annotations.taxonomy,
         groupings=groups.groupings,
-        books=draw_up_books(table["reason"], annotations),
+        read_summary=summarise_reading(table["reason"], annotations),
         pixel_range=shared_range(kept) if "darkest" in kept else (),
         disputed=annotations.disputed,
-        clues=clues if source.finds_related and not annotations_only else None,
+        metadata=metadata if source.finds_related and not annotations_only else None,
     )
     return with_copies_joined(collection, source.duplicates)
 
@@ -239,7 +238,7 @@ def check_unusable_share(opened: pd.DataFrame, root: StoragePath, max_share: flo
     if len(unusable) > max_share * len(opened):
         commonest = unusable["reason"].mode()[0]
         example = unusable[unusable["reason"] == commonest].iloc[0]
-        advice = "Mend them, or raise that share."
+        advice = "Repair them, or raise that share."
         if commonest == "missing":
             advice = "If that is the wrong place, set collection.images_root."
         raise BadInput(

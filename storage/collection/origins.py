@@ -1,4 +1,4 @@
-"""Where the images of a pile were taken. A correction that adds one of them brings its site, burst and time along."""
+"""Where unlabelled images were taken. A correction that adds one of them brings its site, burst and time along."""
 
 import time
 from collections.abc import Collection, Sequence

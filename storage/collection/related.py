@@ -7,11 +7,11 @@ import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
+from search_spaces.related.embeddings import THUMBNAIL_BYTES, Embeddings
 from search_spaces.related.finding import find_related, with_values_joined
 from search_spaces.related.grouping import NEW_SCENES, Grouping
 from search_spaces.related.groups import Groups
-from search_spaces.related.implied import AUGMENTED_COPIES, Clues, augmented_copies
-from search_spaces.related.looks import THUMBNAIL_BYTES, Looks
+from search_spaces.related.implied import AUGMENTED_COPIES, ImageMetadata, augmented_copies
 from search_spaces.related.named import grouping_of, keep_named_whole
 from storage.collection.bursts import parse_times
 from storage.collection.readers.table import HINT, OTHER_GROUP
@@ -40,22 +40,22 @@ def groups_from_paths(images: pd.Series, source: Source) -> dict[str, pd.Series]
     return found
 
 
-def gather_clues(table: pd.DataFrame) -> Clues:
+def gather_metadata(table: pd.DataFrame) -> ImageMetadata:
     """Take a time from the table where it has one, and else from the file."""
     empty = pd.Series("", table.index, dtype=str)
     times = parse_times(table.get("time", empty)).fillna(parse_times(table.get("taken", empty)))
     hints = [name for name in table if name.startswith(HINT)]
-    return Clues(
+    return ImageMetadata(
         columns=table[hints].rename(columns=lambda name: name.removeprefix(HINT)),
         seconds=(times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(float),
         cameras=table.get("camera", table.get("taken_by", empty)),
     )
 
 
-def settle_groups(table: pd.DataFrame, header: str, clues: Clues, source: Source) -> Groups:
+def find_groups(table: pd.DataFrame, header: str, metadata: ImageMetadata, source: Source) -> Groups:
     """Group the usable images. `header` is where their `group` came from. Without thumbnails, only names count."""
-    looks = _looks(table)
-    groups = _named_groups(table, header, looks)
+    embeddings = _thumbnail_embeddings(table)
+    groups = _named_groups(table, header, embeddings)
     one_for_all = groups if len(table) > 1 and groups.names.nunique() == 1 and groups.groupings else None
     if one_for_all:
         groups = Groups(pd.Series("", table.index, dtype=str))
@@ -63,8 +63,8 @@ def settle_groups(table: pd.DataFrame, header: str, clues: Clues, source: Source
         groups = groups.regrouped(groups.names.where(groups.names != "", table["burst"]), BURSTS)
     if source.finds_related and may_contain(table["image"], ".rf."):
         groups = with_values_joined(groups, AUGMENTED_COPIES, augmented_copies(table["image"]))
-    if source.finds_related and looks:
-        groups = find_related(table, groups, clues, looks)
+    if source.finds_related and embeddings:
+        groups = find_related(table, groups, metadata, embeddings)
     if not one_for_all:
         return groups
     # One site cannot test new sites. Its own later frames are the most that it can test.
@@ -73,18 +73,18 @@ def settle_groups(table: pd.DataFrame, header: str, clues: Clues, source: Source
     return one_for_all
 
 
-def _looks(table: pd.DataFrame) -> Looks | None:
+def _thumbnail_embeddings(table: pd.DataFrame) -> Embeddings | None:
     if "thumbnail" not in table:
         return None
     joined = b"".join(thumbnail.ljust(THUMBNAIL_BYTES, b"\0") for thumbnail in table["thumbnail"])
-    return Looks.of_thumbnails(np.frombuffer(joined, np.uint8).reshape(len(table), THUMBNAIL_BYTES))
+    return Embeddings.of_thumbnails(np.frombuffer(joined, np.uint8).reshape(len(table), THUMBNAIL_BYTES))
 
 
-def _named_groups(table: pd.DataFrame, header: str, looks: Looks | None) -> Groups:
+def _named_groups(table: pd.DataFrame, header: str, embeddings: Embeddings | None) -> Groups:
     others = {name.removeprefix(OTHER_GROUP): table[name] for name in table if name.startswith(OTHER_GROUP)}
     columns = {
         name: values for name, values in {header: table["group"], **others}.items() if (values != "").any()
     }
     if len(columns) < 2:
         return Groups(next(iter(columns.values()), table["group"]), tuple(map(grouping_of, columns)))
-    return keep_named_whole(columns, table["label"], looks)
+    return keep_named_whole(columns, table["label"], embeddings)

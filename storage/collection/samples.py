@@ -10,7 +10,7 @@ import pandas as pd
 from search_spaces.hashing import digest
 from storage.collection.readers.listing import UNLISTED
 from storage.fs.paths import StorageError, StoragePath
-from storage.images import DEPTH, decode, open_image, upright
+from storage.runtime import DEPTH, decode, open_image, upright
 
 BOX_MARK = "#xywh="
 SHARE = r"(?:0(?:\.\d+)?|1(?:\.0+)?)"

@@ -28,7 +28,7 @@ def write_checksums(folder: StoragePath, names: Iterable[str]) -> None:
 
 
 def read_checksums(folder: StoragePath) -> dict[str, str] | None:
-    """Return a folder's checksums. The first release wrote none, and a list that is damaged is as good as none."""
+    """Return a folder's checksums. A list that is damaged is as good as none."""
     with suppress(DamagedFile):
         checksums = (folder / CHECKSUMS_FILE).read_json()
         if isinstance(checksums, dict) and all(map(_stays_inside, checksums)):
@@ -47,10 +47,10 @@ def check_files(folder: StoragePath, names: Iterable[str] | None = None) -> bool
         return False
     for name in checksums.keys() if names is None else checksums.keys() & set(names):
         try:
-            is_sound = checksum_of(folder / name) == checksums[name]
+            is_intact = checksum_of(folder / name) == checksums[name]
         except FileNotFoundError:
             raise DamagedFile.missing(folder / name) from None
-        if not is_sound:
+        if not is_intact:
             raise DamagedFile.at(folder / name, "it has changed since it was written", MAKE_IT_AGAIN)
     return True
 

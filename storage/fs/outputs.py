@@ -78,19 +78,19 @@ class OutputFile:
             checksums.append(os.getxattr(self.path.url, CHECKSUM_ATTRIBUTE).decode())
         return checksum_of(self.path) in checksums
 
-    def write(self, pieces: Iterable[bytes], scratch: StoragePath | None = None) -> None:
+    def write(self, chunks: Iterable[bytes], scratch: StoragePath | None = None) -> None:
         """Write aside, in `scratch` if one is given, and put the file in place only once it is whole."""
         if self.is_stream:
             sys.stdout.flush()
             with open(self.path.url, "wb") as stream:
-                stream.writelines(pieces)
+                stream.writelines(chunks)
             return
         checksum = hashlib.sha256()
         with self.path.replacing(scratch) as file:
-            for piece in pieces:
-                checksum.update(piece)
+            for chunk in chunks:
+                checksum.update(chunk)
                 with self.path.trying("write"):
-                    file.write(piece)
+                    file.write(chunk)
             # Both, since a kill may leave either.
             earlier = [checksum_of(self.path)] if self.path.exists() else []
             self._remember([*earlier, checksum.hexdigest()])

@@ -30,7 +30,7 @@ CREATION_GUARD = ".lock.json.guard"
 # Requests to a bucket mostly wait, so many are made at once.
 REMOTE_THREADS = 16
 DELETE_IT = "delete it, and `longtail run` writes it again"
-MAKE_IT_AGAIN = "make it again: `longtail run` mends a workspace, and `export` or `fit` an exported model"
+MAKE_IT_AGAIN = "make it again: `longtail run` repairs a workspace, and `export` or `fit` an exported model"
 
 AnyPath = str | os.PathLike[str]
 

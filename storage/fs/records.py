@@ -10,9 +10,6 @@ from storage.fs.paths import DamagedFile, StoragePath
 
 Record = TypeVar("Record")
 
-# Lists that format 1 did not have at first. They are left out while empty, so that older studies' files stay the same.
-LATER_LISTS = {"folds", "pixel_range", "layer_widths"}
-
 
 def read_record(path: StoragePath, kind: type[Record]) -> Record | None:
     """Read a record, or return nothing if its file is absent."""
@@ -48,10 +45,7 @@ def _fits(value: Any, hint: Any) -> bool:
 def write_record(path: StoragePath, record: Any, omit_none: bool = False) -> None:
     """Write a record. With `omit_none`, a field that does not apply is left out rather than written as null."""
 
-    def applies(name: str, value: Any) -> bool:
-        return not (omit_none and value is None) and not (name in LATER_LISTS and value == ())
-
     def as_dict(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {name: value for name, value in fields if applies(name, value)}
+        return {name: value for name, value in fields if not (omit_none and value is None)}
 
     path.write_json(asdict(record, dict_factory=as_dict))

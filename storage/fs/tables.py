@@ -1,10 +1,12 @@
-"""Tables as CSV, xlsx and Parquet. Text that a spreadsheet would run as a formula is kept as text."""
+"""Tables as CSV, xlsx and Parquet, and named arrays as safetensors."""
 
 import io
 from collections.abc import Mapping
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import safetensors.numpy
 
 from search_spaces.errors import BadInput
 from storage.fs.paths import StoragePath
@@ -105,3 +107,15 @@ def read_parquet(path: StoragePath) -> pd.DataFrame:
     """Read a Parquet file that Longtail wrote."""
     with path.parsing() as stream:
         return pd.read_parquet(stream, page_checksum_verification=True)
+
+
+def write_arrays(path: StoragePath, arrays: Mapping[str, np.ndarray]) -> None:
+    """Write named arrays."""
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    path.write(safetensors.numpy.save(contiguous))
+
+
+def read_arrays(path: StoragePath) -> dict[str, np.ndarray]:
+    """Read named arrays."""
+    with path.parsing() as stream:
+        return safetensors.numpy.load(stream.getvalue())

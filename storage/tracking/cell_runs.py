@@ -1,21 +1,70 @@
 """An MLflow run for each row of `results.csv`, under one for its experiment."""
 
-from collections.abc import Mapping
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from search_spaces.config.keys import without_sections
+from search_spaces.config.keys import last_part, within, without_sections
 from search_spaces.hashing import fingerprint
 from storage.fs.paths import DamagedFile
 from storage.progress import ProgressCallback
-from storage.tracking.cells_view import VIEW_TAG, cell_name, cells_view, varied_settings
-from storage.tracking.runs import NOTE_TAG, PARENT_TAG, MetricPoint, MirroredRun, MirroredRuns
+from storage.tracking.runs import KIND_TAG, NOTE_TAG, PARENT_TAG, MetricPoint, MirroredRun, MirroredRuns
 from storage.tracking.trial_runs import EXPORT_FILE, TrialRuns, curves
 from storage.workspace.result_rows import OUTCOME_COLUMNS, ResultRow, read_result_rows
 from storage.workspace.study_folder import StudyFolder
 from storage.workspace.trial_folder import TrialFolder
 
+VIEW_KEY = "longtail-cells"
+# MLflow's UI keeps a shared view in this tag of the experiment.
+VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
+NOT_SETTINGS = ("experiment", "trial", *OUTCOME_COLUMNS)
+MOST_SETTING_COLUMNS = 6
+
+
 # Whatever columns a release adds to a row, these say which cell it is.
 IDENTITY = ("experiment", "seed", "trial", "remedy")
+
+
+def cells_link(server: str, experiment_id: str) -> str:
+    """Return the address that opens that view."""
+    return f"{server}/#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={VIEW_KEY}"
+
+
+def varied_settings(rows: Sequence[ResultRow]) -> list[str]:
+    """List the settings that have several values among the rows to which they apply, with the seed last."""
+    values = defaultdict(set)
+    for row in rows:
+        for key, text in row.description.items():
+            values[key].add(text)
+    varied = [key for key, texts in values.items() if len(texts) > 1 and key not in NOT_SETTINGS]
+    return sorted(varied, key=lambda key: key == "seed")
+
+
+def cell_name(row: ResultRow, varied: Sequence[str]) -> str:
+    """Put first what tells a cell from the others of its experiment, since the table cuts a name short."""
+    named = [
+        key
+        for key in varied
+        if "variant" not in varied or key in ("variant", "seed") or within(key, "dataset")
+    ]
+    values = [f"{last_part(key)}={row.texts[key]}" for key in named if key in row.texts]
+    learning = row.texts.get("learning", "finished")
+    return " ".join([f"[{learning}]"] * (learning != "finished") + [*values, row.experiment])
+
+
+def cells_view(rows: Sequence[ResultRow]) -> str:
+    """Describe a table of the cells alone, the most accurate first."""
+    metrics = ["class_accuracy", "accuracy"]
+    settings = ["learning", "experiment", *varied_settings(rows)[:MOST_SETTING_COLUMNS]]
+    columns = [f"metrics.`{name}`" for name in metrics] + [f"params.`{name}`" for name in settings]
+    view = {
+        "searchFilter": f"tags.`{KIND_TAG}` = 'cell'",
+        "orderByKey": columns[0],
+        "orderByAsc": False,
+        "selectedColumns": columns,
+    }
+    return json.dumps(view)
 
 
 def _identity(texts: Mapping[str, str]) -> tuple[str | None, ...]:

@@ -1,8 +1,9 @@
-"""Copying a workspace's records into MLflow. Any step can be repeated, or cut off, without harm."""
+"""Copying a study's records into MLflow, and a model into its registry. Any step can be repeated or cut off."""
 
 from search_spaces.hashing import digest, fingerprint
+from storage.fs.paths import StoragePath
 from storage.tracking.cell_runs import CellRuns
-from storage.tracking.runs import MirroredRuns
+from storage.tracking.runs import MirroredRuns, log_folder
 from storage.tracking.store import Tracking
 from storage.tracking.trial_runs import TrialRuns
 from storage.workspace.study_folder import StudyFolder
@@ -30,3 +31,19 @@ class Mirror:
             run = self._runs.open("report", "report", contents, "report", {"collection": collection_id})
             run.log_folder(self._workspace.report, None)
             run.set_status("FINISHED", contents)
+
+
+def register_model(
+    tracking: Tracking, study_name: str, folder: StoragePath, name: str, collection_id: str
+) -> str:
+    """Copy a model folder into a run of its own, register it, and return its version."""
+    client, experiment_id = tracking.connect(study_name)
+    run = client.create_run(experiment_id, run_name=f"export {name}", tags={"collection": collection_id}).info
+    log_folder(client, run.run_id, folder, "model")
+    client.set_terminated(run.run_id)
+    try:
+        client.create_registered_model(name)
+    except Exception as error:
+        if getattr(error, "error_code", None) != "RESOURCE_ALREADY_EXISTS":
+            raise
+    return str(client.create_model_version(name, f"{run.artifact_uri}/model", run.run_id).version)

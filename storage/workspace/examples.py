@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from storage.cache.images import originals_of
-from storage.cache.thumbnails import load_thumbnail, thumbnail_file
+from storage.cache.images import load_thumbnail, originals_of, thumbnail_file
 from storage.fs.paths import StoragePath
 from storage.fs.tables import read_parquet, write_parquet
 from storage.workspace.layout import Workspace

@@ -5,12 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
+import pandas as pd
+
 from search_spaces.config.study import SelectionMetric
 from search_spaces.errors import BadInput
+from search_spaces.splits.split import split_manifest
+from storage.fs.checksums import check_files, write_checksums
 from storage.fs.paths import REMOTE_THREADS, DamagedFile, StoragePath
 from storage.fs.records import read_record, write_record
-from storage.workspace.collection_folder import CollectionFolder
+from storage.fs.tables import read_csv_as_text, read_parquet, write_csv, write_parquet
 from storage.workspace.records import (
+    CollectionRecord,
     RelatedRecord,
     SearchRecord,
     TrialResult,
@@ -25,6 +30,44 @@ OWN_FILES = ("logs/longtail.log", "cache/digests.parquet", "report/searches.csv"
 WORKSPACE_FILE = "workspace.json"
 FIT_RECORD_FILE = "fit.json"
 STUDY_AS_RUN = "study-as-run.yaml"
+
+
+@dataclass(frozen=True)
+class CollectionFolder:
+    """Holds all that a report needs to know of a collection, so that the collection itself may change or go."""
+
+    path: StoragePath
+
+    def exists(self) -> bool:
+        return (self.path / "split.csv").exists()
+
+    def write(self, table: pd.DataFrame, excluded: pd.DataFrame, record: CollectionRecord) -> None:
+        # The id is a hash of the table, but for the full paths of the images that corrections add.
+        is_corrected = "correction" in table
+        if is_corrected or not self._is_intact():
+            stored = table if is_corrected else table.drop(columns="image_hash", errors="ignore")
+            write_parquet(self.path / "index.parquet", stored)
+            write_csv(self.path / "split.csv", split_manifest(table))
+            write_checksums(self.path, ["index.parquet", "split.csv"])
+        write_csv(self.path / "excluded.csv", excluded)
+        write_record(self.path / "collection.json", record)
+
+    def _is_intact(self) -> bool:
+        with suppress(DamagedFile):
+            return check_files(self.path)
+        return False
+
+    def table(self) -> pd.DataFrame:
+        return read_parquet(self.path / "index.parquet")
+
+    def excluded(self) -> pd.DataFrame:
+        table = read_csv_as_text(self.path / "excluded.csv")
+        if list(table.columns) != ["image", "reason"]:
+            raise DamagedFile.at(self.path / "excluded.csv", "it does not have the expected columns")
+        return table
+
+    def record(self) -> CollectionRecord | None:
+        return read_record(self.path / "collection.json", CollectionRecord)
 
 
 def check_format(found: object, path: StoragePath, newest: int = FORMAT) -> None:

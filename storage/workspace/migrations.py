@@ -1,18 +1,23 @@
 """Opening what earlier releases stored. Reading changes nothing, so that a read-only workspace opens too."""
 
 import json
+import re
 from contextlib import suppress
+from dataclasses import replace
 
 import pandas as pd
 import yaml
 
+from search_spaces.config.keys import flatten, without_sections
+from search_spaces.config.study import Study
+from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.hashing import fingerprint
 from storage.fs.outputs import real_path
-from storage.fs.paths import DamagedFile, StoragePath, user_cache
+from storage.fs.paths import DamagedFile, StoragePath, decode_text, resolve_path, user_cache
 from storage.fs.records import read_record, write_record
 from storage.fs.tables import read_parquet
 from storage.workspace.layout import Workspace
-from storage.workspace.records import RunRecord, Snapshot, StudyRecord
+from storage.workspace.records import CollectionRecord, FitRecord, RunRecord, Snapshot, StudyRecord
 
 # Up to release 0.3, a workspace kept the records of one study, at its root.
 ROOT_STUDY_FILES = ("report/results.csv", "inputs.json", "cells.json")
@@ -66,7 +71,40 @@ def with_cached_notes(table: pd.DataFrame, predictions: StoragePath) -> pd.DataF
     return table
 
 
-def workspaces_beside(model: StoragePath) -> list[StoragePath]:
-    """List where the workspace of a model may be that was exported before exports named theirs."""
-    runs = model.parent / "runs"
-    return [model.parent, *(runs / name for name in runs.names())]
+def collection_record_of(study: Study) -> CollectionRecord:
+    """Let a study's settings stand for `collection.json`, which release 0.1 did not write."""
+    return CollectionRecord(
+        images_root=study.collection.images_root or study.collection.location,
+        read_as="the workspace recorded it",
+        notes=(),
+        has_own_split=False,
+        split=replace(study.split, scope=study.split.scope or "class"),
+    )
+
+
+def files_of_report(report: StoragePath) -> list[str]:
+    """List the files of a report of release 0.1, which has no checksums, by the links on its page."""
+    page = report / "index.html"
+    text = page.read().decode(errors="replace") if page.exists() else ""
+    return re.findall(r'href="((?:figures|tables)/[\w-]+\.\w+)"', text)
+
+
+def fit_record_of(study_file: StoragePath) -> FitRecord:
+    """Read `fit`'s options from its study, as release 0.2 kept them: under a line with the rest's fingerprint."""
+    text = decode_text(study_file.read(), study_file) if study_file.exists() else ""
+    first_line, _, body = text.partition("\n")
+    if f"({fingerprint(body)})" not in first_line:
+        return FitRecord()
+    document = parse_yaml(body, str(study_file))[0]
+    keys = flatten(document)
+    location = (
+        keys.pop("collection", None) or keys.pop("collection.path", None) or keys.pop("collection.train")
+    )
+    options = without_sections(keys, ["name", "workspace", "experiments", "split.source"])
+    its_own = [("collection.duplicates", "copies-found-by-fit.csv"), ("split.scope", "class")]
+    return FitRecord(
+        collection=resolve_path(location, study_file.parent.url),
+        options={key: value for key, value in options.items() if (key, value) not in its_own},
+        methods=tuple(document["experiments"]),
+        studies=(fingerprint(text),),
+    )

@@ -34,8 +34,8 @@ class StudyFolder:
             if (record := folder.record()) and record.name in ("", study.name)
         ]
         if namesakes:
-            best, record = max(namesakes, key=lambda pair: pair[0]._likeness(pair[1], study))
-            if any(best._likeness(record, study)):
+            best, record = max(namesakes, key=lambda pair: pair[0]._signs_of_match(pair[1], study))
+            if any(best._signs_of_match(record, study)):
                 return best
         return _new_folder(workspace, study.name)
 
@@ -48,7 +48,7 @@ class StudyFolder:
             move_root_study(workspace, _new_folder(workspace, name).path, replace(record, name=name))
         return cls.of(study)
 
-    def _likeness(self, record: StudyRecord, study: Study) -> tuple[bool, ...]:
+    def _signs_of_match(self, record: StudyRecord, study: Study) -> tuple[bool, ...]:
         """Give the signs that a record is this study's, the strongest first."""
         file = record.file.follow(self.workspace.path) if record.file else None
         return (

@@ -9,11 +9,10 @@ import pandas as pd
 
 from search_spaces.hashing import fingerprint
 from search_spaces.trials import TrialSpec
-from storage.fs.arrays import read_arrays, write_arrays
 from storage.fs.checksums import CHECKSUMS_FILE, write_checksums
 from storage.fs.paths import DamagedFile, StoragePath
 from storage.fs.records import Record, read_record, write_record
-from storage.fs.tables import read_parquet, write_csv, write_parquet
+from storage.fs.tables import read_arrays, read_parquet, write_arrays, write_csv, write_parquet
 from storage.workspace.records import BestRemedy, Failure, FittedRemedy, HistoryRow, TrialResult
 from storage.workspace.scores import Scores, as_arrays, from_arrays
 

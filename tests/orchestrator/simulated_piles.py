@@ -3,11 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from orchestrator.analysis.triage.calibration import fit_calibration
-from orchestrator.analysis.triage.evidence import gather_evidence, weigh_to_frequencies
+from orchestrator.analysis.triage.evidence import fit_calibration, gather_evidence, weigh_to_frequencies
 from orchestrator.analysis.triage.judging import prove_thresholds
 from orchestrator.analysis.triage.thresholds import Promise, ThresholdFitter
-from trainables.inference.triage import Triage
+from storage.runtime import Triage
 
 COUNTS = np.geomspace(300, 10, 20).round().astype(int)
 FREQUENCIES = COUNTS / COUNTS.sum()

@@ -142,5 +142,7 @@ def test_review_needs_decisions_and_finds_the_images_again(photos, command, tmp_
     pictures = [file for file in tmp_path.glob("page/pictures/*") if "example" not in file.name]
     assert len(pictures) == len(pd.read_csv("page/to-review.csv")) >= doubtful
     shutil.copy("triaged.csv", "moved.csv")
+    assert command("review", "moved.csv", "-o", "page")[0] == 0
+    pile = pile.rename(tmp_path / "elsewhere")
     assert "--images" in command("review", "moved.csv", "-o", "page")[2]
     assert command("review", "moved.csv", "-o", "page", "--images", pile)[0] == 0

@@ -11,12 +11,12 @@ from PIL import ExifTags, Image
 from scipy.special import softmax
 
 import orchestrator
-from orchestrator.prediction.pile import find_pile
+from orchestrator.prediction.unlabelled import find_unlabelled_images
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from storage.collection.loading import load_collection
 from storage.collection.samples import read_sample
-from storage.images import centre_crop, decode
+from storage.runtime import centre_crop, decode
 from tests.storage.test_readers import rows, write
 from tests.support import picture
 
@@ -172,9 +172,13 @@ def test_a_pile_keeps_its_sites_apart_and_finds_one_stations_detections(tmp_path
             "m.csv": "file,site,sequence_id\na,S1,1\nb,S2,1\n",
         },
     )
-    one_station = find_pile([str(tmp_path / "B")], Source(detections=str(tmp_path / "md.json")))
+    one_station = find_unlabelled_images([str(tmp_path / "B")], Source(detections=str(tmp_path / "md.json")))
     assert one_station.samples["box"].tolist() == ["0.75,0.25,0.25,0.5"]
-    assert find_pile([str(tmp_path / "m.csv")], Source(), needs_bursts=True).samples["burst"].is_unique
+    assert (
+        find_unlabelled_images([str(tmp_path / "m.csv")], Source(), needs_bursts=True)
+        .samples["burst"]
+        .is_unique
+    )
 
 
 @pytest.mark.usefixtures("without_mlflow")

@@ -18,7 +18,7 @@ from storage.workspace.layout import Workspace
 from tests.support import picture, write_images
 from trainables.backbones.cifar_resnet import CifarResNet
 from trainables.data.augment import padded_crop
-from trainables.finetune.schedule import learning_rate
+from trainables.finetune.optimizer import learning_rate
 
 
 def test_the_counts_and_the_network_are_the_published_ones():

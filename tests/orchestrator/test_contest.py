@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from orchestrator.analysis.results.contest import Contest
+from orchestrator.analysis.results.model_selection import ModelSelection
 from orchestrator.analysis.results.model_summary import summarise_model
 from tests.orchestrator.finished import made_up
 
@@ -38,9 +38,9 @@ def test_the_luck_of_the_best_of_equals_is_taken_off(on_folds):
             run = point.first
             run.predicted = (run.targets + (rng.random(300) < 0.4)) % 10
             point._estimates.clear()
-        contest = Contest(results.points)
-        won.append(contest.winner.class_accuracy.value)
-        allowed.append(contest.stated(contest.winner.class_accuracy).value)
+        selection = ModelSelection(results.points)
+        won.append(selection.winner.class_accuracy.value)
+        allowed.append(selection.stated(selection.winner.class_accuracy).value)
     assert np.mean(won) > 62.5
     assert np.mean(allowed) < 61.5
 

@@ -52,7 +52,7 @@ OTHER_FILES = [
     "report/results.csv",
 ]
 # Training again takes the longest, so the suite tries it after one damage, and `make faults` after each.
-MENDED = list(DAMAGES) if os.environ.get("LONGTAIL_ALL_FAULTS") else ["zeroed"]
+REPAIRED = list(DAMAGES) if os.environ.get("LONGTAIL_ALL_FAULTS") else ["zeroed"]
 # Without one of these, the work is simply not finished.
 MARK_THE_END = ("result.json", "fitted.json", "searches")
 
@@ -93,7 +93,7 @@ def check_each_damage(project, pattern, trains_the_same=True):
         for name in commands:
             given, printed = project.ask(name)
             assert given == right[name] or file.name in printed or looks_unfinished, (how, name, printed)
-        if how not in MENDED:
+        if how not in REPAIRED:
             continue
         given, printed = project.ask("run")
         if f"{file} is damaged" in printed and "delete it" in printed:

@@ -67,11 +67,11 @@ def test_studies_and_remedies_give_the_same_figures_from_factored_scores(study, 
 
 def test_what_cannot_fit_is_refused_before_any_feature_is_computed(images, command, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("orchestrator.fitting.room.free_memory", lambda: 10_000)
+        patch.setattr("orchestrator.fitting.resources.free_memory", lambda: 10_000)
         status, _, err = command("fit", images, "-o", "model", "--workspace", "w", *TINY_FLAGS)
         assert (status, "MB of memory" in err) == (2, True)
     usage = shutil.disk_usage(".")._replace(free=1000)
-    monkeypatch.setattr("orchestrator.fitting.room.shutil.disk_usage", lambda path: usage)
+    monkeypatch.setattr("orchestrator.fitting.resources.shutil.disk_usage", lambda path: usage)
     assert "MB of disk" in command("fit", images, "-o", "model", "--workspace", "w", *TINY_FLAGS)[2]
     assert not list(Path("w").glob("cache/features-*/*"))
 

@@ -76,15 +76,15 @@ def test_the_mark_goes_wherever_the_figure_goes(study, command, tmp_path):
 
 def test_chance_is_judged_by_how_many_images_there_are():
     ten_of_ten = np.full(10, 10)
-    assert at_chance([HeldOut(16, ten_of_ten)], 10, "").word == "failed"
-    assert at_chance([HeldOut(16, 30 * ten_of_ten)], 10, "") is None
-    assert at_chance([HeldOut(100, np.full(2, 2))], 2, "") is None
+    assert at_chance([HeldOut(16, ten_of_ten)], 10).word == "failed"
+    assert at_chance([HeldOut(16, 30 * ten_of_ten)], 10) is None
+    assert at_chance([HeldOut(100, np.full(2, 2))], 2) is None
 
 
 def test_far_below_a_probe_is_a_failure_but_neglecting_the_tail_is_a_result():
-    assert below_probe(np.full(10, 38.7), np.full(10, 10), 89.3, "").word == "failed"
-    assert below_probe(np.full(10, 78.0), np.full(10, 10), 89.3, "") is None
-    assert below_probe(np.array([98, 97, 0, 0, 0, 0.0]), np.array([500, 500, 5, 5, 5, 5]), 90, "") is None
+    assert below_probe(np.full(10, 38.7), np.full(10, 10), 89.3).word == "failed"
+    assert below_probe(np.full(10, 78.0), np.full(10, 10), 89.3) is None
+    assert below_probe(np.array([98, 97, 0, 0, 0, 0.0]), np.array([500, 500, 5, 5, 5, 5]), 90) is None
 
 
 def test_a_schedule_that_has_run_its_course_is_finished():

@@ -97,7 +97,7 @@ def test_an_interrupted_prediction_leaves_the_old_file_and_goes_on(home, command
     monkeypatch.setattr(Encoder, "encode", interrupted_at_the_third_chunk)
     arguments = ["predict", "model", "photos", "--top", 2, "-o", "predicted.csv"]
     status, _, err = command(*arguments)
-    assert (status, "goes on from there" in err) == (130, True)
+    assert (status, "resumes from there" in err) == (130, True)
     assert Path("predicted.csv").read_bytes() == before
     assert "10 of them before an interruption" in command(*arguments)[2]
     assert Path("predicted.csv").read_text() == expected

@@ -13,8 +13,8 @@ import orchestrator
 from orchestrator.analysis.paper import tables as paper_tables
 from orchestrator.analysis.results import forecast
 from orchestrator.analysis.results.collecting import collect_table
+from orchestrator.analysis.results.power_laws import fit_broken_law
 from orchestrator.analysis.results.study_results import StudyResults
-from orchestrator.analysis.statistics.laws import fit_broken_law
 from orchestrator.analysis.triage.trust import judge_classes, share_with_interval
 from orchestrator.planning.costs import estimate_costs
 from orchestrator.report.formatting import to_latex

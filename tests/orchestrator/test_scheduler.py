@@ -81,7 +81,7 @@ def test_listeners_hear_of_each_step(schedule, events):
     assert scheduler.is_computing
     finish(scheduler, job, 75.0)
     assert [type(event) for event in events] == [WorkChanged, TrialSubmitted, TrialStarted, TrialFinished]
-    assert [trial.id for trial in events[0].remaining] == [job.folder.id]
+    assert [trial.id for trial in events[0].pending.values()] == [job.folder.id]
     assert events[-1].result.val_accuracy == 75
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import orchestrator
-from orchestrator.analysis.triage.sample import draw_sample, in_random_order
+from orchestrator.analysis.triage.counts import draw_sample, in_random_order
 from tests.orchestrator.owner import scene
 from tests.orchestrator.simulated_piles import shifted_pile
 

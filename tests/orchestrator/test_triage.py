@@ -12,10 +12,10 @@ import orchestrator
 from orchestrator.analysis.triage.thresholds import Promise
 from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE, judge_classes
 from search_spaces.config.study import Trust
+from storage.runtime import HigherRank, Triage
 from storage.tracking.store import import_mlflow
 from tests.orchestrator.owner import TINY_FIT, write_scenes
 from tests.orchestrator.simulated_piles import COUNTS, FREQUENCIES, simulate, thresholds_for
-from trainables.inference.triage import HigherRank, Triage
 
 
 def fitted_triage(rng, **options):
@@ -184,7 +184,7 @@ def model(tmp_path, monkeypatch, without_page):
 
 def test_predict_evaluate_and_mlflow_agree(model, command):
     table = orchestrator.predict(model, "new", triage=True, top=1)
-    assert list(table.columns[3:]) == ["decision", "candidates", "rank", "taxon"]
+    assert list(table.columns[3:]) == ["decision", "candidates", "rank", "taxon", "promise"]
     known = table[~table["image"].str.startswith("c4")]
     assert (known["decision"] == "accept").mean() > 0.5
     checked = json.loads(command("evaluate", model, "new", "--triage", "--json")[1])["triage"]

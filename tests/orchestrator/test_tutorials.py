@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,20 +30,20 @@ def with_tiny_network(study_text):
     return re.sub(r"max_epochs: \d+", "max_epochs: 1", text)
 
 
+def run_line(line, command):
+    program, *arguments = shlex.split(line)
+    if program != "longtail":
+        line = re.sub("^python", shlex.quote(sys.executable), line)
+        return subprocess.run(line, shell=True, check=True, capture_output=True, text=True).stdout
+    status, out, err = command(*arguments)
+    assert status == 0, f"{line}\n{err}"
+    return out
+
+
 @pytest.fixture
 def follow(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        program, *arguments = shlex.split(line)
-        if program != "longtail":
-            line = re.sub("^python", shlex.quote(sys.executable), line)
-            return subprocess.run(line, shell=True, check=True, capture_output=True, text=True).stdout
-        status, out, err = command(*arguments)
-        assert status == 0, f"{line}\n{err}"
-        return out
-
-    return lambda page: tutorials.follow(page, tmp_path, run)
+    return lambda page: tutorials.follow(page, tmp_path, lambda line: run_line(line, command))
 
 
 def steady_lines(page):
@@ -56,6 +57,46 @@ def test_the_loop_goes_as_its_tutorial_says(follow):
     labelled = pd.read_csv("labelled.csv")
     assert len(labelled) > 10
     assert pd.read_csv("model/classes.csv")["train_images"].sum() == 300 + len(labelled)
+
+
+def answers_of(page, home, command, monkeypatch, is_moving):
+    """Follow a page, perhaps moving the project and emptying the user's cache before each command."""
+    home.mkdir()
+    link = home / "current"  # for saving the page's files
+    folders = [home / "0/project"]
+    folders[0].mkdir(parents=True)
+    link.symlink_to(folders[0])
+    monkeypatch.chdir(link)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+
+    def run(line):
+        if is_moving:
+            shutil.rmtree(home / "cache", ignore_errors=True)
+            (home / str(len(folders))).mkdir()
+            folders.append(folders[-1].rename(home / str(len(folders)) / f"moved {len(folders)}"))
+            link.unlink()
+            link.symlink_to(folders[-1])
+            monkeypatch.chdir(link)
+        printed = run_line(line + " --in-process" * line.startswith("longtail run"), command)
+        for folder in folders:
+            printed = printed.replace(f"{folder}/", "")
+        return re.sub(r".*\b(?:s|min|minutes?|seconds?)\b.*", "", printed) if " plan " in line else printed
+
+    printed = tutorials.follow(page, link, run)
+    trials = {
+        path.relative_to(link): path.read_bytes() for path in link.glob("runs/*/trials/*/scores.safetensors")
+    }
+    return printed, trials
+
+
+@pytest.mark.parametrize("page", [MODEL_PAGE, with_tiny_network(STUDY_PAGE)], ids=["model", "study"])
+@pytest.mark.usefixtures("hub_cache", "without_mlflow", "without_page")
+def test_a_tutorial_gives_the_same_answers_in_a_project_that_keeps_moving(
+    page, tmp_path, command, monkeypatch
+):
+    at_rest = answers_of(page, tmp_path / "rest", command, monkeypatch, is_moving=False)
+    assert answers_of(page, tmp_path / "moves", command, monkeypatch, is_moving=True) == at_rest
+    assert at_rest[1]
 
 
 @pytest.mark.ray

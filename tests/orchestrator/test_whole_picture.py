@@ -12,7 +12,7 @@ from PIL import Image
 
 import orchestrator
 from search_spaces.config.training import Augment
-from storage.images import decode
+from storage.runtime import decode
 from storage.tracking.store import import_mlflow
 from tests.orchestrator.owner import TINY_FIT
 from trainables.data.augment import random_crop

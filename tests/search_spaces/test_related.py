@@ -2,10 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from search_spaces.related.embeddings import Embeddings
 from search_spaces.related.finding import find_related
 from search_spaces.related.groups import Groups, join, links_that_can_hold
-from search_spaces.related.implied import Clues
-from search_spaces.related.looks import Looks
+from search_spaces.related.implied import ImageMetadata
 from search_spaces.related.named import names_a_unit, names_photographers
 
 
@@ -13,9 +13,9 @@ def groups_found(features, labels, rng, names=None, early_layers=()):
     names = names or [f"{number:032x}" for number in rng.integers(2**62, size=len(labels))]
     table = pd.DataFrame({"image": names, "label": labels.astype(str), "digest": names})
     empty = pd.Series("", table.index, dtype=str)
-    clues = Clues(pd.DataFrame(index=table.index), np.full(len(table), np.nan), empty)
+    metadata = ImageMetadata(pd.DataFrame(index=table.index), np.full(len(table), np.nan), empty)
     return find_related(
-        table, Groups(empty), clues, Looks.of_features(*np.float32([*early_layers, features]))
+        table, Groups(empty), metadata, Embeddings.of_features(*np.float32([*early_layers, features]))
     )
 
 
@@ -36,9 +36,9 @@ def test_independent_features_are_not_clumped(width, size):
 
 
 @pytest.mark.parametrize(("clumps", "size"), [(3, 40), (10, 3), (200, 4), (700, 4)])
-def test_clumps_of_any_size_are_kept_whole(clumps, size):
-    rng = np.random.default_rng(clumps)
-    scenes = np.arange(3 * clumps).repeat(size)
+def test_clumps_of_any_size_are_kept_whole(clusters, size):
+    rng = np.random.default_rng(clusters)
+    scenes = np.arange(3 * clusters).repeat(size)
     names = groups_found(views(scenes, rng), scenes % 3, rng).names
     assert (names != "").all()
     assert (names.groupby(scenes).nunique() == 1).mean() > 0.99
@@ -58,9 +58,9 @@ def test_relatives_that_only_an_early_layer_shows_join_their_clumps():
 def test_clumps_of_two_classes_are_joined_only_if_they_are_one_scene(likeness, are_joined):
     rng = np.random.default_rng(0)
     shelves = np.arange(20).repeat(12)
-    clumps = np.arange(40).repeat(6)
-    shared, own = (rng.normal(size=(40, 1024))[numbers] for numbers in (shelves, clumps))
-    names = groups_found(likeness**0.5 * shared + (1 - likeness) ** 0.5 * own, clumps % 2, rng).names
+    clusters = np.arange(40).repeat(6)
+    shared, own = (rng.normal(size=(40, 1024))[numbers] for numbers in (shelves, clusters))
+    names = groups_found(likeness**0.5 * shared + (1 - likeness) ** 0.5 * own, clusters % 2, rng).names
     assert names.nunique() == (20 if are_joined else 40)
 
 

@@ -110,7 +110,7 @@ experiments:
         ("experiments:\n  a:\n    grid:\n      training.lrr: [1]\n", "line 5.*Did you mean training.lr"),
         ("experiments:\n  a:\n    grid:\n      training.lr: 1\n", "line 5.*give a list"),
         ("experiments:\n  a:\n    grid:\n      training.lr: [1, x]\n", "line 5.*cannot be x"),
-        ("experiments:\n  a:\n    split: {test: 1}\n", "line 4: split holds for the whole study"),
+        ("experiments:\n  a:\n    split: {test: 1}\n", "line 4: split applies to the whole study"),
         ("experiments:\n  a:\n    search: {space: {training.lr: {low: 1, high: 0.1}}}\n", "low below high"),
         (
             "experiments:\n  a:\n    search: {space: {training.momentum: {low: 0.5, high: 2}}}\n",

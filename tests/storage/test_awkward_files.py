@@ -17,7 +17,7 @@ from PIL import Image
 import orchestrator
 from search_spaces.config.study import Source
 from storage.collection.loading import load_collection
-from storage.images import UnusableImage, centre_crop, decode
+from storage.runtime import UnusableImage, centre_crop, decode
 from tests.support import picture, write_images
 
 

@@ -17,7 +17,7 @@ from search_spaces.errors import BadInput
 from storage.collection.loading import load_collection
 from storage.collection.samples import read_sample
 from storage.fs.paths import StoragePath
-from storage.images import decode
+from storage.runtime import decode
 from tests.storage.test_layouts import touch
 from tests.storage.test_readers import rows, write
 
@@ -74,10 +74,10 @@ def test_the_books_balance(tmp_path):
     write(
         tmp_path, {"m.csv": table(("file", "label", "annotation_status"), *lines), "notes.txt": "hello there"}
     )
-    books = load(tmp_path, exclude="draft.*").books
-    assert books.rows == {"used": 4, "no label": 2, "labelled only by a machine": 1}
-    assert sorted(books.other_images.values()) == [1, 1, 1]
-    assert (books.annotation_files["m.csv"], len(books.annotation_files)) == ("read", 2)
+    read_summary = load(tmp_path, exclude="draft.*").read_summary
+    assert read_summary.rows == {"used": 4, "no label": 2, "labelled only by a machine": 1}
+    assert sorted(read_summary.other_images.values()) == [1, 1, 1]
+    assert (read_summary.annotation_files["m.csv"], len(read_summary.annotation_files)) == ("read", 2)
 
 
 def test_a_label_file_that_leaves_most_images_over_is_refused(tmp_path):

@@ -43,7 +43,7 @@ def test_each_exclusion_has_its_reason(tmp_path):
         "c1/001.png": "listed again; one row is kept",
     }
     assert len(collection.table) == 6
-    with pytest.raises(BadInput, match=f"max_excluded.*{tmp_path}/c0/empty.png: empty file. Mend them"):
+    with pytest.raises(BadInput, match=f"max_excluded.*{tmp_path}/c0/empty.png: empty file. Repair them"):
         load_collection(Source(path=str(tmp_path / "m.csv")))
 
 

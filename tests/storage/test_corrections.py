@@ -42,7 +42,7 @@ def test_a_row_relabels_adds_or_drops_and_the_originals_stay(photos, tmp_path):
     collection = corrected(photos, text)
     labels = labels_of(collection)
     assert labels["c0/000.png"] == "c1"
-    assert labels[f"{tmp_path}/new.png"] == "=odd"
+    assert labels["../new.png"] == "=odd"
     assert collection.table["group"].tolist().count("ann") == 1
     assert collection.excluded.to_numpy().tolist() == [["c0/001.png", "dropped by a correction"]]
     assert "1 relabelled, 1 added and 1 dropped" in " ".join(collection.notes)

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from timm.data import create_transform
 
-from storage.images import UnusableImage, centre_crop, decode, shrink
+from storage.runtime import UnusableImage, centre_crop, decode, shrink
 from tests.support import picture
 
 

@@ -38,7 +38,7 @@ def cache(tmp_path):
 def test_features_are_the_librarys_own(backbones, cache, kind, size):
     pixels = torch.randn(3, 3, size, size, generator=torch.Generator().manual_seed(0))
     backbone = opened(backbones / kind, image_size=size)
-    backbone.outline()
+    backbone.meta_model()
     features = backbone.starting_encoder(cache)(pixels)
     torch.testing.assert_close(features, own_features(backbones / kind, pixels), atol=1e-5, rtol=1e-4)
 
@@ -103,7 +103,7 @@ def test_a_repositorys_code_never_runs(backbones, tmp_path, model_type, message)
     }
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(BadInput, match=message):
-        opened(folder).outline()
+        opened(folder).meta_model()
     assert not (tmp_path / "ran").exists()
 
 
@@ -157,7 +157,7 @@ def test_a_timm_encoder_gives_what_enters_the_classifier(cache):
 def features_of_saved(model, folder, cache, pixels):
     save_transformers(folder, model)
     backbone = opened(folder)
-    backbone.outline()
+    backbone.meta_model()
     encoder = backbone.starting_encoder(cache)
     backbone.save_encoder(encoder, StoragePath(str(folder / "exported")))
     torch.testing.assert_close(load_encoder(str(folder / "exported")).eval()(pixels), encoder(pixels))
@@ -191,4 +191,4 @@ def test_a_family_whose_pooling_is_unknown_is_refused(tmp_path):
     config = transformers.GLPNConfig(hidden_sizes=[8, 8, 10, 16], depths=[1] * 4)
     save_transformers(tmp_path, transformers.GLPNModel(config))
     with pytest.raises(BadInput, match="neither a pooled output nor a class token"):
-        opened(tmp_path).outline()
+        opened(tmp_path).meta_model()

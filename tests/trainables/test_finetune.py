@@ -288,7 +288,7 @@ def test_a_model_that_cannot_work_is_bad_input(tmp_path, model, message):
     model = replace(model, weights=str(tmp_path / model.weights)) if model.weights.endswith(".pt") else model
     with pytest.raises(BadInput, match=message):
         backbone = open_backbone(describe_backbone(model, for_training=True))
-        backbone.outline()
+        backbone.meta_model()
         backbone.check_weights(StoragePath(str(tmp_path)))
 
 

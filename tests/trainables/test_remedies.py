@@ -7,13 +7,12 @@ from sklearn.linear_model import LogisticRegression
 
 from search_spaces.config.settings import Dataset
 from search_spaces.remedies import remedies_to_fit
-from storage.fs.arrays import write_arrays
-from storage.fs.tables import write_parquet
+from storage.fs.tables import write_arrays, write_parquet
 from tests.support import CPU, trial
 from trainables.backbones.classifier import LinearClassifier
-from trainables.posthoc import rules
+from trainables.metrics import fit_temperature
+from trainables.posthoc import remedies
 from trainables.posthoc.remedies import fit_remedies
-from trainables.temperature import fit_temperature
 from trainables.trial import run_trial
 
 CLASSIFIER = LinearClassifier(torch.tensor([[3.0, 4.0], [0.0, 0.25]]), torch.tensor([1.0, 2.0]))
@@ -22,18 +21,18 @@ SKEWED = Dataset(shape="head_tail", classes=5, head_classes=2, head_images=20, t
 
 
 def test_logit_adjust():
-    scores = rules.logit_adjust(CLASSIFIER, torch.tensor([0.9, 0.1]), 2).scores(ONES)[0]
+    scores = remedies.logit_adjust(CLASSIFIER, torch.tensor([0.9, 0.1]), 2).scores(ONES)[0]
     assert scores.tolist() == pytest.approx([8 + 0.21072, 2.25 + 4.60517], abs=1e-4)
 
 
 def test_tau_norm():
-    assert rules.tau_norm(CLASSIFIER, 1).scores(ONES)[0].tolist() == pytest.approx([1.4, 1.0])
-    assert rules.tau_norm(CLASSIFIER, 0.5).scores(ONES)[0].tolist() == pytest.approx([7 / 5**0.5, 0.5])
+    assert remedies.tau_norm(CLASSIFIER, 1).scores(ONES)[0].tolist() == pytest.approx([1.4, 1.0])
+    assert remedies.tau_norm(CLASSIFIER, 0.5).scores(ONES)[0].tolist() == pytest.approx([7 / 5**0.5, 0.5])
 
 
 def test_nearest_class_mean():
     # μ = (1, 1). Centred: (3, 0) and (0, 4) for class 0, whose unit mean is (1, 1) / √2; (−3, −4) for class 1.
-    head = rules.nearest_class_mean(torch.tensor([[4.0, 1], [1, 5], [-2, -3]]), torch.tensor([0, 0, 1]), 2)
+    head = remedies.nearest_class_mean(torch.tensor([[4.0, 1], [1, 5], [-2, -3]]), torch.tensor([0, 0, 1]), 2)
     assert head.scores(torch.tensor([[2.0, 3.0]]))[0].tolist() == pytest.approx([3 / 2**0.5, -2.2])
 
 
@@ -41,7 +40,7 @@ def test_crt_is_class_balanced_logistic_regression():
     rng = np.random.default_rng(0)
     targets = np.repeat([0, 1, 2], [60, 12, 3])
     values = (rng.normal(size=(3, 4))[targets] + rng.normal(2, 1, (75, 4))).astype(np.float32)
-    (head,) = rules.retrain_classifier(torch.from_numpy(values), torch.from_numpy(targets), 3, [0.01])
+    (head,) = remedies.retrain_classifier(torch.from_numpy(values), torch.from_numpy(targets), 3, [0.01])
     scaled = (values - values.mean(axis=0)) / values.var(axis=0, ddof=1).sum() ** 0.5
     expected = (
         LogisticRegression(C=1 / (0.01 * 75), class_weight="balanced", tol=1e-8)
@@ -55,7 +54,7 @@ def test_lws_evens_out_two_classes_that_look_alike():
     # Every image scores (4, 1). Under uniform sampling the best is a tie, and the nearest scales are ½ and 2.
     head = LinearClassifier(torch.tensor([[4.0], [1.0]]), torch.zeros(2))
     features = torch.ones(10, 1)
-    *_, scaled = rules.scale_classes(head, features, torch.tensor([0] * 9 + [1]), [0.1, 0.01, 0.001])
+    *_, scaled = remedies.scale_classes(head, features, torch.tensor([0] * 9 + [1]), [0.1, 0.01, 0.001])
     assert scaled.weight.flatten().tolist() == pytest.approx([2, 2], abs=0.02)
 
 

@@ -13,11 +13,10 @@ from trainables import metrics
 from trainables.data.augment import ColourTransform, crop_box
 from trainables.data.order import epoch_batches
 from trainables.early_stopping import select_step, should_stop
-from trainables.finetune.schedule import learning_rate
+from trainables.finetune.optimizer import learning_rate
 from trainables.linear.svm import squared_hinge
 from trainables.metrics import class_accuracies, predict_isolated
-from trainables.recipes.losses import built_in_loss, class_balanced_weights
-from trainables.recipes.sampling import ClassSampling
+from trainables.recipes.losses import ClassSampling, built_in_loss, class_balanced_weights
 
 
 def history(losses, accuracies=None):

@@ -11,11 +11,11 @@ from PIL import Image
 
 from search_spaces.config.settings import Model
 from search_spaces.config.training import Augment
-from storage.images import decode
+from storage.runtime import decode
 from tests.support import CPU, TINY, picture, trial
 from trainables.backbones.model_files import SavedModel
 from trainables.data.augment import ColourTransform, random_crop, resized_crop
-from trainables.data.decoded import DecodedImages
+from trainables.data.micro_batches import DecodedImages
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
 from trainables.inference.forward import score_crops

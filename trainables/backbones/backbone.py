@@ -100,7 +100,7 @@ class Backbone(ABC):
         torch.manual_seed(0)
         return self.frozen_encoder(self.starting_weights(cache)).eval()
 
-    def outline(self) -> nn.Module:
+    def meta_model(self) -> nn.Module:
         """Build a network without values, and check on shapes alone that the settings fit it."""
         with self.explaining_misfits(), torch.device("meta"):
             return self._with_new_classifier(self.encoder_outline(), classes=2)
@@ -144,13 +144,13 @@ class Backbone(ABC):
         classifier = new_classifier(self.feature_width(encoder), classes)
         return EncoderNetwork(encoder, classifier, views=VIEWS[self.spec.views])
 
-    def training_defaults(self, outline: nn.Module) -> FamilyDefaults:
+    def training_defaults(self, meta_model: nn.Module) -> FamilyDefaults:
         """Give the `training` settings whose usual defaults do not suit this backbone's family."""
         if self.spec.weights == "random":
             return {}
-        family = TRANSFORMERS if transformer_blocks(outline) else CONVOLUTIONAL_NETWORKS
-        unfit = ["batch_norm"] * (not has_batch_norm(outline)) + ["init"] * (
-            not linear_classifier_name(outline)
+        family = TRANSFORMERS if transformer_blocks(meta_model) else CONVOLUTIONAL_NETWORKS
+        unfit = ["batch_norm"] * (not has_batch_norm(meta_model)) + ["init"] * (
+            not linear_classifier_name(meta_model)
         )
         return {key: without_sections(settings, unfit) for key, settings in family.items()}
 
@@ -204,7 +204,7 @@ def initialise_classifier(network: Any, init: str) -> None:
 
 
 @dataclass(frozen=True)
-class LoadedModel:
+class LoadedNetwork:
     """A trained network, with its preprocessing and its classes in the order of its scores."""
 
     network: nn.Module

@@ -53,7 +53,7 @@ class Block(nn.Module):
         return tokens.addcmul(self.mlp["fc2"](hidden), self.layer_scale2["lambda1"])
 
 
-class Embeddings(nn.Module):
+class PatchEmbeddings(nn.Module):
     """A class token and a token for each patch, with positions that are resized to the image."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -82,7 +82,7 @@ class Dinov2(nn.Module):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
-        self.embeddings = Embeddings(config)
+        self.embeddings = PatchEmbeddings(config)
         blocks = nn.Sequential(*(Block(config) for _ in range(config["num_hidden_layers"])))
         self.encoder = nn.ModuleDict({"layer": blocks})
         self.layernorm = nn.LayerNorm(config["hidden_size"], config["layer_norm_eps"])

@@ -12,7 +12,7 @@ from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from storage.fs.paths import StoragePath, resolve_path
 from trainables.backbones import cifar_backbone, open_clip_backbone, own_backbone, transformers_backbone
-from trainables.backbones.backbone import Backbone, LoadedModel
+from trainables.backbones.backbone import Backbone, LoadedNetwork
 from trainables.backbones.sources import find_source
 
 
@@ -71,7 +71,7 @@ def open_backbone(spec: BackboneSpec) -> Backbone:
     return timm_backbone.TimmBackbone(spec)
 
 
-def load_pretrained_model(name: str, nearby_names: list[str]) -> LoadedModel:
+def load_pretrained_model(name: str, nearby_names: list[str]) -> LoadedNetwork:
     """Load a published model with its own classifier. If there is none, suggest one of the nearby names."""
     from trainables.backbones import timm_backbone
 

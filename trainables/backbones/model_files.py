@@ -5,10 +5,11 @@ the backbone lies in a folder of its own. The trials that leave a backbone froze
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import nn
 
 from search_spaces.config.keys import from_dict
@@ -18,7 +19,7 @@ from search_spaces.trials import BackboneSpec, TrialSpec
 from storage.fs.checksums import check_files, check_weights_file, write_checksums
 from storage.fs.paths import StoragePath, resolve_path
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.backbone import ENCODER_PREFIX, Backbone, LoadedModel
+from trainables.backbones.backbone import ENCODER_PREFIX, Backbone, LoadedNetwork
 from trainables.backbones.classifier import (
     LinearClassifier,
     linear_classifier_name,
@@ -34,11 +35,43 @@ from trainables.backbones.model_config import (
 )
 from trainables.backbones.network import VIEWS, EncoderNetwork
 from trainables.backbones.own_backbone import OwnBackbone
-from trainables.backbones.own_classifier import OwnClassifier
 from trainables.backbones.weights import StateDict, read_safetensors, write_safetensors
+from trainables.own_code import explaining_mistakes, find_in_source
 
 OWN_BACKBONE = "backbone"
 CLASSIFIER_KEYS = ("classifier.weight", "classifier.bias")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnClassifier:
+    """All that building it again needs: the text of the user's file, and what its class was given."""
+
+    source: str
+    recipe: str
+    args: dict[str, Any]
+    counts: list[int]
+    width: int
+
+    @classmethod
+    def of_trial(cls, trial: TrialFolder, spec: TrialSpec, width: int) -> "OwnClassifier":
+        recipe = spec.training.recipe
+        assert recipe
+        counts = trial.images().query("split == 'train'")["label"].value_counts().sort_index().tolist()
+        return cls(
+            source=spec.recipe_source or "",
+            recipe=recipe.class_name,
+            args=recipe.args,
+            counts=counts,
+            width=width,
+        )
+
+    def build(self) -> nn.Module:
+        with explaining_mistakes("The model's own classifier", "building it"):
+            recipe = find_in_source(self.source, "recipe.py", self.recipe)(
+                torch.tensor(self.counts), **self.args
+            )
+            classifier: nn.Module = recipe.classifier(self.width, len(self.counts))
+        return classifier
 
 
 def save_trial_model(trial: TrialFolder, spec: TrialSpec, state: StateDict, classes: Sequence[str]) -> None:
@@ -176,7 +209,7 @@ class SavedModel:
         return file
 
     @cached_property
-    def loaded(self) -> LoadedModel:
+    def loaded(self) -> LoadedNetwork:
         """The whole network."""
         if not self.is_layered:
             from trainables.backbones.timm_files import load_network
@@ -191,7 +224,7 @@ class SavedModel:
             network = EncoderNetwork.from_trained_layers(
                 encoder, self.layers, VIEWS[self.spec.views], own_classifier
             )
-        return LoadedModel(network, self.spec, self.classes)
+        return LoadedNetwork(network, self.spec, self.classes)
 
     def classifier(self) -> LinearClassifier | None:
         """Return the last layer, if it is a single linear one."""

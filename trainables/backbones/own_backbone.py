@@ -48,7 +48,7 @@ def describe(model: Model, folder: str) -> BackboneSpec:
         mean=MEAN,
         std=STD,
     )
-    OwnBackbone(spec, file).outline()  # here, where a mistake can be given with the file's name
+    OwnBackbone(spec, file).meta_model()  # here, where a mistake can be given with the file's name
     return spec
 
 
@@ -78,7 +78,7 @@ class OwnBackbone(Backbone):
     def published_weights(self) -> None:
         """There are none to fetch: the user's function loads its own."""
 
-    def outline(self) -> nn.Module:
+    def meta_model(self) -> nn.Module:
         """A user's code may not run on shapes alone, so this network has values."""
         encoder = self.create_encoder().eval()
         size = self.spec.image_size
@@ -90,7 +90,7 @@ class OwnBackbone(Backbone):
                 )
         return self._with_new_classifier(encoder, classes=2)
 
-    def training_defaults(self, outline: nn.Module) -> FamilyDefaults:
+    def training_defaults(self, meta_model: nn.Module) -> FamilyDefaults:
         return {}
 
     def save_encoder(self, encoder: nn.Module, folder: StoragePath) -> None:

@@ -18,7 +18,7 @@ from search_spaces.wording import did_you_mean
 from storage.fs.paths import StoragePath
 from trainables.backbones.backbone import (
     Backbone,
-    LoadedModel,
+    LoadedNetwork,
     differing_keys,
     initialise_classifier,
     start_blocks_as_identity,
@@ -112,7 +112,7 @@ def _complete_args(
     return args
 
 
-def load_pretrained(name: str, nearby_names: list[str]) -> LoadedModel:
+def load_pretrained(name: str, nearby_names: list[str]) -> LoadedNetwork:
     """Load a timm model with its own classifier and its own preprocessing."""
     if not timm.is_model(name):
         suggestion = did_you_mean(name, nearby_names + timm.list_models())
@@ -121,7 +121,7 @@ def load_pretrained(name: str, nearby_names: list[str]) -> LoadedModel:
     whole_frame = config.crop_mode == "squash" and config.crop_pct == 1
     model = Model(name=name, eval_crop="full" if whole_frame else config.crop_pct)
     spec = describe_name(model, for_training=False)
-    return LoadedModel(create_pretrained(spec.name), spec, pretrained_classes(config.to_dict()))
+    return LoadedNetwork(create_pretrained(spec.name), spec, pretrained_classes(config.to_dict()))
 
 
 class TimmBackbone(Backbone):
@@ -161,7 +161,7 @@ class TimmBackbone(Backbone):
         elif self.spec.weights != "random":
             super().check_weights(cache)
 
-    def outline(self) -> nn.Module:
+    def meta_model(self) -> nn.Module:
         size = self.spec.image_size
         with self.explaining_misfits():
             try:
@@ -183,10 +183,10 @@ class TimmBackbone(Backbone):
             self._load_all_but_classifiers(network, weights)
         return network
 
-    def training_defaults(self, outline: nn.Module) -> FamilyDefaults:
+    def training_defaults(self, meta_model: nn.Module) -> FamilyDefaults:
         if architecture_of(self.spec).startswith("inception_v3") and self.spec.weights != "random":
             return INCEPTION
-        return super().training_defaults(outline)
+        return super().training_defaults(meta_model)
 
     def _load_all_but_classifiers(self, network: nn.Module, weights: StateDict) -> None:
         """Load starting weights. Classifiers always start afresh, and Inception's auxiliary one may be absent."""

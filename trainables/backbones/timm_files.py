@@ -14,7 +14,7 @@ from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from search_spaces.wording import did_you_mean
 from storage.fs.paths import StoragePath
-from trainables.backbones.backbone import LoadedModel
+from trainables.backbones.backbone import LoadedNetwork
 from trainables.backbones.model_config import TIMM_FORMAT, preprocessing_config
 from trainables.backbones.sources import Unreachable
 from trainables.backbones.weights import StateDict, read_safetensors, write_safetensors
@@ -113,7 +113,7 @@ def save_network(
     write_safetensors(folder / "model.safetensors", tensors)
 
 
-def load_network(folder: StoragePath, config: Mapping[str, Any]) -> LoadedModel:
+def load_network(folder: StoragePath, config: Mapping[str, Any]) -> LoadedNetwork:
     """Read what `save_network` wrote."""
     preprocessing = config["pretrained_cfg"]
     spec = BackboneSpec(
@@ -131,4 +131,4 @@ def load_network(folder: StoragePath, config: Mapping[str, Any]) -> LoadedModel:
     network = timm.create_model(config["architecture"], num_classes=config["num_classes"], **spec.args)
     with folder.trying("load the weights in"):
         network.load_state_dict(read_safetensors(folder / "model.safetensors"))
-    return LoadedModel(network.eval(), spec, config["label_names"])
+    return LoadedNetwork(network.eval(), spec, config["label_names"])

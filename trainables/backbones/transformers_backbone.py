@@ -174,10 +174,10 @@ class TransformersBackbone(Backbone):
     def encoder_outline(self) -> nn.Module:
         return Dinov2(self.config) if self._is_plain_dinov2 else self.create_encoder()
 
-    def outline(self) -> nn.Module:
+    def meta_model(self) -> nn.Module:
         if self.config["model_type"] not in FAMILY_SETTINGS and not self._is_plain_dinov2:
             self._check_pooling()
-        return super().outline()
+        return super().meta_model()
 
     def _check_pooling(self) -> None:
         size = self.spec.image_size

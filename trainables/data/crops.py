@@ -10,8 +10,8 @@ from torch import Tensor
 from storage.cache.images import CachedImages, Cropped, reading_threads
 from storage.collection.samples import read_sample
 from storage.fs.paths import StorageError, StoragePath
-from storage.images import UnusableImage
 from storage.progress import heartbeat
+from storage.runtime import UnusableImage
 from trainables.worker import Worker
 
 SCORING_BATCH = {"cpu": 32, "cuda": 128}

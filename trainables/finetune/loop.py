@@ -22,16 +22,20 @@ from storage.progress import heartbeat
 from storage.workspace.checkpoints import BackgroundWriter, load_checkpoint, save_checkpoint, snapshot
 from storage.workspace.records import HistoryRow, Timings, TrainingSummary, TrialOutcome
 from storage.workspace.trial_folder import TrialFolder
-from trainables.data.decoded import DecodedImages, room_for_images
-from trainables.data.micro_batches import MicroBatch, MicroBatchDataset, load_micro_batches
+from trainables.data.micro_batches import (
+    DecodedImages,
+    MicroBatch,
+    MicroBatchDataset,
+    load_micro_batches,
+    room_for_images,
+)
 from trainables.data.order import Draw, cut_into_runs, draw_epoch, worker_orders
 from trainables.data.trial_data import TrialData
 from trainables.early_stopping import has_diverged, last_step_is_selected, select_step, should_stop
-from trainables.finetune.batch_norm import recompute_statistics
 from trainables.finetune.compiling import is_worth_compiling
-from trainables.finetune.networks import as_saved, build_network
-from trainables.finetune.probe_start import start_from_probe
-from trainables.finetune.reference_probe import probe_accuracy
+from trainables.finetune.networks import as_saved, build_network, recompute_statistics
+from trainables.finetune.optimizer import learning_rate
+from trainables.finetune.probes import probe_accuracy, start_from_probe
 from trainables.finetune.resume import (
     CheckpointClock,
     TrainingProgress,
@@ -39,7 +43,6 @@ from trainables.finetune.resume import (
     progress_of,
     restore_stepper,
 )
-from trainables.finetune.schedule import learning_rate
 from trainables.finetune.step import Stepper
 from trainables.inference.forward import score_crops, scores_to_keep
 from trainables.metrics import accuracy
@@ -48,8 +51,8 @@ from trainables.precision import PRECISION_NAMES, fast_kernels
 from trainables.recipes.attributes import save_attributes
 from trainables.recipes.classifier_stage import STAGES, settings_of_stage
 from trainables.recipes.cosine import LDAM_SCALE
+from trainables.recipes.losses import ClassSampling
 from trainables.recipes.recipe import Recipe, build_recipe, seed_global_generators
-from trainables.recipes.sampling import ClassSampling
 from trainables.worker import Worker
 
 log = logging.getLogger("longtail.training")
@@ -123,7 +126,7 @@ class TrainingLoop:
         self._draw = lru_cache(maxsize=1)(self._draw_epoch)
 
     def _begin_classifier_stage(self) -> None:
-        """Go on from the selected weights."""
+        """Resume from the selected weights."""
         stage = self.spec.training.classifier_stage
         assert stage
         training = settings_of_stage(self.spec.training)

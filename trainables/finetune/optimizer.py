@@ -1,5 +1,6 @@
-"""The optimizer of a recipe's parameter groups."""
+"""The optimizer, its learning-rate schedule, and the moving average of the weights."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -34,7 +35,7 @@ def _as_group(given: Mapping[str, Any] | Tensor) -> Group:
 
 
 def build_optimizer(groups: Iterable[Group], training: Training) -> torch.optim.Optimizer:
-    """Decay the weights, and norms and biases only if asked to. A group's own `weight_decay` holds for all of it."""
+    """Decay the weights, and norms and biases only if asked to. A group's own `weight_decay` applies to all of it."""
     halves: list[Group] = []
     for group in groups:
         weights = [parameter for parameter in group["params"] if parameter.ndim > 1]
@@ -59,3 +60,44 @@ def build_optimizer(groups: Iterable[Group], training: Training) -> torch.optim.
         for parameter in half["params"] if half["momentum"] else ():
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+def learning_rate(training: Training, iteration: int, per_epoch: int) -> float:
+    """Return the rate of an update, counted from 0 over the whole trial."""
+    scaled = training.lr * training.batch_size / (training.reference_batch or training.batch_size)
+    first_rate = 0.0 if training.warmup == "from_zero" else training.lr
+    warms_up = training.warmup != "none" and scaled > first_rate
+    warmup = training.warmup_epochs * per_epoch if warms_up else 0
+    if iteration < warmup:
+        climbed = 0 if training.warmup == "constant" else iteration / warmup
+        return first_rate + climbed * (scaled - first_rate)
+    schedule = training.schedule
+    epochs_done = iteration // per_epoch
+    if schedule.kind == "cosine":
+        progress = (iteration - warmup) / (training.max_epochs * per_epoch - warmup)
+        return scaled * (1 + math.cos(math.pi * progress)) / 2
+    if schedule.kind == "constant":
+        return scaled
+    assert schedule.factor is not None, "settings are resolved before a trial starts"
+    if schedule.kind == "step":
+        return scaled * schedule.factor ** sum(epochs_done >= milestone for milestone in schedule.milestones)
+    return scaled * schedule.factor ** (epochs_done // schedule.every)
+
+
+class MovingAverage:
+    """Averages some tensors of a network, which it keeps referring to."""
+
+    def __init__(self, tensors: list[Tensor], decay: float) -> None:
+        self._tensors = [tensor.detach() for tensor in tensors if tensor.is_floating_point()]
+        self._decay = decay
+        self.averages = [tensor.clone() for tensor in self._tensors]
+        self.updates = 0
+
+    def update(self) -> None:
+        self.updates += 1
+        # As in TensorFlow, the first updates count for more, or a short trial would keep its starting weights.
+        decay = min(self._decay, (1 + self.updates) / (10 + self.updates))
+        torch._foreach_lerp_(self.averages, self._tensors, 1 - decay)
+
+    def put_into_network(self) -> None:
+        torch._foreach_copy_(self._tensors, self.averages)

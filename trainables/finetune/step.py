@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from search_spaces.trials import TrialSpec
@@ -14,14 +14,68 @@ from trainables.backbones.classifier import move_to
 from trainables.backbones.weights import StateDict
 from trainables.data.augment import ColourTransform
 from trainables.data.micro_batches import MicroBatch
-from trainables.finetune.averaging import MovingAverage
-from trainables.finetune.batch_norm import layers_with_statistics
-from trainables.finetune.compiling import CompiledNetwork
-from trainables.finetune.cuda_graph import CudaGraphStep
-from trainables.finetune.objective import Objective
-from trainables.finetune.optimizer import build_optimizer, parameter_groups
+from trainables.finetune.compiling import CompiledNetwork, CudaGraphStep
+from trainables.finetune.networks import layers_with_statistics
+from trainables.finetune.optimizer import MovingAverage, build_optimizer, parameter_groups
+from trainables.precision import training_precision
 from trainables.recipes.recipe import Recipe
 from trainables.worker import Worker
+
+AUXILIARY_LOSS_WEIGHT = 0.4
+
+
+class Objective(nn.Module):
+    """`trained` is the network, or a compiled form of it."""
+
+    def __init__(
+        self, trained: nn.Module, recipe: Recipe, colour: ColourTransform, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.trained = trained
+        self.recipe = recipe
+        self.colour = colour
+        self.dtype = dtype
+        self.frozen_layers: list[nn.Module] = []
+        self._features: list[Tensor] = []
+
+    def train(self, mode: bool = True) -> "Objective":
+        super().train(mode)
+        for layer in self.frozen_layers:
+            layer.eval()
+        return self
+
+    def forward(
+        self,
+        pixels: Tensor,
+        jitter: Tensor,
+        targets: Tensor,
+        epoch: int = 1,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        inputs, targets = self.recipe.batch(self.colour(pixels, jitter), targets, epoch, generator)
+        with self._keeping_features(), training_precision(inputs, self.dtype):
+            output = self.trained(inputs)
+        features = self._features.pop().flatten(1).float() if self._features else None
+        scores, *auxiliary_scores = output if isinstance(output, tuple) else (output,)
+        loss = self.recipe.loss(scores.float(), targets, features, epoch)
+        for auxiliary in auxiliary_scores:
+            loss = loss + AUXILIARY_LOSS_WEIGHT * self.recipe.loss(
+                auxiliary.float(), targets, features, epoch
+            )
+        return loss
+
+    @contextmanager
+    def _keeping_features(self) -> Iterator[None]:
+        """Note what enters the classifier. Only a user's loss asks for that."""
+        if not self.recipe.is_own("loss"):
+            yield
+            return
+        network: Any = self.trained
+        with network.get_classifier().register_forward_pre_hook(self._keep_features):
+            yield
+
+    def _keep_features(self, classifier: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._features.append(inputs[0])
 
 
 class Stepper:

@@ -17,6 +17,19 @@ from trainables.precision import Inference
 from trainables.worker import Worker
 
 
+class Featurizer:
+    """From a batch of crops' bytes to their features, as fp32 on the device."""
+
+    def __init__(
+        self, encoder: nn.Module, backbone: BackboneSpec, device: torch.device, dtype: torch.dtype | None
+    ) -> None:
+        self._normalise = ColourTransform(backbone.mean, backbone.std).to(device)
+        self._infer = Inference(encoder, dtype)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return self._infer(self._normalise(pixels)).flatten(1)
+
+
 def image_features(
     encoder: nn.Module,
     backbone: BackboneSpec,
@@ -26,10 +39,8 @@ def image_features(
     dtype: torch.dtype | None,
 ) -> Iterator[Tensor]:
     """Yield the features of some crops, batch by batch, as fp32 on the worker's device."""
-    normalise = ColourTransform(backbone.mean, backbone.std).to(worker.device)
-    infer = Inference(encoder, dtype)
-    for pixels in load_crops(crops, rows, backbone.image_size, worker):
-        yield infer(normalise(pixels)).flatten(1)
+    featurize = Featurizer(encoder, backbone, worker.device, dtype)
+    yield from map(featurize, load_crops(crops, rows, backbone.image_size, worker))
 
 
 @dataclass(frozen=True)

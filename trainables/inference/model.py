@@ -18,15 +18,15 @@ from storage.fs.checksums import check_files, checksum_of
 from storage.fs.paths import MAKE_IT_AGAIN, AnyPath, DamagedFile, StoragePath, resolve_path
 from storage.fs.records import read_record
 from storage.fs.tables import read_parquet
+from storage.runtime import TRIAGE_FILE, Thresholds
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.backbone import LoadedModel
+from trainables.backbones.backbone import LoadedNetwork
 from trainables.backbones.classifier import LinearClassifier, linear_classifier_name
 from trainables.backbones.libraries import load_pretrained_model
 from trainables.backbones.model_files import SavedModel
 from trainables.inference.features import Encoder, FeatureExtractor
 from trainables.inference.forward import BeforeHead, Head
 from trainables.inference.origin import ModelOrigin, find_origin
-from trainables.inference.triage import TRIAGE_FILE, Thresholds
 from trainables.precision import PRECISION_NAMES
 
 log = logging.getLogger("longtail.model")
@@ -57,7 +57,7 @@ class TrainedModel:
         self.backbone = self._saved.spec if self._saved and self._saved.is_layered else self._loaded.backbone
 
     @cached_property
-    def _loaded(self) -> LoadedModel:
+    def _loaded(self) -> LoadedNetwork:
         if self._saved:
             return self._saved.loaded
         return load_pretrained_model(self.name, nearby_names=StoragePath(resolve_path(".")).names())

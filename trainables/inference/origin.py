@@ -12,7 +12,6 @@ from storage.fs.paths import AnyPath, StoragePath, resolve_path
 from storage.fs.records import read_record, write_record
 from storage.workspace.examples import Examples
 from storage.workspace.layout import Workspace
-from storage.workspace.migrations import workspaces_beside
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.model_files import SavedModel
 
@@ -53,12 +52,13 @@ def find_workspace(model: StoragePath | None) -> Workspace | None:
 
 
 def find_origin(model: SavedModel, workspace: AnyPath | None) -> ModelOrigin:
-    """Look for the model's trial: in the workspace given, or else in its own."""
+    """Look for the model's trial: in the workspace given, or else in its own, or else beside the model."""
     if workspace:
         places = [StoragePath(resolve_path(workspace))]
     else:
         own = find_workspace(model.folder)
-        places = [own.path] if own else workspaces_beside(model.folder)
+        runs = model.folder.parent / "runs"
+        places = [own.path] if own else [model.folder.parent, *(runs / name for name in runs.names())]
     for place in places:
         trial = TrialFolder(place / "trials" / model.trial_id)
         if trial.has_inputs():

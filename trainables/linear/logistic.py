@@ -1,14 +1,21 @@
-"""Multinomial logistic regression, with scikit-learn's objective: ½‖W‖² + C · Σ cross-entropy, and a free bias."""
+"""Multinomial logistic regression, with scikit-learn's objective: ½‖W‖² + C · Σ cross-entropy, and a free bias.
+
+Early layers know textures, and late ones know the things in web photographs. No one choice suits every collection.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from storage.progress import heartbeat
 from trainables.backbones.classifier import LinearClassifier
-from trainables.linear.principal_axes import principal_axes
+
+SHIFT = 1e-6  # of the largest moment
+
 
 MOST_ITERATIONS = 300
 # Relative to the loss. Predictions stop changing well before the loss does, so the rough one serves to compare.
@@ -20,6 +27,25 @@ SCORES_PER_BLOCK = 1 << 24
 USUAL_CURVATURE = 0.1
 
 Objective = Callable[[Tensor], tuple[float, Tensor]]
+
+
+# Keeps the weights finite where some member makes no mistake.
+DECAY = 1e-4
+SMALLEST_SHARE = 0.01
+
+
+def principal_axes(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the energy along each axis, and the axes as columns."""
+    with suppress(torch.linalg.LinAlgError):
+        energies, axes = torch.linalg.eigh(moments)
+        if axes.isfinite().all():
+            return energies.clamp(min=0), axes
+    # On plain images most features are always zero, and LAPACK then fails. Shifting all energies keeps the axes.
+    shift = SHIFT * float(moments.abs().max()) or 1.0
+    energies, axes = torch.linalg.eigh(
+        moments.double() + shift * torch.eye(len(moments), device=moments.device)
+    )
+    return (energies - shift).clamp(min=0).to(moments), axes.to(moments)
 
 
 def logistic_path(
@@ -109,3 +135,31 @@ def _quasi_newton_step(gradient: Tensor, history: Sequence[tuple[Tensor, Tensor,
 
 def _dot(first: Tensor, second: Tensor) -> float:
     return float(torch.dot(first.flatten(), second.flatten()))
+
+
+def fit_blend(scores: Tensor, targets: Tensor) -> tuple[float, ...]:
+    """Weigh members × images × classes of held-out scores, for the least class-averaged cross-entropy."""
+    sizes = scores.std(dim=2).mean(dim=1).clamp(min=1e-9)
+    alike = scores / sizes[:, None, None]
+    shares = 1 / torch.bincount(targets)[targets]
+
+    @torch.enable_grad()
+    def loss_and_gradient(point: Tensor) -> tuple[float, Tensor]:
+        roots = point.clone().requires_grad_()  # squared, so that no weight is negative
+        losses = functional.cross_entropy(
+            torch.tensordot(roots.square(), alike, 1), targets, reduction="none"
+        )
+        total = losses @ shares / shares.sum() + DECAY * roots.pow(4).sum()
+        return total.item(), torch.autograd.grad(total, roots)[0]
+
+    weights = minimise(loss_and_gradient, torch.ones(len(scores)), TOLERANCE).square()
+    return tuple((weights * (weights >= SMALLEST_SHARE * weights.sum()) / sizes).tolist())
+
+
+def blended(members: Sequence[LinearClassifier], weights: Sequence[float]) -> LinearClassifier:
+    """Fold linear classifiers into one."""
+    pairs = list(zip(members, weights, strict=True))
+    return LinearClassifier(
+        torch.stack([weight * member.weight for member, weight in pairs]).sum(dim=0),
+        torch.stack([weight * member.bias for member, weight in pairs]).sum(dim=0),
+    )

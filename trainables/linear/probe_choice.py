@@ -19,11 +19,9 @@ from search_spaces.splits.parts import group_keys
 from storage.workspace.records import HistoryRow
 from trainables.backbones.classifier import LinearClassifier
 from trainables.backbones.network import to_unit_length
-from trainables.linear.blend import blended, fit_blend
-from trainables.linear.logistic import ROUGH_TOLERANCE, TOLERANCE, logistic_path
+from trainables.linear.logistic import ROUGH_TOLERANCE, TOLERANCE, blended, fit_blend, logistic_path
 from trainables.linear.whitened_means import allow_for_noise, whitened_means
-from trainables.metrics import class_accuracies, class_accuracy, predict_among
-from trainables.temperature import fit_temperature
+from trainables.metrics import class_accuracies, class_accuracy, fit_temperature, predict_among
 
 INNER_FOLDS = 3
 RANDOM_FOLDS = 5
@@ -39,7 +37,7 @@ LOW_QUANTILE = 0.075
 
 
 @dataclass(frozen=True)
-class Candidate:
+class ProbeCandidate:
     """Whitened class means at a `shrinkage`, or else logistic regression at a `penalty`. It sees only `columns`."""
 
     shrinkage: float | None = None
@@ -53,14 +51,14 @@ class Candidate:
 
 
 # All layers side by side. Among thousands of features, noise is much of a rare class's mean.
-JOINED_LAYERS = Candidate(shrinkage=0.3, noise=2.0)
+JOINED_LAYERS = ProbeCandidate(shrinkage=0.3, noise=2.0)
 
 
 @dataclass(frozen=True)
 class Blend:
     """A weighted sum of candidates' scores."""
 
-    members: tuple[Candidate, ...]
+    members: tuple[ProbeCandidate, ...]
     weights: tuple[float, ...]
     classifier: ClassVar[str] = "blend"
     shrinkage: ClassVar[float] = SHRINKAGES[1]
@@ -71,7 +69,7 @@ class Blend:
 class Choice:
     """The chosen candidate. If anything could be measured, also its calibration, and a row for each candidate."""
 
-    candidate: Candidate | Blend
+    candidate: ProbeCandidate | Blend
     temperature: float = 1.0
     low_score: float = 0.0  # the `LOW_QUANTILE` of held-out images' largest scores
     class_accuracy: float | None = None
@@ -88,16 +86,16 @@ class Choice:
 
 
 def fit_chosen(
-    features: Tensor, targets: Tensor, chosen: Candidate | Blend, tolerance: float = TOLERANCE
+    features: Tensor, targets: Tensor, chosen: ProbeCandidate | Blend, tolerance: float = TOLERANCE
 ) -> LinearClassifier:
     """Fit a candidate, or a blend's members, to centred features of unit length."""
-    if isinstance(chosen, Candidate):
+    if isinstance(chosen, ProbeCandidate):
         return fit_candidates(features, targets, [chosen], tolerance)[0]
     return blended(fit_candidates(features, targets, chosen.members, tolerance), chosen.weights)
 
 
 def fit_candidates(
-    features: Tensor, targets: Tensor, candidates: Sequence[Candidate], tolerance: float = TOLERANCE
+    features: Tensor, targets: Tensor, candidates: Sequence[ProbeCandidate], tolerance: float = TOLERANCE
 ) -> list[LinearClassifier]:
     """Fit each candidate to its own columns. Its weights for the others are zero."""
     fitted = {}
@@ -116,7 +114,7 @@ def fit_candidates(
 
 
 def _fit_to_all_columns(
-    features: Tensor, targets: Tensor, candidates: Sequence[Candidate], tolerance: float
+    features: Tensor, targets: Tensor, candidates: Sequence[ProbeCandidate], tolerance: float
 ) -> list[LinearClassifier]:
     """The candidates with a shrinkage come first."""
     counts = torch.bincount(targets)
@@ -147,9 +145,10 @@ def choose_classifier(
     blends = bool(layer_widths) and probe.classifier == "best"
     last = range(sum(layer_widths[:-1]), sum(layer_widths)) if blends else None
     shrinkages = [probe.shrinkage] if probe.shrinkage else SHRINKAGES
-    means = [Candidate(shrinkage=value, columns=last) for value in shrinkages]
+    means = [ProbeCandidate(shrinkage=value, columns=last) for value in shrinkages]
     logistic = [
-        Candidate(penalty=value, columns=last) for value in ([probe.penalty] if probe.penalty else PENALTIES)
+        ProbeCandidate(penalty=value, columns=last)
+        for value in ([probe.penalty] if probe.penalty else PENALTIES)
     ]
     candidates = {"best": means + logistic, "means": means, "logistic": logistic}[probe.classifier]
     usual_kind = means if probe.classifier == "means" else logistic
@@ -167,11 +166,15 @@ def choose_classifier(
     _, sample_targets = targets[rows].unique(return_inverse=True)
     tried = list(dict.fromkeys(candidates + members))
     all_scores, tested_targets = _cross_validate(features[rows], sample_targets, folds, layer_widths, tried)
-    scores: dict[Candidate | Blend, np.ndarray] = {each: all_scores[tried.index(each)] for each in candidates}
+    scores: dict[ProbeCandidate | Blend, np.ndarray] = {
+        each: all_scores[tried.index(each)] for each in candidates
+    }
     accuracies = {candidate: class_accuracy(own, tested_targets) for candidate, own in scores.items()}
     best = max(candidates, key=lambda candidate: accuracies[candidate])
     error = _standard_error_of_gain(scores[best], scores[usual], tested_targets)
-    chosen: Candidate | Blend = best if accuracies[best] - accuracies[usual] > CLEAR_GAIN * error else usual
+    chosen: ProbeCandidate | Blend = (
+        best if accuracies[best] - accuracies[usual] > CLEAR_GAIN * error else usual
+    )
     if members:
         blend, blend_scores = _blend(
             members, all_scores[[tried.index(each) for each in members]], tested_targets
@@ -191,7 +194,9 @@ def choose_classifier(
     )
 
 
-def _blend(members: Sequence[Candidate], scores: np.ndarray, targets: np.ndarray) -> tuple[Blend, np.ndarray]:
+def _blend(
+    members: Sequence[ProbeCandidate], scores: np.ndarray, targets: np.ndarray
+) -> tuple[Blend, np.ndarray]:
     weights = np.array(fit_blend(torch.from_numpy(scores), torch.from_numpy(targets)), np.float32)
     blend = Blend(tuple(itertools.compress(members, weights)), tuple(weights[weights > 0].tolist()))
     return blend, np.tensordot(weights, scores, 1)
@@ -201,7 +206,7 @@ def accuracy_without_groups(
     features: Tensor,
     targets: Tensor,
     images: pd.DataFrame,
-    chosen: Candidate | Blend,
+    chosen: ProbeCandidate | Blend,
     layer_widths: Sequence[int],
 ) -> float | None:
     """Cross-validate on random folds, and average over the classes that folds by group can measure too."""
@@ -246,7 +251,7 @@ def _cross_validate(
     targets: Tensor,
     folds: np.ndarray,
     layer_widths: Sequence[int],
-    tried: Sequence[Candidate],
+    tried: Sequence[ProbeCandidate],
 ) -> tuple[np.ndarray, np.ndarray]:
     """Score the images that have a fold, by each candidate as it is fitted without it. Return their targets too."""
     scores_by_fold = []

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from storage.progress import heartbeat
 from trainables.backbones.classifier import LinearClassifier
-from trainables.linear.principal_axes import principal_axes
+from trainables.linear.logistic import principal_axes
 
 TOLERANCE = 1e-5  # a class is done when a full step would gain less than this share of its objective
 MAX_STEPS = 200

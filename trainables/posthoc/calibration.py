@@ -8,12 +8,12 @@ import torch
 from storage.fs.paths import StoragePath
 from storage.fs.records import write_record
 from storage.fs.tables import write_parquet
+from storage.runtime import TRIAGE_FILE, Thresholds
 from storage.workspace.scores import Scores, sample_of_rows
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.classifier import LinearClassifier
 from trainables.inference.model import SEEN_FILE, TrainedModel, digests_seen_by
-from trainables.inference.triage import TRIAGE_FILE, Thresholds
-from trainables.temperature import fit_temperature
+from trainables.metrics import fit_temperature
 
 
 def write_calibrated_model(

@@ -7,8 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from search_spaces.remedies import FIXED_ADJUSTMENT, applicable_remedies, taus_to_try
+from search_spaces.config.settings import FIXED_ADJUSTMENT
+from search_spaces.remedies import applicable_remedies, taus_to_try
+from storage.progress import heartbeat
 from storage.workspace.records import BestRemedy, FittedRemedy, RemedyTry
 from storage.workspace.scores import Scores, with_offsets
 from storage.workspace.trial_folder import TrialFolder
@@ -17,14 +20,106 @@ from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
 from trainables.inference.model import TrainedModel
 from trainables.metrics import predict_among
-from trainables.posthoc import rules
-from trainables.recipes.sampling import class_frequencies
+from trainables.recipes.losses import class_frequencies
 from trainables.worker import Worker
+
+BLOCK_IMAGES = 16384
+
 
 DECAYS = (1e-2, 1e-3, 1e-4, 1e-5)
 
 
-class Candidate(NamedTuple):
+def logit_adjust(classifier: LinearClassifier, frequencies: Tensor, tau: float) -> LinearClassifier:
+    """Predict from z − τ·log π (Menon et al. 2021)."""
+    return LinearClassifier(classifier.weight, classifier.bias - tau * frequencies.log())
+
+
+def tau_norm(classifier: LinearClassifier, tau: float) -> LinearClassifier:
+    """Divide each class's weights by ‖w‖^τ, and drop the bias (Kang et al. 2020)."""
+    norms = classifier.weight.norm(dim=1, keepdim=True).clamp(min=1e-12)
+    return LinearClassifier(classifier.weight / norms**tau, torch.zeros_like(classifier.bias))
+
+
+def nearest_class_mean(features: Tensor, targets: Tensor, classes: int) -> LinearClassifier:
+    """Score by (x − μ)·m, with m the unit-length class mean of centred, normalised features (Kang et al.)."""
+    centre = features.mean(dim=0)
+    sums = features.new_zeros(classes, features.shape[1])
+    for rows, labels in zip(features.split(BLOCK_IMAGES), targets.split(BLOCK_IMAGES), strict=True):
+        sums.index_add_(0, labels, functional.normalize(rows - centre, dim=1))
+    means = functional.normalize(sums, dim=1)
+    return LinearClassifier(means, -means @ centre)
+
+
+def retrain_classifier(
+    features: Tensor, targets: Tensor, classes: int, decays: Sequence[float]
+) -> Iterator[LinearClassifier]:
+    """Fit a new classifier under uniform sampling, for each weight decay in turn (Kang et al.'s cRT)."""
+    centre = features.mean(dim=0)
+    # Dividing by the features' spread makes a decay mean the same for any backbone.
+    spread = features.var(dim=0).sum().sqrt().clamp(min=1e-12)
+    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
+    bias = features.new_zeros(classes, requires_grad=True)
+
+    def current_classifier() -> LinearClassifier:
+        return LinearClassifier(weight / spread, bias - weight @ centre / spread)
+
+    for decay in decays:
+        yield _fit_uniformly(current_classifier, [weight, bias], decay, features, targets)
+
+
+def scale_classes(
+    classifier: LinearClassifier, features: Tensor, targets: Tensor, decays: Sequence[float]
+) -> Iterator[LinearClassifier]:
+    """Learn one scale per class under uniform sampling, for each pull toward 1 (Kang et al.'s LWS)."""
+    log_scales = torch.zeros_like(classifier.bias, requires_grad=True)
+
+    def current_classifier() -> LinearClassifier:
+        return LinearClassifier(
+            classifier.weight * log_scales.exp()[:, None], classifier.bias * log_scales.exp()
+        )
+
+    for decay in decays:
+        yield _fit_uniformly(current_classifier, [log_scales], decay, features, targets)
+
+
+def _fit_uniformly(
+    current_classifier: Callable[[], LinearClassifier],
+    parameters: list[Tensor],
+    decay: float,
+    features: Tensor,
+    targets: Tensor,
+) -> LinearClassifier:
+    """Minimise the cross-entropy that uniform sampling has on average, with decay on the first parameter."""
+    counts = torch.bincount(targets)
+    image_weights = 1 / (len(counts) * counts[targets])
+    blocks = list(
+        zip(
+            features.split(BLOCK_IMAGES),
+            targets.split(BLOCK_IMAGES),
+            image_weights.split(BLOCK_IMAGES),
+            strict=True,
+        )
+    )
+    optimizer = torch.optim.LBFGS(parameters, max_iter=100, history_size=10, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        total = decay / 2 * parameters[0].square().sum()
+        total.backward()
+        for rows, labels, weights in blocks:
+            heartbeat()
+            scores = current_classifier().scores(rows)
+            loss = functional.cross_entropy(scores, labels, reduction="none") @ weights
+            loss.backward()
+            total = total.detach() + loss.detach()
+        return total
+
+    optimizer.step(closure)
+    weight, bias = current_classifier()
+    return LinearClassifier(weight.detach().clone(), bias.detach().clone())
+
+
+class RemedyCandidate(NamedTuple):
     """The classifier that a remedy gives at one strength."""
 
     classifier: LinearClassifier
@@ -77,38 +172,38 @@ class FinishedTrial:
         return self.data.val_accuracy(self.scores(classifier, "val")[:])
 
 
-def _logit_adjust(trial: FinishedTrial, taus: Sequence[float] = ()) -> Iterator[Candidate]:
+def _logit_adjust(trial: FinishedTrial, taus: Sequence[float] = ()) -> Iterator[RemedyCandidate]:
     shares = class_frequencies(trial.data.class_counts, trial.data.spec.training.sampling)
     frequencies = torch.from_numpy(shares).to(trial.classifier.bias)
     for tau in taus or taus_to_try("logit_adjust", trial.method):
-        yield Candidate(rules.logit_adjust(trial.classifier, frequencies, tau), tau=tau)
+        yield RemedyCandidate(logit_adjust(trial.classifier, frequencies, tau), tau=tau)
 
 
-def _tau_norm(trial: FinishedTrial) -> Iterator[Candidate]:
+def _tau_norm(trial: FinishedTrial) -> Iterator[RemedyCandidate]:
     for tau in taus_to_try("tau_norm", trial.method):
-        yield Candidate(rules.tau_norm(trial.classifier, tau), tau=tau)
+        yield RemedyCandidate(tau_norm(trial.classifier, tau), tau=tau)
 
 
-def _ncm(trial: FinishedTrial) -> Iterator[Candidate]:
+def _ncm(trial: FinishedTrial) -> Iterator[RemedyCandidate]:
     classes = len(trial.data.classes)
-    yield Candidate(rules.nearest_class_mean(trial.features("train"), trial.train_targets, classes))
+    yield RemedyCandidate(nearest_class_mean(trial.features("train"), trial.train_targets, classes))
 
 
-def _crt(trial: FinishedTrial) -> Iterator[Candidate]:
+def _crt(trial: FinishedTrial) -> Iterator[RemedyCandidate]:
     classes = len(trial.data.classes)
-    classifiers = rules.retrain_classifier(trial.features("train"), trial.train_targets, classes, DECAYS)
+    classifiers = retrain_classifier(trial.features("train"), trial.train_targets, classes, DECAYS)
     for decay, classifier in zip(DECAYS, classifiers, strict=True):
-        yield Candidate(classifier, decay=decay)
+        yield RemedyCandidate(classifier, decay=decay)
 
 
-def _lws(trial: FinishedTrial) -> Iterator[Candidate]:
-    classifiers = rules.scale_classes(trial.classifier, trial.features("train"), trial.train_targets, DECAYS)
+def _lws(trial: FinishedTrial) -> Iterator[RemedyCandidate]:
+    classifiers = scale_classes(trial.classifier, trial.features("train"), trial.train_targets, DECAYS)
     for decay, classifier in zip(DECAYS, classifiers, strict=True):
-        yield Candidate(classifier, decay=decay)
+        yield RemedyCandidate(classifier, decay=decay)
 
 
 # Each yields its candidates from the mildest on, and the first of equals wins.
-CANDIDATES: dict[str, Callable[[FinishedTrial], Iterator[Candidate]]] = {
+CANDIDATES: dict[str, Callable[[FinishedTrial], Iterator[RemedyCandidate]]] = {
     "logit_adjust": _logit_adjust,
     "tau_norm": _tau_norm,
     "ncm": _ncm,

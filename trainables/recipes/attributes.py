@@ -1,4 +1,4 @@
-"""Saving what a user's recipe remembers besides its parameters, so that a resumed trial goes on exactly."""
+"""Saving what a user's recipe remembers besides its parameters, so that a resumed trial continues exactly."""
 
 import io
 import pickle

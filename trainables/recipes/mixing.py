@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from search_spaces.config.training import Training
-from trainables.recipes.losses import as_soft
-from trainables.recipes.sampling import draw_rows
+from trainables.recipes.losses import as_soft, draw_rows
 
 # Remix's κ and τ
 MUCH_MORE_COMMON = 3

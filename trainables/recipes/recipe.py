@@ -13,10 +13,9 @@ from search_spaces.errors import BadInput
 from search_spaces.trials import TrialSpec
 from trainables.own_code import find_in_source
 from trainables.recipes.cosine import LDAM_SCALE, Cosine
-from trainables.recipes.losses import built_in_loss
+from trainables.recipes.losses import ClassSampling, built_in_loss
 from trainables.recipes.mixing import MIXES
 from trainables.recipes.rates import LayerRates, OneRate
-from trainables.recipes.sampling import ClassSampling
 
 HOOKS = ("classifier", "sample", "partners", "batch", "loss", "parameter_groups")
 

@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
+from orchestrator.analysis.results.power_laws import ErrorLaw
 from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
 from orchestrator.analysis.statistics.intervals import Estimate
-from orchestrator.analysis.statistics.laws import ErrorLaw
 
 
 def best_fed_point(recipe: RecipeGroup) -> SeedAggregate:

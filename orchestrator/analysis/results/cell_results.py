@@ -1,6 +1,7 @@
 """Finished cells, as what each predicted for each test image. Every number in the report comes from these."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,23 +12,96 @@ import pandas as pd
 from orchestrator.analysis.results.learning import (
     Caveat,
     HeldOut,
+    Problem,
     at_chance,
     below_probe,
     cut_short,
     divergence,
 )
-from orchestrator.analysis.results.trial_results import PooledScores, TrialOutput, TrialOutputReader
-from orchestrator.planning.cells import Cell
+from orchestrator.planning.cells import Cell, Trial
 from orchestrator.planning.state import StudyState
 from search_spaces.hashing import fingerprint
+from search_spaces.shapes.subsets import rows_and_targets_tested
+from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.parts import TRAIN
-from storage.workspace.records import HistoryRow
+from storage.workspace.records import HistoryRow, TrialResult
 from storage.workspace.result_rows import HEAD_TAIL_METRICS, SHOT_METRICS
-from storage.workspace.scores import Scores, reduce_rows
+from storage.workspace.scores import LazyScores, Rows, Scores, reduce_rows
+from storage.workspace.trial_folder import TrialFolder
 from trainables.metrics import class_accuracies, percent, predict_among, predict_isolated
 
-TRAINING_ADVICE = "Try a tenth of training.lr, or else ten times it, and look at its training curve."
-FROZEN_ADVICE = "Check model.weights and the labels."
+# The score of a class that a fold's model never saw. It is finite, so that a softmax stays defined.
+NEVER_PREDICTED = -1e4
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TrialOutput:
+    """A finished trial. `test_rows` are its test images' rows in the collection's table."""
+
+    trial: Trial
+    folder: TrialFolder
+    result: TrialResult
+    test_rows: np.ndarray
+    test_targets: np.ndarray
+
+    def columns_among(self, classes: Sequence[str]) -> np.ndarray:
+        """Find this trial's classes among those of its cell, of which a fold may lack a few."""
+        return pd.Index(classes).get_indexer(sorted(self.trial.subset.labels))
+
+
+class PooledScores(LazyScores):
+    """Some trials' test scores, one under another. Under `best`, each has the remedy that its own validation picked."""
+
+    def __init__(self, outputs: Sequence[TrialOutput], classes: Sequence[str], remedy: str) -> None:
+        self._parts = [
+            output.folder.scores(output.folder.applied_remedy(remedy))["test"] for output in outputs
+        ]
+        self._columns = [output.columns_among(classes) for output in outputs]
+        self._starts = np.cumsum([0, *map(len, self._parts)])
+        self._classes = len(classes)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return int(self._starts[-1]), self._classes
+
+    def __getitem__(self, rows: Rows) -> np.ndarray:
+        wanted = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        part_of_row = np.searchsorted(self._starts, wanted, side="right") - 1
+        scores = np.empty((len(wanted), self._classes), np.float32)
+        for part in np.unique(part_of_row):
+            is_own = part_of_row == part
+            scores[is_own] = self._widened(self._parts[part][wanted[is_own] - self._starts[part]], part)
+        return scores
+
+    def _widened(self, scores: np.ndarray, part: int) -> np.ndarray:
+        if scores.shape[1] == self._classes:
+            return scores
+        widened = np.full((len(scores), self._classes), NEVER_PREDICTED, scores.dtype)
+        widened[:, self._columns[part]] = scores
+        return widened
+
+
+class TrialOutputReader:
+    """Finds the test images of each set of classes once, however many cells share them."""
+
+    def __init__(self, state: StudyState) -> None:
+        self._state = state
+        self._tests: dict[tuple[SplitIndex, tuple[str, ...]], tuple[np.ndarray, np.ndarray]] = {}
+
+    def read(self, cell: Cell) -> TrialOutput:
+        trial = cell.trial
+        assert trial, "a cell that is done has a trial"
+        key = (trial.index, trial.subset.labels)
+        if key not in self._tests:
+            self._tests[key] = rows_and_targets_tested(trial.index, trial.subset)
+        test_rows, test_targets = self._tests[key]
+        return TrialOutput(
+            trial=trial,
+            folder=self._state.workspace.trial(trial.id),
+            result=self._state.trials.results[trial.id],
+            test_rows=test_rows,
+            test_targets=test_targets,
+        )
 
 
 class ImageOutcomes(NamedTuple):
@@ -127,18 +201,17 @@ class CellResult:
         return self.folder.history()
 
     @cached_property
-    def lesson(self) -> Caveat | None:
+    def training_warning(self) -> Caveat | None:
         """Why it has not learnt, if any of its trials has not."""
         for output in self.outputs:
             if caveat := divergence(output.result):
                 return caveat
         trains = self.trial.method.trains_on_images
-        advice = TRAINING_ADVICE if trains else FROZEN_ADVICE
         recorded = [output.result.probe_accuracy for output in self.outputs if output.result.probe_accuracy]
         probe = float(np.mean(recorded)) if recorded else self.probe_accuracy
-        caveat = at_chance(self._held_out_parts(), len(self.classes), advice)
+        caveat = at_chance(self._held_out_parts(), len(self.classes), trains)
         if trains and not caveat:
-            caveat = below_probe(self.class_accuracies(), self.train_counts, probe, advice)
+            caveat = below_probe(self.class_accuracies(), self.train_counts, probe)
         if trains and not caveat:
             caveat = cut_short(self.history(), self.trial.spec.training, len(self.classes))
         return caveat
@@ -154,17 +227,14 @@ class CellResult:
     @property
     def learning(self) -> str:
         """`finished`, `unfinished`, `failed` or `diverged`."""
-        return self.lesson.word if self.lesson else "finished"
+        return self.training_warning.word if self.training_warning else "finished"
 
     @property
     def caveats(self) -> list[Caveat]:
         """All that must go wherever its figures go."""
-        caveats = [self.lesson] if self.lesson else []
+        caveats = [self.training_warning] if self.training_warning else []
         if self.edited_files:
-            files = " and ".join(self.edited_files)
-            caveats.append(
-                Caveat("other code", f"It ran an earlier text of {files}. `longtail run` trains it anew.")
-            )
+            caveats.append(Caveat(Problem.EDITED_CODE, (" and ".join(self.edited_files),)))
         return caveats
 
     @property
@@ -279,7 +349,7 @@ def read_cell_results(state: StudyState) -> list[CellResult]:
 
 
 def _compare_with_frozen_methods(runs: list[CellResult]) -> None:
-    """Tell each trained cell what the study's SVMs and probes score. Trials of earlier releases ran no probe."""
+    """Tell each trained cell what the study's SVMs and probes score. Not every trial runs its own probe."""
 
     def key(run: CellResult) -> object:
         model = run.trial.spec.model

@@ -9,10 +9,10 @@ import numpy as np
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.cell_results import count_that_halves
+from orchestrator.analysis.results.power_laws import ErrorLaw
 from orchestrator.analysis.results.recipes import RecipeGroup
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.statistics.intervals import Estimate
-from orchestrator.analysis.statistics.laws import ErrorLaw
 
 FEWEST_SIZES = 3
 ALLOWED_MISS = 3.0  # in points of accuracy
@@ -109,7 +109,9 @@ def fit_forecast(results: StudyResults) -> Forecast | None:
         return None
 
     def whole_collection_cell(curve: Mapping[int, SeedAggregate]) -> SeedAggregate | None:
-        return _best_fed_like(curve, results, lambda point: point.subset.classes == collection_classes)
+        return _with_most_images_like(
+            curve, results, lambda point: point.subset.classes == collection_classes
+        )
 
     def merit(curve: Mapping[int, SeedAggregate]) -> tuple[bool, int, int]:
         classes = curve[max(curve)].subset.classes
@@ -118,7 +120,7 @@ def fit_forecast(results: StudyResults) -> Forecast | None:
     recipe, curve = max(choices, key=lambda choice: merit(choice[1]))
     law = ErrorLaw.fit(curve)
     reference = curve[max(curve)].subset
-    larger = _best_fed_like(
+    larger = _with_most_images_like(
         curve,
         results,
         lambda point: point.subset.labels == reference.labels and min(point.subset.counts) > max(curve),
@@ -136,7 +138,7 @@ def fit_forecast(results: StudyResults) -> Forecast | None:
     )
 
 
-def _best_fed_like(
+def _with_most_images_like(
     curve: Mapping[int, SeedAggregate], results: StudyResults, is_wanted: Callable[[SeedAggregate], bool]
 ) -> SeedAggregate | None:
     """Find the largest wanted cell that has the curve's recipe, and is not on the curve."""

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from search_spaces.config.training import Training
 from storage.workspace.records import HistoryRow, TrialResult
 from trainables.metrics import FAR_BELOW, share_of_way_from_chance
 
-Learning = Literal["finished", "unfinished", "failed", "diverged"]
 # In standard errors. The best of many epochs is often two above chance by luck alone.
 CLEARLY = 3
 # A few held-out images can prove nothing, so a model that is this far on from chance needs no proof.
@@ -22,11 +22,36 @@ ACCURACY_RISE = 1.0
 TRAINING_LOSS_FALL = 0.1
 
 
-class Caveat(NamedTuple):
-    """The word that marks a cell's figures, and what happened and what to change."""
+class Problem(Enum):
+    """Why a cell's figures need care."""
 
-    word: str
-    advice: str
+    DIVERGED = auto()
+    DIVERGED_AT_ONCE = auto()
+    AT_CHANCE = auto()
+    FROZEN_AT_CHANCE = auto()
+    BELOW_PROBE = auto()
+    STILL_IMPROVING = auto()
+    EDITED_CODE = auto()
+
+
+# As in the column `learning`. All other problems are `failed`.
+MARKS = {
+    Problem.DIVERGED: "diverged",
+    Problem.DIVERGED_AT_ONCE: "diverged",
+    Problem.STILL_IMPROVING: "unfinished",
+    Problem.EDITED_CODE: "other code",
+}
+
+
+class Caveat(NamedTuple):
+    """A problem, and the epochs, accuracies or files that its explanation names."""
+
+    problem: Problem
+    values: tuple[object, ...]
+
+    @property
+    def word(self) -> str:
+        return MARKS.get(self.problem, "failed")
 
 
 class HeldOut(NamedTuple):
@@ -40,12 +65,11 @@ def divergence(result: TrialResult) -> Caveat | None:
     """Mark a trial whose loss was not finite."""
     if result.outcome != "diverged":
         return None
-    kept = f"This is the model of epoch {result.best_epoch}" if result.has_model else "It has no model"
-    advice = "Lower training.lr, or set training.clip_norm."
-    return Caveat("diverged", f"Its loss was not finite in epoch {result.epochs}. {kept}. {advice}")
+    problem = Problem.DIVERGED if result.has_model else Problem.DIVERGED_AT_ONCE
+    return Caveat(problem, (result.epochs, result.best_epoch))
 
 
-def at_chance(parts: Sequence[HeldOut], classes: int, advice: str) -> Caveat | None:
+def at_chance(parts: Sequence[HeldOut], classes: int, trains: bool = True) -> Caveat | None:
     """Mark a trial that neither its validation images nor its test images show to be better than guessing."""
     chance = 100 / classes
     for accuracy, counts in parts:
@@ -54,16 +78,10 @@ def at_chance(parts: Sequence[HeldOut], classes: int, advice: str) -> Caveat | N
         is_clear = accuracy > chance + CLEARLY * standard_error
         if is_clear or share_of_way_from_chance(accuracy, chance) > PLAINLY_LEARNT:
             return None
-    return (
-        Caveat("failed", f"It is not clearly better than guessing, which scores {chance:.1f}%. {advice}")
-        if parts
-        else None
-    )
+    return Caveat(Problem.AT_CHANCE if trains else Problem.FROZEN_AT_CHANCE, (chance,)) if parts else None
 
 
-def below_probe(
-    by_class: np.ndarray, train_counts: np.ndarray, probe: float | None, advice: str
-) -> Caveat | None:
+def below_probe(by_class: np.ndarray, train_counts: np.ndarray, probe: float | None) -> Caveat | None:
     """Mark a trial that is far worse than a classifier on the backbone that it started from.
 
     One that knows its common classes has learnt, however it neglects the rare ones: that is what a study measures.
@@ -80,10 +98,10 @@ def below_probe(
     )
     if progress >= FAR_BELOW * share_of_way_from_chance(probe, chance) or probe - accuracy < FAR_BELOW_POINTS:
         return None
-    return Caveat("failed", f"A classifier on the same backbone, left frozen, scores {probe:.0f}%. {advice}")
+    return Caveat(Problem.BELOW_PROBE, (probe,))
 
 
-def has_set_course(training: Training) -> bool:
+def has_fixed_schedule(training: Training) -> bool:
     """Say whether the epochs are part of the recipe. Otherwise `max_epochs` is only a limit on the time."""
     schedule = training.schedule
     has_last_step = (
@@ -99,7 +117,7 @@ def has_set_course(training: Training) -> bool:
 
 def cut_short(history: Sequence[HistoryRow], training: Training, classes: int) -> Caveat | None:
     """Mark a trial that ran out of epochs while it was still clearly improving."""
-    if has_set_course(training) or len(history) < training.max_epochs:
+    if has_fixed_schedule(training) or len(history) < training.max_epochs:
         return None
     guessing = HistoryRow(
         train_loss=math.log(classes), val_loss=math.log(classes), val_accuracy=100 / classes
@@ -117,7 +135,4 @@ def cut_short(history: Sequence[HistoryRow], training: Training, classes: int) -
     is_improving |= falls("val_loss", 0) and all((row.val_loss or 0.0) > math.log(classes) for row in history)
     if history[-1].val_loss is None:
         is_improving = falls("train_loss", TRAINING_LOSS_FALL)
-    advice = (
-        f"It was still improving when its {training.max_epochs} epochs ran out. Raise training.max_epochs."
-    )
-    return Caveat("unfinished", advice) if is_improving else None
+    return Caveat(Problem.STILL_IMPROVING, (training.max_epochs,)) if is_improving else None

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
-from orchestrator.analysis.results.learning import has_set_course
+from orchestrator.analysis.results.learning import has_fixed_schedule
 from orchestrator.analysis.statistics.intervals import Estimate
 from search_spaces.methods import METHODS, Method
 from search_spaces.shapes.subsets import Subset
@@ -196,6 +196,6 @@ def _recipes_of(points: Sequence[SeedAggregate]) -> dict[SeedAggregate, dict[str
     are_compared = any(len(values) > 1 for values in limits.values())
     recipes = {}
     for point in points:
-        limit = [] if are_compared or has_set_course(point.settings.training) else ["training.max_epochs"]
+        limit = [] if are_compared or has_fixed_schedule(point.settings.training) else ["training.max_epochs"]
         recipes[point] = point.settings_without("dataset", "training.sampling", *limit)
     return recipes

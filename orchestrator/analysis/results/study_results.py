@@ -6,19 +6,15 @@ from functools import cached_property
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.cell_results import CellResult, read_cell_results
-from orchestrator.analysis.results.contest import Contest
-from orchestrator.analysis.results.learning import Caveat
+from orchestrator.analysis.results.model_selection import ModelSelection
 from orchestrator.analysis.results.recipes import RecipeGroup, group_by_recipe
 from orchestrator.analysis.statistics.intervals import HeldOutGroups
 from orchestrator.analysis.triage.fitting import ModelTriage
 from orchestrator.planning.recorded import recorded_plan
 from orchestrator.planning.state import StudyState
 from search_spaces.config.study import Study
-from search_spaces.wording import name_some
 
 log = logging.getLogger("longtail.report")
-
-MOST_NAMED = 6
 
 
 class StudyResults:
@@ -52,31 +48,11 @@ class StudyResults:
         return [SeedAggregate(runs, self.groups, unmeasured[point]) for point, runs in measured.items()]
 
     @cached_property
-    def caveats(self) -> list[str]:
-        """Say which cells are marked, why, and what to change. Cells with the same words share a sentence."""
-        cells: dict[Caveat, list[str]] = defaultdict(list)
-        for run in self.cells:
-            for caveat in run.caveats:
-                cells[caveat].append(str(run.cell))
-        return [
-            f"[{word}] {name_some(names, MOST_NAMED)}: {advice}" for (word, advice), names in cells.items()
-        ]
-
-    @cached_property
-    def winners_at_an_edge(self) -> list[str]:
-        """Name the searches that might have found a better value in a wider range."""
-        return [
-            f"The winner of the search in {search.name} is at an edge of the range of {key}. Widen it."
-            for search in self.state.searches()
-            for key in search.keys_at_an_edge()
-        ]
-
-    @cached_property
     def recipes(self) -> list[RecipeGroup]:
         return group_by_recipe(self.points)
 
     @cached_property
-    def contest(self) -> Contest | None:
+    def selection(self) -> ModelSelection | None:
         """The choice among the points with the most classes and images."""
 
         def size(point: SeedAggregate) -> tuple[int, int]:
@@ -85,12 +61,12 @@ class StudyResults:
         if not self.points:
             return None
         largest = max(map(size, self.points))
-        return Contest([point for point in self.points if size(point) == largest])
+        return ModelSelection([point for point in self.points if size(point) == largest])
 
     @property
     def featured(self) -> SeedAggregate | None:
         """The model that one would use."""
-        return self.contest.winner if self.contest else None
+        return self.selection.winner if self.selection else None
 
 
 def read_results(study: Study) -> StudyResults:

@@ -137,6 +137,11 @@ def _interval_of_a_share(share: float, uncertainty: Uncertainty) -> tuple[float,
     else:  # the groups all agree, which says nothing of a kind of group that never came up
         images = uncertainty.effective_groups
     hits = share * images
-    low = betaincinv(hits, images - hits + 1, 1 - UPPER_QUANTILE) if share > 0 else 0.0
-    high = betaincinv(hits + 1, images - hits, UPPER_QUANTILE) if share < 1 else 1.0
+    return clopper_pearson(hits, images - hits)
+
+
+def clopper_pearson(hits: float, misses: float) -> tuple[float, float]:
+    """Give the exact binomial 95% interval, in percent. The counts need not be whole."""
+    low = betaincinv(hits, misses + 1, 1 - UPPER_QUANTILE) if hits > 0 else 0.0
+    high = betaincinv(hits + 1, misses, UPPER_QUANTILE) if misses > 0 else 1.0
     return 100 * float(low), 100 * float(high)

@@ -1,4 +1,7 @@
-"""What a checked sample says of a whole pile: how precise the accepted predictions are, and each class's count.
+"""What a checked sample says of all the predictions: how precise the accepted predictions are, and each class's count.
+
+A hash of their names puts the predictions in a random order, and a sample is the first few of each stratum. So `tally`
+can tell it from other decisions without any record, and a larger sample holds a smaller one.
 
 The tables here have a row for each prediction. `checked` is a person's label, or NaN. `in_sample` marks those that were
 drawn at random, `event` names a row's burst, and `rival` is its runner-up.
@@ -9,9 +12,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import betaincinv
 
-from orchestrator.analysis.triage.sample import STRATA, observation_weights
+from orchestrator.analysis.statistics.intervals import clopper_pearson
+from search_spaces.hashing import hash_texts, reseed
+
+# A class's share of the sample grows as this power of its predictions, so that rare classes get a look too.
+SIZE_POWER = 0.7
+# A sample ends where so many predictions in a row were not decided.
+MOST_SKIPPED = 3
+STRATA = ["stratum", "predicted"]
+
 
 DRAWS = 2000
 # How many observations the rate of mistakes in all classes is worth to one class. A small sample cannot tell whether
@@ -22,6 +32,34 @@ GUESS_WEIGHT = 2.0
 # In that guess, a new class that was found under the same prediction counts this much more than the runners-up.
 INTRUDER_WEIGHT = 10
 MOST_GUESSES = 30
+
+
+def in_random_order(rows: pd.DataFrame) -> pd.DataFrame:
+    """Shuffle a table of predictions by their `sample`, in the same way each time."""
+    return rows.iloc[np.argsort(reseed(hash_texts(rows["sample"].tolist()), "sample"), kind="stable")]
+
+
+def draw_sample(accepted: pd.DataFrame, size: int) -> pd.DataFrame:
+    """Draw at random within each predicted class. Any first part of the result is such a sample too."""
+    shuffled = in_random_order(accepted)
+    classes = shuffled.groupby("predicted")["predicted"]
+    turns = (classes.cumcount() + 0.5) / classes.transform("size") ** SIZE_POWER
+    return shuffled.iloc[np.argsort(turns.to_numpy(), kind="stable")[:size]]
+
+
+def mark_sample(rows: pd.DataFrame, is_decided: pd.Series) -> pd.Series:
+    """Mark the decided rows that were drawn at random. Those that a person picked out say nothing of the others."""
+    shuffled = in_random_order(rows)
+    places = shuffled.groupby(STRATA).cumcount()[is_decided[shuffled.index]]
+    strata = [shuffled[name][places.index] for name in STRATA]
+    skipped = places - places.groupby(strata).shift(fill_value=-1) - 1
+    has_ended = (skipped >= MOST_SKIPPED).groupby(strata).cummax()
+    return (~has_ended.astype(bool)).reindex(rows.index, fill_value=False)
+
+
+def observation_weights(sample: pd.DataFrame) -> pd.Series:
+    """Let the frames of one burst count as one observation between them."""
+    return 1 / sample.groupby([*STRATA, "event"])["event"].transform("size")
 
 
 @dataclass(frozen=True)
@@ -45,23 +83,22 @@ def measure_precision(accepted: pd.DataFrame) -> Precision | None:
     events = weights.groupby(sample["event"]).sum()
     images = events.sum() ** 2 / np.square(events).sum()
     hits = share * images
-    low = betaincinv(hits, images - hits + 1, 0.025) if share > 0 else 0.0
-    high = betaincinv(hits + 1, images - hits, 0.975) if share < 1 else 1.0
+    low, high = clopper_pearson(hits, images - hits)
     if accepted["in_sample"].all():
-        low = high = share
-    return Precision(100 * share, 100 * float(low), 100 * float(high), len(sample))
+        low = high = 100 * share
+    return Precision(100 * share, low, high, len(sample))
 
 
-def estimate_counts(pile: pd.DataFrame) -> pd.DataFrame:
+def estimate_counts(rows: pd.DataFrame) -> pd.DataFrame:
     """Give each class an `estimate`: what was checked, and for the rest the model's count as the sample corrects it.
 
     The interval comes from drawing the unchecked rows' true classes many times, as the sample makes likely.
     """
-    labels = pd.Index(sorted({*pile["predicted"], *pile["rival"], *pile["checked"].dropna(), ""}))
-    estimates = pile["checked"].value_counts().reindex(labels, fill_value=0).to_numpy(float, copy=True)
+    labels = pd.Index(sorted({*rows["predicted"], *rows["rival"], *rows["checked"].dropna(), ""}))
+    estimates = rows["checked"].value_counts().reindex(labels, fill_value=0).to_numpy(float, copy=True)
     draws = np.tile(estimates, (DRAWS, 1))
-    posterior = _Posterior(pile)
-    for (stratum, predicted), unchecked in pile[pile["checked"].isna()].groupby(STRATA):
+    posterior = _Posterior(rows)
+    for (stratum, predicted), unchecked in rows[rows["checked"].isna()].groupby(STRATA):
         found = posterior.sample_of(stratum, predicted)["checked"]
         shares = found.value_counts(normalize=True) if len(found) else pd.Series({predicted: 1.0})
         estimates[labels.get_indexer(shares.index)] += len(unchecked) * shares.to_numpy()
@@ -77,20 +114,20 @@ def estimate_counts(pile: pd.DataFrame) -> pd.DataFrame:
 
 
 class _Posterior:
-    """What a stratum's unchecked rows may really be. Its own few observations are added to imagined ones."""
+    """What a stratum's unchecked rows may really be. Its own few observations are added to pseudo-counts."""
 
-    def __init__(self, pile: pd.DataFrame) -> None:
+    def __init__(self, rows: pd.DataFrame) -> None:
         self._rng = np.random.default_rng(0)
-        checked = pile[pile["checked"].notna()]
+        checked = rows[rows["checked"].notna()]
         checked = checked.assign(is_wrong=checked["checked"] != checked["predicted"])
         sample = checked[checked["in_sample"]]
         self._sample = sample.assign(weight=observation_weights(sample))
         self._samples = dict(iter(self._sample.groupby(STRATA)))
         self._checked = dict(iter(checked.groupby("predicted")))
-        self._frequencies = pile["predicted"].value_counts(normalize=True)
+        self._frequencies = rows["predicted"].value_counts(normalize=True)
         self._pooled_rates = {
             stratum: self._draw_rates(self._sample[self._sample["stratum"] == stratum], 1, 1)
-            for stratum in sorted(set(pile["stratum"]))
+            for stratum in sorted(set(rows["stratum"]))
         }
 
     def sample_of(self, stratum: str, predicted: str) -> pd.DataFrame:
@@ -126,7 +163,7 @@ class _Posterior:
 
 
 def _guess_mistakes(guesses: list[pd.Series], predicted: str) -> pd.Series:
-    """Share the imagined mistakes among the likeliest other classes."""
+    """Share the pseudo-counts of mistakes among the likeliest other classes."""
     guessed: Counter[str] = Counter()
     for shares in guesses:
         guessed.update(shares.drop(predicted, errors="ignore")[:MOST_GUESSES].to_dict())

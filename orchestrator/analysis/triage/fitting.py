@@ -9,14 +9,13 @@ import pandas as pd
 
 from orchestrator.analysis.results.cell_results import CellResult, count_that_halves
 from orchestrator.analysis.statistics.intervals import Estimate, HeldOutGroups
-from orchestrator.analysis.triage.calibration import fit_calibration
-from orchestrator.analysis.triage.evidence import gather_evidence, weigh_to_frequencies
+from orchestrator.analysis.triage.evidence import fit_calibration, gather_evidence, weigh_to_frequencies
 from orchestrator.analysis.triage.judging import escapes, prove_thresholds
 from orchestrator.analysis.triage.thresholds import FittedThresholds, Promise, ThresholdFitter, decisions_on
 from orchestrator.planning.collection import SplitCollection
 from search_spaces.config.study import Trust, as_percent
 from search_spaces.splits.parts import VAL, group_keys
-from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN, HigherRank, Thresholds
+from storage.runtime import ACCEPT, REVIEW, UNKNOWN, HigherRank, Thresholds
 
 VALIDATION_FOLDS = 5
 

@@ -12,13 +12,13 @@ from orchestrator.analysis.triage.thresholds import (
     decisions_on,
     usual_weight,
 )
-from trainables.inference.triage import ACCEPT
+from storage.runtime import ACCEPT
 
 # The shares of the promised mistakes that thresholds aim at, one after another.
 TIGHTENINGS = (1, 0.8, 0.6, 0.45, 0.3, 0.2, 0.1)
 
 
-class ProvenThresholds(NamedTuple):
+class ValidatedThresholds(NamedTuple):
     """Thresholds from all the evidence. `is_accepted` is what the other folds' thresholds said of each row."""
 
     fitted: FittedThresholds
@@ -27,7 +27,7 @@ class ProvenThresholds(NamedTuple):
 
 def prove_thresholds(
     fitter: ThresholdFitter, evidence: pd.DataFrame, folds: np.ndarray, promise: Promise
-) -> ProvenThresholds:
+) -> ValidatedThresholds:
     """Return the lowest thresholds that keep the promise across the folds, or else ones that accept nothing."""
     for factor in TIGHTENINGS:
         aim = promise.tightened(factor)
@@ -36,8 +36,8 @@ def prove_thresholds(
         if not (is_accepted.any() and ACCEPT in decisions_on(evidence, fitted.thresholds)):
             break
         if keeps(promise, evidence, is_accepted):
-            return ProvenThresholds(fitted, is_accepted)
-    return ProvenThresholds(fitted.accepting_nothing(), np.zeros(len(evidence), bool))
+            return ValidatedThresholds(fitted, is_accepted)
+    return ValidatedThresholds(fitted.accepting_nothing(), np.zeros(len(evidence), bool))
 
 
 def _accepted_across_folds(
@@ -56,7 +56,7 @@ def keeps(promise: Promise, evidence: pd.DataFrame, is_accepted: np.ndarray) -> 
     """Say whether accepted rows are precise enough, at both sets of frequencies, and let few enough escape."""
     is_right = is_accepted & evidence["correct"].to_numpy()
     for weights in (evidence["weight"].to_numpy(), evidence["even_weight"].to_numpy()):
-        # Half an imagined mistake, so that a handful of right answers proves nothing.
+        # A pseudo-count of half a mistake, so that a handful of right answers proves nothing.
         if weights @ is_right < promise.precision * (weights @ is_accepted + usual_weight(weights) / 2):
             return False
     return escapes(evidence, is_accepted) <= promise.escape

@@ -9,7 +9,7 @@ import pandas as pd
 
 from orchestrator.analysis.statistics.intervals import HeldOutGroups
 from orchestrator.analysis.triage.evidence import weigh_to_frequencies
-from trainables.inference.triage import ACCEPT, REVIEW, UNKNOWN, Thresholds, is_unusual
+from storage.runtime import ACCEPT, REVIEW, UNKNOWN, Thresholds, is_unusual
 
 NOT_A_CLASS = -1
 
@@ -31,7 +31,7 @@ class Decided:
 class PromiseCheck:
     """`overall` has every image, and decides the `verdict`. The next two have only those of the model's classes.
 
-    If the images are `held_back`, as an unusual pile is, none is accepted. The figures say what would have been.
+    If the images are `held_back`, as unusual ones are, none is accepted. The figures say what would have been.
     """
 
     promised: float

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtr
 
-from trainables.inference.triage import REVIEW, UNKNOWN_SHARE, Calibration, HigherRank, Thresholds
+from storage.runtime import REVIEW, UNKNOWN_SHARE, Calibration, HigherRank, Thresholds
 
 # Many images of other classes score just above the unknown ones, and with a high probability. So these get a look too.
 UNFAMILIAR_SHARE = 0.1

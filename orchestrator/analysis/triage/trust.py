@@ -1,12 +1,16 @@
 """What to trust: each class's recall and precision, with intervals and a verdict."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.special import betaincinv
 
+from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.analysis.statistics.intervals import Estimate, HeldOutGroups, clopper_pearson
 from search_spaces.config.study import Trust, as_percent
 
 DRAWS = 4000
@@ -56,7 +60,7 @@ def share_with_interval(
     names, codes = np.unique(groups, return_inverse=True)
     has_equal_weights = np.allclose([*weights, unseen_miss, unseen_hit], weights[0], atol=0)
     if len(names) == len(groups) and has_equal_weights:
-        return _clopper_pearson(int(hits.sum()), int((~hits).sum()))
+        return _exact_share(int(hits.sum()), int((~hits).sum()))
 
     hit_weights = np.bincount(codes, weights * hits)
     total_weights = np.bincount(codes, weights)
@@ -70,10 +74,8 @@ def share_with_interval(
     return Share(100 * hit_weights.sum() / total_weights.sum(), 100 * low, 100 * high)
 
 
-def _clopper_pearson(hits: int, misses: int) -> Share:
-    low = betaincinv(hits, misses + 1, 0.025) if hits else 0.0
-    high = betaincinv(hits + 1, misses, 0.975) if misses else 1.0
-    return Share(100 * (hits / (hits + misses)), 100 * low, 100 * high)
+def _exact_share(hits: int, misses: int) -> Share:
+    return Share(100 * (hits / (hits + misses)), *clopper_pearson(hits, misses))
 
 
 def verdict_on(share: Share, bar: float) -> str:
@@ -192,3 +194,43 @@ def classes_table(results: StudyResults) -> pd.DataFrame:
             accepted_share=triage.outcome.accepted_by_class,
         )
     return table.iloc[np.argsort(run.ranks)].reindex(columns=columns)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankAccuracy:
+    """It covers the test images whose class has a name at this rank. `class_accuracy` averages over the taxa."""
+
+    rank: str
+    taxa: int
+    test_images: int
+    accuracy: Estimate
+    class_accuracy: Estimate
+
+
+def accuracy_by_rank(
+    run: CellResult, taxonomy: Mapping[str, Mapping[str, str]], groups: HeldOutGroups
+) -> list[RankAccuracy]:
+    """Measure the classes themselves, and then each rank, from the finest up."""
+    ranks = dict.fromkeys(rank for names in taxonomy.values() for rank in names)
+    names_at = {rank: [taxonomy.get(label, {}).get(rank, "") for label in run.classes] for rank in ranks}
+    measured = [_measure(run, rank, np.array(names), groups) for rank, names in names_at.items()]
+    higher = sorted(filter(None, measured), key=lambda rank: -rank.taxa)
+    own = _measure(run, "label", np.array(run.classes), groups)
+    return [own, *higher] if own and higher else []
+
+
+def _measure(run: CellResult, rank: str, names: np.ndarray, groups: HeldOutGroups) -> RankAccuracy | None:
+    true_names = names[run.targets]
+    is_named = true_names != ""
+    taxa, taxon_of_image, sizes = np.unique(true_names[is_named], return_inverse=True, return_counts=True)
+    if len(taxa) < 2:
+        return None
+    correct = {run.cell.seed: (names[run.predicted] == true_names)[is_named]}
+    rows = run.test_rows[is_named]
+    return RankAccuracy(
+        rank=rank,
+        taxa=len(taxa),
+        test_images=len(rows),
+        accuracy=groups.accuracy(rows, correct, np.ones(len(rows))),
+        class_accuracy=groups.accuracy(rows, correct, 1 / sizes[taxon_of_image]),
+    )

@@ -199,8 +199,8 @@ class ProgressDisplay:
                 if seconds < -LEAST_SECONDS_OVERDUE and not trial.method.trains_on_images:
                     return f"Time left: not known, since {trial.name} takes longer than others of its kind."
                 seconds = None if seconds <= 0 and trial.method.trains_on_images else seconds
-            has_known_course = trial.id in paces and not training.patience
-            if trial.method.trains_on_images and (seconds is None or has_known_course):
+            has_fixed_epochs = trial.id in paces and not training.patience
+            if trial.method.trains_on_images and (seconds is None or has_fixed_epochs):
                 if not paces:
                     return "Time left: not known yet."
                 pace = paces.get(trial.id) or statistics.median(seconds_per_unit) * epoch_cost(trial)

@@ -12,7 +12,7 @@ from orchestrator.execution.ray.session import ray_log_file
 from orchestrator.execution.ray.task_pool import TaskPool
 from orchestrator.execution.ray.tune import TuneDriver
 from orchestrator.execution.scheduler import Scheduler
-from orchestrator.execution.tasks import Piece, Result, Work
+from orchestrator.execution.tasks import Chunk, Result, Work
 from orchestrator.execution.waiting import MachineWait
 from orchestrator.execution.watchdog import TimeLimits
 from orchestrator.planning.state import StudyState
@@ -54,11 +54,11 @@ class RayExecutor:
         return f"up to {devices}" if capacity.can_grow else devices
 
     def run_work(
-        self, work: Work[Piece, Result], pieces: Sequence[Piece], limits: TimeLimits
+        self, work: Work[Chunk, Result], chunks: Sequence[Chunk], limits: TimeLimits
     ) -> Iterator[Result | JobFailure]:
         if self._wait.given_up_from > 1:
-            with TaskPool(self.capacity, self._groups_for(len(pieces)), self._wait, self._checker) as pool:
-                yield from pool.run(work, pieces, limits)
+            with TaskPool(self.capacity, self._groups_for(len(chunks)), self._wait, self._checker) as pool:
+                yield from pool.run(work, chunks, limits)
 
     def _groups_for(self, tasks: int) -> list[int]:
         """Ask for machines just as the trials will, so that the autoscaler brings no others for the tasks."""

@@ -1,4 +1,4 @@
-"""Handing machines from one piece of work to the next, so that none stays held and none is paid for twice."""
+"""Handing machines from one task or trial to the next, so that none stays held and none is paid for twice."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""The one way to do work on Ray: piece by piece, in slots like the trials', each as soon as its machine is there."""
+"""The one way to do work on Ray: chunk by chunk, in slots like the trials', each as soon as its machine is there."""
 
 import logging
 import secrets
@@ -17,8 +17,8 @@ from orchestrator.execution.capacity import Capacity
 from orchestrator.execution.jobs import JobFailure
 from orchestrator.execution.ray.node_checks import NodeChecker
 from orchestrator.execution.ray.placement_groups import wait_for_freed_resources
-from orchestrator.execution.ray.workers import PieceActor, Task, failure_of, label_selector, run_piece
-from orchestrator.execution.tasks import Piece, Result, Work
+from orchestrator.execution.ray.workers import ChunkActor, Task, failure_of, label_selector, run_chunk
+from orchestrator.execution.tasks import Chunk, Result, Work
 from orchestrator.execution.waiting import MachineWait, describe_need
 from orchestrator.execution.watchdog import TimeLimits
 
@@ -36,12 +36,12 @@ class _Slot:
     bundle: int
     resources: dict[str, float]
     actor: Any = None
-    number: int = 0  # of its piece
+    number: int = 0  # of its chunk
     reference: Any = None
     node_id: str = ""
     attempt: str = ""
 
-    def start(self, task: Task, needs_device: bool, piece: Any) -> None:
+    def start(self, task: Task, needs_device: bool, chunk: Any) -> None:
         self.attempt = task.attempt
         options = {
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.bundle),
@@ -51,15 +51,15 @@ class _Slot:
             # An actor ends with its placement group. A plain task's process would stay, and keep its GPU memory.
             if self.actor is None:
                 self.actor = (
-                    ray.remote(PieceActor).options(num_gpus=self.resources["GPU"], **options).remote()
+                    ray.remote(ChunkActor).options(num_gpus=self.resources["GPU"], **options).remote()
                 )
             run = self.actor.run
         else:
-            run = ray.remote(run_piece).options(max_retries=0, **options)
-        self.reference = run.remote(task, piece)
+            run = ray.remote(run_chunk).options(max_retries=0, **options)
+        self.reference = run.remote(task, chunk)
 
     def finish(self) -> Any:
-        """Take the ended piece's result or its failure, and come free."""
+        """Take the ended chunk's result or its failure, and come free."""
         reference = self.reference
         self.reference = None
         try:
@@ -116,22 +116,22 @@ class TaskPool:
             ray.util.remove_placement_group(group)
 
     def run(
-        self, work: Work[Piece, Result], pieces: Sequence[Piece], limits: TimeLimits
+        self, work: Work[Chunk, Result], chunks: Sequence[Chunk], limits: TimeLimits
     ) -> Iterator[Result | JobFailure]:
-        """Yield each piece's result in order, until the deadline or until the wait for machines has run out."""
+        """Yield each chunk's result in order, until the deadline or until the wait for machines has run out."""
         # As bytes, since Ray would give a network's weights to each process read-only.
         shared_work = ray.put(ray.cloudpickle.dumps(work))
-        waiting = deque(range(len(pieces)))
+        waiting = deque(range(len(chunks)))
         attempts: Counter[int] = Counter()
         ended: dict[int, Result | JobFailure] = {}
         next_number = 0
-        while next_number < len(pieces) and time.time() < limits.deadline:
+        while next_number < len(chunks) and time.time() < limits.deadline:
             for slot in self._free_slots(waiting)[: len(waiting)]:
                 slot.number = waiting.popleft()
                 task = Task(
                     shared_work, secrets.token_hex(4), slot.resources, self._checker.falls_back_to_cpu, limits
                 )
-                slot.start(task, work.needs_device, pieces[slot.number])
+                slot.start(task, work.needs_device, chunks[slot.number])
             while next_number in ended:  # only now, so that the slots work while the caller does
                 yield ended.pop(next_number)
                 next_number += 1
@@ -140,14 +140,14 @@ class TaskPool:
             elif not waiting or self._wait.has_run_out(describe_need(self._capacity, 1)):
                 return
             for slot in self._wait_for_ends():
-                result, name = slot.finish(), f"piece {slot.number}"
+                result, name = slot.finish(), f"chunk {slot.number}"
                 if not isinstance(result, JobFailure):
                     self._checker.note_success(slot.node_id)
                     ended[slot.number] = result
                     continue
                 failure = self._checker.diagnose(slot.attempt, name, result, slot.resources)
                 if failure.stalled:
-                    log.debug("A piece of work was stopped here:\n%s", failure.stacks)
+                    log.debug("A task was stopped here:\n%s", failure.stacks)
                 # A stall takes minutes, so it uses up more of the attempts.
                 attempts[slot.number] += 2 if failure.stalled else not failure.excluded_its_node
                 if failure.retryable and attempts[slot.number] < MOST_ATTEMPTS:
@@ -160,7 +160,7 @@ class TaskPool:
         return {slot.reference: slot for slot in self._slots if slot.reference}
 
     def _free_slots(self, waiting: deque[int]) -> list[_Slot]:
-        """List the free slots on a sound machine. Those that have lost theirs give their pieces back."""
+        """List the free slots on a sound machine. Those that have lost theirs give their chunks back."""
         for slot in self._slots:
             group = placement_group_table(slot.group)
             slot.node_id = group["bundles_to_node_id"][slot.bundle] if group["state"] == "CREATED" else ""

@@ -97,7 +97,7 @@ def _metrics(row: HistoryRow) -> dict[str, Any]:
     """Give a step's metrics, and nothing of the test images. Tune insists on its metric, so that is never absent."""
     metrics = {"train_loss": math.nan, "val_loss": math.nan, "val_accuracy": math.nan} | row.values()
     metrics.pop("test_error", None)
-    if row.epoch:  # TensorBoard's axis, so that a resumed trial's curve goes on where it ended
+    if row.epoch:  # TensorBoard's axis, so that a resumed trial's curve continues where it ended
         metrics["timesteps_total"] = row.epoch
     return metrics
 

@@ -56,7 +56,7 @@ def _fetch(work: "ray.ObjectRef") -> Any:
 
 
 class Task(NamedTuple):
-    """One attempt at a piece. The work's reference is inside this, so that Ray does not fetch it each time."""
+    """One attempt at a chunk. The work's reference is inside this, so that Ray does not fetch it each time."""
 
     work: "ray.ObjectRef"
     attempt: str
@@ -65,22 +65,22 @@ class Task(NamedTuple):
     time_limits: TimeLimits
 
 
-def run_piece(task: Task, piece: Any) -> Any:
-    """Do a piece with what Ray granted."""
+def run_chunk(task: Task, chunk: Any) -> Any:
+    """Do a chunk with what Ray granted."""
     collect_garbage_seldom()
     with (
         running_attempt(task.attempt) as (stack_file, _),
         Watchdog(task.time_limits, stack_file) as watchdog,
         watchdog.watching(),
     ):
-        return _fetch(task.work)(piece, allocation_of(task.resources, task.falls_back_to_cpu))
+        return _fetch(task.work)(chunk, allocation_of(task.resources, task.falls_back_to_cpu))
 
 
-class PieceActor:
-    """Does pieces in one process, which ends when they are done."""
+class ChunkActor:
+    """Does chunks in one process, which ends when they are done."""
 
-    def run(self, task: Task, piece: Any) -> Any:
-        return run_piece(task, piece)
+    def run(self, task: Task, chunk: Any) -> Any:
+        return run_chunk(task, chunk)
 
 
 def label_selector(avoided_nodes: Sequence[str]) -> dict[str, str]:

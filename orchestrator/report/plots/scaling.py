@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from orchestrator.analysis.paper import published
 from orchestrator.analysis.results.forecast import Forecast
+from orchestrator.analysis.results.power_laws import BrokenLaw
 from orchestrator.analysis.results.recipes import RecipeGroup
-from orchestrator.analysis.statistics.laws import BrokenLaw
 from orchestrator.report.formatting import recipe_name
 from orchestrator.report.plots.style import (
     COLOURS,

@@ -28,7 +28,7 @@ def _describe_change(change: Estimate, if_up: str, if_down: str) -> str:
     return f"{format_estimate(change, '+.1f', ' points')}: {verdict}"
 
 
-def _best_fed(recipe: RecipeGroup) -> str | None:
+def _with_most_images(recipe: RecipeGroup) -> str | None:
     point = questions.best_fed_point(recipe)
     at_least = "" if point.subset.is_uniform else "at least "
     return (
@@ -91,7 +91,7 @@ class Question(NamedTuple):
 
 
 QUESTIONS = [
-    Question("How good is the best-fed set of classes?", _best_fed, needs="any finished cell"),
+    Question("Accuracy with the most images per class", _with_most_images, needs="any finished cell"),
     Question(
         "What do more classes cost?",
         _more_classes,

@@ -66,7 +66,7 @@ def _where_to_collect(collect: pd.DataFrame) -> TableBlock:
     table = collect.set_axis(["Class", "Have", "Add", "Expected gain", "Low", "High", "Recall (%)"], axis=1)
     caption = (
         "They go to the classes with mistakes that are rare, or weak for their size, the neediest first. "
-        "`longtail select` finds them in a pile."
+        "`longtail select` finds them among unlabelled images."
     )
     if collect["expected_gain"].notna().any():
         caption += " Gains are in points of that class's accuracy."

@@ -17,7 +17,7 @@ from orchestrator.report.formatting import (
     format_spread,
     without_empty_columns,
 )
-from orchestrator.report.plots.comparison import plot_comparison
+from orchestrator.report.plots.comparisons import plot_comparison
 from search_spaces.config.keys import flatten, last_part, within, without_sections
 from search_spaces.methods import ignored_sections
 from search_spaces.trials import dotted_settings

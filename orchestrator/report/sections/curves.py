@@ -7,6 +7,7 @@ import pandas as pd
 from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, TableBlock, TextBlock
+from orchestrator.report.caveats import describe_marked_cells, describe_winners_at_an_edge
 from orchestrator.report.formatting import as_heading
 from orchestrator.report.plots.curves import plot_penalty_curves, plot_searches, plot_training_curves
 from orchestrator.report.tables import ReportTables
@@ -20,11 +21,11 @@ SEARCH_COLUMNS = ("val_accuracy", "val_loss", "epochs", "stopped_by", "chosen")
 
 def marked_cells(results: StudyResults) -> Iterator[Block]:
     """Say why figures are marked, and what to change."""
-    if results.caveats:
+    if marked := describe_marked_cells(results):
         opening = (
             "These cells' figures are marked wherever they appear, and no comparison with them has a verdict."
         )
-        yield TextBlock("Marked cells", [opening, *results.caveats])
+        yield TextBlock("Marked cells", [opening, *marked])
 
 
 def _largest(runs: list[CellResult]) -> tuple[list[CellResult], str]:
@@ -82,7 +83,7 @@ def search_curves(results: StudyResults, tables: ReportTables) -> Iterator[Block
                 for search, key in searched_keys
             )
         )
-        caption = " ".join([f"Searched: {ranges}.", *results.winners_at_an_edge])
+        caption = " ".join([f"Searched: {ranges}.", *describe_winners_at_an_edge(results)])
         yield TableBlock(
             "candidates", "Each candidate, and why it stopped", caption, table.rename(columns=as_heading)
         )

@@ -8,17 +8,19 @@ import pandas as pd
 from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.results.model_summary import ModelSummary, summarise_model
 from orchestrator.analysis.results.study_results import StudyResults
-from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE
-from orchestrator.report.blocks import Block, KeyFiguresBlock, TextBlock
-from orchestrator.report.formatting import with_marks
-from orchestrator.report.model_summary import describe_caveats, describe_model
+from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE, accuracy_by_rank
+from orchestrator.report.blocks import Block, KeyFiguresBlock, TableBlock, TextBlock
+from orchestrator.report.formatting import format_estimate, with_marks
+from orchestrator.report.model_summary import NO_TRIAGE, describe_acceptance, describe_caveats, describe_model
 from orchestrator.report.sections.trust import class_figure
 from orchestrator.report.tables import ReportTables
-from orchestrator.report.triage_summary import NO_TRIAGE, describe_acceptance
 from search_spaces.config.study import Trust, as_percent
 from search_spaces.wording import counted, export_command, name_some
 
 MOST_NAMED = 5
+
+
+COLUMNS = ["Rank", "Taxa", "Test images", "Accuracy (%)", "Averaged over taxa (%)"]
 
 
 def the_answer(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
@@ -61,10 +63,10 @@ def _describe_choice(results: StudyResults, run: CellResult) -> str:
         f"{counted(run.subset.train_images, 'image')} of {counted(run.subset.classes, 'class')} "
         f"(cell “{run.cell}”, trial {run.trial.id})."
     )
-    contest = results.contest
-    if contest is None or len(results.cells) == 1:
+    selection = results.selection
+    if selection is None or len(results.cells) == 1:
         return text
-    if contest.is_on_folds or contest.winner.was_validated:
+    if selection.is_on_folds or selection.winner.was_validated:
         return f"{text} Of the cells with the most classes and images, it did best on held-out images."
     return (
         f"{text} It is one of the cells with the most classes and images, and no validation images chose it."
@@ -104,3 +106,26 @@ def _next_steps(results: StudyResults, run: CellResult, tables: ReportTables) ->
     if results.triage(run):
         export = f"`{export_command(results.study.file, run.trial.id, run.remedy_asked)}`"
         yield f"To use it, run {export} unless you have the model, and `longtail predict model IMAGES --triage`."
+
+
+def rank_table(results: StudyResults) -> Iterator[Block]:
+    """Show it, if the collection has ranks."""
+    if not results.featured:
+        return
+    run = results.featured.best_run
+    rows = [
+        (
+            rank.rank,
+            rank.taxa,
+            rank.test_images,
+            format_estimate(rank.accuracy),
+            format_estimate(rank.class_accuracy),
+        )
+        for rank in accuracy_by_rank(run, results.collection.taxonomy, results.groups)
+    ]
+    if rows:
+        caption = (
+            f"A prediction of {run.cell} is right at a rank if its class has the same name there as the true class. "
+            "Images of classes that have no name at a rank do not count for it. Intervals are 95%."
+        )
+        yield TableBlock("ranks", "Accuracy at each rank", caption, pd.DataFrame(rows, columns=COLUMNS))

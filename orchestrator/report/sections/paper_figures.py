@@ -6,15 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from orchestrator.analysis.results.power_laws import fit_broken_law
 from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
 from orchestrator.analysis.results.study_results import StudyResults
-from orchestrator.analysis.statistics.laws import fit_broken_law
 from orchestrator.report.blocks import MOST_RECIPES, Block, Captioned, FigureBlock, MissingBlock, per_recipe
 from orchestrator.report.formatting import format_number, head_tail_name
 from orchestrator.report.plots import sampling, scaling, transfer
 from search_spaces.shapes.subsets import Subset
-from storage.cache.images import originals_of
-from storage.cache.thumbnails import load_thumbnail
+from storage.cache.images import load_thumbnail, originals_of
 
 MOST_MISTAKES = 8
 NEEDS_BOTH_SAMPLINGS = (
@@ -70,7 +69,7 @@ def figure_2a(results: StudyResults) -> Iterator[Block]:
 
 
 def figure_2b(results: StudyResults) -> Iterator[Block]:
-    """Show the most confident mistakes of the best-fed model that made any."""
+    """Show the most confident mistakes of the model with the most images per class that made any."""
     title = "Figure 2b. Misclassified images"
     if all(point.settings.dataset.shape == "all" for point in results.study.points):
         return  # the model's own section shows its mistakes

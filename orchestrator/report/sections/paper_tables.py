@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from orchestrator.analysis.paper import tables as paper_tables
 from orchestrator.analysis.results.recipes import RecipeGroup
+from orchestrator.report import paper_tables
 from orchestrator.report.blocks import Captioned, per_recipe
 
 NEEDS_HEAD_TAIL = "cells with dataset.shape: head_tail"

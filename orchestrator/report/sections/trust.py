@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from orchestrator.analysis.results.mistakes import confused_pairs, weakest_classes
+from orchestrator.analysis.results.model_summary import confused_pairs, weakest_classes
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.triage.trust import MOST_IMAGES_TO_SETTLE
 from orchestrator.report.blocks import (
@@ -21,13 +21,12 @@ from orchestrator.report.blocks import (
     Thumbnail,
 )
 from orchestrator.report.formatting import with_marks, without_empty_columns
+from orchestrator.report.model_summary import curve_table, describe_triage, triage_curve
 from orchestrator.report.plots.trust import plot_acceptance, plot_accuracy_by_images
 from orchestrator.report.tables import ReportTables
-from orchestrator.report.triage_summary import curve_table, describe_triage, triage_curve
 from search_spaces.config.study import as_percent
-from storage.cache.images import originals_of
-from storage.cache.thumbnails import load_thumbnail
-from storage.images import centre_crop
+from storage.cache.images import load_thumbnail, originals_of
+from storage.runtime import centre_crop
 
 GALLERY_SIDE = 192
 MOST_PAIRS = 15

@@ -71,7 +71,7 @@ def read_camtrap_dp(path: StoragePath, source: Source) -> Annotations:
 
 def _files_of(folder: StoragePath, name: str) -> list[StoragePath]:
     """Find a table where the package says that it is. It may be in several files."""
-    resources = ((folder / "datapackage.json").read_json("mend it") or {}).get("resources", [])
+    resources = ((folder / "datapackage.json").read_json("repair it") or {}).get("resources", [])
     paths = next((resource.get("path") for resource in resources if resource.get("name") == name), None)
     return [folder / path for path in ([paths] if isinstance(paths, str) else paths or [f"{name}.csv"])]
 
@@ -142,7 +142,7 @@ def _boxes(rows: pd.DataFrame, file: StoragePath) -> list[str]:
 
 def _ranks(labels: pd.Series, folder: StoragePath) -> pd.DataFrame:
     """Take the ranks that the package lists. A species' genus is the first word of its name."""
-    taxa = ((folder / "datapackage.json").read_json("mend it") or {}).get("taxonomic", [])
+    taxa = ((folder / "datapackage.json").read_json("repair it") or {}).get("taxonomic", [])
     ranks_of = {}
     for taxon in taxa:
         name = taxon.get("scientificName", "")

@@ -18,20 +18,20 @@ IN_NO_CLASS = "in no class's folder"
 
 
 def photographs_in(folder: StoragePath, source: Source) -> tuple[list[str], dict[str, str]]:
-    """List a folder's images, and apart from them those that are passed over, each with its reason."""
+    """List a folder's images, and apart from them those that are skipped, each with its reason."""
     images = pd.Series([name for name in list_images(folder) if "/" in name or "." in name], dtype=str)
-    passed_over = dict.fromkeys(images[is_excluded(images, source.listed("exclude"))], EXCLUDED)
-    kept = [image for image in images.tolist() if image not in passed_over]
-    passed_over |= dict.fromkeys(sorted(find_renderings(kept, folder)), RENDERING)
-    return [image for image in kept if image not in passed_over], passed_over
+    skipped = dict.fromkeys(images[is_excluded(images, source.listed("exclude"))], EXCLUDED)
+    kept = [image for image in images.tolist() if image not in skipped]
+    skipped |= dict.fromkeys(sorted(find_renderings(kept, folder)), RENDERING)
+    return [image for image in kept if image not in skipped], skipped
 
 
 def read_folders(folder: StoragePath, source: Source) -> Annotations:
     """Label each image by the folder on its path that is at the level of the classes."""
-    images, passed_over = photographs_in(folder, source)
+    images, skipped = photographs_in(folder, source)
     if not images:
-        raise BadInput(f"{folder} holds no images{' that collection.exclude leaves' if passed_over else ''}.")
-    return replace(label_by_folders(images, folder, source), passed_over=passed_over)
+        raise BadInput(f"{folder} holds no images{' that collection.exclude leaves' if skipped else ''}.")
+    return replace(label_by_folders(images, folder, source), skipped=skipped)
 
 
 def label_by_folders(images: list[str], folder: StoragePath, source: Source) -> Annotations:

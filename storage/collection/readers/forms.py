@@ -5,18 +5,16 @@ from collections.abc import Callable
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
+from storage.collection.readers.benchmarks import SOLUTION_FILE, read_imagenet, read_list, read_nabirds
 from storage.collection.readers.beside import UNREAD_ENDINGS
 from storage.collection.readers.camtrap_dp import read_camtrap_dp
 from storage.collection.readers.coco import read_coco
 from storage.collection.readers.columns import USUAL_HEADERS
 from storage.collection.readers.darwin_core import read_darwin_core
 from storage.collection.readers.folders import read_folders
-from storage.collection.readers.imagenet import SOLUTION_FILE, read_imagenet
 from storage.collection.readers.label_files import read_folder
 from storage.collection.readers.listing import is_image_name
-from storage.collection.readers.lists import read_list
 from storage.collection.readers.manifest import read_manifest
-from storage.collection.readers.nabirds import read_nabirds
 from storage.collection.readers.other_tools import describe_unread
 from storage.collection.readers.sheets import DELIMITERS, header_key
 from storage.collection.readers.table import Annotations

@@ -25,7 +25,7 @@ READ = "read"
 
 def read_folder(folder: StoragePath, source: Source, read: Reader) -> Annotations:
     """Take the label files, unless the folders are classes and the files say the same or cover little."""
-    images, passed_over = photographs_in(folder, source)
+    images, skipped = photographs_in(folder, source)
     files = list(files_beside(folder, images, source, read))
     by_folders = None
     why_not = f"{folder} has no labels: it has no class folders." if images else f"{folder} holds no images."
@@ -42,11 +42,11 @@ def read_folder(folder: StoragePath, source: Source, read: Reader) -> Annotation
         ]
         if _coverage(labelled, images) < LEAST_COVERAGE:
             _refuse_if_a_file_may_know_better(files, classes)
-            return replace(_with_what_files_add(by_folders, files), passed_over=passed_over)
+            return replace(_with_what_files_add(by_folders, files), skipped=skipped)
     # Of several files, those that find their images count. Their images may also be links, or not be here yet.
     labelled = [file for file in labelled if _coverage([file], images)] or labelled
     if labelled:
-        return _from_label_files(labelled, files, images, passed_over, folder)
+        return _from_label_files(labelled, files, images, skipped, folder)
     problems = [
         file
         for file in sorted(files, key=lambda file: not _concerns_the_images(file, images))
@@ -55,7 +55,7 @@ def read_folder(folder: StoragePath, source: Source, read: Reader) -> Annotation
     if problems:
         raise BadInput(f"{why_not} {problems[0].problem}")
     if by_folders and (by_folders.table["label"] != "").any():
-        return replace(by_folders, passed_over=passed_over)
+        return replace(by_folders, skipped=skipped)
     if len(files) == 1 and files[0].reading:
         return files[0].reading
     raise BadInput(why_not)
@@ -143,7 +143,7 @@ def _from_label_files(
     labelled: Sequence[FileBeside],
     files: Sequence[FileBeside],
     images: Sequence[str],
-    passed_over: dict[str, str],
+    skipped: dict[str, str],
     folder: StoragePath,
 ) -> Annotations:
     reading = _join_label_files(labelled, folder)
@@ -164,7 +164,7 @@ def _from_label_files(
     return replace(
         reading,
         notes=(f"The labels are those of {names}.{or_by_folders}", *reading.notes),
-        passed_over={image: why for image, why in passed_over.items() if image not in named}
+        skipped={image: why for image, why in skipped.items() if image not in named}
         | dict.fromkeys(unnamed, "named in no label file"),
         files=fates | {file.name: READ for file in labelled},
     )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from search_spaces.errors import BadInput
+from search_spaces.related.named import SITE
 from search_spaces.wording import name_some
 
 PART_NAME = re.compile(
@@ -13,7 +14,7 @@ PART_NAME = re.compile(
     r"(?:[ _-]?(?:set|data|images?|imgs|\d+))?"
 )
 STATION_NAME = re.compile(
-    r"(?i)(?:.*[ _-])?(?:site|station|stn|cam|camera|ct|trap|loc|location|plot)"
+    f"(?i)(?:.*[ _-])?(?:{SITE}|stn|ct|loc|plot)"
     r"(?:[ _-]?\d\w*|[ _-][a-z]\d*|(?-i:[A-Z])\d*)"
 )
 # Folders inside a class that repeat from class to class, and yet are no classes.
@@ -105,7 +106,7 @@ def _given_levels(paths: Sequence[Path], level: int, origin: object) -> Levels:
             f"collection.level is {level + 1}, but no image of {origin} lies that many folders deep."
         )
     part = next((above for above in range(level) if _are_parts(folders_at(paths, above))), None)
-    # A family holds each of its classes alone, where stations share theirs.
+    # Repeated subfolders suggest stations. A taxonomic family's subfolders occur only once.
     has_stations = level > 0 and level - 1 != part and _share_repeated(_subfolders(paths, level - 1)) > 0
     return Levels(label=level, part=part, station=level - 1 if has_stations else None)
 

@@ -1,27 +1,81 @@
 """A manifest: a table with a row for each image. The exports of some programs are known by their headers."""
 
+import json
+import posixpath
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
-from storage.collection.readers import exports, macaulay
+from search_spaces.hashing import digest
+from storage.collection.readers import exports
 from storage.collection.readers.columns import (
     USUAL_HEADERS,
     accepted_headers,
     count_usual_headers,
     take_columns,
 )
-from storage.collection.readers.embedded import has_embedded_images, unpack_images
-from storage.collection.readers.listing import is_image_name
+from storage.collection.readers.listing import IMAGE_NAME, is_image_name
 from storage.collection.readers.sheets import header_key, read_sheet
 from storage.collection.readers.table import Annotations
-from storage.fs.paths import StoragePath
+from storage.fs.paths import StoragePath, user_cache
+
+ROWS_PER_BATCH = 256
 
 
-class Export(NamedTuple):
+def _image_column(schema: pa.Schema) -> str | None:
+    for field in schema:
+        if pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0:
+            return str(field.name)
+    return None
+
+
+def has_embedded_images(path: StoragePath) -> bool:
+    """Say whether a file is Parquet with a column of pictures."""
+    if path.ending not in ("parquet", "pq"):
+        return False
+    with suppress(pa.ArrowException), path.open() as file:
+        return _image_column(pq.read_schema(file)) is not None
+    return False
+
+
+def unpack_images(path: StoragePath) -> pd.DataFrame:
+    """Write the images into this user's cache, named by their bytes. Return the table, with their paths as `image`."""
+    folder = user_cache() / "unpacked"
+    folder.mkdir(parents=True, exist_ok=True)
+    images = []
+    with path.open() as file:
+        parquet = pq.ParquetFile(file)
+        column = _image_column(parquet.schema_arrow)
+        for batch in parquet.iter_batches(ROWS_PER_BATCH, columns=[column]):
+            images += [_unpack(entry or {}, folder, path) for entry in batch.column(0).to_pylist()]
+        metadata = json.loads((parquet.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+    sheet = read_sheet(path, lambda cells: 0)
+    for name, feature in metadata.get("info", {}).get("features", {}).items():
+        if name in sheet and "names" in feature:  # class numbers, of which -1 means none
+            names = {str(number): label for number, label in enumerate(feature["names"])}
+            sheet[name] = sheet[name].map(names).fillna("")
+    return pd.concat([pd.DataFrame({"image": images}), sheet.drop(columns="image", errors="ignore")], axis=1)
+
+
+def _unpack(entry: dict[str, Any], folder: Path, parquet: StoragePath) -> str:
+    name = entry.get("path") or ""
+    if not entry.get("bytes"):
+        return (parquet.parent / name).url if name else ""
+    ending = posixpath.splitext(name)[1] if IMAGE_NAME.fullmatch(name) else ""
+    file = StoragePath((folder / f"{digest(entry['bytes'])}{ending}").as_posix())
+    if not file.exists():
+        file.write(entry["bytes"])
+    return file.url
+
+
+class ExportFormat(NamedTuple):
     """A program's export: the headers that give it away, and its reader."""
 
     headers: set[str]
@@ -29,11 +83,11 @@ class Export(NamedTuple):
 
 
 EXPORTS = [
-    Export({"deploymentid", "location", "genus", "species"}, exports.read_wildlife_insights),
-    Export({"imageurl", "scientificname", "userid"}, exports.read_inaturalist),
-    Export({"imageurl", "scientificname", "userlogin"}, exports.read_inaturalist),
-    Export({"imgfilename", "objectannotationcategory"}, exports.read_ecotaxa),
-    Export({"file", "relativepath"}, exports.read_timelapse),
+    ExportFormat({"deploymentid", "location", "genus", "species"}, exports.read_wildlife_insights),
+    ExportFormat({"imageurl", "scientificname", "userid"}, exports.read_inaturalist),
+    ExportFormat({"imageurl", "scientificname", "userlogin"}, exports.read_inaturalist),
+    ExportFormat({"imgfilename", "objectannotationcategory"}, exports.read_ecotaxa),
+    ExportFormat({"file", "relativepath"}, exports.read_timelapse),
 ]
 
 
@@ -41,7 +95,7 @@ def read_manifest(path: StoragePath, source: Source) -> Annotations:
     """Take the columns that `collection.columns` names, or else those with the usual names."""
 
     def header_score(cells: Iterable[str]) -> int:
-        has_catalog_number = macaulay.CATALOG_HEADER in map(header_key, cells)
+        has_catalog_number = exports.CATALOG_HEADER in map(header_key, cells)
         return count_usual_headers(cells, source.columns) + 2 * has_catalog_number
 
     if has_embedded_images(path):
@@ -50,9 +104,9 @@ def read_manifest(path: StoragePath, source: Source) -> Annotations:
         )
     sheet = read_sheet(path, header_score)
     keys = {header_key(header) for header in sheet.columns}
-    named_by_catalog = macaulay.CATALOG_HEADER in keys and not source.columns.image
+    named_by_catalog = exports.CATALOG_HEADER in keys and not source.columns.image
     if source.form == "macaulay" or (named_by_catalog and not source.form):
-        return macaulay.read_export(sheet, path, source)
+        return exports.read_macaulay(sheet, path, source)
     for export in EXPORTS:
         if export.headers <= keys and not source.form:
             return export.read(sheet, path, source)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from storage.collection.readers.levels import part_named
 from storage.fs.paths import StoragePath
-from storage.images import open_image
+from storage.runtime import open_image
 
 RENDERING = (
     r"(?:final[ _-]|binary[ _-]|pixel[ _-])?(?:mask(?:s|ed)?|gts?|ground[ _-]?truths?|labels?|annotations?|"

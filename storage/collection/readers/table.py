@@ -36,9 +36,9 @@ class Annotations:
     is_listed: bool = False
     # For each label, its name at each higher rank.
     taxonomy: dict[str, dict[str, str]] = field(default_factory=dict)
-    # For the books: the rows that the table lacks, by kind; why files are not in it; each annotation file's fate.
+    # The rows that the table lacks, by kind; why files are not in it; each annotation file's fate.
     rows_left_out: dict[str, int] = field(default_factory=dict)
-    passed_over: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     # The columns that played no part, if none was taken for the labels.
     spare_columns: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -64,8 +64,8 @@ def join_parts(parts: Mapping[str, Annotations], keep_paths: bool = False) -> An
         columns=first.columns,
         notes=tuple(dict.fromkeys(note for annotations in parts.values() for note in annotations.notes)),
         rows_left_out=dict(sum((Counter(own.rows_left_out) for own in parts.values()), Counter())),
-        passed_over={
-            f"{part}: {image}": why for part, own in parts.items() for image, why in own.passed_over.items()
+        skipped={
+            f"{part}: {image}": why for part, own in parts.items() for image, why in own.skipped.items()
         },
         is_listed=all(annotations.is_listed for annotations in parts.values()),
     )

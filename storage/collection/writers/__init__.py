@@ -1,1 +1,0 @@
-"""Predictions in the formats that camera-trap tools open."""
