@@ -8,7 +8,6 @@ import io
 import json
 import math
 import os
-import traceback
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -63,8 +62,7 @@ IMAGES_PER_BATCH = 32
 # A server's clients share its memory, so their images have a lower limit than files do.
 MOST_SERVED_MEGAPIXELS = 64
 TOO_LARGE = f"over the limit of {MOST_SERVED_MEGAPIXELS} megapixels"
-# The modules through which MLflow's own server, MLServer and Databricks answer a request.
-SERVERS = ("mlflow.pyfunc.scoring_server", "mlserver", "mlflowserving")
+ALLOW_PATHS_VARIABLE = "LONGTAIL_ALLOW_PATHS"
 
 
 class UnusableImage(Exception):
@@ -437,39 +435,40 @@ class Triage:
         return found
 
 
-def is_answering_a_client() -> bool:
-    """Say whether a model server made this call. `_predict` is that of `mlflow models predict`, which has no client."""
-    return any(
-        frame.f_globals.get("__name__", "").startswith(SERVERS) and frame.f_code.co_name != "_predict"
-        for frame, _ in traceback.walk_stack(None)
-    )
-
-
-def _read_text(text: str | os.PathLike[str], is_served: bool) -> bytes:
-    """Read a path of this process's own, or else base64. A client's text never reaches the file system."""
-    if not is_served and os.path.isfile(text):
+def _read_text(text: str, allow_paths: bool) -> bytes:
+    """Read base64. Text may come from a server's client, so it reaches the file system only if paths are allowed."""
+    if allow_paths and os.path.isfile(text):
         return Path(text).read_bytes()
-    encoded = str(text).rpartition(";base64,")[2].replace("\n", "")
     try:
-        data = base64.b64decode(encoded, validate=True)
-        width, height = open_image(data).size
+        data = base64.b64decode(text.rpartition(";base64,")[2].replace("\n", ""), validate=True)
+        open_image(data)
     except Image.DecompressionBombError:
         raise UnusableImage(TOO_LARGE) from None
     except (ValueError, OSError):
         raise UnusableImage(
-            "not an image in base64. This server opens no path or URL"
-            if is_served
-            else f"{str(text)[:200]!r} is no file, and no image in base64"
+            f"{text[:200]!r} is no file, and no image in base64"
+            if allow_paths
+            else "not an image in base64. This model opens no path or URL in text, unless it is loaded with allow_paths"
         ) from None
-    if is_served and width * height > MOST_SERVED_MEGAPIXELS * 10**6:
-        raise UnusableImage(TOO_LARGE)
     return data
 
 
-class ExportedModel(ABC):
-    """All of a model folder but its network."""
+def _refuse_if_large(data: bytes) -> None:
+    try:
+        width, height = open_image(data).size
+    except Image.DecompressionBombError:
+        raise UnusableImage(TOO_LARGE) from None
+    except (ValueError, OSError):  # decoding names the cause
+        return
+    if width * height > MOST_SERVED_MEGAPIXELS * 10**6:
+        raise UnusableImage(TOO_LARGE)
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+
+class ExportedModel(ABC):
+    """All of a model folder but its network. With `allow_paths`, its input is trusted: text may name a file."""
+
+    def __init__(self, folder: str | os.PathLike[str], allow_paths: bool = False) -> None:
+        self.allow_paths = allow_paths is True or os.environ.get(ALLOW_PATHS_VARIABLE) == "1"
         config = json.loads(Path(folder, "config.json").read_bytes())
         self.label_names: list[str] = config["label_names"]
         self.preprocessing = config["pretrained_cfg"]
@@ -488,23 +487,28 @@ class ExportedModel(ABC):
 
     def inputs(self, images: Any) -> np.ndarray:
         """Preprocess one image or many, as the network's input."""
-        return self._inputs(list_of_images(images), 0, is_answering_a_client())
+        return self._inputs(list_of_images(images), 0)
 
-    def _inputs(self, images: Sequence[OneImage], first_position: int, is_served: bool) -> np.ndarray:
+    def _inputs(self, images: Sequence[OneImage], first_position: int) -> np.ndarray:
         crops = []
         for position, image in enumerate(images, first_position):
             try:
-                crops.append(self._crop(image, is_served))
+                crops.append(self._crop(image))
             except UnusableImage as problem:
                 raise ValueError(f"The image at position {position} cannot be used: {problem}.") from None
         mean, std = (np.array(self.preprocessing[key], np.float32)[:, None, None] for key in ("mean", "std"))
         planes = np.stack(crops).transpose(0, 3, 1, 2).astype(np.float32, order="C")
         return (planes / 255 - mean) / std
 
-    def _crop(self, image: OneImage, is_served: bool) -> np.ndarray:
-        if is_served and isinstance(image, bytes):  # as in a request of Parquet, which has the same limit
-            image = base64.b64encode(image).decode()
-        held = _read_text(image, is_served) if isinstance(image, str | os.PathLike) else image
+    def _crop(self, image: OneImage) -> np.ndarray:
+        if isinstance(image, os.PathLike):  # no request can hold one, so it is the program's own
+            if not os.path.isfile(image):
+                raise UnusableImage(f"{os.fspath(image)!r} is no file")
+            held: bytes | Image.Image | np.ndarray = Path(image).read_bytes()
+        else:
+            held = _read_text(image, self.allow_paths) if isinstance(image, str) else image
+            if isinstance(held, bytes) and not self.allow_paths:
+                _refuse_if_large(held)
         config = self.preprocessing
         size = config["input_size"][-1]
         share: float | Literal["full"] = "full" if config["crop_mode"] == "squash" else config["crop_pct"]
@@ -518,17 +522,15 @@ class ExportedModel(ABC):
         """
         import pandas as pd
 
-        return pd.DataFrame(self._rows(list_of_images(model_input), params or {}, is_answering_a_client()))
+        return pd.DataFrame(self._rows(list_of_images(model_input), params or {}))
 
-    def _rows(
-        self, images: Sequence[OneImage], params: Mapping[str, Any], is_served: bool
-    ) -> list[dict[str, Any]]:
+    def _rows(self, images: Sequence[OneImage], params: Mapping[str, Any]) -> list[dict[str, Any]]:
         if not images:
             raise ValueError("There is no image to classify.")
         triage = self.triage(**params)
         rows = []
         for start in range(0, len(images), IMAGES_PER_BATCH):
-            scores = self.run(self._inputs(images[start : start + IMAGES_PER_BATCH], start, is_served))
+            scores = self.run(self._inputs(images[start : start + IMAGES_PER_BATCH], start))
             rows += self._triaged_rows(scores, triage) if triage else self._plain_rows(scores)
         if triage and is_unusual(sum(row["decision"] == UNKNOWN for row in rows), len(rows)):
             return [row | {"decision": REVIEW} if row["decision"] == ACCEPT else row for row in rows]

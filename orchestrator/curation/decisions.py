@@ -1,6 +1,7 @@
 """People's decisions on a file of predictions, and a page for those on which they disagree."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -67,20 +68,27 @@ def _ends(path: str) -> list[str]:
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
+def _short_names(files: set[str]) -> dict[str, str]:
+    """Name each file by as much of its path's end as tells it from the others."""
+    ends = Counter(end for file in files for end in _ends(file))
+    return {
+        file: min((end for end in _ends(file) if ends[end] == 1), key=len, default=file) for file in files
+    }
+
+
 def disputed_items(
     disputed: Mapping[str, Sequence[Decision]], url_of: Callable[[str], str]
 ) -> list[ReviewItem]:
     """Offer each label that someone gave, and suggest none."""
+    shown = _short_names({each.file for decisions in disputed.values() for each in decisions})
     return [
         ReviewItem(
             image=url_of(image),
             url=url_of(image),
             candidates=tuple(dict.fromkeys(each.label for each in decisions if each.label)),
-            reason=" ".join(
-                f"{StoragePath(each.file).name}: {each.label or 'left out'}." for each in decisions
-            ),
+            reason=" ".join(f"{shown[each.file]}: {each.label or 'left out'}." for each in decisions),
             group=image,
-            is_disputed=True,
+            opinions=tuple(each.label for each in decisions),
         )
         for image, decisions in disputed.items()
     ]

@@ -93,7 +93,7 @@ class ReviewItem:
     candidates: tuple[str, ...] = ()
     reason: str
     group: str  # items with the same text here are shown together
-    is_disputed: bool = False
+    opinions: tuple[str, ...] = ()  # each file's label, if they disagree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +125,13 @@ def write_review_page(folder: StoragePath, review: Review, progress: ProgressCal
         ):
             examples[label].append(write_picture(folder, f"{digest}-example", Image.fromarray(pixels)))
     origins = review.origins[origin_columns(review.origins)].to_dict("index")
+    # The browser keeps a decision under its key. So it serves any page about the same photograph and the same dispute.
+    keys = [
+        fingerprint([item.image, pictures[item.url].digest, item.label, sorted(item.opinions) or False])
+        for item in items
+    ]
     data = {
+        "key": fingerprint(keys),
         "kind": review.kind,
         "leftOut": review.left_out + len(review.items) - len(items),
         "classes": list(review.classes),
@@ -134,11 +140,11 @@ def write_review_page(folder: StoragePath, review: Review, progress: ProgressCal
             vars(item)
             | vars(pictures[item.url])
             | {
-                # The browser keeps a decision under this key. So it serves any page about the same photograph.
-                "key": fingerprint([item.image, pictures[item.url].digest, item.label, item.is_disputed]),
+                "key": key,
+                "is_disputed": bool(item.opinions),
                 "origin": origins.get(split_sample_name(item.url)[0], {}),
             }
-            for item in items
+            for item, key in zip(items, keys, strict=True)
         ],
     }
     (folder / PAGE_FILE).write(render("review.html.j2", data=data))

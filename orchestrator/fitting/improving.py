@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from orchestrator.fitting.study import FitStudy
 from orchestrator.planning.state import StudyState
 from orchestrator.planning.timing import TrialTimes
 from orchestrator.report.formatting import format_estimate
-from search_spaces.errors import BadInput
+from search_spaces.errors import BadInput, OutOfTime, TrialsFailed
 from storage.cache.images import originals_of
 from storage.runtime import decode
 from trainables.timing import Speeds
@@ -48,7 +48,10 @@ class _StepVariant:
 
 @dataclass
 class ModelImprover:
-    """`plan` and `run` act in the workspace. Without `may_spend`, only steps that have finished before are taken."""
+    """`plan` and `run` act in the workspace. Without `may_spend`, only steps that have finished before are taken.
+
+    The steps that made the last model better are `owed`: they are taken again, so that the new model is as good.
+    """
 
     design: FitStudy
     results: StudyResults
@@ -57,6 +60,7 @@ class ModelImprover:
     machines: Machines
     deadline: float
     may_spend: bool
+    owed: dict[str, dict[str, Any]]
     # Why a step has no result
     reasons: dict[str, str] = field(default_factory=dict)
     _speeds: dict[str, Speeds] = field(default_factory=dict)
@@ -66,21 +70,45 @@ class ModelImprover:
         if not self.results.featured:
             return
         earlier = self.design.options.earlier.methods
-        for step in order_of_steps(self.results.featured.class_accuracy.value):
-            keys = self._progress().keys_of(step) if self.may_spend or step in earlier else None
-            if keys is None:
-                continue
+        order = [*self.owed, *order_of_steps(self.results.featured.class_accuracy.value)]
+        for step in dict.fromkeys(order):
+            is_wanted = self.may_spend or step in earlier or step in self.owed
+            keys = self._progress().keys_of(step) if is_wanted else None
             try:
-                chosen = self._plan_in_time(step, self.design.with_keys({"experiments": {step: keys}}))
+                chosen = keys and self._plan_in_time(
+                    step, self.design.with_keys({"experiments": {step: keys}})
+                )
             except BadInput as problem:
                 self.reasons[step] = f"was not tried: {problem}"
-                continue
+                keys = chosen = None
             if chosen:
                 self.design, state = chosen
                 if state.only([step]).remaining_trials():
-                    log.info("The best model so far is exported. Trying %s.", STEPS[step])
+                    log.info("%s %s.", "Repeating" if step in self.owed else "Trying", STEPS[step])
                 self.results = self.run(self.design, state, self.deadline)
+            if (
+                step in self.owed
+                and keys
+                and not any(run.cell.experiment == step for run in self.results.cells)
+            ):
+                self._refuse_a_worse_model(step)
+            was_owed = self.owed.pop(step, None) is not None
+            if (chosen or was_owed) and not self.owed:
                 yield self.results
+
+    def _refuse_a_worse_model(self, step: str) -> None:
+        why = self.reasons.get(step) or self._why_unmeasured(step)
+        error = TrialsFailed if why.startswith("failed") else OutOfTime
+        raise error(
+            f"The earlier model is left as it is, since it was made with {STEPS[step]}, which {why} Without "
+            "--minutes, fit takes the time that this needs. With --forget, it starts from a probe."
+        )
+
+    @property
+    def gainful(self) -> list[str]:
+        """The steps that have taken the lead so far."""
+        leaders = self.results.selection.leaders if self.results.selection else []
+        return [step for step in dict.fromkeys(each.point.experiment for each in leaders) if step != "probe"]
 
     def _progress(self) -> FitProgress:
         best = ModelSelection(
@@ -114,18 +142,23 @@ class ModelImprover:
     def _plan_in_time(self, step: str, design: FitStudy) -> tuple[FitStudy, StudyState] | None:
         """Take the most thorough form that is finished or would end in time. One that was cut off goes first."""
         ways = sorted(self._ways_to_run(step, design), key=lambda way: not way.was_cut_off(step))
+        if step in self.owed and not self.may_spend:
+            # In the form that it had, and so in about the time that it took
+            ways = [
+                way for way in ways if _form(way.design.keys["experiments"][step]) == _form(self.owed[step])
+            ] or ways
         needed = math.inf
         for way in ways:
             if not way.state.only([step]).remaining_trials():
                 return way.design, way.state
-            if self.may_spend:
+            if self.may_spend or step in self.owed:
                 seconds = self._seconds_for(way.state, step)
                 if seconds < way.share_of_time * (self.deadline - time.time()):
                     return way.design, way.state
                 needed = min(needed, seconds)
         self.reasons[step] = (
             f"was not tried: it needs about {math.ceil(needed / 60):,} minutes here."
-            if self.may_spend
+            if needed < math.inf
             else "is not finished for these images and settings. --minutes lets fit try it."
         )
         return None
@@ -165,6 +198,10 @@ class ModelImprover:
         if status.name == "todo":
             return "did not finish in time. The same command resumes from its checkpoints."
         return f"failed: {status.reason or 'its loss was not finite.'}"
+
+
+def _form(experiment: Mapping[str, Any]) -> tuple[object, object]:
+    return experiment.get("tested_folds"), experiment.get("training", {}).get("max_epochs")
 
 
 def _describe_turn(

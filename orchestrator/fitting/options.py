@@ -13,11 +13,11 @@ from search_spaces.config.keys import as_text, flatten, within, without_sections
 from search_spaces.config.study import SOURCE_LIST_KEYS, SOURCE_PATH_KEYS
 from search_spaces.errors import BadInput
 from search_spaces.hashing import digest, fingerprint
+from search_spaces.wording import counted, name_some
+from storage.collection.corrections import read_corrections
 from storage.fs.links import moved_along
 from storage.fs.paths import AnyPath, StoragePath, as_texts, decode_text, resolve_path
-from storage.fs.records import read_record
-from storage.workspace.layout import FIT_RECORD_FILE
-from storage.workspace.migrations import fit_record_of
+from storage.workspace.migrations import read_fit_record
 from storage.workspace.records import FitRecord
 from trainables.backbones.own_backbone import is_own_network
 from trainables.backbones.sources import ModelFolder, find_source
@@ -41,6 +41,8 @@ class FitOptions:
     workspace: StoragePath
     values: dict[str, Any]
     earlier: FitRecord
+    # The steps behind the model that is exported now, with their experiments. Each export brings it up to date.
+    gainful: dict[str, dict[str, Any]]
 
     def save_corrections(self) -> dict[str, str]:
         """Copy each file of corrections into the workspace, and return the copies' names."""
@@ -80,19 +82,28 @@ def gather_options(
     chosen = workspace or set_workspace
     folder = StoragePath(resolve_path(chosen)) if chosen else _own_workspace(name, location, output)
     earlier = _read_record(folder)
-    remembered = {} if forget or _is_anothers(earlier, location) else _remembered_options(earlier, folder)
+    if forget or _is_anothers(earlier, location):
+        earlier = replace(earlier, options={}, gainful={})
+    remembered = _remembered_options(earlier, folder)
     given = _with_absolute_paths(given, ".")
     values = remembered | given
     for key in set(LIST_KEYS) & set(remembered) & set(given):
         values[key] = [path for path in remembered[key] if path not in given[key]] + given[key]
     if added := [f"{key}={as_text(value)}" for key, value in values.items() if value != given.get(key)]:
         log.info("Remembered from the last fit, until --forget: %s", ", ".join(added))
-    return FitOptions(collection=location, name=name[:200], workspace=folder, values=values, earlier=earlier)
+    return FitOptions(
+        collection=location,
+        name=name[:200],
+        workspace=folder,
+        values=values,
+        earlier=earlier,
+        gainful=dict(earlier.gainful or {}),
+    )
 
 
 def _read_record(folder: StoragePath) -> FitRecord:
     """Read the record, with the paths that have moved along with the workspace at their new places."""
-    record = read_record(folder / FIT_RECORD_FILE, FitRecord) or fit_record_of(folder / STUDY_FILE)
+    record = read_fit_record(folder / STUDY_FILE)
 
     def follow(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -120,10 +131,16 @@ def _is_anothers(record: FitRecord, location: str) -> bool:
 
 
 def _own_workspace(name: str, location: str, output: AnyPath | None) -> StoragePath:
-    """Take the workspace that last fitted this collection into `output`, or else the collection's own under `runs/`."""
-    earlier = find_workspace(StoragePath(resolve_path(output))) if output else None
-    if earlier and _read_record(earlier.path).collection == location:
-        return earlier.path
+    """Find the workspace that has fitted this collection, from wherever the command is run. Else start one."""
+    model = StoragePath(resolve_path(output)) if output else None
+    linked = find_workspace(model)
+    here = [StoragePath(resolve_path(".")), *([model.parent] if model else []), StoragePath(location).parent]
+    for folder in [
+        *([linked.path] if linked else []),
+        *(each / default_workspace(name) for each in here if each.local),
+    ]:
+        if _read_record(folder).collection == location:
+            return folder
     usual = StoragePath(resolve_path(default_workspace(name)))
     second = StoragePath(f"{usual.url}-{fingerprint(location)[:6]}")
     return second if second.exists() or _is_anothers(_read_record(usual), location) else usual
@@ -138,11 +155,22 @@ def _remembered_options(record: FitRecord, folder: StoragePath) -> dict[str, Any
     files = []
     for file in map(StoragePath, record.options.get(CORRECTIONS, [])):
         copy = record.saved_corrections.get(file.url)
-        if copy and not (file.is_file() and _name_of_copy(file) == copy):
+        if copy and not (file.is_file() and (_name_of_copy(file) == copy or _revises(file, folder / copy))):
             files.append((folder / copy).url)
         if file.is_file() or not copy:
             files.append(file.url)
     return record.options | {CORRECTIONS: list(dict.fromkeys(files))} if files else record.options
+
+
+def _revises(file: StoragePath, earlier: StoragePath) -> bool:
+    """Tell a file in which decisions were changed or undone from the next round's, which is about other images."""
+    now, before = (dict(read_corrections(each)[["image", "label"]].to_numpy()) for each in (file, earlier))
+    if not (now.items() <= before.items() or 2 * len(now.keys() & before.keys()) > len(before)):
+        return False
+    if undone := sorted(before.keys() - now.keys()):
+        text = "Note: %s no longer has %s, so these are undone: %s. Its earlier version is %s."
+        log.warning(text, file, counted(len(undone), "decision"), name_some(undone, 3), earlier)
+    return True
 
 
 def _check_keys(values: Mapping[str, Any]) -> None:

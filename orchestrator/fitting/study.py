@@ -1,5 +1,6 @@
 """The study that `fit` runs, and writes into its workspace."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,12 +58,17 @@ class FitStudy:
             folder,
         )
 
-    def write(self) -> None:
-        """Write that study for `longtail run`, and the record for the next fit."""
+    def write(self, gainful: Sequence[str] | None = None) -> None:
+        """Write that study for `longtail run`, and the record for the next fit, with the steps behind a new export."""
         text = render("fit.yaml.j2", document=self._document())
         options = self.options
         present = [fingerprint(decode_text(self.file.read(), self.file))] if self.file.exists() else []
+        steps = options.gainful
+        if gainful is not None:
+            steps.clear()
+            steps |= {step: self.keys["experiments"][step] for step in gainful}
         record = FitRecord(
+            gainful=steps,
             workspace=options.workspace.url,
             collection=options.collection,
             options=options.values,

@@ -48,6 +48,7 @@ def write_mlflow_files(folder: StoragePath, backbone: Backbone, versions: Mappin
         "loader_module": module,
         "code": "code",
         "data": ".",
+        "config": {"allow_paths": False},  # MLflow passes on only the keys that are here
         "python_version": python,
         "env": {"virtualenv": "python_env.yaml"},
     }

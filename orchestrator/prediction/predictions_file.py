@@ -17,13 +17,15 @@ from orchestrator.prediction.unlabelled import COLUMNS, find_unlabelled_images, 
 from search_spaces.config.keys import flatten, from_dict
 from search_spaces.config.study import Source, Trust
 from search_spaces.errors import BadInput
+from search_spaces.wording import name_some
 from storage.collection.named_images import read_columns
 from storage.collection.origins import origin_columns
+from storage.collection.readers.listing import is_image_name
 from storage.collection.readers.table import OTHER_GROUP
 from storage.collection.samples import box_text, sample_names
 from storage.fs.links import Link
 from storage.fs.paths import AnyPath, StoragePath, resolve_path
-from storage.runtime import ACCEPT, CANDIDATE_SEPARATOR
+from storage.runtime import ACCEPT, CANDIDATE_SEPARATOR, REVIEW, UNKNOWN
 from storage.workspace.migrations import with_cached_notes
 
 log = logging.getLogger("longtail.review")
@@ -92,7 +94,7 @@ class PredictionsFile:
         table = read_columns(self.file, ["image", "predicted"], optional, prefix=OTHER_GROUP)
         if (table["decision"] == "").all():
             raise BadInput(f"{path} has no decisions. `longtail predict --triage` writes them.")
-        table = with_cached_notes(table, self.file)
+        table = with_cached_notes(self._with_known_decisions(table), self.file)
         table["held_back"] = table["held_back"].str.lower() == "true"
         table["stratum"] = table["decision"].str.lower().mask(table["held_back"], ACCEPT)
         table["box"] = self._boxes(table)
@@ -100,6 +102,21 @@ class PredictionsFile:
         self._made_from = self._read_made_from()
         roots = [*map(self._follow, self._made_from.roots), self.file.parent.url, resolve_path(".")]
         self.root = _find_root(table["image"], [resolve_path(images)] if images else roots)
+
+    def _with_known_decisions(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Skip a spreadsheet's row of totals or notes, and refuse an image whose decision is misspelt."""
+        is_unclear = ~table["decision"].str.lower().isin([ACCEPT, REVIEW, UNKNOWN])
+        is_no_image = is_unclear & ~table["image"].where(is_unclear, "").map(is_image_name).astype(bool)
+        if is_no_image.any():
+            rows = name_some(table["image"][is_no_image], 3)
+            log.warning("Note: these rows of %s name no image, and are skipped: %s.", self.file, rows)
+        for row in table[is_unclear & ~is_no_image & (table["decision"] != "")][:1].itertuples():
+            raise BadInput(
+                f"{self.file}: the decision of {row.image} is {row.decision!r}. It is {ACCEPT}, {REVIEW} or {UNKNOWN}."
+            )
+        if is_no_image.all():
+            raise BadInput(f"{self.file} has no decisions. `longtail predict --triage` writes them.")
+        return table[~is_no_image].reset_index(drop=True)
 
     def _read_made_from(self) -> MadeFrom:
         for text in self.table["made_from"][self.table["made_from"] != ""][:1]:
@@ -194,10 +211,14 @@ class PredictionsFile:
 
 def _find_root(names: pd.Series, roots: Sequence[str]) -> StoragePath | None:
     some = names.iloc[:: len(names) // NAMES_TRIED + 1].tolist()
+    found = {}
     for root in map(StoragePath, roots):
-        if 2 * sum((root / name).on_the_web or (root / name).is_file() for name in some) > len(some):
+        found[root] = sum((root / name).on_the_web or (root / name).is_file() for name in some)
+        if 2 * found[root] > len(some):
             return root
-    return None
+    return (
+        max(found, key=found.__getitem__) if any(found.values()) else None
+    )  # some cards may have been wiped
 
 
 def split_candidates(texts: pd.Series, classes: Sequence[str]) -> list[tuple[str, ...]]:

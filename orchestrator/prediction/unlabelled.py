@@ -11,7 +11,7 @@ import pyarrow as pa
 from orchestrator.planning.loading import Overrides, load_options
 from search_spaces.config.study import Source
 from storage.collection.annotations import groups_are_sites, read_annotations
-from storage.collection.bursts import bursts_from_times, exif_time
+from storage.collection.bursts import FRAMES_ASKED_FOR_EXIF, bursts_from_times, exif_time
 from storage.collection.detections import Detections
 from storage.collection.origins import origin_columns
 from storage.collection.readers.folders import EXCLUDED
@@ -21,7 +21,6 @@ from storage.collection.samples import split_sample_name
 from storage.fs.paths import AnyPath, StoragePath, resolve_path
 
 COLUMNS = ["image", "url", "box", "burst", "camera", "time", "media_id"]
-FRAMES_ASKED_FOR_EXIF = 20
 
 
 @dataclass(frozen=True)

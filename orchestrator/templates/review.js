@@ -11,6 +11,7 @@ function firstUndecided(from = 0) {
 
 function goTo(next) {
   position = Math.min(Math.max(next, 0), items.length);
+  decisions.keepTab({ position });
   search.value = "";
   matches = [];
   shownAt = performance.now();
@@ -19,7 +20,7 @@ function goTo(next) {
   drawHeader();
   if (position < items.length) drawItem();
   else drawEnd();
-  // A button keeps the focus, so that Enter presses it again and nothing else.
+  // A button that was reached by the keyboard keeps the focus, so that Enter presses it again and nothing else.
   if (!document.activeElement.matches("button:enabled")) search.focus();
 }
 
@@ -33,7 +34,8 @@ function decide(label, members = []) {
   if (label === undefined || !isInView(byId("picture"))) return;
   const seen = members.filter((member) => isInView(member.firstChild));
   const positions = [position, ...seen.map((member) => Number(member.value))];
-  decisions.change(positions.map((each) => [each, label]));
+  decisions.decide(positions, label);
+  document.activeElement.blur(); // on the next image, Enter does what its button says
   tell(`Just decided: ${describe(items[position], label)}${seen.length ? `, for ${positions.length} images` : ""}.`, { positions });
   goTo(firstUndecided(position + 1));
 }
@@ -46,7 +48,7 @@ function showMatches(list, first) {
 
 function tick(members, isTicked) {
   for (const member of members) member.ariaChecked = isTicked;
-  drawGroupButton();
+  drawChoices();
 }
 
 async function loadFiles() {
@@ -62,7 +64,7 @@ async function loadFiles() {
     }
   }
   byId("file").value = "";
-  goTo([...decisions.disputes.keys()].find((each) => !decisions.labels.has(each)) ?? firstUndecided());
+  goTo(decisions.disputes.size ? Math.min(...decisions.disputes.keys()) : firstUndecided());
 }
 
 const deciding = {
@@ -80,7 +82,7 @@ const actions = {
   "close-saving": () => byId("saving").close(),
   undo() {
     if (!decisions.steps.length) return;
-    goTo(decisions.undo());
+    goTo(decisions.undo() ?? position);
     tell("Undone.");
   },
   save() {
@@ -90,7 +92,7 @@ const actions = {
   download() {
     const file = new Blob([decisions.asCsv()], { type: "text/csv" });
     element("a", { href: URL.createObjectURL(file), download: "corrections.csv" }).click();
-    decisions.isSaved = true;
+    decisions.keepTab({ isSaved: true });
     byId("saving").close();
     tell("Saved corrections.csv to your downloads.");
     drawHeader();
@@ -110,8 +112,14 @@ function onDecidingClick(id, action) {
 
 for (const [id, action] of Object.entries(actions)) byId(id).onclick = action;
 for (const [id, action] of Object.entries(deciding)) onDecidingClick(id, action);
-onDecidingClick("classes", (button) => decide(button.value));
-onDecidingClick("matches", (row) => decide(matches[row.value].label));
+onDecidingClick("classes", (button) => decide(button.value, tickedMembers()));
+onDecidingClick("matches", (row) => decide(matches[row.value].label, tickedMembers()));
+// After a click, Enter is not for the button that was clicked.
+for (const part of document.querySelectorAll("header, main")) {
+  part.addEventListener("click", (event) => {
+    if (event.detail && document.activeElement.matches("header button, main button")) document.activeElement.blur();
+  });
+}
 byId("members").onclick = (event) => {
   const member = event.target.closest("button");
   if (member) tick([member], member.ariaChecked !== "true");
@@ -122,7 +130,10 @@ byId("decided").onclick = (event) => {
   byId("saving").close();
   goTo(Number(row.value));
 };
-byId("saving").onclose = () => byId("decided").replaceChildren();
+byId("saving").onclose = () => {
+  byId("decided").replaceChildren();
+  document.activeElement.blur();
+};
 byId("stage").onclick = byId("stage").onwheel = (event) => {
   const { naturalWidth, naturalHeight, width, height } = byId("picture");
   if (!naturalWidth || byId("zoom").open) return;
@@ -178,4 +189,4 @@ window.addEventListener("beforeunload", (event) => {
 });
 
 tell(decisions.labels.size ? "This browser had kept earlier decisions on these images." : "Each button says what it will record.");
-goTo(firstUndecided());
+goTo(decisions.position ?? firstUndecided());

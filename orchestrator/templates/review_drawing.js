@@ -7,7 +7,7 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const items = data.items;
 const examples = new Map(data.examples);
-const decisions = new Decisions(data.kind, items);
+const decisions = new Decisions(data.kind, data.key, items);
 const search = byId("search");
 const count = (number) => number.toLocaleString("en");
 
@@ -68,7 +68,8 @@ function drawChoices() {
   const label = chosenLabel();
   const offered = [label, ...(decisions.disputes.get(position) ?? []), item.label, item.suggested, ...item.candidates];
   const choices = [...new Set(offered)].filter(Boolean).slice(0, MOST_CHOICES).map((name) => {
-    const verb = element("small", {}, describe(item, name).slice(0, -name.length));
+    const ticked = tickedMembers().length;
+    const verb = element("small", {}, ticked ? `Label all ${ticked + 1} as ` : describe(item, name).slice(0, -name.length));
     const pictures = (examples.get(name) ?? []).map((src) => element("img", { src, alt: "" }));
     return element("button", { value: name }, element("strong", {}, verb, name), ...pictures);
   });
@@ -145,6 +146,7 @@ function drawDecided() {
     return element("li", {}, element("button", { value: each, title: "Look at it again" }, ...cells));
   });
   byId("decided").replaceChildren(...rows);
-  const others = decisions.otherRows.size ? `, and ${count(decisions.otherRows.size)} from a loaded file` : "";
-  byId("saving-title").textContent = `Decisions: ${count(rows.length)} of ${count(items.length)} images${others}`;
+  const others = decisions.otherRows.length ? `, and ${count(decisions.otherRows.length)} from a loaded file` : "";
+  const open = decisions.disputes.size ? `. Not saved until you settle them: ${count(decisions.disputes.size)}` : "";
+  byId("saving-title").textContent = `Decisions: ${count(rows.length)} of ${count(items.length)} images${others}${open}`;
 }

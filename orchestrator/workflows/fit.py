@@ -123,14 +123,20 @@ def fit_model(
         labelled = with_copies_joined(labelled, design.study().collection.duplicates)
         fitting = _Fitting(apply_split(labelled, study.split), study_folder, machines, recorder, lock_lost)
         results = fitting.run_probe(design)
-        export = write_export(results, choose_cell(results, "probe"), folder, onnx, force)
         Examples(audit.best_examples, labelled.root, opened).keep(results.collection.id)
+        # A model that more than a probe went into stays until its replacement is whole.
+        owed = dict(options.gainful) if results.featured and (folder / "MLmodel").exists() else {}
+        if not owed:
+            export = write_export(results, choose_cell(results, "probe"), folder, onnx, force)
         may_spend = has_gpus if minutes is None else minutes > 0
-        improver = ModelImprover(design, results, fitting.plan, fitting.run, machines, deadline, may_spend)
+        improver = ModelImprover(
+            design, results, fitting.plan, fitting.run, machines, deadline, may_spend, owed
+        )
         for results in improver.steps():
             assert results.featured
             # Also where the winner stays, since the accuracy on its card allows for each rival.
             export = write_export(results, results.featured.best_run, folder, onnx, force)
+            improver.design.write(improver.gainful)
         outcome = conclude(results, recorder)
         if outcome.unrecorded:
             log.warning("%s", outcome.unrecorded)

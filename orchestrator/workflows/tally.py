@@ -117,10 +117,9 @@ def tally_predictions(
             f"{describe_disagreements(disputed)} Settle them on {folder.page}, and give that file last."
         )
     if folders or copy:
-        labelled = rows[rows["label"] != ""]
-        sort_into_folders(
-            labelled.assign(url=predicted.whole_paths(labelled["image"])), folder.path / CLASS_FOLDERS, copy
-        )
+        located = rows.assign(url=predicted.whole_paths(rows["image"]))
+        assert predicted.root
+        sort_into_folders(located, predicted.root, folder.path / CLASS_FOLDERS, copy, force)
     folder.write(outputs, page)
 
     deciders = rows["decided_by"].value_counts()

@@ -3,9 +3,12 @@
 This runs twice: on thumbnails, when a collection is read, and on features, in the commands that compute them.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
+from search_spaces.errors import BadInput
 from search_spaces.related.clusters import (
     CLUSTER_DISTANCE,
     is_clustered,
@@ -99,6 +102,19 @@ def find_related(
     table: pd.DataFrame, groups: Groups, metadata: ImageMetadata, embeddings: Embeddings
 ) -> Groups:
     """Join the groups of a table of `image`, `label` and `digest`, for as long as any test finds relatives apart."""
+    found = _find_related(table, groups, metadata, embeddings)
+    if metadata.other_seconds is not None:
+        other = _find_related(table, groups, replace(metadata, seconds=metadata.other_seconds), embeddings)
+        if not np.array_equal(group_numbers(found.names), group_numbers(other.names)):
+            raise BadInput(
+                f"Which images stay together depends on the order of the frames. {metadata.why_two_readings}"
+            )
+    return found
+
+
+def _find_related(
+    table: pd.DataFrame, groups: Groups, metadata: ImageMetadata, embeddings: Embeddings
+) -> Groups:
     if any(grouping.is_order for grouping in groups.groupings):
         return groups  # what recurs from stretch to stretch will recur in later frames too
     classes = shuffled_classes(table)

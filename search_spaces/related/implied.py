@@ -36,12 +36,17 @@ class ImageMetadata:
     columns: pd.DataFrame
     seconds: np.ndarray
     cameras: pd.Series
+    # The times under the other reading of dates such as 01/02/2024, if nothing has settled which is right
+    other_seconds: np.ndarray | None = None
+    why_two_readings: str = ""
 
     def of_rows(self, rows: np.ndarray) -> "ImageMetadata":
         return ImageMetadata(
             self.columns.iloc[rows].reset_index(drop=True),
             self.seconds[rows],
             self.cameras.iloc[rows].reset_index(drop=True),
+            None if self.other_seconds is None else self.other_seconds[rows],
+            self.why_two_readings,
         )
 
 

@@ -61,11 +61,16 @@ def is_attribute(header: str) -> bool:
     return bool(ATTRIBUTE.search(_words(header)))
 
 
+def is_id(header: str) -> bool:
+    """Say whether a header ends in `id` or the like."""
+    return bool(re.search(f" (?:{ID_WORDS})$", _words(header)))
+
+
 def names_a_unit(header: str, values: pd.Series, labels: pd.Series) -> bool:
     """Say whether a column of repeated values has a known word for a header, or is an id of more than the class."""
     if _ends_in(f"{SITE}|{PHOTOGRAPHER}|{OTHER_UNIT}", header):
         return True
-    if is_attribute(header) or not re.search(f" (?:{ID_WORDS})$", _words(header)):
+    if is_attribute(header) or not is_id(header):
         return False
     return values.nunique() >= FEWEST_IDS and (values.groupby(labels).nunique() > 1).mean() > 0.1
 

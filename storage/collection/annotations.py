@@ -4,19 +4,22 @@ import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.related.named import names_sites
-from storage.collection.bursts import name_bursts, notes_on_times
+from storage.collection.bursts import name_bursts, notes_on_times, with_dates_settled
 from storage.collection.corrections import Corrected, apply_corrections
 from storage.collection.detections import leave_out_non_animals, with_detected_boxes
-from storage.collection.read_summary import describe_skipped
+from storage.collection.read_summary import MOST_DOUBTFUL, describe_skipped
 from storage.collection.readers.folders import EXCLUDED
 from storage.collection.readers.forms import read_form
-from storage.collection.readers.listing import is_excluded, listing_once
+from storage.collection.readers.listing import is_excluded, is_image_name, list_images, listing_once
+from storage.collection.readers.locating import sample_of
+from storage.collection.readers.proposals import UnclearReading
 from storage.collection.readers.table import (
     HINT,
     OTHER_GROUP,
@@ -27,7 +30,7 @@ from storage.collection.readers.table import (
     shared_folder,
 )
 from storage.collection.related import groups_from_paths
-from storage.collection.samples import BOX, sample_names
+from storage.collection.samples import BOX, sample_names, split_sample_name
 from storage.collection.spelling import spelling_notes, unify_groups, unify_labels
 from storage.collection.taxonomy import own_taxonomy, read_taxonomy
 from storage.fs.paths import StoragePath
@@ -48,7 +51,43 @@ def read_annotations(
     and `reason`. `origins` are folders that know where the images which corrections add were taken.
     """
     with listing_once():
-        annotations = read_form(StoragePath(source.path), source) if source.path else _read_parts(source)
+        try:
+            return _read(source, needs_labels, origins)
+        except UnclearReading as unclear:
+            raise unclear.with_advice(source, partial(_reads_well, needs_labels=needs_labels)) from None
+
+
+def _reads_well(source: Source, needs_labels: bool, may_ask_again: bool = True) -> bool:
+    """Try settings: they must give two classes, and label most of the rows once, with files that are there."""
+    try:
+        annotations = _read(replace(source, corrections=()), needs_labels, ())
+    except UnclearReading as unclear:  # such as the labels' column, once that of the images is named
+        others = [
+            each for each in unclear.proposals if any(key.startswith("columns.") for key in each.settings)
+        ]
+        return may_ask_again and any(
+            _reads_well(each.applied_to(source), needs_labels, False) for each in others
+        )
+    except BadInput:
+        return False
+    table = annotations.table
+    if needs_labels:
+        labelled = table[(table["label"] != "") & (table["reason"] == "")]
+        usable = labelled.drop_duplicates(["image", "label"]).drop_duplicates("image", keep=False)
+        if usable["label"].nunique() < 2 or len(usable) < (1 - MOST_DOUBTFUL) * table["image"].nunique():
+            return False
+        table = usable
+    files = [annotations.root / split_sample_name(image)[0] for image in sample_of(table["image"])]
+    found = sum(file.on_the_web or ("\0" not in file.url and file.is_file()) for file in files)
+    # A table may be checked before its images have been fetched.
+    has_no_images_yet = (
+        not found and is_image_name(files[0].name) and not list_images(annotations.root) if files else False
+    )
+    return 2 * found > len(files) or has_no_images_yet
+
+
+def _read(source: Source, needs_labels: bool, origins: Sequence[StoragePath]) -> Annotations:
+    annotations = read_form(StoragePath(source.path), source) if source.path else _read_parts(source)
     origin = StoragePath(source.location)
     check_row_limit(len(annotations.table), origin)
     root = StoragePath(source.images_root) if source.images_root else annotations.root
@@ -62,6 +101,8 @@ def read_annotations(
         apply_corrections(table, root, source, origins) if source.correction_files else Corrected(table)
     )
     table = corrected.table
+    if "time" in table:
+        table["time"] = with_dates_settled(table["time"], table["image"], root)
     table, columns = _with_groups(table, annotations.columns, source)
     # Whatever the user says, the boxes of one frame stay together.
     wants_bursts = source.columns.group != "none" or source.columns.burst or not needs_labels

@@ -11,7 +11,7 @@ import pandas as pd
 
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted, name_some
-from storage.collection.bursts import parse_times
+from storage.collection.bursts import ZONE, describe_unclear_date, parse_times, unclear_date
 from storage.collection.detections import USUAL_CATEGORIES, Detections
 from storage.collection.readers.camtrap_dp import BOX_COLUMNS
 from storage.collection.readers.sheets import header_key
@@ -125,7 +125,9 @@ def check_times(frames: pd.DataFrame) -> Iterator[str]:
             f"Camtrap DP needs the time of every image, and {name_some(timeless, 3)} have none in their EXIF. "
             "Give a Camtrap DP package, or a table with a timestamp column."
         )
-    without_zone = int((~frames["time"].str.contains(r"(?:Z|[+-]\d\d:?\d\d)$")).sum())
+    if example := unclear_date(frames["time"]):
+        raise BadInput(f"Camtrap DP needs the time of every image. {describe_unclear_date(example)}")
+    without_zone = int((~frames["time"].str.contains(ZONE)).sum())
     if without_zone:
         yield f"The times of {counted(without_zone, 'image')} name no time zone, and are written as if in UTC."
 

@@ -35,6 +35,7 @@ class Corrected(NamedTuple):
 def read_corrections(file: StoragePath) -> pd.DataFrame:
     """Read `image` and `label`, and any columns that say where an image was taken."""
     table = read_columns(file, ["image", "label"], (*ORIGIN_COLUMNS, "event", "settles"), prefix=OTHER_GROUP)
+    table["settles"] = table["settles"].mask(table["settles"].str.lower().isin(["false", "no", "0"]), "")
     events = table.pop("event")  # as a file of predictions calls the bursts
     table["burst"] = events.where(events != "", table["burst"])
     for value in table.drop(columns="image").to_numpy().ravel().tolist():
@@ -66,6 +67,10 @@ def apply_corrections(
                 return image
         return None
 
+    def is_in_collection_by_its_end(typed: str) -> bool:
+        """A dropped file may well have been deleted. But one that has only moved must not come back in silence."""
+        return any(path.lstrip("/") in rows_of for path in _moved_paths(typed, [""]) if path.count("/") > 1)
+
     changes: dict[str, dict[str, str]] = {}
     decisions = []
     for file in map(StoragePath, source.correction_files):
@@ -85,11 +90,11 @@ def apply_corrections(
                 changes[image] = earlier | {
                     name: value for name, value in row.items() if value or name == "label"
                 }
-            elif row["label"]:
+            elif row["label"] or is_in_collection_by_its_end(typed):
                 lost.append(typed)
         if lost:
             raise BadInput(
-                f"{file} labels {counted(len(lost), 'image')} that cannot be found: {name_some(lost)}. Paths are "
+                f"{file} names {counted(len(lost), 'image')} that cannot be found: {name_some(lost)}. Paths are "
                 f"absolute, or start from {root}. If the files have moved, add --set collection.moved_to=FOLDER. "
                 "If they are gone, take their rows out. A name that spans lines comes from a stray quotation mark."
             )
@@ -101,8 +106,7 @@ def apply_corrections(
     ungrouped = corrected["image"][len(table) :][corrected["group"] == ""]
     corrected.loc[ungrouped.index, "group"] = groups_by_folder(ungrouped, corrected["group"])
     disputed = find_disagreements(decisions)
-    notes = (*_describe_effects(corrected), *([describe_disagreements(disputed)] if disputed else []))
-    return Corrected(corrected, notes, disputed)
+    return Corrected(corrected, (describe_disagreements(disputed),) if disputed else (), disputed)
 
 
 def _moved_paths(typed: str, folders: Sequence[str]) -> Iterator[str]:
@@ -142,7 +146,12 @@ def _with_changes(table: pd.DataFrame, changes: dict[int, dict[str, str]], old_r
     return table.assign(**columns)
 
 
-def _describe_effects(table: pd.DataFrame) -> Iterator[str]:
+def describe_effects(table: pd.DataFrame) -> tuple[str, ...]:
+    """Say what corrections did to a collection, and what that means for its estimate."""
+    return tuple(_effects(table)) if "correction" in table else ()
+
+
+def _effects(table: pd.DataFrame) -> Iterator[str]:
     relabelled = int((table["correction"] == RELABELLED).sum())
     added = int((table["correction"] == ADDED).sum())
     dropped = int((table["reason"] == DROPPED).sum())

@@ -25,7 +25,9 @@ def find_disagreements(decisions: Iterable[Decision]) -> dict[str, list[Decision
     disputed = {}
     for image, by_file in by_image.items():
         *earlier, last = by_file.values()
-        if earlier and not last.settles and all(other.label != last.label for other in earlier):
+        # A settlement stands for all before it. So to agree with one of those is still to dispute it.
+        standing = earlier[max((at for at, each in enumerate(earlier) if each.settles), default=0) :]
+        if earlier and not last.settles and all(other.label != last.label for other in standing):
             disputed[image] = [*earlier, last]
     return disputed
 
@@ -37,6 +39,6 @@ def describe_disagreements(disputed: Mapping[str, list[Decision]]) -> str:
         for image, own in disputed.items()
     ]
     return (
-        f"The files of corrections disagree on {counted(len(disputed), 'image')}, and the later holds for now: "
+        f"The files of corrections disagree on {counted(len(disputed), 'image')}, and the later applies for now: "
         f"{name_some(some, 3)}."
     )

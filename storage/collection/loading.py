@@ -18,7 +18,7 @@ from search_spaces.related.grouping import Grouping
 from search_spaces.related.groups import count_groups
 from search_spaces.related.implied import ImageMetadata
 from storage.collection.annotations import groups_are_sites, read_annotations
-from storage.collection.corrections import DROPPED
+from storage.collection.corrections import DROPPED, describe_effects
 from storage.collection.disagreements import Decision
 from storage.collection.duplicates import COPIES, join_copies
 from storage.collection.inspection import inspect_images, shared_range
@@ -114,7 +114,7 @@ def load_collection(
         root=annotations.root,
         read_as=annotations.read_as,
         columns=annotations.columns,
-        notes=annotations.notes + groups.notes + _count_left_out(table["reason"]),
+        notes=annotations.notes + describe_effects(table) + groups.notes + _count_left_out(table["reason"]),
         taxonomy=annotations.taxonomy,
         groupings=groups.groupings,
         read_summary=summarise_reading(table["reason"], annotations),
@@ -162,12 +162,14 @@ def inspect_samples(
 
 
 def _correct_identical_files(table: pd.DataFrame) -> None:
-    """Let a correction reach a file's identical copies. Else a dropped image would stay, under another name."""
+    """Let a correction reach a file's identical copies. Else a dropped image would stay, under another name.
+
+    A drop reaches only those with its label, since it may be a misfiled copy that was dropped.
+    """
     if "correction" in table:
         is_untouched = (table["correction"] == "") & (table["reason"] == "")
-        table.loc[
-            is_untouched & table["digest"].isin(table["digest"][table["reason"] == DROPPED]), "reason"
-        ] = DROPPED
+        copies = table["digest"] + table["label"]
+        table.loc[is_untouched & copies.isin(copies[table["reason"] == DROPPED]), "reason"] = DROPPED
         corrected = table[(table["correction"] != "") & (table["reason"] == "")]
         labels = table["digest"].map(dict(zip(corrected["digest"], corrected["label"], strict=True)))
         table["label"] = table["label"].mask(labels.notna() & (table["correction"] == ""), labels)

@@ -82,18 +82,22 @@ def _is_outside(path: str) -> bool:
 
 
 def in_moved_project(path: str, table: StoragePath, root: StoragePath) -> str:
-    """Follow a path that a table gave before the folder which holds both it and the collection was moved or copied."""
+    """Follow a path that a table gave before the folder which holds the collection was moved or copied."""
     if not (table.local and root.local and path.startswith("/")):
         return path
-    project = os.path.commonpath([table.parent.url, root.url])
-    if path.startswith(f"{project.rstrip('/')}/"):
+    if path.startswith(f"{root.url}/"):
         return path
     name, box = split_sample_name(path)
     parts = name.split("/")
-    for start in range(2, len(parts) - 1):  # a file's name alone is too common
-        moved = "/".join([project, *parts[start:]])
-        if os.path.isfile(moved) and (not os.path.isfile(name) or filecmp.cmp(name, moved, shallow=False)):
-            return moved + path.removeprefix(name) if box else moved
+    for project in (os.path.commonpath([table.parent.url, root.url]), root.parent.url):
+        if path.startswith(f"{project.rstrip('/')}/"):
+            continue
+        for start in range(2, len(parts) - 1):  # a file's name alone is too common
+            moved = "/".join([project.rstrip("/"), *parts[start:]])
+            if os.path.isfile(moved) and (
+                not os.path.isfile(name) or filecmp.cmp(name, moved, shallow=False)
+            ):
+                return moved + path.removeprefix(name) if box else moved
     return path
 
 

@@ -13,7 +13,7 @@ from search_spaces.related.grouping import NEW_SCENES, Grouping
 from search_spaces.related.groups import Groups
 from search_spaces.related.implied import AUGMENTED_COPIES, ImageMetadata, augmented_copies
 from search_spaces.related.named import grouping_of, keep_named_whole
-from storage.collection.bursts import parse_times
+from storage.collection.bursts import describe_unclear_date, parse_times, unclear_date
 from storage.collection.readers.table import HINT, OTHER_GROUP
 from storage.fs.tables import may_contain
 
@@ -43,11 +43,19 @@ def groups_from_paths(images: pd.Series, source: Source) -> dict[str, pd.Series]
 def gather_metadata(table: pd.DataFrame) -> ImageMetadata:
     """Take a time from the table where it has one, and else from the file."""
     empty = pd.Series("", table.index, dtype=str)
-    times = parse_times(table.get("time", empty)).fillna(parse_times(table.get("taken", empty)))
+    written = table.get("time", empty)
+
+    def seconds(month_first: bool) -> np.ndarray:
+        times = parse_times(written, month_first).fillna(parse_times(table.get("taken", empty)))
+        return np.asarray((times - pd.Timestamp(0, tz="UTC")).dt.total_seconds(), float)
+
+    example = unclear_date(written)
     hints = [name for name in table if name.startswith(HINT)]
     return ImageMetadata(
         columns=table[hints].rename(columns=lambda name: name.removeprefix(HINT)),
-        seconds=(times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(float),
+        seconds=seconds(month_first=False),
+        other_seconds=seconds(month_first=True) if example else None,
+        why_two_readings=describe_unclear_date(example) if example else "",
         cameras=table.get("camera", table.get("taken_by", empty)),
     )
 

@@ -1,6 +1,7 @@
 """Opening what earlier releases stored. Reading changes nothing, so that a read-only workspace opens too."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -12,11 +13,12 @@ from search_spaces.config.keys import flatten, without_sections
 from search_spaces.config.study import Study
 from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.hashing import fingerprint
+from storage.fs.links import Link
 from storage.fs.outputs import real_path
 from storage.fs.paths import DamagedFile, StoragePath, decode_text, resolve_path, user_cache
 from storage.fs.records import read_record, write_record
 from storage.fs.tables import read_parquet
-from storage.workspace.layout import Workspace
+from storage.workspace.layout import FIT_RECORD_FILE, Workspace
 from storage.workspace.records import CollectionRecord, FitRecord, RunRecord, Snapshot, StudyRecord
 
 # Up to release 0.3, a workspace kept the records of one study, at its root.
@@ -89,7 +91,27 @@ def files_of_report(report: StoragePath) -> list[str]:
     return re.findall(r'href="((?:figures|tables)/[\w-]+\.\w+)"', text)
 
 
-def fit_record_of(study_file: StoragePath) -> FitRecord:
+def read_fit_record(study_file: StoragePath) -> FitRecord:
+    """Read `fit.json`. What earlier releases left out of it follows from the study that `fit` wrote beside it."""
+    folder = study_file.parent
+    record = read_record(folder / FIT_RECORD_FILE, FitRecord) or _fit_record_of(study_file)
+    text = decode_text(study_file.read(), study_file) if study_file.exists() else ""
+    if record.workspace or fingerprint(text) not in record.studies:
+        return record
+    document = parse_yaml(text, str(study_file))[0]
+    keys = flatten(document)
+    written = keys.get("collection") or keys.get("collection.path") or keys["collection.train"]
+    # Its collection has kept its place beside the workspace, and the record says where that was.
+    way_back = Link.to(folder.url, StoragePath(resolve_path(written, folder.url))).relative
+    has_moved = way_back and not os.path.isabs(written)
+    return replace(
+        record,
+        workspace=resolve_path(way_back, record.collection) if way_back and has_moved else folder.url,
+        gainful={step: keys for step, keys in document["experiments"].items() if step != "probe"},
+    )
+
+
+def _fit_record_of(study_file: StoragePath) -> FitRecord:
     """Read `fit`'s options from its study, as release 0.2 kept them: under a line with the rest's fingerprint."""
     text = decode_text(study_file.read(), study_file) if study_file.exists() else ""
     first_line, _, body = text.partition("\n")

@@ -276,4 +276,6 @@ class FitRecord:
     studies: tuple[str, ...] = ()
     # For each file of corrections, the workspace's copy of it as it was then.
     saved_corrections: dict[str, str] = field(default_factory=dict)
+    # The steps that made its model better, each with its experiment
+    gainful: dict[str, dict[str, Any]] | None = None
     workspace: str = ""  # where it was, since the other paths may have moved along with it

@@ -82,8 +82,10 @@ def test_every_form_gives_the_same_answer_in_every_way(model, files, expected):
     ways = {
         "predict": lambda images: orchestrator.predict(model, images, triage=True),
         "load_model": lambda images: loaded.predict(images, triage=True),
-        "MLflow": import_mlflow().pyfunc.load_model(str(model)).predict,
-        "ONNX": runpy.run_path(str(model / "onnx_classifier.py"))["Classifier"](model).predict,
+        "MLflow": import_mlflow().pyfunc.load_model(str(model), model_config={"allow_paths": True}).predict,
+        "ONNX": runpy.run_path(str(model / "onnx_classifier.py"))["Classifier"](
+            model, allow_paths=True
+        ).predict,
     }
     for way, predict in ways.items():
         for form, images in every_form(files).items():
@@ -128,6 +130,19 @@ def test_anything_else_is_bad_input(model, images, message):
     for predict in (orchestrator.load_model(model).predict, lambda each: orchestrator.predict(model, each)):
         with pytest.raises(orchestrator.BadInput, match=message):
             predict(images)
+
+
+def test_under_any_server_text_names_no_file_unless_the_loading_process_allows_it(model, files, monkeypatch):
+    ways = [lambda: import_mlflow().pyfunc.load_model(str(model))]
+    ways += [
+        lambda name=name: runpy.run_path(str(model / name))["Classifier"](model)
+        for name in ("classifier.py", "onnx_classifier.py")
+    ]
+    for load in ways:
+        with pytest.raises(ValueError, match="opens no path"):
+            load().predict([str(files[0])])
+    monkeypatch.setenv("LONGTAIL_ALLOW_PATHS", "1")
+    assert [len(load().predict([str(files[0])])) for load in ways] == [1, 1, 1]
 
 
 def test_a_misspelt_class_is_refused(model, files):
@@ -197,7 +212,7 @@ def test_an_earlier_export_gains_onnx_which_needs_no_torch(command, tmp_path):
     files = [str(old / "photos" / image) for image in released["image"]]
     script = (
         "import sys; from onnx_classifier import Classifier\n"
-        "print(Classifier('.').predict(sys.argv[1:]).to_json()); assert 'torch' not in sys.modules"
+        "print(Classifier('.', allow_paths=True).predict(sys.argv[1:]).to_json()); assert 'torch' not in sys.modules"
     )
     printed = subprocess.run(
         [sys.executable, "-c", script, *files], cwd=old / "model", check=True, capture_output=True

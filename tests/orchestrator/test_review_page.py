@@ -1,5 +1,6 @@
 """The review page in Chromium: it records what a person saw and chose, and nothing else."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from PIL import Image
 
 import orchestrator
 from orchestrator.curation.review_page import Review, ReviewItem, write_review_page
+from storage.collection.corrections import read_corrections
 from storage.fs.paths import StoragePath
 from storage.progress import ignore_progress
 from tests.orchestrator.browser import IN_BROWSER, click, press, save
@@ -237,3 +239,117 @@ def test_a_large_page_holds_only_what_it_shows(page):
     assert page.evaluate("document.querySelectorAll('*').length") < 150
     press(page, "Enter")
     assert save(page) == [["0.jpg", "class 1999"]]
+
+
+def load(page, file, *rows):
+    pd.DataFrame(rows, columns=["image", "label", "settles"]).to_csv(file, index=False)
+    page.evaluate("last.replaceChildren()")
+    page.set_input_files("#file", file)
+    page.wait_for_function("last.textContent.startsWith('Loaded')")
+
+
+def test_a_reload_keeps_disputes_other_rows_and_settlements(page):
+    open_items(page, [{}] * 3)
+    press(page, "Enter")
+    load(page, "theirs.csv", ("0.jpg", "jay", ""), ("1.jpg", "owl", "true"), ("elsewhere.jpg", "jay", ""))
+    page.reload()
+    assert page.inner_text("#reason") == "Your files disagree: hawk or jay."
+    click(page, "#classes button[value=jay]")
+    page.reload()
+    save(page)
+    assert (
+        Path("saved.csv").read_text()
+        == "image,label,settles\nelsewhere.jpg,jay,\n0.jpg,jay,true\n1.jpg,owl,true\n"
+    )
+
+
+@pytest.mark.parametrize("third", ["stoat", "fox"])
+def test_a_third_opinion_opens_a_settled_dispute_again(page, third):
+    scene(0, 0).save("0.jpg")
+    Path("p.csv").write_text("image,predicted,decision\n0.jpg,fox,review\n")
+    files = []
+
+    def tally_with(person, label):
+        Path(person).mkdir()
+        files.append(f"{person}/corrections.csv")
+        Path(files[-1]).write_text(f"image,label\n0.jpg,{label}\n")
+        if orchestrator.tally("p.csv", "out", corrections=files).disputed:
+            page.goto(Path("out/index.html").resolve().as_uri())
+
+    tally_with("first", "fox")
+    tally_with("second", "hare")
+    assert page.inner_text("#reason") == "first/corrections.csv: fox. second/corrections.csv: hare."
+    click(page, "#classes button[value=hare]")
+    files.append(Path("settled.csv").resolve())
+    save(page, files[-1])
+    tally_with("third", third)
+    assert page.inner_text("#progress") == "Image 1 of 1. 0 decided."
+    assert f"third/corrections.csv: {third}." in page.inner_text("#reason")
+
+
+@pytest.mark.parametrize("button", ["#drop", "#skip", "#classes button[value=jay]"])
+def test_after_a_click_enter_does_what_the_page_says(page, button):
+    open_items(page, [{"candidates": ("jay",)}] * 3, kind="review")
+    click(page, button)
+    press(page, "Enter", "Enter")
+    assert save(page)[-2:] == [["1.jpg", "hawk"], ["2.jpg", "hawk"]]
+
+
+def test_a_click_on_a_class_labels_the_ticked_images_too(page):
+    open_items(page, [{"candidates": ("jay",)}] * 4, kind="review")
+    page.click("#members button >> nth=0")
+    page.click("#members button >> nth=2")
+    assert page.inner_text("#classes button[value=jay]").split() == ["Label", "all", "3", "as", "jay"]
+    click(page, "#classes button[value=jay]")
+    assert save(page) == [[f"{number}.jpg", "jay"] for number in (0, 1, 3)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_whatever_happens_the_saved_file_holds_what_was_decided(page, seed):
+    draw = random.Random(seed)
+    names = [f"{number}.jpg" for number in range(5)]
+    open_items(page, [{}] * len(names))
+    # For each image, its label and the opinions that have clashed; and the rows of other images. One for each step.
+    states = [({name: (None, frozenset()) for name in names}, [])]
+    for _ in range(40):
+        own, others = dict(states[-1][0]), list(states[-1][1])
+        action = draw.choice(
+            ["decide", "decide", "decide", "merge", "merge", "undo", "back", "reload", "save"]
+        )
+        shown = page.inner_text("#name") if page.is_visible("#item") else None
+        if action == "decide" and shown:
+            label = draw.choice([*CLASSES, ""])
+            page.keyboard.type(label)
+            press(page, "Enter" if label else "Alt+x")
+            states.append((own | {shown: (label, own[shown][1])}, others))
+        elif action == "merge":
+            rows = {name: draw.choice(CLASSES) for name in draw.sample([*names, "far.jpg", "off.jpg"], 2)}
+            load(page, "theirs.csv", *((name, label, "") for name, label in rows.items()))
+            for name, label in rows.items():
+                mine, opinions = own.get(name, (None, None))
+                if opinions is None:
+                    others += [[name, label]] * ([name, label] not in others)
+                elif mine is None and not opinions:
+                    own[name] = label, opinions
+                elif label != mine and label not in opinions:
+                    own[name] = None, opinions | {label, mine} - {None}
+            states += [(own, others)] * ((own, others) != states[-1])
+        elif action == "undo":
+            press(page, "Control+z")
+            states = states[:-1] or states
+        elif action == "back":
+            press(page, "ArrowLeft")
+        elif action == "reload":
+            before = page.inner_text("header")
+            page.reload()
+            assert page.inner_text("header") == before
+        elif action == "save":
+            assert save(page) == others + [
+                [name, label] for name, (label, _) in own.items() if label is not None
+            ]
+            settled = read_corrections(StoragePath(str(Path("saved.csv").resolve()))).query("settles != ''")[
+                "image"
+            ]
+            assert set(settled) == {
+                name for name, (label, opinions) in own.items() if label is not None and opinions
+            }

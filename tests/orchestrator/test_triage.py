@@ -193,7 +193,7 @@ def test_predict_evaluate_and_mlflow_agree(model, command):
     assert "is kept" in command("evaluate", model, "new", "--triage")[1]
 
     loaded = import_mlflow().pyfunc.load_model(str(model))
-    served = loaded.predict([f"new/{image}" for image in table["image"]], params={"triage": True})
+    served = loaded.predict([Path("new", image) for image in table["image"]], params={"triage": True})
     assert (
         served[["decision", "candidates"]].to_numpy().tolist()
         == table[["decision", "candidates"]].to_numpy().tolist()

@@ -64,7 +64,7 @@ def test_typed_formats_give_text(tmp_path, ending):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("path,species,class\na,b,c\n", "'species' or 'class'. Set collection.columns.label"),
+        ("path,species,class\na,b,c\n", "'species' or 'class'. No choice of collection.columns.label"),
         ("path,kind\na,b\n", "no labels.*path, kind.*collection.columns.label"),
         ("path,label\n", "lists no images"),
         ("", "no column of image paths"),
@@ -236,7 +236,7 @@ def test_linked_class_folders_are_followed_once(tmp_path):
 
 def test_a_part_beside_another_folder_is_not_taken_for_a_class(tmp_path):
     with pytest.raises(BadInput, match=r"split or a class.*collection\.train"):
-        rows(write(tmp_path, dict.fromkeys(["training/a/1.jpg", "validation/a/2.jpg", "extra/3.jpg"], "")))
+        rows(write(tmp_path, dict.fromkeys(["training/a/1.jpg", "validation/b/2.jpg", "extra/3.jpg"], "")))
 
 
 def test_absolute_paths_on_different_disks(tmp_path):

@@ -7,7 +7,7 @@ classifier: a module from normalised pixels to scores, whose `get_classifier()` 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -29,6 +29,7 @@ from trainables.backbones.weights import (
     read_weights_file,
     stage_published_weights,
     staged_published_weights,
+    tensors_that_fit,
 )
 
 ENCODER_PREFIX = "encoder."
@@ -74,10 +75,28 @@ class Backbone(ABC):
         """Read the weights that a trial starts from. Random ones have no file."""
         spec = self.spec
         if spec.weights_file:
-            return read_weights_file(spec.weights_file, spec.weights, cache)
+            return self._fitting(read_weights_file(spec.weights_file, spec.weights, cache))
         if spec.weights == "random":
             return None
         return staged_published_weights(spec, cache) or self.published_weights()
+
+    def _fitting(self, tensors: StateDict) -> StateDict:
+        def fits(some: StateDict) -> bool:
+            with suppress(BadInput):
+                self.frozen_encoder(some)
+                return True
+            return False
+
+        with torch.random.fork_rng(devices=[]):  # a trial's seed has been set
+            wanted = self._tensor_names()
+            if 2 * len(wanted & tensors.keys()) > len(wanted):
+                return tensors
+            return tensors_that_fit(tensors, len(wanted) // 2, fits, str(self.spec.weights_file))
+
+    def _tensor_names(self) -> set[str]:
+        """Name the encoder's tensors."""
+        with torch.device("meta"):
+            return set(self.encoder_outline().state_dict())
 
     def published_weights(self) -> StateDict | None:
         """Read the pretrained weights from the hub, or from its cache on this machine."""

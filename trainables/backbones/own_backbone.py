@@ -75,6 +75,9 @@ class OwnBackbone(Backbone):
             encoder.load_state_dict(given, strict=False)
         return encoder
 
+    def _tensor_names(self) -> set[str]:
+        return set(self.create_encoder().state_dict())
+
     def published_weights(self) -> None:
         """There are none to fetch: the user's function loads its own."""
 

@@ -15,11 +15,15 @@ import pandas as pd
 
 from orchestrator.analysis.statistics.intervals import clopper_pearson
 from search_spaces.hashing import hash_texts, reseed
+from storage.runtime import ACCEPT
 
 # A class's share of the sample grows as this power of its predictions, so that rare classes get a look too.
 SIZE_POWER = 0.7
 # A sample ends where so many predictions in a row were not decided.
 MOST_SKIPPED = 3
+NEARLY_ALL = 0.9
+MOST_PLACES_TESTED = 200
+BY_CHANCE = 1e-3
 STRATA = ["stratum", "predicted"]
 
 
@@ -49,12 +53,27 @@ def draw_sample(accepted: pd.DataFrame, size: int) -> pd.DataFrame:
 
 def mark_sample(rows: pd.DataFrame, is_decided: pd.Series) -> pd.Series:
     """Mark the decided rows that were drawn at random. Those that a person picked out say nothing of the others."""
+    is_accepted = rows["stratum"] == ACCEPT
+    for page in (draw_sample(rows[is_accepted], len(rows)), in_random_order(rows[~is_accepted])):
+        if not _follows_the_page(is_decided[page.index].to_numpy()):
+            is_decided = is_decided & ~rows.index.isin(page.index)
     shuffled = in_random_order(rows)
     places = shuffled.groupby(STRATA).cumcount()[is_decided[shuffled.index]]
     strata = [shuffled[name][places.index] for name in STRATA]
     skipped = places - places.groupby(strata).shift(fill_value=-1) - 1
     has_ended = (skipped >= MOST_SKIPPED).groupby(strata).cummax()
     return (~has_ended.astype(bool)).reindex(rows.index, fill_value=False)
+
+
+def _follows_the_page(is_decided: np.ndarray) -> bool:
+    """Say whether decisions were made from the review page's start. Those made elsewhere lie there only by chance."""
+    decided = int(is_decided.sum())
+    if is_decided[:decided].all() or decided >= NEARLY_ALL * len(is_decided):
+        return True
+    from scipy.stats import hypergeom  # slow to import, and seldom needed
+
+    places = np.flatnonzero(is_decided)[:MOST_PLACES_TESTED]
+    return bool(hypergeom.sf(np.arange(len(places)), len(is_decided), decided, places + 1).min() < BY_CHANCE)
 
 
 def observation_weights(sample: pd.DataFrame) -> pd.Series:

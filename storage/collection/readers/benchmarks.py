@@ -1,6 +1,7 @@
 """Benchmarks as they are shipped: ImageNet from Kaggle, lists of `<path> <label>`, NABirds and CUB-200-2011."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 
 import pandas as pd
@@ -8,8 +9,9 @@ import pandas as pd
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from storage.collection.readers.columns import images_root
-from storage.collection.readers.listing import list_images
-from storage.collection.readers.locating import locate_images
+from storage.collection.readers.listing import is_image_name, list_images
+from storage.collection.readers.locating import holds_images, locate_images
+from storage.collection.readers.proposals import Proposal, UnclearReading
 from storage.collection.readers.sheets import header_key, read_sheet
 from storage.collection.readers.table import Annotations, distinct_names, read_within_limit
 from storage.fs.paths import StoragePath, decode_text
@@ -25,20 +27,47 @@ def numbered_lines(path: StoragePath) -> list[tuple[int, str]]:
 
 
 def read_list(path: StoragePath, source: Source) -> Annotations:
-    """Split each line at its last space, since paths may hold spaces."""
+    """Split each line at its last space, since paths may hold spaces. More numbers are more columns."""
+    lines = [
+        (number, line) for number, line in numbered_lines(path) if not re.match(r"#(?!\S*\.\w+\s+\S+$)", line)
+    ]
+    root = images_root(path, source)
     rows = []
-    for number, line in numbered_lines(path):
+    for number, line in lines:
         image, *rest = line.rsplit(None, 1)
         label = rest[0] if rest else ""
         if label and not label.lstrip("-").isdigit() and source.form != "list":
-            raise BadInput(
-                f"{path}, line {number}: {line[:80]!r} is not a path and a class number. Give a table a header "
-                "row, or set collection.form: list if the last word of each line is its label."
+            raise UnclearReading(
+                f"{path}, line {number}: {line[:80]!r} is not a path and a class number.",
+                [Proposal({"form": "list"}, "if the last word of each line is its label")],
+                "A table needs a header row.",
             )
         rows.append((image, label))
-    table = pd.DataFrame(rows, columns=["image", "label"])
-    table["image"] = locate_images(table["image"], images_root(path, source), path)
+    table = pd.DataFrame(rows, columns=["image", "label"], dtype=str)
+    columns = [table["label"]]
+    images = table["image"]
+    while len(images) and images.str.contains(r"\s-?\d+$").all() and not holds_images(images, root):
+        parts = images.str.rsplit(n=1, expand=True)
+        images = parts[0]
+        columns.insert(0, parts[1])
+    if len(columns) > 1 and (holds_images(images, root) or images.map(is_image_name).all()):
+        table = pd.DataFrame({"image": images, "label": _class_among(columns, path, source)})
+    table["image"] = locate_images(table["image"], root, path)
     return Annotations(table, path.parent, "a list of paths and labels")
+
+
+def _class_among(columns: list[pd.Series], path: StoragePath, source: Source) -> pd.Series:
+    """Take the first column of numbers if each of the others follows from it, as a coarser rank does."""
+    by_number = {str(number): column for number, column in enumerate(columns, start=2)}
+    if source.columns.label in by_number:
+        return by_number[source.columns.label]
+    first = columns[0]
+    if not first.is_unique and all(column.groupby(first).nunique().max() == 1 for column in columns):
+        return first
+    raise UnclearReading(
+        f"{path} has {len(columns) + 1} columns, and it is not clear which has the class.",
+        [Proposal({"columns.label": number}) for number, column in by_number.items() if not column.is_unique],
+    )
 
 
 def read_nabirds(path: StoragePath, source: Source) -> Annotations:

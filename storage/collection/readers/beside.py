@@ -14,6 +14,7 @@ from search_spaces.errors import BadInput
 from search_spaces.related.named import names_a_unit
 from storage.collection.readers.listing import is_excluded, list_files
 from storage.collection.readers.other_tools import describe_unread
+from storage.collection.readers.proposals import Proposal
 from storage.collection.readers.table import Annotations
 from storage.fs.paths import StoragePath
 
@@ -27,6 +28,7 @@ NO_LABEL = re.compile(
 )
 MOST_FILES_TRIED = 400
 MOST_FOLDERS_DOWN = 3
+SHORTEST_STEM = 10
 Reader = Callable[[StoragePath, Source], Annotations]
 
 
@@ -42,6 +44,7 @@ class FileBeside:
     rows: pd.DataFrame
     could_be_labels: pd.DataFrame
     problem: str = ""
+    proposals: tuple[Proposal, ...] = ()  # for reading it by itself
     names_images: bool = False
 
     @property
@@ -91,10 +94,16 @@ def _try(folder: StoragePath, name: str, images: list[str], source: Source, read
     try:
         return _read(folder, name, images, source, read)
     except BadInput as problem:
+        proposals = tuple(
+            each._replace(settings={"path": file.url, **each.settings})
+            for each in getattr(problem, "proposals", ())
+        )
         with suppress(BadInput):
             unlabelled = replace(source, columns=replace(source.columns, label="none"))
-            return replace(_read(folder, name, images, unlabelled, read), problem=str(problem))
-        return _unread(name, str(problem), _mentions(file, images))
+            return replace(
+                _read(folder, name, images, unlabelled, read), problem=str(problem), proposals=proposals
+            )
+        return replace(_unread(name, str(problem), _mentions(file, images)), proposals=proposals)
 
 
 def _read(folder: StoragePath, name: str, images: list[str], source: Source, read: Reader) -> FileBeside:
@@ -136,4 +145,8 @@ def _mentions(file: StoragePath, images: list[str]) -> bool:
         return False
     data = file.read()
     some = images[:: len(images) // 20 + 1]
-    return 2 * sum(posixpath.basename(image).encode() in data for image in some) > len(some)
+    # A short stem, such as a number, may be in any file.
+    names = [
+        _stem(image) if len(_stem(image)) >= SHORTEST_STEM else posixpath.basename(image) for image in some
+    ]
+    return 2 * sum(name.encode() in data for name in names) > len(some)

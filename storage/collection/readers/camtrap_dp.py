@@ -1,5 +1,6 @@
 """A Camtrap DP package: `media.csv` has the files, `observations.csv` the species, `deployments.csv` the sites."""
 
+import numpy as np
 import pandas as pd
 
 from search_spaces.config.study import Source
@@ -17,7 +18,7 @@ REQUIRED = {
     "deployments": ["deploymentID"],
 }
 OPTIONAL = {
-    "media": ["timestamp", "fileMediatype", "eventID"],
+    "media": ["timestamp", "fileMediatype", "eventID", "captureMethod"],
     "observations": [
         "mediaID",
         "deploymentID",
@@ -29,6 +30,9 @@ OPTIONAL = {
     ],
     "deployments": ["locationID", "locationName"],
 }
+# What the format called some things before its version 1.0
+EARLIER_HEADERS = {"sequenceid": "eventid", "multimediaid": "mediaid"}
+EARLIER_NAMES = {"media": "multimedia"}
 REASON_BY_TYPE = {"blank": EMPTY_FRAME, "human": PERSON_OR_VEHICLE, "vehicle": PERSON_OR_VEHICLE}
 
 
@@ -43,6 +47,11 @@ def read_camtrap_dp(path: StoragePath, source: Source) -> Annotations:
     media = media[is_image]
 
     seen = _observations_of_media(media, observations)
+    if seen.empty and len(observations) and len(media):
+        raise BadInput(
+            f"No observation in {folder} can be matched to an image: by mediaID, by eventID, or by eventStart and "
+            "eventEnd at its deployment. If the package is older than Camtrap DP 1.0, export it again."
+        )
     rows = media.merge(seen, on="mediaID", how="left", suffixes=("", " observed")).fillna("")
     sites = deployments["locationID"].where(deployments["locationID"] != "", deployments["locationName"])
     site_of = dict(zip(deployments["deploymentID"], sites, strict=True))
@@ -72,8 +81,12 @@ def read_camtrap_dp(path: StoragePath, source: Source) -> Annotations:
 def _files_of(folder: StoragePath, name: str) -> list[StoragePath]:
     """Find a table where the package says that it is. It may be in several files."""
     resources = ((folder / "datapackage.json").read_json("repair it") or {}).get("resources", [])
-    paths = next((resource.get("path") for resource in resources if resource.get("name") == name), None)
-    return [folder / path for path in ([paths] if isinstance(paths, str) else paths or [f"{name}.csv"])]
+    names = (name, EARLIER_NAMES.get(name, name))
+    paths = next((resource.get("path") for resource in resources if resource.get("name") in names), None)
+    paths = paths or next(
+        (f"{each}.csv" for each in names if (folder / f"{each}.csv").exists()), f"{name}.csv"
+    )
+    return [folder / path for path in ([paths] if isinstance(paths, str) else paths)]
 
 
 def _read_table(folder: StoragePath, name: str) -> pd.DataFrame:
@@ -83,7 +96,17 @@ def _read_table(folder: StoragePath, name: str) -> pd.DataFrame:
         if not file.is_file():
             raise BadInput(f"There is no file {file}, which a Camtrap DP package needs for its {name}.")
         sheet = read_sheet(file, lambda cells: len(header_of.keys() & set(map(header_key, cells))))
-        sheets.append(sheet.rename(columns=lambda header: header_of.get(header_key(header), header)))
+        keys = set(map(header_key, sheet.columns))
+        earlier = {
+            old: header_of[new]
+            for old, new in EARLIER_HEADERS.items()
+            if new in header_of and new not in keys
+        }
+        sheets.append(
+            sheet.rename(
+                columns={header: (header_of | earlier).get(header_key(header), header) for header in sheet}
+            )
+        )
     sheet = pd.concat(sheets, ignore_index=True).fillna("")
     if missing := [header for header in REQUIRED[name] if header not in sheet]:
         raise BadInput(f"{file} has no column {', '.join(missing)}, which Camtrap DP 1.0 requires.")
@@ -115,19 +138,32 @@ def _spread_over_media(events: pd.DataFrame, media: pd.DataFrame) -> pd.DataFram
         return events.merge(media.loc[media["eventID"] != "", ["mediaID", "eventID"]], on="eventID")
     spans = events[["deploymentID", "eventStart", "eventEnd"]].drop_duplicates()
     spans = spans.assign(start=parse_times(spans["eventStart"]), end=parse_times(spans["eventEnd"])).dropna()
-    taken = media[["mediaID", "deploymentID"]].assign(time=parse_times(media["timestamp"])).dropna()
+    taken = (
+        media[["mediaID", "deploymentID", "captureMethod"]]
+        .assign(time=parse_times(media["timestamp"]))
+        .dropna()
+    )
     if spans.empty or taken.empty:
         return events.iloc[:0].assign(mediaID="")
-    matched = pd.merge_asof(
-        taken.sort_values("time"),
-        spans.sort_values(["start", "end"]),
-        left_on="time",
-        right_on="start",
-        by="deploymentID",
+    taken = taken.sort_values("time")
+    # Events may lie inside one another, as a timer's frame does in an animal's visit. The shortest is written last.
+    spans = spans.assign(length=spans["end"] - spans["start"]).sort_values(
+        ["length", "start"], ascending=[False, True]
     )
-    during = matched.loc[
-        matched["time"] <= matched["end"], ["mediaID", "deploymentID", "eventStart", "eventEnd"]
-    ]
+    parts = []
+    for deployment, frames in taken.groupby("deploymentID"):
+        own = spans[spans["deploymentID"] == deployment]
+        firsts = frames["time"].searchsorted(own["start"], "left")
+        ends = frames["time"].searchsorted(own["end"], "right")
+        is_timed = (frames["captureMethod"].map(header_key) == "timelapse").to_numpy()
+        span_of = np.full(len(frames), -1)
+        for span, (first, end) in enumerate(zip(firsts, ends, strict=True)):
+            # Within one second, a timer's event is not that of a frame which an animal triggered.
+            is_timers = is_timed[first:end].any() and own["length"].iloc[span] == pd.Timedelta(0)
+            span_of[first:end][is_timed[first:end] | (span_of[first:end] < 0) | (not is_timers)] = span
+        matched = own.iloc[span_of[span_of >= 0]][["deploymentID", "eventStart", "eventEnd"]]
+        parts.append(matched.assign(mediaID=frames["mediaID"].to_numpy()[span_of >= 0]))
+    during = pd.concat(parts)
     return events.merge(during, on=["deploymentID", "eventStart", "eventEnd"])
 
 

@@ -12,11 +12,12 @@ from PIL import ExifTags, Image
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.wording import name_some
-from storage.collection.readers.columns import images_root
+from storage.collection.readers.columns import USUAL_HEADERS, images_root
 from storage.collection.readers.group_columns import found_groups
 from storage.collection.readers.locating import locate_images
+from storage.collection.readers.manifest import read_rows
 from storage.collection.readers.other_tools import refuse_other_json
-from storage.collection.readers.sheets import cell_text
+from storage.collection.readers.sheets import cell_text, header_key
 from storage.collection.readers.table import (
     RANKS,
     Annotations,
@@ -103,7 +104,11 @@ def read_coco(path: StoragePath, source: Source) -> Annotations:
     document = read_json(path)
     refuse_other_json(document, path)
     if not isinstance(document, dict) or not isinstance(document.get("images"), list):
-        raise BadInput(f"{path} is not COCO-style JSON: it needs images, annotations and categories.")
+        return read_rows(_as_rows(document, path), path, source)
+    for entries, key in (("images", "image_id"), ("categories", "category_id")):
+        for entry in document.get(entries) or []:
+            if isinstance(entry, dict) and "id" not in entry and key in entry:  # as the annotations call it
+                entry["id"] = entry.pop(key)
     try:
         table = _join(document, path)
         numbers = table.pop("number")
@@ -123,6 +128,25 @@ def read_coco(path: StoragePath, source: Source) -> Annotations:
     return Annotations(table.assign(**groups.texts), path.parent, "COCO-style JSON", columns)
 
 
+def _as_rows(document: Any, path: StoragePath) -> pd.DataFrame:
+    """Take other JSON as a table: a list of objects, or an object with an entry for each image."""
+    if isinstance(document, dict) and not any(isinstance(value, list) for value in document.values()):
+        document = [
+            {"key": key, **value} if isinstance(value, dict) else {"key": key, "label": value}
+            for key, value in document.items()
+        ]
+    if not (isinstance(document, list) and document and all(isinstance(row, dict) for row in document)):
+        raise BadInput(
+            f"{path} is not COCO-style JSON, which has images, annotations and categories. Nor has it an entry for "
+            "each image."
+        )
+    rows = [
+        {key: cell_text(value) for key, value in row.items() if not isinstance(value, dict)}
+        for row in document
+    ]
+    return pd.DataFrame(rows, dtype=str).fillna("")
+
+
 def _join(document: dict[str, Any], path: StoragePath) -> pd.DataFrame:
     # An entry that is merely there twice is no conflict.
     files = {(cell_text(image["id"]), cell_text(image["file_name"])) for image in document["images"]}
@@ -132,6 +156,10 @@ def _join(document: dict[str, Any], path: StoragePath) -> pd.DataFrame:
     for annotation in document.get("annotations") or []:
         annotations_of[cell_text(annotation["image_id"])].append(annotation)
 
+    if annotations_of and annotations_of.keys().isdisjoint(image_id for image_id, _ in files):
+        raise BadInput(
+            f"{path}: no annotation's image_id, such as {next(iter(annotations_of))!r}, is the id of one of its images."
+        )
     rows = []
     for number, image in enumerate(document["images"]):
         about = (cell_text(image["file_name"]), number)
@@ -152,9 +180,13 @@ def _join(document: dict[str, Any], path: StoragePath) -> pd.DataFrame:
 def _read_categories(document: dict[str, Any], path: StoragePath) -> pd.DataFrame:
     """Return each category's label and higher ranks, by its id."""
     categories = document.get("categories") or []
+    keys = {header_key(key): key for category in categories for key in category}
+    name = next(
+        (keys[key] for key in ("name", "scientificname", *USUAL_HEADERS["label"].split()) if key in keys),
+        "id",
+    )
     pairs = {
-        (cell_text(category["id"]), cell_text(category.get("name", category["id"])))
-        for category in categories
+        (cell_text(category["id"]), cell_text(category.get(name, category["id"]))) for category in categories
     }
     refuse_repeated_ids(pd.Series(sorted(category_id for category_id, _ in pairs)), "category ids", path)
     ranks = {

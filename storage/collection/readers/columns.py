@@ -8,9 +8,12 @@ import pandas as pd
 from search_spaces.config.study import Columns, Source
 from search_spaces.errors import BadInput
 from search_spaces.wording import did_you_mean
+from storage.collection.readers.box_columns import read_boxes
 from storage.collection.readers.group_columns import found_groups, given_groups
+from storage.collection.readers.joins import joined_groups, key_of_first_rows
 from storage.collection.readers.listing import is_image_name
 from storage.collection.readers.locating import holds_images, locate_images
+from storage.collection.readers.proposals import Proposal, UnclearReading
 from storage.collection.readers.sheets import header_key
 from storage.collection.readers.table import HINT, RANKS, Annotations
 from storage.collection.samples import MACHINE_LABEL
@@ -85,10 +88,23 @@ def take_columns(
     used = {*columns.values(), *(text.name for text in texts.values())}
     if "date" in header_of and "time" in texts and header_key(texts["time"].name) == "time":
         texts["time"] = sheet.iloc[:, header_of["date"]] + " " + texts["time"]
+    notes = []
+    labels = texts.get("label", texts["image"]).str.strip()
+    first_rows_key = key_of_first_rows(sheet, labels, used) if "label" in texts else None
+    if first_rows_key:
+        keys = sheet[first_rows_key].str.strip()
+        texts["label"] = labels = labels.mask(
+            (labels == "") & (keys != ""), labels.groupby(keys).transform("first")
+        )
+        notes.append(
+            f"Each {first_rows_key} has its label only on its first row. Its other rows take that label."
+        )
+    if "group" not in known and source.columns.group != "none":
+        sheet = sheet.join(joined_groups(sheet, path, labels, columns.values()))
     if "group" in known:
         groups = given_groups(sheet, path, source, known["group"])
     else:
-        groups = found_groups(sheet, path, source, texts.get("label", texts["image"]), used)
+        groups = found_groups(sheet, path, source, texts.get("label", texts["image"]), used, first_rows_key)
     texts |= groups.texts
     columns |= {"group": groups.header} if groups.header else {}
     if "burst" in texts and not source.columns.burst:  # ids that are not taken for bursts may still be groups
@@ -100,6 +116,15 @@ def take_columns(
         {role: unescape_formulas(text.astype(str).str.strip()) for role, text in texts.items()}
     )
     table["image"] = locate_images(table["image"], images_root(path, source), path, sheet)
+    if (
+        source.boxes
+        and "box" not in table
+        and (boxes := read_boxes(sheet, table, used, images_root(path, source), path))
+    ):
+        table["box"], box_headers = boxes
+        used |= set(box_headers)
+        table = table.drop(columns=[HINT + header for header in box_headers], errors="ignore")
+        columns["box"] = ", ".join(box_headers)
     for position in (position for key, position in header_of.items() if LABELLER_HEADER.fullmatch(key)):
         is_machines = sheet.iloc[:, position].str.strip().str.fullmatch(MACHINE)
         if is_machines.any() and "label" in columns:
@@ -110,7 +135,12 @@ def take_columns(
         table["label"] = _whole_names(table["genus"], table["label"])
     spare = [header for header in sheet.columns.drop_duplicates(keep=False) if header not in used]
     return Annotations(
-        table, path.parent, read_as, columns, spare_columns=sheet[[] if "label" in columns else spare]
+        table,
+        path.parent,
+        read_as,
+        columns,
+        tuple(notes),
+        spare_columns=sheet[[] if "label" in columns else spare],
     )
 
 
@@ -138,15 +168,24 @@ def _choose_column(role: str, sheet: pd.DataFrame, path: StoragePath, source: So
         found = _columns_that_hold_images(sheet, found or headers, images_root(path, source)) or found
     has = f"Its columns are: {', '.join(header[:40] for header in headers if header) or 'none'}."
     if len(found) > 1:
-        fix = "Rename one." if len(set(found)) == 1 else f"Set {key} to one of them."
-        raise BadInput(f"{path}: the {role} could be column {' or '.join(map(repr, found))}. {fix}")
+        cause = f"{path}: the {role} could be column {' or '.join(map(repr, found))}."
+        if len(set(found)) == 1:
+            raise BadInput(f"{cause} Rename one.")
+        raise UnclearReading(cause, [Proposal({f"columns.{role}": header}) for header in found], key=key)
     if not found and named:
         raise BadInput(
             f"{path} has no column {named!r}, which {key} names.{did_you_mean(named, headers)} {has}"
         )
     if not found and role in ("image", "label"):
         lack = "no labels" if role == "label" else "no column of image paths"
-        raise BadInput(f"{path} has {lack} under a usual header. {has} Name the right one with {key}.")
+        likely = [header for header in dict.fromkeys(headers) if headers.count(header) == 1]
+        if role == "label":
+            likely = [header for header in likely if 1 < sheet[header].nunique() < len(sheet)]
+        raise UnclearReading(
+            f"{path} has {lack} under a usual header. {has}",
+            [Proposal({f"columns.{role}": header}) for header in likely if header],
+            key=key,
+        )
     return found[0] if found else None
 
 

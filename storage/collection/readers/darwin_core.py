@@ -79,6 +79,11 @@ def _read_tables(path: StoragePath) -> tuple[pd.DataFrame, pd.DataFrame]:
                 [_with_one_link(_read_as_described(path, part)) for part in extensions], ignore_index=True
             )
             return _read_as_described(path, core), media.fillna("")
+        occurrences = _read_as_described(path, core)
+        if "associatedMedia" in occurrences:  # where links stood before there were extensions for them
+            links = occurrences["associatedMedia"].str.split(r"\s*[|;]\s*", regex=True)
+            media = occurrences[[KEY]].assign(identifier=links).explode("identifier", ignore_index=True)
+            return occurrences, media[media["identifier"] != ""].astype(str)
     except (ValueError, LookupError, zipfile.BadZipFile, ElementTree.ParseError) as error:
         raise BadInput(f"{path} cannot be read as a Darwin Core archive: {error}") from None
     raise BadInput(f"{path} lists no images. Download the archive with its multimedia extension.")

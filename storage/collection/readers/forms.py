@@ -16,6 +16,7 @@ from storage.collection.readers.label_files import read_folder
 from storage.collection.readers.listing import is_image_name
 from storage.collection.readers.manifest import read_manifest
 from storage.collection.readers.other_tools import describe_unread
+from storage.collection.readers.proposals import Proposal, UnclearReading
 from storage.collection.readers.sheets import DELIMITERS, header_key
 from storage.collection.readers.table import Annotations
 from storage.fs.paths import StoragePath
@@ -39,6 +40,7 @@ MARKER_FILES = [
     ("darwin_core", {"meta.xml"}),
     ("camtrap_dp", {"media.csv", "observations.csv", "deployments.csv"}),
     ("camtrap_dp", {"media.csv", "observations.csv", "datapackage.json"}),
+    ("camtrap_dp", {"multimedia.csv", "observations.csv", "deployments.csv"}),
     ("camtrap_dp", {"datapackage.json"}),
 ]
 FORM_BY_ENDING = dict.fromkeys(["csv", "tsv", "parquet", "pq", "jsonl", "ndjson", "xlsx"], "manifest")
@@ -68,8 +70,10 @@ def _form_of_file(path: StoragePath, source: Source) -> str:
         raise BadInput(describe_unread(path, is_one_of_many=False))
     if not form:
         endings = ", ".join(f".{ending}" for ending in FORM_BY_ENDING)
-        raise BadInput(
-            f"{path} is no known form of collection. Use a folder or {endings}, or set collection.form."
+        raise UnclearReading(
+            f"{path} is no known form of collection.",
+            [Proposal({"form": form}) for form in ("manifest", "coco", "list")],
+            f"The known ones are a folder, and {endings}.",
         )
     return "manifest" if form == "list" and _is_table(path, source) else form
 
@@ -89,7 +93,9 @@ def _read_folder(folder: StoragePath, source: Source) -> Annotations:
     """Read a folder by its marker files, else by its label files and the names of its folders."""
     forms = marked_forms(folder)
     if len(forms) > 1:
-        raise BadInput(f"{folder} could be read as {' or '.join(forms)}. Set collection.form to one of them.")
+        raise UnclearReading(
+            f"{folder} could be read as {' or '.join(forms)}.", [Proposal({"form": form}) for form in forms]
+        )
     if forms:
         return READERS[forms[0]](folder, source)
     return read_folders(folder, source) if source.level else read_folder(folder, source, read_form)
@@ -107,6 +113,10 @@ def _is_really(form: str, folder: StoragePath) -> bool:
     """Other programs write a `meta.xml` or a `datapackage.json` too."""
     if form == "darwin_core" and not (folder / "occurrence.txt").exists():
         return b"/dwc/" in (folder / "meta.xml").read()
-    if form == "camtrap_dp" and not (folder / "media.csv").exists():
+    if (
+        form == "camtrap_dp"
+        and not (folder / "deployments.csv").exists()
+        and not (folder / "media.csv").exists()
+    ):
         return b'"observations"' in (folder / "datapackage.json").read()
     return True

@@ -35,7 +35,12 @@ def given_groups(sheet: pd.DataFrame, path: StoragePath, source: Source, usual: 
 
 
 def found_groups(
-    sheet: pd.DataFrame, path: StoragePath, source: Source, labels: pd.Series, taken: Container[str]
+    sheet: pd.DataFrame,
+    path: StoragePath,
+    source: Source,
+    labels: pd.Series,
+    taken: Container[str],
+    known_unit: str | None = None,
 ) -> GroupColumns:
     """Take the columns that the user names, or else all that name a unit. Others whose values repeat are hints."""
     free = [header for header in sheet.columns.drop_duplicates(keep=False) if header and header not in taken]
@@ -46,6 +51,7 @@ def found_groups(
     repeating = [header for header in free if header not in units and _repeats(sheet[header])]
     if not units:
         units = [header for header in repeating if names_a_unit(header, sheet[header], labels)] or plain[:1]
+        units += [known_unit] if known_unit and known_unit not in units else []
         # The first gives the groups their names, and a site's times give its bursts.
         units.sort(
             key=lambda header: (not names_sites(header), header not in plain, not names_photographers(header))

@@ -13,14 +13,16 @@ from search_spaces.wording import name_some
 from storage.collection.readers.beside import FileBeside, Reader, files_beside
 from storage.collection.readers.folders import label_by_folders, photographs_in
 from storage.collection.readers.levels import UNLABELLED_FOLDER, part_named
+from storage.collection.readers.proposals import Proposal, UnclearReading
 from storage.collection.readers.table import HINT, OTHER_GROUP, Annotations, join_parts
 from storage.fs.paths import StoragePath
 
 # Label files overrule the folders if they label this share of the images, and disagree on more than that share.
 LEAST_COVERAGE = 0.5
 MOST_DISAGREEMENT = 0.1
-BY_FOLDERS = "To go by the folders, set collection.form: folders."
+BY_FOLDERS = Proposal({"form": "folders"}, "to go by the folders")
 READ = "read"
+MOST_FOLDERS_NAMED = 8
 
 
 def read_folder(folder: StoragePath, source: Source, read: Reader) -> Annotations:
@@ -28,11 +30,13 @@ def read_folder(folder: StoragePath, source: Source, read: Reader) -> Annotation
     images, skipped = photographs_in(folder, source)
     files = list(files_beside(folder, images, source, read))
     by_folders = None
+    proposals: list[Proposal] = []
     why_not = f"{folder} has no labels: it has no class folders." if images else f"{folder} holds no images."
     try:
         by_folders = label_by_folders(images, folder, source) if images else None
     except BadInput as problem:
         why_not = str(problem)
+        proposals += getattr(problem, "proposals", ())
 
     labelled = [file for file in files if file.has_labels]
     if by_folders and by_folders.table["label"][by_folders.table["label"] != ""].nunique() > 1:
@@ -53,12 +57,16 @@ def read_folder(folder: StoragePath, source: Source, read: Reader) -> Annotation
         if file.problem
     ]
     if problems:
-        raise BadInput(f"{why_not} {problems[0].problem}")
+        if _concerns_the_images(
+            problems[0], images
+        ):  # then the folders, which may be its shards, are not the cause
+            raise UnclearReading(problems[0].problem, [*problems[0].proposals, *proposals])
+        raise UnclearReading(f"{why_not} {problems[0].problem}", [*proposals, *problems[0].proposals])
     if by_folders and (by_folders.table["label"] != "").any():
         return replace(by_folders, skipped=skipped)
     if len(files) == 1 and files[0].reading:
         return files[0].reading
-    raise BadInput(why_not)
+    raise UnclearReading(why_not, proposals)
 
 
 def _coverage(files: Sequence[FileBeside], images: Sequence[str]) -> float:
@@ -98,9 +106,10 @@ def _refuse_if_a_file_may_know_better(files: Sequence[FileBeside], classes: pd.S
         if not file.reading or (
             len(likely.columns) and all(_disagree(values, by_folder) for _, values in columns)
         ):
-            raise BadInput(
+            raise UnclearReading(
                 f"The folders {name_some(sorted(set(classes) - {''}), 3)} could be the classes, but {file.name} may "
-                f"have others. {file.problem} {BY_FOLDERS}"
+                f"have others. {file.problem}".strip(),
+                [*file.proposals, BY_FOLDERS],
             )
 
 
@@ -149,16 +158,21 @@ def _from_label_files(
     reading = _join_label_files(labelled, folder)
     names = ", ".join(file.name for file in labelled[:8])
     named = {image for file in labelled for image in file.rows["image"].tolist()}
-    or_by_folders = f" {BY_FOLDERS}" if len({image.rpartition("/")[0] for image in images}) > 1 else ""
+    or_by_folders = (
+        " To go by the folders, set collection.form: folders."
+        if len({image.rpartition("/")[0] for image in images}) > 1
+        else ""
+    )
     unnamed = [image for image in images if image not in named]
     unexplained = [
         image for image in unnamed if not any(map(UNLABELLED_FOLDER.fullmatch, image.split("/")[:-1]))
     ]
     if len(unexplained) > max(len(images) - len(unnamed), 0) and reading.root.local == folder.local:
-        raise BadInput(
+        raise UnclearReading(
             f"{len(unexplained):,} of the {len(images):,} images under {folder} are not named in {names}, such as "
-            f"{name_some(unexplained, 3)}. If that is right, give that file as the collection, or pass over the "
-            f"others with collection.exclude.{or_by_folders}"
+            f"{name_some(unexplained, 3)}.",
+            [Proposal({"path": (folder / labelled[0].name).url}, "if that is right")] * (len(labelled) == 1)
+            + [Proposal({"exclude": _folders_of(unexplained, named)}, "to skip the others"), BY_FOLDERS],
         )
     fates = {file.name: file.problem or "it has no labels for these images" for file in files}
     return replace(
@@ -168,6 +182,13 @@ def _from_label_files(
         | dict.fromkeys(unnamed, "named in no label file"),
         files=fates | {file.name: READ for file in labelled},
     )
+
+
+def _folders_of(images: Sequence[str], but_not_those_of: set[str]) -> tuple[str, ...]:
+    folders = {image.rpartition("/")[0] for image in images} - {
+        image.rpartition("/")[0] for image in but_not_those_of
+    }
+    return tuple(sorted(filter(None, folders))[:MOST_FOLDERS_NAMED])
 
 
 def _join_label_files(files: Sequence[FileBeside], folder: StoragePath) -> Annotations:
@@ -182,10 +203,12 @@ def _join_label_files(files: Sequence[FileBeside], folder: StoragePath) -> Annot
     if "" in by_part or any(
         len({re.sub(r"-\d+-of-\d+.*", "", name) for name in own}) > 1 for own in by_part.values()
     ):
-        raise BadInput(
-            f"{folder} has several files that could hold its labels: {name_some(list(readings))}. Give one as "
-            "collection.path, or several as collection.train, val and test. If each has one image's boxes, convert "
-            "them to COCO."
+        by_name = {part: (folder / own[0]).url for part, own in by_part.items() if part}
+        raise UnclearReading(
+            f"{folder} has several files that could hold its labels: {name_some(list(readings))}.",
+            [Proposal(by_name, "for a split")] * (len(by_name) > 1 and "train" in by_name)
+            + [Proposal({"path": (folder / name).url}) for name in list(readings)[:MOST_FOLDERS_NAMED]],
+            "If each has one image's boxes, convert them to COCO.",
         )
     parts = {
         part: replace(readings[own[0]], table=pd.concat([readings[name].table for name in own]))

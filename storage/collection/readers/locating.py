@@ -8,9 +8,9 @@ from contextlib import suppress
 
 import pandas as pd
 
-from search_spaces.errors import BadInput
 from storage.collection.readers.levels import part_named
 from storage.collection.readers.listing import is_image_name, list_images
+from storage.collection.readers.proposals import Proposal, UnclearReading
 from storage.collection.readers.renderings import find_renderings
 from storage.fs.paths import StorageError, StoragePath, is_url
 
@@ -39,7 +39,7 @@ class _Files:
     """The images under a folder, by their names with and without their endings."""
 
     def __init__(self, root: StoragePath) -> None:
-        self._root = root
+        self.root = root
         self._by_name: dict[str, list[str]] = defaultdict(list)
         with suppress(StorageError, FileNotFoundError):
             for image in list_images(root):
@@ -61,7 +61,7 @@ class _Files:
 
     def photographs_among(self, images: Iterable[str]) -> set[str]:
         distinct = sorted(set(images))
-        return set(distinct) - find_renderings(distinct, self._root)
+        return set(distinct) - find_renderings(distinct, self.root)
 
 
 def holds_images(values: pd.Series, root: StoragePath) -> bool:
@@ -132,9 +132,12 @@ def _narrow(
     )
     (fullest, most), (_, next_most) = rows_served.most_common(2)
     names = [images[0] for images in found if images]
-    if not (most == len(names) == len(set(names)) and 2 * next_most <= most):
-        raise BadInput(
-            f"The images of {table_file} could be those in {' or '.join(f'{name}/' for name in unclear[0][:4])}. "
-            "If all are in one of them, set collection.images_root to it. Otherwise add a column of their folders."
+    are_distinct = len(names) == len(set(names))
+    if not (most == len(names) and are_distinct and 2 * next_most <= most):
+        raise UnclearReading(
+            f"The images of {table_file} could be those in {' or '.join(f'{name}/' for name in unclear[0][:4])}.",
+            [Proposal({"images_root": (files.root / name).url}) for name in unclear[0][:4] if are_distinct],
+            "If they lie in several, add a column of their folders.",
+            key="collection.images_root",
         )
     return [[image for image in images if posixpath.dirname(image) == fullest] for images in found]

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from search_spaces.config.study import Source
-from search_spaces.errors import BadInput
 from search_spaces.hashing import digest
 from storage.collection.readers import exports
 from storage.collection.readers.columns import (
@@ -22,6 +21,7 @@ from storage.collection.readers.columns import (
     take_columns,
 )
 from storage.collection.readers.listing import IMAGE_NAME, is_image_name
+from storage.collection.readers.proposals import Proposal, UnclearReading
 from storage.collection.readers.sheets import header_key, read_sheet
 from storage.collection.readers.table import Annotations
 from storage.fs.paths import StoragePath, user_cache
@@ -102,7 +102,11 @@ def read_manifest(path: StoragePath, source: Source) -> Annotations:
         return take_columns(
             unpack_images(path), path, source, "Parquet with its images inside", {"image": "image"}
         )
-    sheet = read_sheet(path, header_score)
+    return read_rows(read_sheet(path, header_score), path, source)
+
+
+def read_rows(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annotations:
+    """Read a table of text as a known program's export, or else by its columns."""
     keys = {header_key(header) for header in sheet.columns}
     named_by_catalog = exports.CATALOG_HEADER in keys and not source.columns.image
     if source.form == "macaulay" or (named_by_catalog and not source.form):
@@ -132,9 +136,10 @@ def _read_without_header(sheet: pd.DataFrame, path: StoragePath, source: Source)
     image = next(number for number, cell in zip(numbers, first_row, strict=True) if is_image_name(cell))
     others = [number for number in numbers if number != image and (rows[number] != "").any()]
     if len(others) > 1 and not source.columns.label:
-        raise BadInput(
-            f"{path} has no header, and the label could be column {' or '.join(others)}. "
-            "Add a header row, or set collection.columns.label and collection.columns.group to their numbers."
+        raise UnclearReading(
+            f"{path} has no header, and the label could be column {' or '.join(others)}.",
+            [Proposal({"columns.label": number}) for number in others],
+            "A header row would name its groups too.",
         )
     known = {"image": image, "label": others[0] if others else None}
     return take_columns(rows, path, source, "a manifest without a header", known)

@@ -139,15 +139,15 @@ def test_a_missing_file_is_not_replaced_by_its_namesake(tmp_path):
         (["100RECNX/1.jpg", "101RECNX/2.jpg"], "look like batches"),
         (["group0041/0041/1.jpg", "group1300/1300/2.jpg"], "look like batches"),
         (["images/1.jpg", "no_label/2.jpg"], "no labels"),
-        (["signs/0/1.jpg", "signs/1/2.jpg", "examples/3.jpg"], "inside 'signs', give that folder"),
+        (["signs/0/1.jpg", "signs/1/2.jpg", "examples/3.jpg"], "collection.path: .*signs if"),
         (["raw/owl/1.jpg", "split/train/owl/1.jpg", "split/val/jay/2.jpg"], "not laid out alike"),
         (
             [f"{shoe}/{view}/1.jpg" for shoe in ("boot", "clog") for view in ("top", "left", "sole")],
-            "level to 1 or to 2",
+            "level: 1 .*level: 2",
         ),
         (
             [f"{place}/{kind}/1.jpg" for place in ("Leeds", "York") for kind in ("benign", "cancer")],
-            "level to 1 or to 2",
+            "level: 1 .*level: 2",
         ),
     ],
 )
