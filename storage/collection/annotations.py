@@ -54,10 +54,15 @@ def read_annotations(
         try:
             return _read(source, needs_labels, origins)
         except UnclearReading as unclear:
-            raise unclear.with_advice(source, partial(_reads_well, needs_labels=needs_labels)) from None
+            # A table may be checked before its images have been fetched.
+            folder = StoragePath(source.images_root or source.location).folder()
+            has_images = not folder.on_the_web and any(map(is_image_name, list_images(folder)))
+            raise unclear.with_advice(
+                source, partial(_reads_well, needs_labels=needs_labels, has_images=has_images)
+            ) from None
 
 
-def _reads_well(source: Source, needs_labels: bool, may_ask_again: bool = True) -> bool:
+def _reads_well(source: Source, needs_labels: bool, has_images: bool, may_ask_again: bool = True) -> bool:
     """Try settings: they must give two classes, and label most of the rows once, with files that are there."""
     try:
         annotations = _read(replace(source, corrections=()), needs_labels, ())
@@ -66,7 +71,7 @@ def _reads_well(source: Source, needs_labels: bool, may_ask_again: bool = True) 
             each for each in unclear.proposals if any(key.startswith("columns.") for key in each.settings)
         ]
         return may_ask_again and any(
-            _reads_well(each.applied_to(source), needs_labels, False) for each in others
+            _reads_well(each.applied_to(source), needs_labels, has_images, False) for each in others
         )
     except BadInput:
         return False
@@ -79,11 +84,7 @@ def _reads_well(source: Source, needs_labels: bool, may_ask_again: bool = True) 
         table = usable
     files = [annotations.root / split_sample_name(image)[0] for image in sample_of(table["image"])]
     found = sum(file.on_the_web or ("\0" not in file.url and file.is_file()) for file in files)
-    # A table may be checked before its images have been fetched.
-    has_no_images_yet = (
-        not found and is_image_name(files[0].name) and not list_images(annotations.root) if files else False
-    )
-    return 2 * found > len(files) or has_no_images_yet
+    return 2 * found > len(files) or (not has_images and bool(files) and is_image_name(files[0].name))
 
 
 def _read(source: Source, needs_labels: bool, origins: Sequence[StoragePath]) -> Annotations:

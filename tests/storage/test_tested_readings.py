@@ -196,7 +196,20 @@ def a_split_beside_a_class(folder):
     for name in (f"{part}/{fish}/1.jpg" for part in ("train", "val") for fish in FISH):
         photo(folder, name)
     photo(folder, "extra/1.jpg")
-    return folder, 2
+    return folder, 1
+
+
+def tables_in_a_folder_of_their_own(folder):
+    rows = [(photo(folder / "images", f"{n}.jpg"), FISH[n % 3]) for n in range(12)]
+    (folder / "labels").mkdir()
+    for name, some in (("all", rows), ("some", rows[:4]), ("others", rows[4:8])):
+        sheet(folder / f"labels/{name}.csv", "file label", some)
+    return folder, 1
+
+
+def columns_between_spaces(folder):
+    lines = [f"{photo(folder, f'{n}.jpg')}   {n % 3}.0   {FISH[n % 2]}" for n in range(9)]
+    return write(folder, {"labels.csv": "\n".join(lines)}), 2
 
 
 def two_sizes(folder):
@@ -213,6 +226,8 @@ def two_sizes(folder):
         shards_and_a_table,
         a_split_beside_a_class,
         two_sizes,
+        tables_in_a_folder_of_their_own,
+        columns_between_spaces,
     ],
 )
 def test_each_setting_that_a_refusal_offers_works(tmp_path, case):

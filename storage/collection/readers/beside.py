@@ -44,8 +44,18 @@ class FileBeside:
     rows: pd.DataFrame
     could_be_labels: pd.DataFrame
     problem: str = ""
-    proposals: tuple[Proposal, ...] = ()  # for reading it by itself
+    proposals: tuple[Proposal, ...] = ()  # what would settle its `problem`
     names_images: bool = False
+
+    def settings(self, folder: StoragePath, key: str = "path") -> dict[str, str]:
+        """Give the settings that read it by itself."""
+        file = folder / self.name
+        starts_above = self.reading and self.reading.root == folder != file.parent
+        return {key: file.url} | ({"images_root": folder.url} if starts_above else {})
+
+    def ways_to_read(self, folder: StoragePath) -> list[Proposal]:
+        own = self.proposals or [Proposal({})] * self.has_labels
+        return [each._replace(settings=self.settings(folder) | dict(each.settings)) for each in own]
 
     @property
     def has_labels(self) -> bool:
@@ -94,10 +104,7 @@ def _try(folder: StoragePath, name: str, images: list[str], source: Source, read
     try:
         return _read(folder, name, images, source, read)
     except BadInput as problem:
-        proposals = tuple(
-            each._replace(settings={"path": file.url, **each.settings})
-            for each in getattr(problem, "proposals", ())
-        )
+        proposals = tuple(getattr(problem, "proposals", ()))
         with suppress(BadInput):
             unlabelled = replace(source, columns=replace(source.columns, label="none"))
             return replace(

@@ -12,7 +12,7 @@ from storage.collection.readers.box_columns import read_boxes
 from storage.collection.readers.group_columns import found_groups, given_groups
 from storage.collection.readers.joins import joined_groups, key_of_first_rows
 from storage.collection.readers.listing import is_image_name
-from storage.collection.readers.locating import holds_images, locate_images
+from storage.collection.readers.locating import holds_images, locate_images, sample_of
 from storage.collection.readers.proposals import Proposal, UnclearReading
 from storage.collection.readers.sheets import header_key
 from storage.collection.readers.table import HINT, RANKS, Annotations
@@ -180,13 +180,17 @@ def _choose_column(role: str, sheet: pd.DataFrame, path: StoragePath, source: So
         lack = "no labels" if role == "label" else "no column of image paths"
         likely = [header for header in dict.fromkeys(headers) if headers.count(header) == 1]
         if role == "label":
-            likely = [header for header in likely if 1 < sheet[header].nunique() < len(sheet)]
+            likely = [header for header in likely if _may_be_labels(sheet[header])]
         raise UnclearReading(
             f"{path} has {lack} under a usual header. {has}",
             [Proposal({f"columns.{role}": header}) for header in likely if header],
             key=key,
         )
     return found[0] if found else None
+
+
+def _may_be_labels(values: pd.Series) -> bool:
+    return bool(1 < values.nunique() < len(values)) and not any(map(is_image_name, sample_of(values)))
 
 
 def _columns_that_hold_images(sheet: pd.DataFrame, headers: list[str], root: StoragePath) -> list[str]:

@@ -21,6 +21,7 @@ from storage.fs.paths import StoragePath
 LEAST_COVERAGE = 0.5
 MOST_DISAGREEMENT = 0.1
 BY_FOLDERS = Proposal({"form": "folders"}, "to go by the folders")
+NEARLY = 0.9
 READ = "read"
 MOST_FOLDERS_NAMED = 8
 
@@ -45,7 +46,7 @@ def read_folder(folder: StoragePath, source: Source, read: Reader) -> Annotation
             file for file in labelled if _disagree(file.rows["label"], file.rows["image"].map(classes))
         ]
         if _coverage(labelled, images) < LEAST_COVERAGE:
-            _refuse_if_a_file_may_know_better(files, classes)
+            _refuse_if_a_file_may_know_better(files, classes, folder)
             return replace(_with_what_files_add(by_folders, files), skipped=skipped)
     # Of several files, those that find their images count. Their images may also be links, or not be here yet.
     labelled = [file for file in labelled if _coverage([file], images)] or labelled
@@ -53,15 +54,18 @@ def read_folder(folder: StoragePath, source: Source, read: Reader) -> Annotation
         return _from_label_files(labelled, files, images, skipped, folder)
     problems = [
         file
-        for file in sorted(files, key=lambda file: not _concerns_the_images(file, images))
+        for file in sorted(
+            files, key=lambda file: (not _concerns_the_images(file, images), -_coverage([file], images))
+        )
         if file.problem
     ]
     if problems:
+        ways = _ways_to_read(problems, images, folder)
         if _concerns_the_images(
             problems[0], images
         ):  # then the folders, which may be its shards, are not the cause
-            raise UnclearReading(problems[0].problem, [*problems[0].proposals, *proposals])
-        raise UnclearReading(f"{why_not} {problems[0].problem}", [*proposals, *problems[0].proposals])
+            raise UnclearReading(problems[0].problem, [*ways, *proposals])
+        raise UnclearReading(f"{why_not} {problems[0].problem}", [*proposals, *ways])
     if by_folders and (by_folders.table["label"] != "").any():
         return replace(by_folders, skipped=skipped)
     if len(files) == 1 and files[0].reading:
@@ -91,7 +95,9 @@ def _disagree(labels: pd.Series, by_folder: pd.Series) -> bool:
     return bool(agreeing < (1 - MOST_DISAGREEMENT) * len(both))
 
 
-def _refuse_if_a_file_may_know_better(files: Sequence[FileBeside], classes: pd.Series) -> None:
+def _refuse_if_a_file_may_know_better(
+    files: Sequence[FileBeside], classes: pd.Series, folder: StoragePath
+) -> None:
     """A file about these images whose labels could not be told is a second plausible reading."""
     for file in files:
         if file.has_labels or not _concerns_the_images(file, classes.index.tolist()):
@@ -109,7 +115,7 @@ def _refuse_if_a_file_may_know_better(files: Sequence[FileBeside], classes: pd.S
             raise UnclearReading(
                 f"The folders {name_some(sorted(set(classes) - {''}), 3)} could be the classes, but {file.name} may "
                 f"have others. {file.problem}".strip(),
-                [*file.proposals, BY_FOLDERS],
+                [*file.ways_to_read(folder), BY_FOLDERS],
             )
 
 
@@ -155,7 +161,7 @@ def _from_label_files(
     skipped: dict[str, str],
     folder: StoragePath,
 ) -> Annotations:
-    reading = _join_label_files(labelled, folder)
+    reading = _join_label_files(labelled, folder, _ways_to_read(files, images, folder))
     names = ", ".join(file.name for file in labelled[:8])
     named = {image for file in labelled for image in file.rows["image"].tolist()}
     or_by_folders = (
@@ -171,7 +177,7 @@ def _from_label_files(
         raise UnclearReading(
             f"{len(unexplained):,} of the {len(images):,} images under {folder} are not named in {names}, such as "
             f"{name_some(unexplained, 3)}.",
-            [Proposal({"path": (folder / labelled[0].name).url}, "if that is right")] * (len(labelled) == 1)
+            [Proposal(labelled[0].settings(folder), "if that is right")] * (len(labelled) == 1)
             + [Proposal({"exclude": _folders_of(unexplained, named)}, "to skip the others"), BY_FOLDERS],
         )
     fates = {file.name: file.problem or "it has no labels for these images" for file in files}
@@ -184,6 +190,13 @@ def _from_label_files(
     )
 
 
+def _ways_to_read(files: Sequence[FileBeside], images: Sequence[str], folder: StoragePath) -> list[Proposal]:
+    """Propose the files that name the most images."""
+    coverage = {file.name: _coverage([file], images) for file in files}
+    fullest = [file for file in files if coverage[file.name] >= NEARLY * max(coverage.values())]
+    return [way for file in fullest for way in file.ways_to_read(folder)]
+
+
 def _folders_of(images: Sequence[str], but_not_those_of: set[str]) -> tuple[str, ...]:
     folders = {image.rpartition("/")[0] for image in images} - {
         image.rpartition("/")[0] for image in but_not_those_of
@@ -191,7 +204,9 @@ def _folders_of(images: Sequence[str], but_not_those_of: set[str]) -> tuple[str,
     return tuple(sorted(filter(None, folders))[:MOST_FOLDERS_NAMED])
 
 
-def _join_label_files(files: Sequence[FileBeside], folder: StoragePath) -> Annotations:
+def _join_label_files(
+    files: Sequence[FileBeside], folder: StoragePath, ways: Sequence[Proposal]
+) -> Annotations:
     """Take the one file, or one for each part. A part may come in numbered shards."""
     readings = {file.name: file.reading for file in files if file.reading}
     if len(readings) == 1:
@@ -203,11 +218,13 @@ def _join_label_files(files: Sequence[FileBeside], folder: StoragePath) -> Annot
     if "" in by_part or any(
         len({re.sub(r"-\d+-of-\d+.*", "", name) for name in own}) > 1 for own in by_part.values()
     ):
-        by_name = {part: (folder / own[0]).url for part, own in by_part.items() if part}
+        by_name: dict[str, str] = {}
+        for part in ("train", "val", "test"):
+            for file in [file for file in files if file.name in by_part.get(part, ())][:1]:
+                by_name |= file.settings(folder, part)
         raise UnclearReading(
             f"{folder} has several files that could hold its labels: {name_some(list(readings))}.",
-            [Proposal(by_name, "for a split")] * (len(by_name) > 1 and "train" in by_name)
-            + [Proposal({"path": (folder / name).url}) for name in list(readings)[:MOST_FOLDERS_NAMED]],
+            [*ways, *[Proposal(by_name, "for a split")] * ("train" in by_name and len(by_part) > 1)],
             "If each has one image's boxes, convert them to COCO.",
         )
     parts = {

@@ -144,7 +144,7 @@ def _refuse_train_beside_classes(paths: Sequence[Path], level: int, origin: Stor
         }
         raise UnclearReading(
             f"{origin} has a train folder beside others ({', '.join(others[:5])}), so it could be a split or a class.",
-            [Proposal(parts, "for a split"), _classes_at(paths, level)],
+            [Proposal(parts, "for a split")] + [_classes_at(paths, level)] * (len(parts) == 1),
         )
 
 

@@ -107,6 +107,10 @@ def read_manifest(path: StoragePath, source: Source) -> Annotations:
 
 def read_rows(sheet: pd.DataFrame, path: StoragePath, source: Source) -> Annotations:
     """Read a table of text as a known program's export, or else by its columns."""
+    words = sheet.columns[0].split() if len(sheet.columns) == 1 else []
+    if len(words) > 1 and is_image_name(words[0]):  # columns that only spaces separate
+        cells = sheet.iloc[:, 0].str.split(n=len(words) - 1, expand=True).reindex(columns=range(len(words)))
+        sheet = cells.fillna("").astype(str).set_axis(words, axis=1)
     keys = {header_key(header) for header in sheet.columns}
     named_by_catalog = exports.CATALOG_HEADER in keys and not source.columns.image
     if source.form == "macaulay" or (named_by_catalog and not source.form):
