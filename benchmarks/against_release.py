@@ -12,7 +12,7 @@ import pandas as pd
 
 from benchmarks.measuring import Finished, report, run_module
 from benchmarks.photos import write_ebird_manifest, write_photos
-from search_spaces.config.families import PAPERS_RECIPE
+from search_spaces.config.families import INCEPTION
 
 RELEASES = {"0.1": "0bb08a0", "0.2": "bb3ba56"}
 PILE_IMAGES = 3000
@@ -62,7 +62,7 @@ def small_images(scratch: Path, collection: Path | None) -> None:
 def training_crops(scratch: Path, collection: Path | None) -> None:
     """Make pretrained Inception's training crops from 1,024-pixel JPEGs, on one core."""
     photos = write_photos(scratch / "photos-2x66", 2, 66, (1024, 768))
-    augment = json.dumps(PAPERS_RECIPE["augment"])
+    augment = json.dumps({"resizer": INCEPTION.training["augment.resizer"]})
     now, then = (
         float(run("benchmarks.crops", photos, scratch / f"crops-{name}", settings, scratch=scratch).output)
         for name, run, settings in (("now", run_module, augment), ("then", partial(_run_in, "0.2"), "{}"))

@@ -28,6 +28,7 @@ def _study(scratch: Path, images: Path, **more: Any) -> Path:
         "split": {"test": 10, "val": 5},
         "model": {"name": MODEL, "image_size": SIZE},
         "training": {
+            "defaults": "paper",
             "optimizer": "adamw",
             "lr": RATE,
             "max_epochs": EPOCHS,

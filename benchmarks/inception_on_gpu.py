@@ -46,7 +46,7 @@ def compare(scratch: Path, worker: Worker, each: int, image_size: int) -> None:
         loop = TrainingLoop(TrialData(folder), replace(worker, cuda_graphs=graphs))
         ours, ceiling, loss = _our_rates(loop, CLASSES * each)
         details = (
-            f"{ours:,.0f} against {theirs:,.0f} images a second; {len(loop.stepper.objective.frozen_layers)} frozen "
+            f"{ours:,.0f} against {theirs:,.0f} images a second; {len(loop.stepper.frozen_layers)} frozen "
             f"batch norms, clipping at {settings.training.clip_norm}; loss {loss:.2f}"
         )
         report(f"Inception-v3 {name}, times the rate of a stock loop", ours / theirs, 2, details)

@@ -64,6 +64,8 @@ def schema() -> str:
     experiment = mapping | {"type": ["object", "null"], "properties": settings["properties"] | own}
     keys = header["properties"] | settings["properties"]
     keys["collection"] = {"anyOf": [{"type": "string"}, keys["collection"]]}
+    keys["tests"]["additionalProperties"] = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Source"}]}
+    definitions["Trust"]["properties"]["escape"]["type"] = ["number", "string"]
     keys["experiments"] = {"type": "object", "additionalProperties": experiment, "minProperties": 1}
     variant = mapping | {"type": ["object", "null"], "properties": settings["properties"]}
     keys["variants"] = {"type": "object", "additionalProperties": variant}

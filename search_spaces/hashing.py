@@ -1,5 +1,6 @@
 """Hashes that stay the same across machines and versions, since splits and ids depend on them."""
 
+import ast
 import hashlib
 import json
 from collections.abc import Iterable
@@ -35,3 +36,23 @@ def reseed(hashes: np.ndarray, salt: str | np.ndarray) -> np.ndarray:
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return mixed ^ (mixed >> np.uint64(31))
+
+
+def code_reached_by(source: str, function: str) -> list[str]:
+    """List a function's name and the statements of its file that it may depend on, without comments or layout."""
+    statements = ast.parse(source).body
+    names, reached = {function}, set()
+    while found := [each for each in statements if each not in reached and _may_define(each, names)]:
+        reached.update(found)
+        names |= {node.id for each in found for node in ast.walk(each) if isinstance(node, ast.Name)}
+    return [function, *(ast.unparse(each) for each in statements if each in reached)]
+
+
+def _may_define(statement: ast.stmt, names: set[str]) -> bool:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return statement.name in names
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return any(
+            (alias.asname or alias.name).partition(".")[0] in {*names, "*"} for alias in statement.names
+        )
+    return any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(statement))

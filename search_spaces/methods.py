@@ -54,7 +54,7 @@ FINETUNE = Method(
     step="epoch",
     has_published_figures=True,
 )
-# The defaults are LIFT's recipe (Shi et al. 2024).
+# The defaults are LIFT's recipe (Shi et al. 2024), but for its logit-adjusted loss.
 ADAPTER = Method(
     name="adapter",
     title="adapter",
@@ -66,7 +66,6 @@ ADAPTER = Method(
             "lr": 0.01,
             "batch_size": 128,
             "weight_decay": 0.0005,
-            "loss": "logit_adjusted",
             "schedule": {"kind": "cosine"},
             "max_epochs": 10,
             "select": "last",

@@ -61,17 +61,17 @@ def is_at_an_edge(value: Any, tried: Sequence[Any], values: Range) -> bool:
 
 
 def should_prune(
-    accuracies: Sequence[float], completed_curves: Sequence[Sequence[float]], max_epochs: int
+    scores: Sequence[float], completed_curves: Sequence[Sequence[float]], max_epochs: int
 ) -> bool:
-    """Say whether a candidate's best validation accuracy so far is under the median of the completed ones.
+    """Say whether a candidate's best selection score so far is under the median of the completed ones.
 
     The first quarter of their usual length is safe, because low learning rates start slowly.
     """
-    epoch = len(accuracies)
+    epoch = len(scores)
     if len(completed_curves) < CURVES_NEEDED_TO_PRUNE or epoch >= max_epochs:
         return False
     usual_length = statistics.median(len(curve) for curve in completed_curves)
     if epoch < max(2, usual_length / 4):
         return False
     best_by_this_epoch = [max(curve[:epoch]) for curve in completed_curves]
-    return max(accuracies) < statistics.median(best_by_this_epoch)
+    return max(scores) < statistics.median(best_by_this_epoch)

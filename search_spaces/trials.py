@@ -3,14 +3,23 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 from search_spaces.config.keys import flatten, without_sections
+from search_spaces.config.references import EXPERIMENT, resolved_args
 from search_spaces.config.settings import Adapter, Dataset, Model, Probe, Settings, Svm
-from search_spaces.config.study import SelectionMetric
-from search_spaces.config.training import Augment, Schedule, Training
-from search_spaces.hashing import fingerprint
+from search_spaces.config.study import Report
+from search_spaces.config.training import Augment, OwnClass, Schedule, Training
+from search_spaces.hashing import code_reached_by, fingerprint
 from search_spaces.methods import METHOD_SECTIONS, METHODS, Method, ignored_sections
+from search_spaces.metrics import (
+    PARTIAL_METRICS,
+    PLAIN_SELECTION,
+    SHOT_METRICS,
+    VALIDATION_METRICS,
+    MetricCode,
+)
 from search_spaces.shapes.counts import keys_of_other_shapes
 from search_spaces.shapes.subsets import Subset
 
@@ -25,7 +34,7 @@ class BackboneSpec:
 
     name: str
     args: dict[str, Any] = field(default_factory=dict)
-    weights: str  # `pretrained`, `random`, or the digest of `weights_file`
+    weights: str  # `pretrained`, `random`, the digest of `weights_file`, or `trial:` and an id
     image_size: int
     source_size: int | None
     eval_crop: float | Literal["full"]
@@ -45,6 +54,14 @@ class BackboneSpec:
     def features(self) -> str:
         return "layers" if self.layer_widths else "last"
 
+    @property
+    def starting_trial(self) -> str | None:
+        """The id of the trial whose model gives the weights."""
+        return self.weights.removeprefix("trial:") if self.weights.startswith("trial:") else None
+
+    def starting_from(self, trial_id: str) -> "BackboneSpec":
+        return replace(self, weights=f"trial:{trial_id}", weights_file=None)
+
     def identity(self) -> dict[str, Any]:
         """Return what decides this backbone's outputs."""
         left_out = ["weights_file"] if self.config else ["weights_file", "library", "revision", "config"]
@@ -58,6 +75,29 @@ class BackboneSpec:
     def frozen(self) -> "BackboneSpec":
         """Return the backbone as the feature store knows it: without what only training on images uses."""
         return replace(self, source_size=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reference:
+    """A file or an experiment among a user's arguments. Its `id` is the file's digest, or that of the trial."""
+
+    kind: str
+    target: str  # as it was written
+    id: str
+    url: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measuring:
+    """What a trial needs for its validation metrics. Only the one that it selects by decides its result."""
+
+    own: tuple[MetricCode, ...] = ()
+    head: tuple[str, ...] = ()
+    shots: tuple[int, int] = Report().shots
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*VALIDATION_METRICS, *(metric.name for metric in self.own))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +116,9 @@ class TrialSpec:
     # The texts of the user's files, which travel with the trial
     loss_source: str | None = None
     recipe_source: str | None = None
-    select_by: SelectionMetric = "accuracy"
+    references: tuple[Reference, ...] = ()
+    select_by: str = "accuracy"
+    measuring: Measuring = field(default_factory=Measuring)
     # These say where the trial came from, and do not decide its result.
     dataset: Dataset = field(default_factory=Dataset)
     own_hooks: tuple[str, ...] = ()  # the methods that the user's recipe has
@@ -92,6 +134,26 @@ class TrialSpec:
         """The backbone whose stored features the trial reads. One that trains only starts from them, in one view."""
         return replace(self.model, views="one") if self.method_info.trains_on_images else self.model
 
+    @property
+    def trials_needed(self) -> list[str]:
+        """The ids of the trials whose models it starts from or learns from."""
+        teachers = [each.id for each in self.references if each.kind == EXPERIMENT]
+        return list(filter(None, [self.model.starting_trial, *teachers]))
+
+    @property
+    def selecting_metric(self) -> str | None:
+        """The name of `select_by` among the validation metrics, unless that is an accuracy over all classes."""
+        return (
+            None
+            if self.select_by in PLAIN_SELECTION
+            else "nll"
+            if self.select_by == "val_loss"
+            else self.select_by
+        )
+
+    def reference(self, kind: str, target: str) -> Reference:
+        return next(each for each in self.references if (each.kind, each.target) == (kind, target))
+
     def method_sections(self) -> dict[str, Any]:
         """Return each method's section of the settings. Those of other methods have their defaults."""
         return {section: getattr(self, section) for section in METHOD_SECTIONS}
@@ -102,7 +164,7 @@ class TrialSpec:
         settings = Settings(method=self.method, dataset=self.dataset, model=model, **self.method_sections())
         dotted = dotted_settings(settings)
         return without_sections(
-            dotted, ["variant", "remedy", "tested_folds"]
+            dotted, ["variant", "start_from", "remedy", "tested_folds", "training.defaults"]
         )  # these belong to a cell, and not to its trial
 
 
@@ -146,11 +208,11 @@ def make_spec(
     subset: Subset,
     images_hash: str,
     sources: Mapping[str, str],
-    select_by: SelectionMetric = "accuracy",
+    **others: Any,
 ) -> TrialSpec:
     """Reduce a cell's resolved settings to the work that they ask for, and give that its id.
 
-    `sources` has the text of the file of each of the user's classes, by its key.
+    `sources` has the text of the file of each of the user's classes, by its key. `others` are fields of the spec.
     """
     method = settings.method_info
     sections: dict[str, Any] = {
@@ -167,9 +229,9 @@ def make_spec(
         head=tuple(sorted(subset.validated_labels)) if subset.validates_on_head else None,
         loss_source=sources.get("loss"),
         recipe_source=sources.get("recipe"),
-        select_by=select_by,
         dataset=settings.dataset,
         **own_sections,
+        **others,
     )
     return replace(spec, id=fingerprint(_identity(spec) | {"images": images_hash}))
 
@@ -178,7 +240,7 @@ def _simplify_training(training: Training, classes_are_equal: bool) -> Training:
     """Put the settings that would change nothing back to their defaults."""
     kind = training.schedule.kind
     used = {key: getattr(training.schedule, key) for key in SCHEDULE_KEYS.get(kind, ())}
-    training = replace(training, schedule=Schedule(kind=kind, **used))
+    training = replace(training, defaults=Training().defaults, schedule=Schedule(kind=kind, **used))
     if training.classifier_lr == training.lr:
         training = replace(training, classifier_lr=None)
     if classes_are_equal:
@@ -208,9 +270,10 @@ def _simplify_probe(probe: Probe) -> Probe:
 def _identity(spec: TrialSpec) -> dict[str, Any]:
     """Gather what decides a result. Leaving defaults out lets a new setting keep the old ids."""
     training = replace(spec.training, workers=1)
-    # A file's text is in the id, so its name need not be.
+    # A file's contents are in the id, so its name need not be. Nor need an experiment's.
     unnamed: dict[str, Any] = {
-        key: replace(own, use=own.class_name) for key, own in training.own_classes.items()
+        key: OwnClass(use=own.class_name, args=resolved_args(own.args, partial(_id_of_reference, spec)))
+        for key, own in training.own_classes.items()
     }
     training = replace(training, **unnamed)
     sections = replace(spec, training=training).method_sections()
@@ -218,7 +281,10 @@ def _identity(spec: TrialSpec) -> dict[str, Any]:
     defaults = flatten(asdict(Settings()))
     changed = {key: value for key, value in chosen.items() if key not in defaults or value != defaults[key]}
     if spec.select_by != "accuracy":
-        changed["select_by"] = spec.select_by
+        changed["select_by"] = _selection_identity(spec)
+    # Release 0.3 passed over these, and so computed something else under the same settings.
+    if heeded := [hook for hook in spec.own_hooks if hook in ("optimizer", "step", "views", "eval")]:
+        changed["hooks"] = heeded
     if spec.recipe_source:
         changed["recipe_source"] = spec.recipe_source
     return changed | {
@@ -228,3 +294,18 @@ def _identity(spec: TrialSpec) -> dict[str, Any]:
         "head": spec.head,
         "loss_source": spec.loss_source,
     }
+
+
+def _id_of_reference(spec: TrialSpec, kind: str, target: str) -> dict[str, str]:
+    return {kind: spec.reference(kind, target).id}
+
+
+def _selection_identity(spec: TrialSpec) -> Any:
+    """Give all that the selecting metric depends on."""
+    measuring = spec.measuring
+    for own in measuring.own:
+        if own.name == spec.select_by:
+            return [code_reached_by(own.source, own.use.rpartition(":")[2]), own.higher_is_better]
+    if spec.select_by in PARTIAL_METRICS:
+        return [spec.select_by, measuring.shots if spec.select_by in SHOT_METRICS else measuring.head]
+    return spec.select_by

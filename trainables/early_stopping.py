@@ -21,14 +21,14 @@ def should_stop(history: Sequence[HistoryRow], patience: int | None) -> bool:
 
 
 def select_step(history: Sequence[HistoryRow], rule: str = "best") -> int | None:
-    """Return the index of the best validation accuracy, ties to the lower loss; or, by the other rules, the last."""
+    """Return the index of the best step on validation, ties to the lower loss; or, by the other rules, the last."""
     sound = [index for index, row in enumerate(history) if not has_diverged(row)]
     if rule != "best":
         return max(sound, default=None)
 
     def merit(index: int) -> tuple[float, float]:
         row = history[index]
-        return row.val_accuracy or 0.0, -(row.val_loss or 0.0)
+        return row.merit, -(row.val_loss or 0.0)
 
     return max(sound, key=merit, default=None)
 

@@ -1,5 +1,6 @@
 """What a trial leaves behind when it ends."""
 
+import math
 import platform
 import time
 from contextlib import suppress
@@ -8,7 +9,7 @@ from importlib import metadata
 
 import numpy as np
 
-from storage.workspace.records import Hardware, Timings, TrainingSummary, TrialResult
+from storage.workspace.records import Hardware, HistoryRow, Timings, TrainingSummary, TrialResult
 from storage.workspace.scores import Scores
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.model_files import save_trial_model
@@ -58,6 +59,7 @@ def write_outcome(
     if selected:
         predicted = predict_among(selected.test_scores)
         _write_model_and_scores(data, selected, predicted)
+        result = _with_validation(result, data.validation_row(selected.val_scores))
         if len(predicted):
             result = _with_test_metrics(result, predicted, data.targets["test"])
     data.folder.finish(result)
@@ -68,20 +70,31 @@ def write_as_pruned(
 ) -> None:
     """Record a trial that was stopped from outside, between two steps. It gets no model."""
     history = data.folder.history()
+    best = history[select_step(history) or 0]
     summary = TrainingSummary(
         outcome="pruned",
         epochs=history[-1].epoch,
-        val_accuracy=history[select_step(history) or 0].val_accuracy,
+        val_accuracy=best.val_accuracy,
         search=search,
         timings=Timings(seconds=seconds),
     )
-    data.folder.finish(_result_of(data, summary, hardware), keeps_checkpoint=may_resume)
+    data.folder.finish(
+        _with_validation(_result_of(data, summary, hardware), best), keeps_checkpoint=may_resume
+    )
 
 
 def _write_model_and_scores(data: TrialData, selected: SelectedModel, predicted: np.ndarray) -> None:
     save_trial_model(data.folder, data.spec, selected.state, data.classes)
     predictions = data.images("test")[["image", "label"]].assign(predicted=np.array(data.classes)[predicted])
     data.folder.write_scores({"val": selected.val_scores, "test": selected.test_scores}, predictions)
+
+
+def _with_validation(result: TrialResult, row: HistoryRow) -> TrialResult:
+    return replace(
+        result,
+        selection_score=None if row.selection_score is None else row.merit,
+        val_metrics={name: value for name, value in row.curves.items() if math.isfinite(value)} or None,
+    )
 
 
 def _with_test_metrics(result: TrialResult, predicted: np.ndarray, targets: np.ndarray) -> TrialResult:

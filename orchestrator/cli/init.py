@@ -1,6 +1,7 @@
 """`longtail init`: a commented study for a collection."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -12,14 +13,17 @@ from orchestrator.rendering import render
 from orchestrator.terminal import show
 from search_spaces.config.study import Split
 from search_spaces.config.study_file import parse_overrides
+from search_spaces.config.training import Training
 from search_spaces.errors import BadInput
 from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from search_spaces.templates.sizes import (
     Scale,
     choose_split,
+    image_size_for,
     long_tailed_dataset,
     scale_design,
 )
+from storage.cache.images import usual_side
 from storage.collection.loading import Collection
 from storage.fs.links import relative_if_near
 from storage.fs.paths import StoragePath, resolve_path
@@ -70,12 +74,16 @@ def write_study(
         )
         split = replace(index.split, scope=split.scope)
 
+    side = None if annotations_only or template else usual_side(collection.table, collection.root)
+
     def text_at(scale: Scale) -> str:
         return render(
             f"{template or 'scaled'}.yaml.j2",
             design=index
             and (long_tailed_dataset(index, for_cpu) if template else scale_design(index, scale)),
             scale=scale,
+            usual_side=side,
+            image_size=image_size_for(side or math.inf),
             file=file.name,
             collection=collection_keys(settings.collection, file),
             split=_split_keys(split, file),
@@ -96,6 +104,13 @@ def write_study(
         log.warning("Note: %s", note)
     if collection.groupings:
         log.info("%s", describe_groups(collection.table, collection.groupings))
+    if not (template or for_cpu or hours):
+        log.info(
+            "Its fine-tunes train Inception-v3 at %d pixels for up to %d epochs, which is work for a GPU. `plan` gives "
+            "the hours, and --hours or --cpu writes a smaller study.",
+            image_size_for(side or math.inf),
+            Training().max_epochs,
+        )
     show(f"Wrote {output}. Next: longtail plan {output}")
 
 

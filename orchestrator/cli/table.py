@@ -13,7 +13,7 @@ def table(
         str, Option(metavar="KEY,...", help="What tells rows apart. By default, whatever is needed.")
     ] = "",
     columns: Annotated[
-        str, Option(metavar="KEY,...", help="What tells columns apart. study is a key too.")
+        str, Option(metavar="KEY,...", help="What tells columns apart. study and test are keys too.")
     ] = "",
     output: Annotated[
         str | None, Option("--output", "-o", metavar="FILE", help="A .tex, .md or .csv file to write.")
@@ -22,7 +22,7 @@ def table(
         str | None, Option(metavar="VALUE", help="Add paired differences from this row.")
     ] = None,
     metrics: Annotated[
-        str, Option(metavar="NAME,...", help="Such as accuracy,few.  [default: with all shots]")
+        str, Option(metavar="NAME,...", help="Such as macro_f1,few.  [default: with all shots]")
     ] = "",
     where: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="Keep only such cells. It can be repeated.")

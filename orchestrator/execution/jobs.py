@@ -55,6 +55,7 @@ class Job:
     url: str  # of the trial's folder
     name: str
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key, for Tune and its loggers
+    metrics: tuple[str, ...] = ()  # the validation metrics that each of Tune's results has
     attempt: str
     stop: StopConditions
     workers: int

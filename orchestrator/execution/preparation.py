@@ -7,12 +7,14 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from orchestrator.planning.cells import Trial, backbones_of
+from search_spaces.config.references import FILE
+from search_spaces.trials import TrialSpec
 from storage.cache.features import SHARD_FEATURES, FeatureStore
 from storage.cache.images import SHARD_IMAGES, Cropped, ImageForm, Original, Resized, originals_of
 from storage.cache.shards import images_not_in
 from storage.fs.paths import StoragePath
+from storage.workspace.staged_files import stage_file
 from trainables.backbones.libraries import open_backbone
-from trainables.backbones.weights import stage_weights_file
 from trainables.inference.features import FeatureExtractor
 
 SMALLEST_TASK = 32
@@ -21,11 +23,14 @@ FEATURE_STEPS = 30
 FEATURE_BATCH = 32
 
 
-def stage_weights(trials: Iterable[Trial], cache: StoragePath) -> None:
-    """Fetch and check the starting weights, and put a user's file where every worker can read it."""
-    for backbone in backbones_of(trials):
+def stage_weights(trials: Sequence[Trial], cache: StoragePath) -> None:
+    """Fetch and check the starting weights, and put the user's files where every worker can read them."""
+    files = {each.id: each.url for trial in trials for each in trial.spec.references if each.kind == FILE}
+    for backbone in backbones_of(trial for trial in trials if not trial.spec.model.starting_trial):
         open_backbone(backbone).check_weights(cache)
-        stage_weights_file(backbone, cache)
+        files |= {backbone.weights: backbone.weights_file} if backbone.weights_file else {}
+    for file_digest, url in files.items():
+        stage_file(url, file_digest, cache)
 
 
 def _smallest_first(trials: Iterable[Trial]) -> list[Trial]:
@@ -47,15 +52,21 @@ def feature_chunks(images: pd.DataFrame, at_once: int = 1) -> list[pd.DataFrame]
     return [images.iloc[start : start + size] for start in range(0, len(images), size)]
 
 
-def uncached_images(
-    trials: Sequence[Trial], cache: StoragePath, at_once: int
-) -> list[dict[Original, list[ImageForm]]]:
+Uses = Sequence[tuple[TrialSpec, pd.DataFrame]]
+
+
+def images_of(trials: Iterable[Trial]) -> Uses:
+    """Pair each trial with the images that it will read."""
+    return [(trial.spec, trial.images()[["image", "digest", "split"]]) for trial in _smallest_first(trials)]
+
+
+def uncached_images(uses: Uses, cache: StoragePath, at_once: int) -> list[dict[Original, list[ImageForm]]]:
     """List, in chunks, the forms of images that the trials which train on images will read and the cache lacks."""
     used: dict[ImageForm, list[pd.DataFrame]] = defaultdict(list)
-    for trial in _smallest_first(trial for trial in trials if trial.method.trains_on_images):
-        images = trial.images()[["image", "digest", "split"]]
-        used[Resized.of(trial.spec.model)].append(images[images["split"] == "train"])
-        used[Cropped.of(trial.spec.model)].append(images[images["split"] != "train"])
+    for spec, images in uses:
+        if spec.method_info.trains_on_images:
+            used[Resized.of(spec.model)].append(images[images["split"] == "train"])
+            used[Cropped.of(spec.model)].append(images[images["split"] != "train"])
     forms_of: dict[Original, list[ImageForm]] = defaultdict(list)
     for form, tables in used.items():
         for original in originals_of(images_not_in(cache / form.folder_name, pd.concat(tables))):
@@ -64,15 +75,16 @@ def uncached_images(
     return [dict(wanted[chunk]) for chunk in _chunks(len(wanted), SHARD_IMAGES, at_once)]
 
 
-def frozen_images(trials: Sequence[Trial], cache: StoragePath) -> list[tuple[FeatureExtractor, pd.DataFrame]]:
-    """List each frozen backbone of the trials, with the images whose features they will read."""
-    trials_by_store: dict[FeatureStore, list[Trial]] = defaultdict(list)
-    for trial in _smallest_first(trial for trial in trials if trial.method.freezes_backbone):
-        trials_by_store[FeatureStore.of_backbone(cache, trial.spec.frozen_model)].append(trial)
+def frozen_images(uses: Uses, cache: StoragePath) -> list[tuple[FeatureExtractor, pd.DataFrame]]:
+    """List each frozen backbone that is there already, with the images whose features its trials will read."""
+    by_store: dict[FeatureStore, list[tuple[TrialSpec, pd.DataFrame]]] = defaultdict(list)
+    for spec, images in uses:
+        if spec.method_info.freezes_backbone and not spec.model.starting_trial:
+            by_store[FeatureStore.of_backbone(cache, spec.frozen_model)].append((spec, images))
     return [
         (
-            FeatureExtractor.of_backbone(sharing[0].spec.frozen_model, cache),
-            pd.concat([trial.images()[["image", "digest"]] for trial in sharing]),
+            FeatureExtractor.of_backbone(sharing[0][0].frozen_model, cache),
+            pd.concat([images for _, images in sharing]),
         )
-        for sharing in trials_by_store.values()
+        for sharing in by_store.values()
     ]

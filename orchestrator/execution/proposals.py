@@ -12,7 +12,7 @@ from orchestrator.planning.searches import SearchState
 from search_spaces.config.study import Range
 from search_spaces.hashing import fingerprint
 from search_spaces.search import bounds, value_at
-from storage.workspace.records import SearchRecord
+from storage.workspace.records import WORST, SearchRecord
 
 FEWEST_SPREAD = 4
 MOST_ATTEMPTS = 200
@@ -83,6 +83,9 @@ def _ask_optuna(search: SearchState, attempt: int) -> dict[str, Any]:
     )
     study = optuna.create_study(direction="maximize", sampler=sampler)
     known = candidates_known_to(search, number)
+    # One that diverged at once counts as the worst that its metric has given.
+    scores = [each.selection_score for each in map(search.result, known) if each and each.merit > WORST]
+    least = min((score for score in scores if score is not None), default=0.0)
     for candidate in search.candidates:
         params = {key: _to_optuna(value, space[key]) for key, value in candidate.searched.items()}
         if candidate not in known:  # the sampler keeps away from those that may still be running
@@ -91,7 +94,7 @@ def _ask_optuna(search: SearchState, attempt: int) -> dict[str, Any]:
                 optuna.trial.create_trial(params=params, distributions=distributions, state=running)
             )
         elif result := search.result(candidate):
-            value = result.val_accuracy or 0.0
+            value = max(result.merit, least)
             study.add_trial(
                 optuna.trial.create_trial(params=params, distributions=distributions, value=value)
             )

@@ -1,5 +1,6 @@
-"""Computing all that a study lacks, in three steps: shared inputs, the trials, and then remedies."""
+"""Computing all that a study lacks, in three steps: shared inputs, the trials, and then remedies and test sets."""
 
+import itertools
 import logging
 import os
 import signal
@@ -14,10 +15,25 @@ from orchestrator.execution.capacity import Capacity, ComputeOptions
 from orchestrator.execution.events import Event, Listener, TrialsEnded
 from orchestrator.execution.in_process import in_process_executor
 from orchestrator.execution.jobs import Job, JobFailure
-from orchestrator.execution.preparation import feature_chunks, frozen_images, stage_weights, uncached_images
+from orchestrator.execution.preparation import (
+    Uses,
+    feature_chunks,
+    frozen_images,
+    images_of,
+    stage_weights,
+    uncached_images,
+)
 from orchestrator.execution.ray.session import ray_log_file, ray_session
 from orchestrator.execution.scheduler import Scheduler
-from orchestrator.execution.tasks import CacheImages, Chunk, ComputeFeatures, FitRemedies, Result, Work
+from orchestrator.execution.tasks import (
+    CacheImages,
+    Chunk,
+    ComputeFeatures,
+    FitRemedies,
+    Result,
+    ScoreTestSet,
+    Work,
+)
 from orchestrator.execution.watchdog import GRACE_SECONDS, TimeLimits, handling_signal
 from orchestrator.planning.cells import Cell, Trial, backbones_of, trials_of
 from orchestrator.planning.plan import Plan
@@ -25,6 +41,8 @@ from orchestrator.planning.state import StudyState
 from orchestrator.terminal import progress_bar
 from search_spaces.remedies import remedies_to_fit
 from search_spaces.wording import counted
+from storage.fs.paths import StoragePath
+from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.libraries import open_backbone
 
 if TYPE_CHECKING:
@@ -59,14 +77,17 @@ class Runner:
         self._listeners: Sequence[Listener] = ()
 
     def has_work(self) -> bool:
-        return bool(self._state.remaining_trials() or _lacking_remedies(self._state))
+        return bool(
+            self._state.remaining_trials() or _lacking_remedies(self._state) or self._state.lacking_scores()
+        )
 
     def check_and_stage_weights(self) -> None:
         """Find out, before anything starts, whether the starting weights can be had."""
         stage_weights(self._trials_needing_weights(), self._state.workspace.cache)
 
     def _trials_needing_weights(self) -> list[Trial]:
-        return self._state.possible_trials() + trials_of(_lacking_remedies(self._state))
+        unscored = [cell for cell, _ in self._state.lacking_scores()]
+        return self._state.possible_trials() + trials_of(_lacking_remedies(self._state) + unscored)
 
     def run(self, listeners: Sequence[Listener]) -> None:
         self._listeners = listeners
@@ -85,10 +106,14 @@ class Runner:
         """Do what comes before and after the trials. The caller runs those, on the Ray that is open meanwhile."""
         with self._open_ray(log_file=None) as executor:
             jobs = self._scheduler(executor, self._state).hand_over()
-            self._prepare_inputs(executor, self._state.remaining_trials())
+            self._prepare_inputs(
+                executor, images_of(self._state.remaining_trials()), self._state.plan.collection.root
+            )
             yield jobs
             executor.log_stalls(jobs)
-            self._fit_remedies(executor, StudyState(self._state.plan).only(self._state.experiments))
+            state = StudyState(self._state.plan).only(self._state.experiments)
+            self._fit_remedies(executor, state)
+            self._score_test_sets(executor, state)
 
     def _stages(self) -> list[list[str]]:
         """Divide the experiments to run into those of `run_first`, and the others."""
@@ -102,11 +127,12 @@ class Runner:
         remaining = state.remaining_trials()
         scheduler = self._scheduler(executor, state)
         if remaining:
-            self._prepare_inputs(executor, remaining)
+            self._prepare_inputs(executor, images_of(remaining), state.plan.collection.root)
             with _pausing_on_sigterm(scheduler):
                 executor.run_trials(scheduler)
             self._emit(TrialsEnded())
         self._fit_remedies(executor, state)
+        self._score_test_sets(executor, state)
 
     def _scheduler(self, executor: Executor, state: StudyState) -> Scheduler:
         return Scheduler(
@@ -147,13 +173,12 @@ class Runner:
                 joined=joined,
             )
 
-    def _prepare_inputs(self, executor: Executor, trials: Sequence[Trial]) -> None:
+    def _prepare_inputs(self, executor: Executor, uses: Uses, root: StoragePath) -> None:
         """Fill the caches. A trial makes for itself whatever is still missing, and fails if it cannot."""
         cache = self._state.workspace.cache
-        root = self._state.plan.collection.root
-        wanted = uncached_images(trials, cache, executor.capacity.trials_at_once)
+        wanted = uncached_images(uses, cache, executor.capacity.trials_at_once)
         list(self._run_stage("Resizing images", executor, CacheImages(cache, root), wanted))
-        for extractor, images in frozen_images(trials, cache):
+        for extractor, images in frozen_images(uses, cache):
             chunks = feature_chunks(extractor.store.lacking(images), executor.capacity.slots)
             work = ComputeFeatures(extractor, root)
             for chunk, features in self._run_stage("Extracting features", executor, work, chunks):
@@ -178,6 +203,27 @@ class Runner:
         ):
             if isinstance(result, JobFailure):
                 folder.fail(f"Fitting a remedy: {result.cause}")
+
+    def _score_test_sets(self, executor: Executor, state: StudyState) -> None:
+        for test_set, pairs in itertools.groupby(state.lacking_scores(), key=lambda pair: pair[1]):
+            cells = [cell for cell, _ in pairs]
+            remedies_of: dict[TrialFolder, set[str]] = defaultdict(set)
+            for cell in cells:
+                assert cell.trial
+                folder = state.workspace.trial(cell.trial.id)
+                remedies_of[folder].add(folder.applied_remedy(cell.settings.remedy))
+            images = test_set.listed.assign(split="test")
+            uses = [
+                (trial.spec, images[images["label"].isin(trial.subset.labels)]) for trial in trials_of(cells)
+            ]
+            self._prepare_inputs(executor, uses, test_set.root)
+            work = ScoreTestSet(test_set.id, test_set.listed, test_set.root)
+            wanted = [(folder, sorted(remedies)) for folder, remedies in remedies_of.items()]
+            for (folder, _), result in self._run_stage(
+                f"Scoring {test_set.name}", executor, work, wanted, lambda _: 1
+            ):
+                if isinstance(result, JobFailure):
+                    folder.fail(f"Scoring the test set {test_set.name}: {result.cause}")
 
     def _run_stage(
         self,

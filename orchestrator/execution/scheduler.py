@@ -27,6 +27,7 @@ from orchestrator.planning.cells import Trial, trials_of
 from orchestrator.planning.costs import relative_length
 from orchestrator.planning.searches import SearchState
 from orchestrator.planning.state import StudyState
+from search_spaces.errors import BadInput
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StorageError
 from storage.workspace.records import TrialResult
@@ -187,6 +188,11 @@ class Scheduler:
                 candidate for candidate in search.candidates if not search.result(candidate)
             ):
                 wanted.setdefault(trial.id, (trial, StopConditions(search=search.id)))
+        for trial in (trial for trial, _ in wanted.values() if self._lacks_a_model(trial)):
+            raise BadInput(
+                f"{trial.name} needs another experiment's model, and a Tuner runs its trials in any order. Run that "
+                "experiment first."
+            )
         return [
             replace(self._prepare(trial, stop, workers=1), is_handed_over=True)
             for trial, stop in wanted.values()
@@ -202,6 +208,7 @@ class Scheduler:
             url=folder.path.url,
             name=trial.name,
             settings={"seed": trial.spec.seed, **trial.spec.dotted_settings()},
+            metrics=tuple(f"val_{name}" for name in trial.spec.measuring.names),
             attempt=secrets.token_hex(4),
             stop=stop,
             workers=workers,
@@ -229,7 +236,15 @@ class Scheduler:
         return None
 
     def _must_wait(self, trial: Trial) -> bool:
-        return self._is_held_back(trial) or (trial.id in self._must_run_alone and bool(self._submitted))
+        is_crowded = trial.id in self._must_run_alone and bool(self._submitted)
+        return self._is_held_back(trial) or is_crowded or self._lacks_a_model(trial)
+
+    def _lacks_a_model(self, trial: Trial) -> bool:
+        """Say whether a trial that it starts from or learns from is yet to end. If that fails, so does this one."""
+        states = self._state.trials
+        return any(
+            not states.result(name) and name not in states.failures for name in trial.spec.trials_needed
+        )
 
     def _requests(self) -> Iterator[_Request]:
         """Yield what is wanted, in order. Searches come first, since their candidates must follow one another."""
@@ -271,7 +286,7 @@ class Scheduler:
             result = search.result(candidate)
             if candidate.trial and result and result.outcome == "complete" and result.epochs:
                 history = self._state.workspace.trial(candidate.trial.id).history()
-                curves.append(tuple(row.val_accuracy or 0.0 for row in history))
+                curves.append(tuple(row.merit for row in history))
         return StopConditions(deadline=self._deadline, search=search.id, completed_curves=tuple(curves))
 
     # What follows when a trial starts or ends

@@ -81,3 +81,18 @@ class FitRemedies:
         from trainables.posthoc.remedies import fit_remedies
 
         fit_remedies(*wanted, allocation.worker())
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreTestSet:
+    """Scores a finished trial on a further test set, under some of its remedies."""
+
+    needs_device: ClassVar[bool] = True
+    test_id: str
+    images: pd.DataFrame
+    root: StoragePath
+
+    def __call__(self, wanted: tuple[TrialFolder, list[str]], allocation: Allocation) -> None:
+        from trainables.posthoc.further_tests import score_test_set
+
+        score_test_set(*wanted, self.test_id, self.images, self.root, allocation.worker())

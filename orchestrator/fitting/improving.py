@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,15 +17,13 @@ from orchestrator.planning.state import StudyState
 from orchestrator.planning.timing import TrialTimes
 from orchestrator.report.formatting import format_estimate
 from search_spaces.errors import BadInput, OutOfTime, TrialsFailed
-from storage.cache.images import originals_of
-from storage.runtime import decode
+from storage.cache.images import usual_side
 from trainables.timing import Speeds
 
 log = logging.getLogger("longtail.fit")
 
 # From this many images on, one fold measures a trained model well enough.
 MANY_IMAGES = 20_000
-IMAGES_MEASURED = 9
 # A short run gains most of what a full one does.
 FEWER_EPOCHS = (8, 6, 4)
 
@@ -115,13 +112,12 @@ class ModelImprover:
             [point for point in self.results.points if not point.method.trains_on_images]
         ).winner
         collection = self.results.collection
-        sample = originals_of(collection.table[:: math.ceil(len(collection.table) / IMAGES_MEASURED)])
         return FitProgress(
             best_probe=best.settings,
             its_keys=self.design.keys["experiments"][best.point.experiment],
             options=self.design.options.values,
             images=len(collection.table),
-            usual_side=statistics.median(min(decode(each.read(collection.root)).size) for each in sample),
+            usual_side=usual_side(collection.table, collection.root),
         )
 
     def _ways_to_run(self, step: str, design: FitStudy) -> list[_StepVariant]:

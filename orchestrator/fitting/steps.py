@@ -72,6 +72,12 @@ class FitProgress:
     def _training(self, step: str) -> dict[str, Any]:
         # Images that look the same to the probe when turned have no up.
         keys: dict[str, Any] = {"augment": {"turns": True}} if self.best_probe.model.views == "turns" else {}
+        if not any(
+            is_set(self.options, f"training.{key}") for key in ("reweight_from", "classifier_stage", "recipe")
+        ):
+            keys["loss"] = (
+                "logit_adjusted"  # an owner wants a model for all classes, where a study measures the tail
+            )
         if step == "finetune":
             return keys | {"select": "last"}
         # LIFT's batch of 128, or less where an epoch would then make too few updates to learn anything.

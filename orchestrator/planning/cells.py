@@ -1,22 +1,26 @@
 """From a grid point and a seed to a cell, and to the trial that serves it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.planning.inputs import InputResolver
-from search_spaces.config.clashes import why_adjusted_twice
+from search_spaces.config.clashes import keys_of_own_optimizer, why_adjusted_twice
+from search_spaces.config.following import leader_of, source_of
 from search_spaces.config.keys import as_text, last_part
+from search_spaces.config.references import EXPERIMENT, experiments_needed, referenced
 from search_spaces.config.settings import Settings
-from search_spaces.config.study import GridPoint, SelectionMetric
+from search_spaces.config.study import GridPoint, Study
 from search_spaces.config.validation import with_values
 from search_spaces.errors import BadInput, ConfigError, InsufficientData
 from search_spaces.hashing import fingerprint
 from search_spaces.methods import Method
+from search_spaces.metrics import classes_covered
 from search_spaces.remedies import why_not_applicable
 from search_spaces.shapes.subsets import (
     Subset,
@@ -29,7 +33,9 @@ from search_spaces.shapes.subsets import (
 )
 from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.parts import VAL
-from search_spaces.trials import BackboneSpec, TrialSpec, make_spec, resolve_defaults
+from search_spaces.trials import BackboneSpec, Measuring, Reference, TrialSpec, make_spec, resolve_defaults
+from search_spaces.wording import name_some
+from trainables.backbones.model_config import classes_beside
 
 RATIO_TOLERANCE = 0.02
 
@@ -165,9 +171,11 @@ class CellFactory:
     """Makes the cells of one study, drawing each dataset once."""
 
     def __init__(
-        self, collection: SplitCollection, inputs: InputResolver, select_by: SelectionMetric
+        self, collection: SplitCollection, inputs: InputResolver, study: Study, select_by: str
     ) -> None:
+        self._study = study
         self._select_by = select_by
+        self._own_metrics = inputs.own_code.metrics(study.metrics, select_by)
         self._collection = collection
         self._inputs = inputs
         self._draw_subset = cache(partial(draw_subset, collection.index))
@@ -191,19 +199,66 @@ class CellFactory:
     def make(
         self, point: GridPoint, seed: int, searched: dict[str, Any] | None = None, fold: int | None = None
     ) -> Cell:
-        """Make a point's cell, or one of its folds, with the values that a search proposed, if any."""
-        cell = Cell(point=point, seed=seed, settings=point.settings, fold=fold, searched=searched or {})
+        """Make a point's cell, or one of its folds, with the values that a search proposed, if any.
+
+        Where a point only uses the model of one that searches, the values are that one's.
+        """
+        own_values = searched if searched and (point.search or point.leader) else {}
+        cell = Cell(point=point, seed=seed, settings=point.settings, fold=fold, searched=own_values)
         try:
-            settings = with_values(point.written, searched) if searched else point.settings
-            settings = self._inputs.with_defaults(point.written, searched or {}, settings)
-            backbone = self._inputs.backbone(settings)
+            settings = with_values(point.written, own_values) if own_values else point.settings
+            settings = self._inputs.with_defaults(point.written, own_values, settings)
+            sources = {
+                name: self._source_trial(cell, name, searched) for name in experiments_needed(settings)
+            }
+            start = sources.get(settings.start_from or "")
+            backbone = self._inputs.backbone(settings, start.spec if start else None)
             cell = replace(cell, settings=resolve_defaults(settings, backbone))
             index, subset = self._draw_images(cell)
+            self._check_classes(cell.settings, backbone, subset, sources)
         except (InsufficientData, ConfigError) as problem:
             return replace(cell, short=f"in fold {fold}, {problem}" if fold else str(problem))
-        trial = self._make_trial(cell, backbone, index, subset)
+        trial = self._make_trial(cell, backbone, index, subset, sources)
         short = why_adjusted_twice(trial.spec.training) or why_not_applicable(settings.remedy, trial.spec)
         return replace(cell, subset=subset, short=short, trial=None if short else trial)
+
+    def _source_trial(self, cell: Cell, name: str, searched: dict[str, Any] | None) -> Trial:
+        """Find the trial of another experiment in the same fold. If that has only one seed, it serves all."""
+        point = source_of(cell.point, name, self._study.points)
+        if len(point.seeds) > 1 and cell.seed not in point.seeds:
+            raise BadInput(
+                f"Experiment {cell.experiment} needs the model of {name} at seed {cell.seed}. Add that seed."
+            )
+        if cell.fold and cell.fold not in self.folds_of(point):
+            raise InsufficientData(f"needs a model of {name}, which does not test that fold")
+        seed = cell.seed if cell.seed in point.seeds else point.seeds[0]
+        source = self.make(
+            point, seed, searched if point.search or leader_of(point, self._study.points) else None, cell.fold
+        )
+        if source.trial is None:
+            raise InsufficientData(f"needs the model of {source}, which is short")
+        return source.trial
+
+    def _check_classes(
+        self, settings: Settings, backbone: BackboneSpec, subset: Subset, sources: Mapping[str, Trial]
+    ) -> None:
+        """Raise `InsufficientData` if a teacher, a kept classifier or the selecting metric lacks the classes for it."""
+        for name in referenced(settings, EXPERIMENT):
+            if lacking := sorted(set(subset.labels) - set(sources[name].subset.labels)):
+                raise InsufficientData(f"has classes that its teacher {name} lacks: {name_some(lacking, 3)}")
+        if settings.method_info.trains_on_images and settings.training.init == "keep":
+            start = sources.get(settings.start_from or "")
+            known = sorted(start.subset.labels) if start else classes_beside(backbone.weights_file)
+            if known and known != sorted(subset.labels):
+                raise InsufficientData(
+                    "has other classes than the classifier that training.init: keep would take"
+                )
+        is_head = np.arange(subset.classes) < (subset.head_classes or 0)
+        is_covered = classes_covered(
+            self._select_by, np.array(subset.counts), is_head, self._study.report.shots
+        )
+        if not is_covered[: len(subset.validated_labels)].any():
+            raise InsufficientData(f"validates no class that counts in select_by: {self._select_by}")
 
     def _draw_images(self, cell: Cell) -> tuple[SplitIndex, Subset]:
         dataset = cell.settings.dataset
@@ -222,19 +277,47 @@ class CellFactory:
         check_validation(index, subset, needs_images=with_validation)
         return index, subset
 
-    def _make_trial(self, cell: Cell, backbone: BackboneSpec, index: SplitIndex, subset: Subset) -> Trial:
+    def _make_trial(
+        self,
+        cell: Cell,
+        backbone: BackboneSpec,
+        index: SplitIndex,
+        subset: Subset,
+        sources: Mapping[str, Trial],
+    ) -> Trial:
+        settings, own_code = cell.settings, self._inputs.own_code
         images_hash = hash_subset_images(index, subset, cell.seed)
-        if cell.settings.method_info.cross_validates:
+        if settings.method_info.cross_validates:
             images_hash += hash_training_groups(index, subset, cell.seed)
-        sources = self._inputs.sources(cell.settings)
-        # On balanced validation images the two measures are one, and so are the trials.
-        select_by = "accuracy" if index.is_balanced(subset.validated_labels, VAL) else self._select_by
-        spec = make_spec(cell.settings, cell.seed, backbone, subset, images_hash, sources, select_by)
-        spec = replace(
-            spec,
+        hooks = own_code.hooks(settings)
+        for key in {*cell.point.grid, *cell.searched}.intersection(keys_of_own_optimizer(hooks)):
+            raise BadInput(
+                f"{key} varies, and your recipe's optimizer would ignore it. Give that method a parameter "
+                f"{last_part(key)}."
+            )
+        # On balanced validation images the two accuracies are one, and so are the trials.
+        is_plain = self._select_by == "class_accuracy" and index.is_balanced(subset.validated_labels, VAL)
+        teachers = [
+            Reference(kind=EXPERIMENT, target=name, id=sources[name].id)
+            for name in referenced(settings, EXPERIMENT)
+        ]
+        spec = make_spec(
+            settings,
+            cell.seed,
+            backbone,
+            subset,
+            images_hash,
+            own_code.sources(settings),
+            references=(*own_code.files(settings), *teachers),
+            select_by="accuracy" if is_plain else self._select_by,
+            measuring=Measuring(
+                own=self._own_metrics,
+                head=tuple(sorted(subset.labels[: subset.head_classes or 0])),
+                shots=self._study.report.shots,
+            ),
+            own_hooks=hooks,
             images_root=self._collection.root.url,
             collection=self._collection.id,
-            own_hooks=self._inputs.own_hooks(cell.settings),
         )
-        self._inputs.try_own_code(spec, subset)
+        own_code.try_out(spec, subset)
         return Trial(spec=spec, subset=subset, index=index, name=str(cell))

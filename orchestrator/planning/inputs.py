@@ -1,31 +1,26 @@
-"""The things outside a study file that its settings name: backbones, weights files and users' code."""
+"""The things outside a study file that its settings name: backbones and their weights."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
 from torch import nn
 
+from orchestrator.planning.own_code import OwnCode
 from search_spaces.config.clashes import refuse_clashes, refuse_ignored
-from search_spaces.config.families import defaults_of_cell, for_whole_frames
+from search_spaces.config.families import defaults_of_cell
 from search_spaces.config.keys import merge, nest, without_sections
 from search_spaces.config.settings import Model, Settings
 from search_spaces.config.validation import with_values
 from search_spaces.errors import BadInput, ConfigError, InsufficientData
 from search_spaces.hashing import fingerprint
-from search_spaces.methods import ADAPTER
-from search_spaces.shapes.subsets import Subset
 from search_spaces.trials import BackboneSpec, TrialSpec
+from storage.workspace.migrations import defaults_as_they_ran
 from storage.workspace.records import ResolvedBackbone, ResolvedInputs
 from trainables.backbones.classifier import has_batch_norm, linear_classifier_name
 from trainables.backbones.libraries import describe_backbone, open_backbone
 from trainables.backbones.network import transformer_blocks
-from trainables.backbones.own_backbone import is_own_network
 from trainables.backbones.sources import Unreachable
-from trainables.finetune.dry_run import hooks_of, try_own_code
-from trainables.own_code import read_source
 
 # A stored backbone's key leaves these out while they have their defaults.
 OPTIONAL_KEYS = ("decode", "pixel_range", "features", "views")
@@ -51,17 +46,15 @@ class InputResolver:
         self._pixel_range = pixel_range
         self._may_be_offline = may_be_offline
         self._study_folder = study_folder
-        self._earlier = earlier
+        self.earlier = earlier
         self._earlier_backbones = {entry.key: entry for entry in earlier.backbones}
         self._backbones = dict(self._earlier_backbones) if as_recorded else {}
-        self._as_recorded = as_recorded
-        self._sources = dict(earlier.losses) if as_recorded else {}
-        self._hooks = dict(earlier.hooks)
-        self._tried: set[str] = set()
+        self.as_recorded = as_recorded
+        self.own_code = OwnCode(study_folder, earlier, as_recorded)
         self._meta_models: dict[str, nn.Module] = {}
 
-    def backbone(self, settings: Settings) -> BackboneSpec:
-        """Describe a cell's backbone, and check that it can serve the cell's method and remedy."""
+    def backbone(self, settings: Settings, start: TrialSpec | None = None) -> BackboneSpec:
+        """Describe a cell's backbone, which may `start` from a trial, and check that it can serve the cell."""
         method = settings.method_info
         needs_linear_classifier = (
             not method.trains_on_images
@@ -69,7 +62,9 @@ class InputResolver:
             or bool(settings.training.classifier_stage)
         )
         entry = self._entry(settings)
-        backbone = entry.backbone
+        backbone = entry.backbone.starting_from(start.id) if start else entry.backbone
+        if start:
+            _check_start(settings, backbone, start, self.own_code.hooks(settings))
         has_run = entry == self._earlier_backbones.get(entry.key)
         if has_run and not method.trains_on_images:
             return backbone  # its library takes seconds to import, and its features may all be stored
@@ -100,14 +95,22 @@ class InputResolver:
         """Lay what the user wrote over the `training` defaults of the cell's backbone, and check the whole."""
         if not settings.method_info.trains_on_images:
             return settings
-        hooks = self.own_hooks(settings)
+        hooks = self.own_code.hooks(settings)
         training = merge(written, *(nest(key, value) for key, value in searched.items())).get("training", {})
-        if defaults := defaults_of_cell(self._entry(settings).training_defaults, settings, training, hooks):
-            settings = with_values(merge({"training": defaults}, written), searched)
+        entry = self._entry(settings)
+        defaults = (
+            defaults_of_cell(entry.defaults, settings, training, hooks)
+            if entry.defaults
+            else defaults_as_they_ran(entry.training_defaults, settings, training, hooks)
+        )
         try:
+            if defaults:
+                settings = with_values(merge({"training": defaults}, written), searched)
             refuse_ignored(settings, hooks)
             refuse_clashes(settings, hooks)
         except ConfigError as problem:
+            if searched:  # other candidates may do
+                raise
             raise BadInput(str(problem)) from None
         return settings
 
@@ -125,11 +128,9 @@ class InputResolver:
             defaults = (
                 open_backbone(backbone).training_defaults(self.meta_model(backbone))
                 if trains_on_images
-                else {}
+                else None
             )
-            if trains_on_images and backbone.eval_crop == "full":
-                defaults = for_whole_frames(defaults, [ADAPTER.name])
-            self._backbones[key] = ResolvedBackbone(key=key, backbone=backbone, training_defaults=defaults)
+            self._backbones[key] = ResolvedBackbone(key=key, backbone=backbone, defaults=defaults)
         return self._backbones[key]
 
     def _with_layer_widths(self, backbone: BackboneSpec, key: str) -> BackboneSpec:
@@ -155,54 +156,28 @@ class InputResolver:
             self._meta_models[key] = open_backbone(backbone).meta_model()
         return self._meta_models[key]
 
-    def sources(self, settings: Settings) -> dict[str, str]:
-        """Return the text of the file of each of the user's classes, by its key."""
-        own_classes = settings.training.own_classes if settings.method_info.trains_on_images else {}
-        for name, own in own_classes.items():
-            if (key := fingerprint(asdict(own))) not in self._sources:
-                self._sources[key] = read_source(f"training.{name}", own.file, self._study_folder)
-        return {name: self._sources[fingerprint(asdict(own))] for name, own in own_classes.items()}
-
-    def own_hooks(self, settings: Settings) -> tuple[str, ...]:
-        """Name the methods of the cell's own recipe."""
-        recipe = settings.training.recipe
-        source = self.sources(settings).get("recipe")
-        if not (recipe and source is not None):
-            return ()
-        key = fingerprint([recipe.class_name, source])
-        if key not in self._hooks:
-            self._hooks[key] = hooks_of(recipe, source)
-        return self._hooks[key]
-
-    def try_own_code(self, spec: TrialSpec, subset: Subset) -> None:
-        """Try the user's classes once with each backbone, and with each of the settings that they work with."""
-        training = spec.training
-        key = fingerprint(
-            [str(training.own_classes), str(training.mix), training.classifier, spec.model.identity()]
-        )
-        if training.own_classes and not self._as_recorded and key not in self._tried:
-            try_own_code(spec, np.array(subset.counts))
-            self._tried.add(key)
-
-    def edited_files(self, settings: Settings, spec: TrialSpec) -> tuple[str, ...]:
-        """Name the user's files that are there, and no longer have the text that a trial ran."""
-        ran = {own.file: getattr(spec, f"{key}_source") for key, own in spec.training.own_classes.items()}
-        if is_own_network(settings.model.name):
-            ran[settings.model.name.rpartition(":")[0]] = open_backbone(spec.model).config["source"]
-        edited = []
-        for file, source in ran.items():
-            with suppress(BadInput):
-                edited += [file] * (read_source("", file, self._study_folder) != source)
-        return tuple(edited)
-
     def to_record(self) -> ResolvedInputs:
         """Add what has been resolved to the earlier record."""
         backbones = self._earlier_backbones | self._backbones
-        return ResolvedInputs(
-            backbones=tuple(backbones.values()),
-            losses=self._earlier.losses | self._sources,
-            hooks=self._hooks,
+        return replace(self.own_code.added_to(self.earlier), backbones=tuple(backbones.values()))
+
+
+def _check_start(
+    settings: Settings, backbone: BackboneSpec, start: TrialSpec, hooks: tuple[str, ...]
+) -> None:
+    key = f"start_from: {settings.start_from}"
+    if start.method_info.freezes_backbone:
+        raise BadInput(
+            f"{key} has method {start.method}, which leaves its backbone as it was. Name a fine-tune."
         )
+    if start.model.name != backbone.name:
+        raise BadInput(f"{key} trains {start.model.name}, and this cell has model.name {backbone.name}.")
+    classifiers = [
+        (each.classifier, "classifier" in own)
+        for each, own in ((settings.training, hooks), (start.training, start.own_hooks))
+    ]
+    if settings.training.init == "keep" and classifiers[0] != classifiers[1]:
+        raise BadInput(f"{key} has another kind of classifier, so training.init cannot be keep.")
 
 
 def _check_probe_start(backbone: BackboneSpec, meta_model: nn.Module) -> None:

@@ -75,12 +75,16 @@ def load_options(
 
 
 def with_resolved_paths(settings: AnyStudySettings, folder: str) -> AnyStudySettings:
-    """Make the paths of the collection and the split absolute."""
-    resolved = settings.collection.changed_paths(lambda path: resolve_path(path, folder))
+    """Make the paths of the collections and the split absolute."""
+
+    def resolved(source: Source) -> Source:
+        return replace(source, **source.changed_paths(lambda path: resolve_path(path, folder)))
+
     extend = resolve_path(settings.split.extend, folder) if settings.split.extend else None
     return replace(
         settings,
-        collection=replace(settings.collection, **resolved),
+        collection=resolved(settings.collection),
+        tests={name: resolved(source) for name, source in settings.tests.items()},
         split=replace(settings.split, extend=extend),
     )
 

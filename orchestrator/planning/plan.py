@@ -5,9 +5,10 @@ from functools import cached_property
 
 from orchestrator.planning.cells import Cell, CellFactory, trials_of
 from orchestrator.planning.collection import GroupByFeatures, SplitCollection, apply_split, read_collection
+from orchestrator.planning.further_tests import TestSet, read_test_sets
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.searches import PlannedSearch, SearchedPoint
-from orchestrator.planning.warnings import backbone_warnings, collection_warnings
+from orchestrator.planning.warnings import backbone_warnings, collection_warnings, unhashed_file_warnings
 from search_spaces.config.following import leader_of
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -26,6 +27,7 @@ class Plan:
     cells: tuple[Cell, ...]
     folds: tuple[list[int], ...]  # of each grid point
     searches: tuple[PlannedSearch, ...]
+    test_sets: tuple[TestSet, ...]
     # Set if `collection` is the workspace's record of one that has changed since.
     change_notice: str | None = None
 
@@ -42,7 +44,12 @@ class Plan:
     def warnings(self) -> list[str]:
         """What the user should know before trusting the numbers."""
         trials = trials_of([*self.grid_cells, *(search.sample for search in self.searches)])
-        return [*collection_warnings(self.collection), *backbone_warnings(trials), *self._ratio_warnings()]
+        return [
+            *collection_warnings(self.collection),
+            *backbone_warnings(trials),
+            *unhashed_file_warnings(trials, self.study.folder),
+            *self._ratio_warnings(),
+        ]
 
     def _ratio_warnings(self) -> list[str]:
         ratios = [
@@ -76,7 +83,7 @@ def make_plan(
 
 def plan_on(collection: SplitCollection, study: Study, folder: StudyFolder, inputs: InputResolver) -> Plan:
     """Expand a study's points on a collection that has been read."""
-    factory = CellFactory(collection, inputs, study.select_by or folder.workspace.select_by())
+    factory = CellFactory(collection, inputs, study, study.select_by or folder.workspace.select_by())
     folds = tuple(map(factory.folds_of, study.points))
     # Each fold searches for itself, so that its test images decide nothing.
     searches = {
@@ -87,7 +94,7 @@ def plan_on(collection: SplitCollection, study: Study, folder: StudyFolder, inpu
     }
     cells: list[Cell] = []
     for point in study.points:
-        leader = leader_of(point, study.points) if point.leader else None
+        leader = leader_of(point, study.points)
         if leader and not set(folds[point.number]) <= set(folds[leader.number]):
             raise BadInput(
                 f"Experiment {point.experiment} tests folds in which {leader.experiment} does not search."
@@ -109,4 +116,7 @@ def plan_on(collection: SplitCollection, study: Study, folder: StudyFolder, inpu
         cells=tuple(cells),
         folds=folds,
         searches=tuple(searches.values()),
+        test_sets=read_test_sets(
+            study, collection, folder.workspace, inputs.earlier if inputs.as_recorded else None
+        ),
     )

@@ -15,10 +15,12 @@ from orchestrator.planning.collection import (
     read_recorded_collection,
     record_collection,
 )
+from orchestrator.planning.further_tests import record_test_sets
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.plan import Plan, make_plan, plan_on
 from search_spaces.config.keys import last_part, without_sections
-from search_spaces.config.study import Study
+from search_spaces.config.references import FILE, resolved_args, with_references
+from search_spaces.config.study import Source, Study
 from search_spaces.errors import BadInput
 from search_spaces.hashing import digest
 from search_spaces.wording import counted
@@ -44,11 +46,11 @@ def keep_study(study: Study, folder: StudyFolder) -> None:
 def _write_copy(study: Study, file: StoragePath, way_to_workspace: str) -> None:
     """Write the study, and beside it the user's own code. The tracking server may hold a password, and is left out."""
     document = without_sections(study.document, ["name", "workspace", "tracking_uri"])
-    paths = study.collection.changed_paths(lambda path: path)
     document = _with_full_paths(document, "", study.folder, file.parent)
-    document["collection"] |= {
-        key: list(path) if isinstance(path, tuple) else path for key, path in paths.items()
-    }
+    document["collection"] |= _paths_of(study.collection)
+    for name, source in study.tests.items():
+        written = document["tests"][name]
+        document["tests"][name] = (written if isinstance(written, dict) else {}) | _paths_of(source)
     if study.split.extend:
         document["split"]["extend"] = study.split.extend
     whole = {
@@ -57,6 +59,13 @@ def _write_copy(study: Study, file: StoragePath, way_to_workspace: str) -> None:
         **{key: value for key, value in document.items() if value != {}},
     }
     file.write(HEADER + yaml.dump(whole, Dumper=_QuotingDumper, sort_keys=False, allow_unicode=True))
+
+
+def _paths_of(source: Source) -> dict[str, Any]:
+    return {
+        key: list(path) if isinstance(path, tuple) else path
+        for key, path in source.changed_paths(str).items()
+    }
 
 
 class _QuotingDumper(yaml.SafeDumper):
@@ -74,11 +83,22 @@ _QuotingDumper.add_representer(str, _QuotingDumper.represent_str)
 
 def _with_full_paths(value: Any, key: str, folder: str, destination: StoragePath) -> Any:
     """Walk through the settings, also those on grids, and follow each one that names a file."""
+
+    def in_full(kind: str, target: str) -> dict[str, str]:
+        return {kind: resolve_path(target, folder) if kind == FILE else target}
+
+    if last_part(key) == "args" and isinstance(value, dict):
+        return resolved_args(value, in_full)
+    if ".args." in key:  # on a grid, or in a search
+        names_a_file = last_part(key) == FILE and ".args.file" not in key and isinstance(value, list)
+        return (
+            [resolve_path(each, folder) for each in value]
+            if names_a_file
+            else with_references(value, in_full)
+        )
     if isinstance(value, dict):
         return {
-            name: inner
-            if name == "args"
-            else _with_full_paths(inner, key if name == "choices" else name, folder, destination)
+            name: _with_full_paths(inner, key if name == "choices" else name, folder, destination)
             for name, inner in value.items()
         }
     if isinstance(value, list | tuple):
@@ -98,7 +118,9 @@ def _with_full_paths(value: Any, key: str, folder: str, destination: StoragePath
 def record_plan(plan: Plan) -> None:
     """Write down what the plan was made from, so that its results outlive the photographs."""
     record_collection(plan.collection, plan.workspace)
-    plan.folder.write_resolved_inputs(plan.inputs.to_record())
+    tests = record_test_sets(plan.test_sets, plan.workspace)
+    inputs = plan.inputs.to_record()
+    plan.folder.write_resolved_inputs(replace(inputs, tests=inputs.tests | tests))
     plan.folder.record_run(plan.study, plan.collection.id, plan.collection.related_by)
     keep_study(plan.study, plan.folder)
 

@@ -1,6 +1,5 @@
 """Hyperparameter searches: what is known before any candidate has run, and how far each has come."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
@@ -114,13 +113,11 @@ class SearchState:
 
     def best_so_far(self) -> Cell | None:
         """Return the best candidate on validation, among those that ran to their end."""
-        accuracies = {}
-        for candidate in self.candidates:
-            result = self.result(candidate)
-            if result and result.outcome != "pruned":
-                # One that diverged at once has no accuracy, and loses even to an accuracy of 0.
-                accuracies[candidate] = -math.inf if result.val_accuracy is None else result.val_accuracy
-        return max(accuracies, key=lambda candidate: accuracies[candidate], default=None)
+        results = {candidate: self.result(candidate) for candidate in self.candidates}
+        merits = {
+            each: result.merit for each, result in results.items() if result and result.outcome != "pruned"
+        }
+        return max(merits, key=merits.__getitem__, default=None)
 
     def winner(self) -> Cell | None:
         """Return the best candidate, once the search is over."""

@@ -3,14 +3,19 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from orchestrator.planning.cells import Cell, Key, Trial, distinct_trials, trials_of
 from orchestrator.planning.damage import Damage
+from orchestrator.planning.further_tests import TestSet
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.searches import SearchedPoint, SearchState
 from orchestrator.planning.status import Status, TrialStates
+from search_spaces.config.references import experiments_needed
 from search_spaces.hashing import fingerprint
 from search_spaces.trials import dotted_settings
+from storage.fs.checksums import check_files
+from storage.fs.paths import DamagedFile
 from storage.workspace.records import CellRecord, RunRecord, SearchRecord, TrialResult
 
 
@@ -40,10 +45,15 @@ class StudyState:
             self._update_rows(search)
 
     def only(self, experiments: Iterable[str]) -> "StudyState":
-        """View the same table, with the rows of these experiments and of their searches. With none, view all."""
+        """View the same table, with the rows of these experiments, their searches and the models that they need.
+
+        With none, view all.
+        """
         view = copy.copy(self)
         view.experiments = frozenset(experiments or self.plan.study.experiments)
-        return view
+        points = (point for point in self.plan.study.points if point.experiment in view.experiments)
+        needed = {name for point in points for name in experiments_needed(point.settings)}
+        return view if needed <= view.experiments else self.only(needed | view.experiments)
 
     # Selecting rows
 
@@ -101,6 +111,25 @@ class StudyState:
 
     def lacks_remedy(self, cell: Cell) -> bool:
         return bool(cell.trial and self.trials.lacks_remedy(cell.trial.id, cell.settings.remedy))
+
+    def lacks_scores(self, cell: Cell, test_set: TestSet) -> bool:
+        """Say whether a cell that has its model is yet to be scored on a further test set."""
+        result = self.result(cell)
+        if not (cell.trial and result and result.has_model) or self.lacks_remedy(cell):
+            return False
+        folder = self.workspace.trial(cell.trial.id)
+        with suppress(DamagedFile):
+            file = folder.test_scores_file(test_set.id, folder.applied_remedy(cell.settings.remedy))
+            return not (file.exists() and check_files(file.parent, [file.name]))
+        return True
+
+    def lacking_scores(self) -> list[tuple[Cell, TestSet]]:
+        return [
+            (cell, each)
+            for each in self.plan.test_sets
+            for cell in self.cells()
+            if self.lacks_scores(cell, each)
+        ]
 
     def status(self, cell: Cell) -> Status:
         """Return the worst status among a cell's own trial and its folds."""

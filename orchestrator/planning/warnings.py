@@ -1,15 +1,19 @@
 """What a user should know about a study's collection and backbones before trusting its numbers."""
 
+import os
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from orchestrator.planning.cells import Trial
 from orchestrator.planning.collection import SplitCollection
 from search_spaces.related.grouping import Grouping
 from search_spaces.splits.parts import FEWEST_TEST_GROUPS, group_keys, leaked_test_images
 from search_spaces.wording import counted, name_some
 from trainables.backbones.imagenet import seen_in_imagenet
+
+if TYPE_CHECKING:  # `check` and `init` need no torch
+    from orchestrator.planning.cells import Trial
 
 WHO_TAKES_THEM = "`longtail fit` trains on them, and a study does so only where dataset.shape is all."
 NO_GROUPS = (
@@ -88,7 +92,7 @@ def describe_leak(table: pd.DataFrame) -> str:
     )
 
 
-def backbone_warnings(trials: Sequence[Trial]) -> Iterator[str]:
+def backbone_warnings(trials: Sequence["Trial"]) -> Iterator[str]:
     """Say where the trials' backbones flatter the results."""
     pretrained = [trial for trial in trials if trial.spec.model.weights == "pretrained"]
     labels = sorted({label for trial in pretrained for label in trial.subset.labels})
@@ -98,3 +102,15 @@ def backbone_warnings(trials: Sequence[Trial]) -> Iterator[str]:
             f"classes ({name_some(seen, 3)}). Those may do better than their number of images suggests, above all "
             "if your photographs come from the web."
         )
+
+
+def unhashed_file_warnings(trials: Sequence["Trial"], study_folder: str) -> Iterator[str]:
+    """Point out a plain path among the arguments. The class may write that file, so it is not hashed."""
+    classes = (own for trial in trials for own in trial.spec.training.own_classes.values())
+    texts = {(name, value) for own in classes for name, value in own.args.items() if isinstance(value, str)}
+    for name, value in sorted(texts):
+        if os.path.isfile(os.path.join(study_folder, value)):
+            yield (
+                f"The argument {name} names a file. If your class reads it, write {{file: {value}}}: it then reaches "
+                "the workers, and a change to it trains the cell anew."
+            )

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from orchestrator.analysis.results.comparison import Comparison, Place
+from orchestrator.analysis.results.differences import as_settings
 from orchestrator.rendering import as_markdown
-from orchestrator.report.formatting import as_latex, format_number, format_spread, with_marks
+from orchestrator.report.formatting import (
+    as_latex,
+    format_number,
+    format_spread,
+    metric_digits,
+    metric_heading,
+    with_marks,
+)
 from search_spaces.config.keys import last_part
-
-METRIC_HEADINGS = {
-    "many_shot_accuracy": "Many",
-    "medium_shot_accuracy": "Medium",
-    "few_shot_accuracy": "Few",
-    "top1_error": "Top-1 error",
-}
+from search_spaces.metrics import SHOT_METRICS
 
 
 class Shown(NamedTuple):
@@ -26,8 +28,11 @@ class Shown(NamedTuple):
 
 
 def as_numbers(comparison: Comparison) -> pd.DataFrame:
-    """Give a row for each place in the table, and columns for each metric."""
+    """Give a row for each place in the table, columns for each metric, and then the other settings that differ."""
     rows = []
+    differing = dict.fromkeys(
+        key for place in comparison.entries for key in comparison.other_differences(*place)
+    )
     for (row, column), entry in comparison.entries.items():
         values: dict[str, Any] = dict(
             zip(comparison.row_keys + comparison.column_keys, row + column, strict=True)
@@ -44,22 +49,20 @@ def as_numbers(comparison: Comparison) -> pd.DataFrame:
                 values[f"{metric}_difference"] = change.value if change else math.nan
                 values |= {f"{metric}_difference_low": low, f"{metric}_difference_high": high}
                 values[f"{metric}_differs"] = bool(change and change.differs_from(0))
-        rows.append(values)
+        rows.append(values | {key: entry.values.get(key, "") for key in differing})
     return pd.DataFrame(rows)
 
 
 def _headings(comparison: Comparison) -> list[str]:
     """Name the columns under each group. The difference follows the first metric."""
-    first, *others = (
-        METRIC_HEADINGS.get(metric, metric.replace("_", " ").capitalize()) for metric in comparison.metrics
-    )
+    first, *others = map(metric_heading, comparison.metrics)
     return [first, *["Δ"] * bool(comparison.baseline), *others]
 
 
 def _group_name(comparison: Comparison, column: Place) -> str:
     pairs = zip(comparison.column_keys, column, strict=True)
     return ", ".join(
-        value if key == "study" else f"{last_part(key)} {value}" for key, value in pairs if value
+        value if key in ("study", "test") else f"{last_part(key)} {value}" for key, value in pairs if value
     )
 
 
@@ -69,13 +72,18 @@ def _cells(comparison: Comparison, row: Place, column: Place) -> list[Shown]:
         note = with_marks("", [entry.first.learning]).strip() if entry else ""
         return [Shown(note)] + [Shown("")] * (len(_headings(comparison)) - 1)
     first, *others = (
-        Shown(format_spread(entry.spread(metric)), comparison.is_best(row, column, metric))
+        Shown(
+            format_spread(entry.spread(metric), metric_digits(metric)),
+            comparison.is_best(row, column, metric),
+        )
         for metric in comparison.metrics
     )
     text = ""
     if change := comparison.difference(row, column, comparison.metrics[0]):
         verdict = " *" if change.differs_from(0) else "" if change.uncertainty.covers_seeds else " ‡"
-        text = with_marks(format_number(change.value, "+.1f") + verdict, change.marks)
+        text = with_marks(
+            format_number(change.value, "+" + metric_digits(comparison.metrics[0])) + verdict, change.marks
+        )
     return [first, *[Shown(text)] * bool(comparison.baseline), *others]
 
 
@@ -97,7 +105,11 @@ def notes(comparison: Comparison) -> list[str]:
     sentences = [
         f"Test results in percent: mean ± sample standard deviation over {seeds} seed{'s' * (seeds != '1')}."
     ]
-    if set(comparison.metrics) & set(METRIC_HEADINGS) - {"top1_error"}:
+    if not_in_percent := [
+        metric_heading(name) for name in comparison.metrics if metric_digits(name) != ".1f"
+    ]:
+        sentences.append(f"Not in percent: {', '.join(not_in_percent)}.")
+    if set(comparison.metrics) & set(SHOT_METRICS):
         bounds = dict.fromkeys(entry.first.shots for entry in entries)
         ranges = ", or ".join(
             f"over {many} training images, and few-shot ones under {few}" for many, few in bounds
@@ -117,7 +129,24 @@ def notes(comparison: Comparison) -> list[str]:
         sentences.append(
             "A word in brackets marks a cell that did not learn or ran other code, and it has no verdict."
         )
-    return sentences
+    return sentences + _other_differences(comparison)
+
+
+def _other_differences(comparison: Comparison) -> list[str]:
+    """Name the settings that the rows and columns do not. A row is named alone where all its columns agree."""
+    parts = []
+    for row in comparison.rows:
+        found = {
+            column: as_settings(comparison.other_differences(row, column))
+            for column in comparison.columns
+            if (row, column) in comparison.entries
+        }
+        by_name = {" ".join(filter(None, row + column)): text for column, text in found.items()}
+        if len(set(found.values())) == 1:
+            by_name = {" ".join(filter(None, row)): next(iter(found.values()))}
+        parts += [f"{name} has {text}" for name, text in by_name.items() if text]
+    reference = " ".join(filter(None, comparison.reference[0] + comparison.reference[1]))
+    return [f"Unlike {reference}, {'; '.join(parts)}."] if parts else []
 
 
 def as_markdown_table(comparison: Comparison) -> str:

@@ -11,9 +11,21 @@ from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
 from orchestrator.analysis.statistics.intervals import Estimate, SeedSpread
 from search_spaces.config.keys import as_text, last_part, without_sections
+from search_spaces.metrics import TEST_METRICS
 from search_spaces.shapes.counts import ranks_by_name
 
 METRIC_NAMES = {"accuracy": "accuracy", "class_accuracy": "class-averaged accuracy"}
+METRIC_HEADINGS = {
+    "many_shot_accuracy": "Many",
+    "medium_shot_accuracy": "Medium",
+    "few_shot_accuracy": "Few",
+    "top1_error": "Top-1 error",
+    "macro_f1": "Macro-F1",
+    "ece": "ECE",
+    "nll": "NLL",
+}
+# Above the settings that no other column shows, and in which a row differs from the one that it is compared with
+ALSO = "Also differs in"
 DIFFERENCE_MARKS = (
     "* marks a difference whose 95% interval excludes 0. ‡ marks one from a single seed, which has no verdict: its "
     "interval is over the test images alone. A word in brackets marks a figure that has no verdict for that reason."
@@ -35,6 +47,18 @@ LATEX_ESCAPES = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "†": r"\dag{}",
     "‡": r"\ddag{}",
 }
+
+
+def metric_heading(metric: str) -> str:
+    """Name a metric above its column."""
+    if metric not in TEST_METRICS:
+        return metric
+    return METRIC_HEADINGS.get(metric, metric.replace("_", " ").capitalize())
+
+
+def metric_digits(metric: str) -> str:
+    """Give the format of a metric's values. A user's may be of any size."""
+    return ".3f" if metric == "nll" else ".1f" if metric in TEST_METRICS else ".4g"
 
 
 def format_number(value: float, spec: str = ".1f") -> str:

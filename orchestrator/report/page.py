@@ -33,6 +33,7 @@ from orchestrator.report.sections import (
     curves,
     experiments,
     large_batches,
+    metrics,
     model,
     paper_figures,
     paper_tables,
@@ -82,7 +83,11 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
     return {
         "Read with care": [curves.marked_cells(results)],
         **(the_model if is_about_one_model else {}),
-        "Comparison": [comparison.comparison(results)],
+        "Comparison": [
+            comparison.comparison(results),
+            metrics.other_metrics(results),
+            metrics.further_tests(results),
+        ],
         "Four questions": questions,
         "Figures": [make(results) for make in FIGURES],
         "Tables": [make(results) for make in TABLES],

@@ -18,9 +18,10 @@ from orchestrator.report.caveats import explain
 from search_spaces.config.keys import as_text, declared_keys
 from search_spaces.config.settings import Settings
 from search_spaces.methods import METHODS
+from search_spaces.metrics import TEST_METRICS, VALIDATION_METRICS
 from search_spaces.trials import dotted_settings
 from storage.workspace.records import TrialResult
-from storage.workspace.result_rows import MEASURED_COLUMNS, OUTCOME_COLUMNS, TEST_METRICS
+from storage.workspace.result_rows import MEASURED_COLUMNS, OUTCOME_COLUMNS, TEST_SET_COLUMNS
 from storage.workspace.trial_folder import TrialFolder
 
 # The settings that have a column even where no cell uses them, in the order of their declaration
@@ -34,6 +35,7 @@ SETTING_COLUMNS = [
 
 def results_table(cells: Sequence[CellResult]) -> pd.DataFrame:
     """Make `results.csv`."""
+    own_metrics = [metric.name for run in cells[:1] for metric in run.trial.spec.measuring.own]
     rows = [
         {
             "experiment": run.cell.experiment,
@@ -52,16 +54,28 @@ def results_table(cells: Sequence[CellResult]) -> pd.DataFrame:
             "best_epoch": run.result.best_epoch,
             "penalty": run.result.penalty,
             "val_accuracy": run.val_accuracy,
-            **{name: run.metric(name) for name in TEST_METRICS},
+            **{name: run.metric(name) for name in (*TEST_METRICS, *own_metrics)},
         }
         for run in cells
     ]
-    return _table(rows, first=["experiment", "seed", "trial"], last=[*OUTCOME_COLUMNS, *MEASURED_COLUMNS])
+    return _table(
+        rows, first=["experiment", "seed", "trial"], last=[*OUTCOME_COLUMNS, *MEASURED_COLUMNS, *own_metrics]
+    )
+
+
+def test_sets_table(results: StudyResults) -> pd.DataFrame:
+    """Make `test_sets.csv`."""
+    runs = [run for runs in results.cells_on.values() for run in runs]
+    about = pd.DataFrame(
+        [{"test": run.test_set.name, **run.image_counts()} for run in runs], columns=TEST_SET_COLUMNS
+    )
+    return about.join(results_table(runs))
 
 
 def searches_table(state: StudyState) -> pd.DataFrame:
     """Make `searches.csv`. It has no test metric, so that nobody is tempted to choose by one."""
     rows = []
+    others = [f"val_{name}" for name in (*VALIDATION_METRICS, *state.plan.study.metrics)]
     for search in state.searches():
         winner = search.winner()
         for number, candidate in enumerate(search.candidates, start=1):
@@ -81,13 +95,14 @@ def searches_table(state: StudyState) -> pd.DataFrame:
                     "stopped_by": folder.stopped_by(result) if result else "error",
                     "val_accuracy": result.val_accuracy if result else None,
                     "val_loss": _selected_val_loss(folder, result) if result else None,
+                    **((result.val_metrics if result else None) or {}),
                     "chosen": as_text(candidate is winner),
                 }
             )
     return _table(
         rows,
         first=["experiment", "trial", "candidate"],
-        last=["outcome", "epochs", "stopped_by", "val_accuracy", "val_loss", "chosen", "fold"],
+        last=["outcome", "epochs", "stopped_by", "val_accuracy", "val_loss", "chosen", "fold", *others],
     )
 
 
@@ -130,6 +145,10 @@ class ReportTables:
     @cached_property
     def results(self) -> pd.DataFrame:
         return results_table(self._study_results.cells)
+
+    @cached_property
+    def test_sets(self) -> pd.DataFrame:
+        return test_sets_table(self._study_results)
 
     @cached_property
     def searches(self) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """Writing a study's report, unless nothing that it shows has changed."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.results.model_summary import MISTAKE_COLUMNS
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.tables import ReportTables
@@ -26,6 +28,11 @@ def write_report(results: StudyResults, force: bool = False) -> pd.DataFrame:
     tables = ReportTables(results)
     write_csv(workspace.results_csv, tables.results)
     write_csv(results.plan.folder.results_csv, tables.results)
+    for file in (workspace.report / "test_sets.csv", results.plan.folder.test_sets_csv):
+        if results.plan.test_sets:
+            write_csv(file, tables.test_sets)
+        else:
+            file.remove()
     write_csv(workspace.report / "searches.csv", tables.searches)
     stamp_file = workspace.cache / "report.stamp"
     stamp = _fingerprint_inputs(results, tables).encode()
@@ -44,12 +51,15 @@ def write_report(results: StudyResults, force: bool = False) -> pd.DataFrame:
 
 
 def _write_predictions(results: StudyResults) -> None:
-    """Write the test predictions of the cells that have a remedy or folds."""
-    workspace = results.plan.workspace
-    for file, run in {run.predictions_file: run for run in results.cells if run.is_measured}.items():
-        if file.startswith("report/"):
-            images = results.collection.table.iloc[run.test_rows][["image", "label"]]
-            write_csv(workspace.path / file, images.assign(predicted=np.array(run.classes)[run.predicted]))
+    """Write the test predictions of the cells that have a remedy or folds, and those on further test sets."""
+    tested: list[tuple[pd.DataFrame, Sequence[CellResult]]] = [(results.collection.table, results.cells)]
+    tested += [(test_set.listed, runs) for test_set, runs in results.cells_on.items()]
+    for table, runs in tested:
+        for file, run in {run.predictions_file: run for run in runs if run.is_measured}.items():
+            if file.startswith("report/"):
+                images = table.iloc[run.test_rows][["image", "label"]]
+                predicted = np.array(run.classes)[run.predicted]
+                write_csv(results.plan.workspace.path / file, images.assign(predicted=predicted))
 
 
 def _is_whole(workspace: Workspace) -> bool:
@@ -63,7 +73,7 @@ def _fingerprint_inputs(results: StudyResults, tables: ReportTables) -> str:
     study = results.study
     return fingerprint(
         {
-            "tables": [csv_text(tables.results), csv_text(tables.searches)],
+            "tables": [csv_text(tables.results), csv_text(tables.searches), csv_text(tables.test_sets)],
             "cells": asdict(results.state.to_record()),
             "cautions": [results.plan.change_notice, results.plan.warnings],
             "study": [

@@ -4,8 +4,6 @@ import logging
 from dataclasses import dataclass
 
 from orchestrator.planning.loading import load_study
-from orchestrator.planning.recorded import recorded_plan
-from orchestrator.planning.state import StudyState
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from storage.workspace.layout import Workspace
@@ -59,6 +57,10 @@ def _trials_in_use(folder: StudyFolder, named: Study | None) -> set[str]:
     in_use = (folder.last_run() or RunRecord()).trial_ids
     if folder.trials() <= in_use:
         return in_use
+    # Planning needs torch, which takes seconds to import.
+    from orchestrator.planning.recorded import recorded_plan
+    from orchestrator.planning.state import StudyState
+
     record = folder.record() or StudyRecord()
     file = record.file.follow(folder.workspace.path).url if record.file else None
     file = named.location if named and not folder.is_copy(named) else file

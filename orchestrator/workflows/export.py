@@ -175,7 +175,7 @@ def choose_cell(results: StudyResults, name: str) -> CellResult:
     measured_by_folds = [point for point in results.points if point.first.folds and point.best_run in matches]
     if measured_by_folds:
         return ModelSelection(measured_by_folds).winner.best_run
-    return max(matches, key=lambda run: (not run.subset.validates_on_head, run.val_accuracy or 0))
+    return max(matches, key=lambda run: (not run.subset.validates_on_head, run.merit))
 
 
 def _refuse_if_damaged(state: StudyState, name: str) -> None:

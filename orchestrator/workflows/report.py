@@ -73,6 +73,9 @@ def conclude(
     for cell in state.cells():
         status = state.status(cell)
         reasons[status.name][str(cell)] = status.reason or ""
+    for cell, _ in state.lacking_scores():
+        cause = state.workspace.trial(cell.trial.id).failure() if cell.trial else None
+        reasons["failed" if cause else "todo"][str(cell)] = cause or ""
     for candidate in state.candidates():
         if cause := state.failure(candidate):
             reasons["failed"][str(candidate)] = cause

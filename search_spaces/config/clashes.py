@@ -10,11 +10,21 @@ from search_spaces.methods import ignored_sections
 LOSS_KEYS = ("label_smoothing", "reweight_from")
 # The settings whose work each method of a user's recipe takes over
 KEYS_OF_HOOKS = {
-    "classifier": ("classifier", "init", "classifier_stage"),
+    "classifier": ("classifier", "classifier_stage"),
     "sample": ("sampling",),
     "loss": ("loss", *LOSS_KEYS),
     "parameter_groups": ("classifier_lr", "layer_decay"),
 }
+
+
+# Other variants may well need these, so beside a recipe's own optimizer they are refused only where they vary.
+OPTIMIZER_KEYS = ("optimizer", "lr", "weight_decay", "momentum", "nesterov")
+
+
+def keys_of_own_optimizer(own_hooks: tuple[str, ...]) -> list[str]:
+    """Name the keys that a recipe's optimizer ignores. It has those that it asks for by a parameter."""
+    ignored = [key for key in OPTIMIZER_KEYS if f"optimizer.{key}" not in own_hooks]
+    return [f"training.{key}" for key in ignored] if "optimizer" in own_hooks else []
 
 
 def ignored_keys(settings: Settings) -> list[str]:
@@ -72,6 +82,12 @@ def refuse_clashes(settings: Settings, own_hooks: tuple[str, ...] = ()) -> None:
     if training.classifier == "cosine" and training.init == "zero":
         raise ConfigError(
             "training.init", "cannot be zero for a cosine classifier, whose weights are directions."
+        )
+    if "classifier" in own_hooks and training.init in ("zero", "goyal"):
+        raise ConfigError("training.init", f"cannot be {training.init} for your recipe's own classifier.")
+    if training.init == "keep" and settings.model.weights == "random" and not settings.start_from:
+        raise ConfigError(
+            "training.init", "cannot be keep with random weights. Set start_from or model.weights."
         )
     if training.classifier == "cosine" and training.classifier_stage:
         raise ConfigError("training.classifier_stage", "needs a linear training.classifier.")

@@ -217,7 +217,7 @@ def _read_search(plain: Any, grid: Mapping[str, Any], pinned: Mapping[str, Any])
     for key, values in search.space.items():
         if key in grid:
             raise ConfigError(key, "is both on the grid and searched. Keep one.")
-        if key == "variant":
+        if key in ("variant", "start_from") or key.endswith(".experiment"):
             raise ConfigError(key, "cannot be searched. Put it on the grid.")
         if key == "remedy":
             raise ConfigError(key, "needs no search: remedy: best chooses on validation data.")

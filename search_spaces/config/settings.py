@@ -158,6 +158,10 @@ class Settings(Section):
     )
     dataset: Dataset = setting(Dataset, "The classes and training images that a cell draws.")
     model: Model = setting(Model, "The network, and how it sees an image.")
+    start_from: str | None = setting(
+        None,
+        "Another experiment, whose model at the same seed and shared grid keys gives the starting weights.",
+    )
     training: Training = setting(Training, "The recipe of a fine-tune or an adapter.")
     svm: Svm = setting(Svm, "The penalty sweep of an SVM.")
     probe: Probe = setting(Probe, "The classifier of a probe.")

@@ -10,7 +10,6 @@ from search_spaces.config.settings import Settings
 Form = Literal[
     "folders", "manifest", "nabirds", "coco", "list", "imagenet", "macaulay", "darwin_core", "camtrap_dp"
 ]
-SelectionMetric = Literal["accuracy", "class_accuracy"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +99,8 @@ class Source(Section):
         }
 
 
+# What tables call the test images of the study's own split, beside those of `tests`
+MAIN_TEST = "main"
 # The keys of `collection` whose value is one path, and those that take several.
 SOURCE_PATH_KEYS = ("path", "train", "val", "test", "images_root", "taxonomy", "detections", "duplicates")
 SOURCE_LIST_KEYS = ("corrections", "moved_to")
@@ -178,7 +179,8 @@ class Trust(Section):
     )
     escape: float = setting(
         5.0,
-        "The most of a class's images that may be accepted under a wrong name, in percent, averaged over the classes.",
+        "The most of a class's images that may be accepted under a wrong name, in percent, averaged over the classes. "
+        "Under 1, write the percent sign, as in `0.5%`.",
         gt=0,
         le=100,
     )
@@ -207,6 +209,16 @@ class Report(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OwnMetric(Section):
+    """A metric that the user wrote."""
+
+    use: str = setting(
+        "", "Your function, as `file.py:function`. It is given `scores`, `targets` and `counts`."
+    )
+    higher_is_better: bool = setting(True, "Whether selection, searches and tables prefer a higher value.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class StudySettings(Section):
     """The keys that apply to a whole study."""
 
@@ -230,10 +242,16 @@ class StudySettings(Section):
         "Each point of a grid runs once at each of these seeds. An experiment may have its own.",
         min_length=1,
     )
-    select_by: SelectionMetric | None = setting(
+    metrics: dict[str, OwnMetric] = setting(
+        dict, "Metrics of your own, each as `NAME: {use: file.py:function, higher_is_better: true}`."
+    )
+    select_by: str | None = setting(
         None,
-        "The validation measure that chooses epochs, penalties, candidates and remedies. By default `class_accuracy`, "
-        "but `accuracy` in a workspace that release 0.1 began.",
+        "The validation metric that chooses epochs, penalties, candidates and remedies: a built-in one, one of "
+        "`metrics`, or `val_loss`. By default `class_accuracy`, but `accuracy` in a workspace that release 0.1 began.",
+    )
+    tests: dict[str, Source] = setting(
+        dict, "More test sets, each as `NAME: COLLECTION`, on which every cell is scored."
     )
     run_first: tuple[str, ...] = setting((), "Experiments to finish before any work on the others begins.")
     trust: Trust = setting(

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,14 +18,20 @@ from search_spaces.config.experiments import (
 )
 from search_spaces.config.following import leader_of
 from search_spaces.config.keys import field_types, flatten, merge, without_sections
+from search_spaces.config.references import refuse_unknown_experiment
 from search_spaces.config.settings import Settings
-from search_spaces.config.study import GridPoint, Study, StudySettings
+from search_spaces.config.study import MAIN_TEST, GridPoint, Source, Study, StudySettings
 from search_spaces.config.validation import KeyLocations, validate
 from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.errors import BadInput, ConfigError
-from search_spaces.wording import did_you_mean
+from search_spaces.metrics import SELECTION_METRICS, TEST_METRICS
 
 MAX_CELLS = 100_000
+# Columns of the result tables, which a user's metric must not hide
+RESERVED_NAMES = re.compile(
+    "experiment|seeds?|trial|outcome|learning|caveat|remedy_applied|predictions|classes|train_images|imbalance_ratio|"
+    "epochs|best_epoch|penalty|loss|study|marks|test|test_images|other_classes|training_copies|val_.*"
+)
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -100,9 +108,9 @@ def build_study(
                     f"experiments.{point.experiment}.{LEADER_KEY}",
                     f"names {point.leader}, which has no search.",
                 )
-            if point.leader:
-                leader_of(point, points)
-        _check_run_first(study_settings.run_first, list(experiments))
+            leader_of(point, points)
+        for name in study_settings.run_first:
+            refuse_unknown_experiment("run_first", name, list(experiments))
     study_settings = replace(study_settings, name=study_settings.name or default_name)
     pinned = flatten(setting_overrides)
     as_run = merge(document, shared) | {
@@ -135,7 +143,16 @@ def _without_pinned(experiment: Mapping[str, Any], pinned: Iterable[str]) -> dic
 
 
 def _check_study_settings(plain: Mapping[str, Any]) -> StudySettings:
-    settings = validate(StudySettings, {key: value for key, value in plain.items() if value is not None})
+    plain = {key: value for key, value in plain.items() if value is not None}
+    if isinstance(tests := plain.get("tests"), dict):
+        plain["tests"] = {
+            name: {"path": each} if isinstance(each, str) else each for name, each in tests.items()
+        }
+    if isinstance(trust := plain.get("trust"), dict) and "escape" in trust:
+        plain["trust"] = trust | {"escape": _escape_in_percent(trust["escape"])}
+    settings = validate(StudySettings, plain)
+    _check_metrics(settings)
+    _check_tests(settings.tests)
     source = settings.collection
     if not source.location:
         raise ConfigError("collection", "is missing: give the folder or the manifest of your images.")
@@ -157,6 +174,43 @@ def _check_study_settings(plain: Mapping[str, Any]) -> StudySettings:
     return replace(settings, split=split)
 
 
+def _escape_in_percent(written: Any) -> Any:
+    """Other thresholds are far above 1%, so a small value of theirs is plainly a share. This one could be either."""
+    with suppress(TypeError, ValueError):
+        if 0 < (value := float(written)) < 1:
+            raise ConfigError(
+                "trust.escape",
+                f"could mean {value:g}% or {100 * value:g}%. Write one of those, with the sign.",
+            )
+    return written.removesuffix("%") if isinstance(written, str) else written
+
+
+def _check_metrics(settings: StudySettings) -> None:
+    taken = {*TEST_METRICS, *field_types(Settings)}
+    for name, metric in settings.metrics.items():
+        if not (name.isidentifier() and name.isascii()) or name in taken or RESERVED_NAMES.fullmatch(name):
+            problem = "needs a name of letters, digits and underscores that no column of results.csv has."
+            raise ConfigError(f"metrics.{name}", problem)
+        if not metric.use.rpartition(":")[0].endswith(".py"):
+            raise ConfigError(
+                f"metrics.{name}.use", f"cannot be {metric.use!r}: write it as my_file.py:my_function."
+            )
+    known = [*SELECTION_METRICS, *settings.metrics]
+    if settings.select_by not in (None, *known):
+        raise ConfigError(
+            "select_by", f"cannot be {settings.select_by}: it should be one of {', '.join(known)}."
+        )
+
+
+def _check_tests(tests: Mapping[str, Source]) -> None:
+    for name, source in tests.items():
+        if name == MAIN_TEST or not re.fullmatch(r"[\w -]+", name):
+            problem = f"needs a name of letters, digits, dashes and underscores, other than {MAIN_TEST}."
+            raise ConfigError(f"tests.{name}", problem)
+        if not source.path:
+            raise ConfigError(f"tests.{name}", "needs the path of a folder or a manifest.")
+
+
 def _check_seeds(seeds: tuple[int, ...]) -> tuple[int, ...]:
     if len(set(seeds)) < len(seeds) or not all(0 <= seed < 2**32 for seed in seeds):
         raise ConfigError("seeds", f"cannot be {list(seeds)}: give different whole numbers from 0.")
@@ -170,11 +224,3 @@ def _check_cell_count(experiments: Iterable[Mapping[str, Any]], origin: str) -> 
         cells += points * len(experiment["seeds"])
     if cells > MAX_CELLS:
         raise BadInput(f"{origin} has {cells:,} cells, over the limit of {MAX_CELLS:,}. Use smaller grids.")
-
-
-def _check_run_first(names: Sequence[str], experiments: Sequence[str]) -> None:
-    for name in names:
-        if name not in experiments:
-            raise ConfigError(
-                "run_first", f"names {name}, which is no experiment.{did_you_mean(name, experiments)}"
-            )

@@ -64,7 +64,11 @@ class OwnClass(Section):
     """A class that the user wrote."""
 
     use: str = setting("", "Your class, as `file.py:ClassName`. The path starts from the study file.")
-    args: dict[str, Any] = setting(dict, "Arguments for your class, which come after the classes' counts.")
+    args: dict[str, Any] = setting(
+        dict,
+        "Arguments for your class, which come after the classes' counts. `{file: PATH}` is a file that it reads, and "
+        "`{experiment: NAME}` another experiment's model.",
+    )
 
     @property
     def file(self) -> str:
@@ -99,6 +103,10 @@ class ClassifierStage(Section):
 class Training(Section):
     """The recipe of a fine-tune or an adapter."""
 
+    defaults: Literal["backbone", "paper"] = setting(
+        "backbone",
+        "Where the keys that you leave out come from: the backbone's family, or the paper's recipe, as listed here.",
+    )
     workers: int = setting(
         1,
         "The processes that train one model, each on a GPU if there are any. More than one uses Ray Train.",
@@ -144,10 +152,11 @@ class Training(Section):
         "linear",
         "The new last layer. `cosine` scores by 30 times the cosine, and is the default under `loss: ldam`.",
     )
-    init: Literal["default", "zero", "probe", "goyal"] = setting(
+    init: Literal["default", "zero", "probe", "keep", "goyal"] = setting(
         "default",
         "How the new classifier starts: as its library has it, at `zero`, or as a `probe` on the frozen features. "
-        "`goyal` draws it from N(0, 0.01²), and starts residual blocks at zero scale.",
+        "`keep` takes that of the starting weights. `goyal` draws it from N(0, 0.01²), and "
+        "starts residual blocks at zero scale.",
     )
     batch_norm: Literal["train", "frozen", "recomputed"] = setting(
         "train",

@@ -103,6 +103,8 @@ def _key_of(problem: Mapping[str, Any]) -> str:
 
 
 def _hint_for_unknown_key(key: str, known_keys: list[str]) -> str:
+    if key.startswith("metrics."):
+        return " A metric has use and higher_is_better."
     if key in ("grid", "search"):
         return f" A {key} belongs to an experiment: move it under experiments, below that experiment's name."
     if ":" in key:

@@ -52,6 +52,9 @@ FEWEST_HEAD_IMAGES = 8
 CPU_BASELINE_IMAGES = 3000
 # A collection has a long tail of its own if its largest class is this many times its smallest.
 LEAST_RATIO = 10
+PAPER_IMAGE_SIZE = 299
+IMAGE_SIZES = (96, 128, 160, 224)
+ENLARGEMENT = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +70,11 @@ class Scale:
     def has_whole_collection(self) -> bool:
         """Its cells score every class's test images, which no shrinking makes fewer."""
         return self.shrink < 32
+
+
+def image_size_for(usual_side: float) -> int:
+    """Choose Inception's input. A pretrained network gains from enlarging small images a little, but not sixfold."""
+    return next((size for size in IMAGE_SIZES if size >= ENLARGEMENT * usual_side), PAPER_IMAGE_SIZE)
 
 
 def scales_to_try(for_cpu: bool, has_gpu: bool) -> list[Scale]:

@@ -1,6 +1,8 @@
 """The two forms in which trials read an image. Each is made once from the original, and shared through the cache."""
 
 import io
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +26,7 @@ SHARD_IMAGES = 512
 
 
 THUMBNAIL_SIDE = 256
+IMAGES_MEASURED = 9
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,12 @@ class Original(NamedTuple):
 def originals_of(images: pd.DataFrame) -> list[Original]:
     """List a table's images."""
     return [Original(*row) for row in zip(images["image"], images["digest"], strict=True)]
+
+
+def usual_side(images: pd.DataFrame, root: StoragePath) -> float:
+    """Measure the shorter side of a typical image."""
+    sample = originals_of(images[:: math.ceil(len(images) / IMAGES_MEASURED)])
+    return statistics.median(min(decode(each.read(root)).size) for each in sample)
 
 
 def reading_threads(root: StoragePath, image: str, cores: int) -> int:

@@ -48,8 +48,8 @@ def cell_name(row: ResultRow, varied: Sequence[str]) -> str:
         for key in varied
         if "variant" not in varied or key in ("variant", "seed") or within(key, "dataset")
     ]
-    values = [f"{last_part(key)}={row.texts[key]}" for key in named if key in row.texts]
-    learning = row.texts.get("learning", "finished")
+    values = [f"{last_part(key)}={row.description[key]}" for key in named if key in row.description]
+    learning = row.description.get("learning", "finished")
     return " ".join([f"[{learning}]"] * (learning != "finished") + [*values, row.experiment])
 
 
@@ -81,19 +81,19 @@ class CellRuns:
         self._trials = trials
 
     def copy(self, collection_id: str, progress: ProgressCallback) -> None:
-        rows = read_result_rows(self._folder.results_csv)
+        rows = read_result_rows(self._folder.results_csv, self._folder.test_sets_csv)
         self._runs.tag_experiment(VIEW_TAG, cells_view(rows))
         by_key = {
             fingerprint(without_sections(row.description, ["trial", *OUTCOME_COLUMNS])): row for row in rows
         }
-        current = {_identity(row.texts) for row in rows}
+        current = {_identity(row.description) for row in rows}
         self._runs.delete_where(
             "cell", lambda key, run: key not in by_key and _identity(run.params) in current
         )
         lacking = {
             key: row
             for key, row in by_key.items()
-            if not self._runs.is_current("cell", key, fingerprint(row.texts))
+            if not self._runs.is_current("cell", key, fingerprint(vars(row)))
         }
         varied_in = {
             experiment: varied_settings([row for row in rows if row.experiment == experiment])
@@ -112,15 +112,15 @@ class CellRuns:
         self._runs.for_each(copy_one, list(lacking), progress)
 
     def _copy_row(self, key: str, row: ResultRow, name: str, tags: dict[str, str]) -> None:
-        folder = self._workspace.trial(row.texts["trial"])
+        folder = self._workspace.trial(row.description["trial"])
         result = None
         with suppress(DamagedFile):
             result = folder.result()
         began = result.finished - result.timings.seconds if result else None
-        contents = fingerprint(row.texts)
+        contents = fingerprint(vars(row))
         run = self._runs.open("cell", key, contents, name, tags, began)
         metrics = [MetricPoint(column, value) for column, value in row.measurements.items()]
-        tags = {"learning": row.texts.get("learning", "")}
+        tags = {"learning": row.description.get("learning", "")}
         with suppress(DamagedFile):
             if result:
                 # `val_accuracy` is the selected epoch's, under the cell's remedy.
@@ -136,8 +136,8 @@ class CellRuns:
                 run.log_dataset(self._trials.dataset_of(folder))
         run.log(params=row.description, metrics=metrics, tags=tags)
         run.set_status("FINISHED", contents, result.finished if result else None)
-        if (trial := self._runs.find("trial", folder.id)) and "learning" in row.texts:
-            trial.update_tags({"learning": row.texts["learning"]})
+        if (trial := self._runs.find("trial", folder.id)) and "learning" in row.description:
+            trial.update_tags({"learning": row.description["learning"]})
 
     def _offer_model(self, run: MirroredRun, row: ResultRow, folder: TrialFolder) -> str:
         """Give the run its model if that is the trial's own and costs no disk, and write its description."""
@@ -145,12 +145,15 @@ class CellRuns:
         # MLflow fades out what follows the first lines, and a link there cannot be clicked.
         if trial := self._runs.find("trial", folder.id):
             sentences.append(f"This cell's trial is [{folder.id}]({self._runs.link_to(trial)}).")
-        if "caveat" in row.texts:
-            sentences.append(f"**{row.texts['caveat']}**")
+        if "caveat" in row.description:
+            sentences.append(f"**{row.description['caveat']}**")
         if folder.model.exists():
-            command = self._trials.export_command(folder.id, row.texts.get("remedy", "none"))
+            command = self._trials.export_command(folder.id, row.description.get("remedy", "none"))
             run.log_text(command, EXPORT_FILE)
             sentences.append(f"To get its model, with its remedy and its calibration, run `{command}`.")
-            if row.texts.get("remedy_applied") == "none" and not folder.spec().method_info.freezes_backbone:
+            if (
+                row.description.get("remedy_applied") == "none"
+                and not folder.spec().method_info.freezes_backbone
+            ):
                 self._trials.link_model(run, folder)
         return "\n\n".join(sentences)

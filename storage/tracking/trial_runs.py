@@ -137,6 +137,7 @@ class TrialRuns:
             for name in ("accuracy", "class_accuracy", "top1_error", "epochs", "best_epoch")
         }
         final["best_val_accuracy"] = result.val_accuracy
+        final |= {f"best_{name}": value for name, value in (result.val_metrics or {}).items()}
         if not spec.method_info.trains_on_images:
             final |= {
                 "val_accuracy": result.val_accuracy,

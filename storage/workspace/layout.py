@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from search_spaces.config.study import SelectionMetric
 from search_spaces.errors import BadInput
 from search_spaces.splits.split import split_manifest
 from storage.fs.checksums import check_files, write_checksums
@@ -18,6 +17,7 @@ from storage.workspace.records import (
     CollectionRecord,
     RelatedRecord,
     SearchRecord,
+    SelectionMetric,
     TrialResult,
     WorkspaceRecord,
 )
@@ -155,6 +155,10 @@ class Workspace:
 
     def collection(self, collection_id: str) -> CollectionFolder:
         return CollectionFolder(self.path / "collections" / collection_id)
+
+    def test_set(self, test_id: str) -> StoragePath:
+        """Name the list of a further test set's images."""
+        return self.path / "test-sets" / f"{test_id}.parquet"
 
     def related(self, record_id: str) -> RelatedRecord | None:
         with suppress(DamagedFile):  # the next run looks again

@@ -3,16 +3,20 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 import yaml
 
-from search_spaces.config.keys import flatten, without_sections
+from search_spaces.config.keys import flatten, merge, nest, within, without_sections
+from search_spaces.config.settings import Settings
 from search_spaces.config.study import Study
 from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.hashing import fingerprint
+from search_spaces.methods import ADAPTER
 from storage.fs.links import Link
 from storage.fs.outputs import real_path
 from storage.fs.paths import DamagedFile, StoragePath, decode_text, resolve_path, user_cache
@@ -23,6 +27,18 @@ from storage.workspace.records import CollectionRecord, FitRecord, RunRecord, Sn
 
 # Up to release 0.3, a workspace kept the records of one study, at its root.
 ROOT_STUDY_FILES = ("report/results.csv", "inputs.json", "cells.json")
+# And a default was dropped beside any of these keys, or methods of a recipe.
+CROP_KEYS = ("augment.area", "augment.aspect", "augment.padding", "augment.whole")
+DROPPED_BY = {
+    "augment.area": CROP_KEYS,
+    "augment.whole": CROP_KEYS,
+    "schedule": ("schedule",),
+    "select": ("patience", "min_updates"),
+    "loss": ("reweight_from", "classifier_stage", "def loss", "def sample"),
+    "warmup": ("reference_batch",),
+    "init": ("def classifier",),
+    "layer_decay": ("def parameter_groups",),
+}
 
 
 def root_study(workspace: Workspace) -> StudyRecord | None:
@@ -82,6 +98,29 @@ def collection_record_of(study: Study) -> CollectionRecord:
         has_own_split=False,
         split=replace(study.split, scope=study.split.scope or "class"),
     )
+
+
+def defaults_as_they_ran(
+    recorded: Mapping[str, Any], settings: Settings, written: Mapping[str, Any], own_hooks: tuple[str, ...]
+) -> dict[str, Any]:
+    """Give a cell the `training` defaults that it had up to release 0.3, so that its results are still found.
+
+    Those were recorded as whole recipes, of which the written optimizer and rate chose one.
+    """
+    keys = flatten(written)
+    if settings.method == ADAPTER.name:
+        recipe = {"loss": "logit_adjusted", **recorded.get(ADAPTER.name, {})}
+    else:
+        choice = keys.get("optimizer") or ("own rate" if "lr" in keys else "untuned")
+        recipe = recorded.get(choice) or recorded.get(settings.training.optimizer, {})
+    given = [key for key, value in keys.items() if value is not None] + [f"def {hook}" for hook in own_hooks]
+    dropped = [
+        default
+        for default, causes in DROPPED_BY.items()
+        if any(within(key, cause) for key in given for cause in causes)
+    ]
+    dropped += ["init"] * (settings.training.classifier == "cosine" and recipe.get("init") == "zero")
+    return merge({}, *(nest(key, value) for key, value in without_sections(flatten(recipe), dropped).items()))
 
 
 def files_of_report(report: StoragePath) -> list[str]:

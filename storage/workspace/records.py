@@ -1,15 +1,20 @@
 """The workspace's records, as dataclasses. Their fields are the keys of its JSON files."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from search_spaces.config.study import SelectionMetric, Split
+from search_spaces.config.families import FamilyDefaults
+from search_spaces.config.study import Split
 from search_spaces.related.grouping import Grouping
 from search_spaces.trials import BackboneSpec
 from storage.fs.links import Link
 from storage.fs.paths import StoragePath
 
+SelectionMetric = Literal["accuracy", "class_accuracy"]
+# The merit of what has no finite validation metric. JSON and Optuna take no infinity.
+WORST = -1e30
 TrialOutcome = Literal["complete", "pruned", "diverged"]
 CellStatus = Literal["todo", "running", "done", "failed", "short"]
 
@@ -35,10 +40,31 @@ class HistoryRow:
     val_loss: float | None = None
     val_accuracy: float | None = None
     test_error: float | None = None
+    selection_score: float | None = None  # as `merit`, if `select_by` is no plain accuracy
+    # The other validation metrics, such as `val_ece`, and the terms of a recipe's loss
+    curves: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "HistoryRow":
+        """Undo `values`."""
+        own = values.keys() & (vars(cls()).keys() - {"curves"})
+        curves = {name: value for name, value in values.items() if name not in own}
+        return cls(**{name: values[name] for name in own}, curves=curves)
 
     def values(self) -> dict[str, float]:
         """Return the columns that apply."""
-        return {name: value for name, value in vars(self).items() if value is not None}
+        own = {name: value for name, value in vars(self).items() if value is not None and name != "curves"}
+        return own | self.curves
+
+    @property
+    def merit(self) -> float:
+        return merit_of(self.selection_score, self.val_accuracy)
+
+
+def merit_of(selection_score: float | None, val_accuracy: float | None) -> float:
+    """Give the validation metric that everything is chosen by, with the sign that makes higher better."""
+    value = val_accuracy if selection_score is None else selection_score
+    return WORST if value is None or math.isnan(value) else value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +99,7 @@ class TrainingSummary:
     penalty: float | None = None
     penalty_at_end: bool | None = None
     val_accuracy: float | None = None
+    selection_score: float | None = None
     top1_error: float | None = None  # under `last5`, the median of five epochs
     # A probe's cross-validated class accuracy when the folds take no notice of the groups
     ungrouped_class_accuracy: float | None = None
@@ -95,6 +122,11 @@ class TrialResult(TrainingSummary):
     versions: dict[str, str]
     hardware: Hardware
     decode: str | None = None  # as `model.decode`; the first release always decoded in full
+    val_metrics: dict[str, float] | None = None  # the selected weights' other validation metrics
+
+    @property
+    def merit(self) -> float:
+        return merit_of(self.selection_score, self.val_accuracy)
 
     @property
     def has_model(self) -> bool:
@@ -252,7 +284,10 @@ class ResolvedBackbone:
     key: str
     backbone: BackboneSpec
     # The defaults of the backbone's family. A later release's do not change what has been run.
-    training_defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
+    defaults: FamilyDefaults | None = None
+    training_defaults: dict[str, dict[str, Any]] = field(
+        default_factory=dict
+    )  # as releases up to 0.3 wrote them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,6 +298,8 @@ class ResolvedInputs:
     losses: dict[str, str] = field(default_factory=dict)
     # The methods of each recipe, so that a report need not run its code
     hooks: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # the digests of those among their arguments
+    tests: dict[str, str] = field(default_factory=dict)  # the id of each further test set
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
+from search_spaces.config.keys import without_sections
+from search_spaces.metrics import TEST_METRICS
 from storage.fs.paths import StoragePath
 from storage.fs.tables import read_csv_as_text
 
-HEAD_TAIL_METRICS = ("head_accuracy", "tail_accuracy", "head_isolated_accuracy", "tail_isolated_accuracy")
-SHOT_METRICS = ("many_shot_accuracy", "medium_shot_accuracy", "few_shot_accuracy")
-TEST_METRICS = ("accuracy", "class_accuracy", "top1_error", *HEAD_TAIL_METRICS, *SHOT_METRICS)
 # How a cell ended, and where its predictions are
 OUTCOME_COLUMNS = ("outcome", "learning", "caveat", "remedy_applied", "predictions")
-# The columns that hold measured numbers. All others say what the cell is.
+# The columns that hold measured numbers. A user's metrics follow them. All others say what the cell is.
 MEASURED_COLUMNS = (
     "classes",
     "train_images",
@@ -21,30 +20,52 @@ MEASURED_COLUMNS = (
     "val_accuracy",
     *TEST_METRICS,
 )
+# What `test_sets.csv` has before those of `results.csv`
+TEST_SET_COLUMNS = ("test", "test_images", "other_classes", "training_copies")
 
 
 @dataclass(frozen=True)
 class ResultRow:
-    """A finished cell: the text of each column that applies to it."""
+    """A finished cell: what it is, and its numbers, in the columns that apply to it."""
 
-    texts: dict[str, str]
+    description: dict[str, str]
+    measurements: dict[str, float]
 
     @property
     def experiment(self) -> str:
-        return self.texts.get("experiment", "")
-
-    @property
-    def description(self) -> dict[str, str]:
-        return {name: text for name, text in self.texts.items() if name not in MEASURED_COLUMNS}
-
-    @property
-    def measurements(self) -> dict[str, float]:
-        return {name: float(text) for name, text in self.texts.items() if name in MEASURED_COLUMNS}
+        return self.description.get("experiment", "")
 
 
-def read_result_rows(file: StoragePath) -> list[ResultRow]:
-    """Read `results.csv`, if it has been written."""
+def read_result_rows(file: StoragePath, test_sets: StoragePath) -> list[ResultRow]:
+    """Read `results.csv`, if it has been written. A further test set adds measurements such as `shifted/accuracy`."""
+    rows = _read_rows(file)
+    by_cell = {_cell_of(row): row for row in rows}
+    for row in _read_rows(test_sets):
+        if main := by_cell.get(_cell_of(row)):
+            metrics = row.measurements.keys() - (set(MEASURED_COLUMNS) - set(TEST_METRICS))
+            main.measurements.update(
+                {f"{row.description['test']}/{name}": row.measurements[name] for name in metrics}
+            )
+    return rows
+
+
+def _cell_of(row: ResultRow) -> str:
+    return str(without_sections(row.description, [*TEST_SET_COLUMNS, *OUTCOME_COLUMNS]))
+
+
+def _read_rows(file: StoragePath) -> list[ResultRow]:
     if not file.exists():
         return []
-    rows = read_csv_as_text(file).to_dict("records")
-    return [ResultRow({name: text for name, text in row.items() if text}) for row in rows]
+    table = read_csv_as_text(file)
+    measured = (
+        {*MEASURED_COLUMNS, *table.loc[:, TEST_METRICS[-1] :]}
+        if TEST_METRICS[-1] in table
+        else MEASURED_COLUMNS
+    )
+    return [
+        ResultRow(
+            {name: text for name, text in row.items() if text and name not in measured},
+            {name: float(text) for name, text in row.items() if text and name in measured},
+        )
+        for row in table.to_dict("records")
+    ]

@@ -60,6 +60,11 @@ def with_offsets(scores: Scores, offsets: np.ndarray) -> Scores:
     return scores[:] + offsets
 
 
+def some_rows(scores: Scores, rows: np.ndarray) -> Scores:
+    """Keep some images' scores."""
+    return replace(scores, inputs=scores.inputs[rows]) if isinstance(scores, FactoredScores) else scores[rows]
+
+
 def blocks_of_rows(scores: Scores) -> Iterator[slice]:
     """Cut the rows into runs that each fit in memory easily. There is at least one."""
     step = max(1, SCORES_PER_BLOCK // scores.shape[1])

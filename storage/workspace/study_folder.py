@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from search_spaces.config.keys import without_sections
 from search_spaces.config.study import Study
 from search_spaces.hashing import fingerprint
 from storage.fs.links import Link
@@ -14,6 +15,8 @@ from storage.fs.records import read_record, write_record
 from storage.workspace.layout import STUDY_AS_RUN, Workspace
 from storage.workspace.migrations import move_root_study, root_study
 from storage.workspace.records import ResolvedInputs, RunRecord, Snapshot, StudyRecord
+
+RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,12 @@ class StudyFolder:
         file = record.file.follow(self.workspace.path) if record.file else None
         return (
             study.location in (file.url if file else "", self.study_as_run.url),
-            record.contents == fingerprint(study.document),
+            record.contents == _contents(study),
             not record.contents or self.is_copy(study),
-            bool(study.location and file and not file.exists()),  # it has moved, or is on another machine
+            # It has moved, is on another machine, or is one that `ray job submit` has copied.
+            bool(
+                study.location and file and (not file.exists() or RAY_JOB_FOLDER in file.url + study.location)
+            ),
         )
 
     def is_copy(self, study: Study) -> bool:
@@ -81,7 +87,7 @@ class StudyFolder:
         self._update(
             name=study.name,
             file=Link.to(study.location, self.workspace.path) if is_own_file else earlier.file,
-            contents=fingerprint(study.document),
+            contents=_contents(study),
             snapshots=(*(other for other in earlier.snapshots if other != snapshot), snapshot),
             related_by=related_by,
         )
@@ -140,6 +146,10 @@ class StudyFolder:
     def results_csv(self) -> StoragePath:
         return self.path / "report/results.csv"
 
+    @property
+    def test_sets_csv(self) -> StoragePath:
+        return self.path / "report/test_sets.csv"
+
     def has_the_report(self) -> bool:
         """Say whether the workspace's `report/` is this study's, and not that of another which was reported since."""
         files = (self.results_csv, self.workspace.results_csv, self.workspace.report_page)
@@ -167,3 +177,7 @@ def _new_folder(workspace: Workspace, study_name: str) -> StudyFolder:
 
 def _collection_settings(study: Study) -> str:
     return fingerprint([study.document.get(key) for key in ("collection", "split")])
+
+
+def _contents(study: Study) -> str:
+    return fingerprint(without_sections(study.document, ["workspace", "tracking_uri"]))

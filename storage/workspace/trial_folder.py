@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.trials import TrialSpec
 from storage.fs.checksums import CHECKSUMS_FILE, write_checksums
@@ -33,6 +34,17 @@ class TrialFolder:
     def cache(self) -> StoragePath:
         """The cache of the workspace that the trial is in."""
         return self.path.parent.parent / "cache"
+
+    @classmethod
+    def model_of(cls, trial_id: str, cache: StoragePath) -> StoragePath:
+        """Return the model folder of a trial that another starts from or learns from."""
+        folder = cls(cache.parent / "trials" / trial_id)
+        if not (folder.model / "config.json").exists():
+            raise BadInput(
+                f"It needs the model of trial {trial_id}, which failed, diverged at once, or has had its model "
+                f"deleted. To train that trial again, remove {folder.path}."
+            )
+        return folder.model
 
     def frozen_backbone(self, backbone_id: str) -> StoragePath:
         """Return the folder where the workspace keeps a backbone for all the trials that leave it frozen."""
@@ -77,7 +89,7 @@ class TrialFolder:
 
     def reopen(self) -> None:
         """Drop an earlier failure, or a result that was pruned or is damaged. A checkpoint stays."""
-        for name in ("result.json", CHECKSUMS_FILE, "failure.json", "remedies"):
+        for name in ("result.json", CHECKSUMS_FILE, "failure.json", "remedies", "tests"):
             (self.path / name).remove()
 
     # What it writes
@@ -89,7 +101,7 @@ class TrialFolder:
         """Return the rows so far, or none if the file is damaged. A value that was not a number reads as None."""
         with suppress(DamagedFile), (self.path / "history.csv").parsing() as stream:
             return [
-                HistoryRow(**{name: value for name, value in row.items() if pd.notna(value)})
+                HistoryRow.of({name: value for name, value in row.items() if pd.notna(value)})
                 for row in pd.read_csv(stream).apply(pd.to_numeric).to_dict("records")
             ]
         return []
@@ -145,6 +157,20 @@ class TrialFolder:
         except DamagedFile as damage:
             return f"Its cause is lost: {damage.finding}."
         return failure.cause if failure else None
+
+    # Further test sets
+
+    def test_scores_file(self, test_id: str, remedy: str) -> StoragePath:
+        return self.path / "tests" / test_id / f"{remedy}.safetensors"
+
+    def test_scores(self, test_id: str, remedy: str) -> Scores:
+        """Return the scores of the test set's images of the trial's classes, in the set's order."""
+        return from_arrays(read_arrays(self.test_scores_file(test_id, remedy)))["test"]
+
+    def write_test_scores(self, test_id: str, remedy: str, scores: Scores) -> None:
+        file = self.test_scores_file(test_id, remedy)
+        write_arrays(file, as_arrays({"test": scores}))
+        write_checksums(file.parent, [name for name in file.parent.names() if name.endswith(".safetensors")])
 
     # Remedies
 

@@ -178,3 +178,9 @@ def test_help_imports_nothing_heavy():
         "name in sys.modules])"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_the_commands_that_run_no_network_import_no_torch():
+    modules = ", ".join(f"orchestrator.cli.{name}" for name in ("check", "split", "init", "clean"))
+    script = f"import sys, {modules}; print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"

@@ -49,7 +49,9 @@ def test_ray_and_this_process_give_the_same_files_and_the_same_failures(
     }
     file = study(experiments, dataset=UNIFORM)
     under_ray = orchestrator.run(orchestrator.load_study(file, tmp_path / "ray"))
-    assert Counter((tmp_path / "attempts").read_text().split()) == {"bug": 1, "memory": 2, "disk": 4}
+    attempts = Counter((tmp_path / "attempts").read_text().split())
+    assert (attempts["bug"], attempts["memory"]) == (1, 2)
+    assert 4 <= attempts["disk"] <= 6  # one that puts a node under suspicion does not count against the trial
     here = run_here(orchestrator.load_study(file, tmp_path / "here"))
     assert (under_ray.exit_status, len(under_ray.results), len(under_ray.failed)) == (1, 3, 3)
     assert under_ray.failed == here.failed

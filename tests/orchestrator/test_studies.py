@@ -191,3 +191,15 @@ def test_a_candidate_updates_only_the_records_of_its_own_search(study, monkeypat
     written, fresh = state.plan.folder.last_run(), StudyState(state.plan).to_record()
     assert [cell.trial for cell in written.cells] == [cell.trial for cell in fresh.cells]
     assert written.searches == fresh.searches
+
+
+def test_each_copy_that_ray_job_submit_makes_of_a_file_is_the_same_study(study, run_here, tmp_path):
+    for package, seeds in (("a", [0]), ("b", [0, 1])):
+        folder = f"runtime_resources/working_dir_files/{package}"
+        (tmp_path / folder).mkdir(parents=True)
+        run_here(
+            study(
+                {"a": {"method": "svm"}}, f"{folder}/study.yaml", workspace=str(tmp_path / "w"), seeds=seeds
+            )
+        )
+    assert [folder.name for folder in (tmp_path / "w/studies").iterdir()] == ["study"]

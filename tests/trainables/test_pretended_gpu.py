@@ -66,7 +66,6 @@ def test_a_trial_and_its_remedies_keep_each_tensor_on_its_device(tmp_path, image
 def test_an_update_never_waits_for_the_gpu(tmp_path, images, gpu, options):
     loop = TrainingLoop(TrialData(trial(tmp_path, images, dataset=SKEWED, **options)), Worker(threads=1))
     micro_batches = iter(list(itertools.islice(loop.micro_batches(1), 4)))
-    loop.stepper.objective.train()
     gpu.syncs.clear()
     losses = [loop.stepper.update(micro_batches, lr=0.01) for _ in range(2)]
     assert [loss.device for loss in losses] == [GPU, GPU]

@@ -115,7 +115,6 @@ def test_each_block_has_a_share_of_the_next_ones_rate_and_the_classifier_has_its
 def test_the_weights_that_are_kept_are_the_moving_average_and_training_goes_on_from_its_own(tmp_path, images):
     options = {"max_epochs": 2, "select": "last"}
     plain = loop_of(tmp_path / "plain", images, **options)
-    plain.stepper.objective.train()
     average = all_parameters(plain.network)
     micro_batches = plain.micro_batches(1)
     for update in range(1, 7):

@@ -8,7 +8,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -20,6 +20,7 @@ from search_spaces.errors import BadInput
 from search_spaces.trials import BackboneSpec
 from search_spaces.wording import name_some
 from storage.fs.paths import StoragePath
+from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.classifier import has_batch_norm, linear_classifier_name
 from trainables.backbones.network import VIEWS, EncoderNetwork, features_by_depth, transformer_blocks
 from trainables.backbones.sources import HubRepository
@@ -33,6 +34,8 @@ from trainables.backbones.weights import (
 )
 
 ENCODER_PREFIX = "encoder."
+# Where a layered model that trained its backbone keeps it
+OWN_BACKBONE = "backbone"
 # Makes a classifier from the width of the features and the number of classes.
 NewClassifier = Callable[[int, int], nn.Module]
 
@@ -74,6 +77,10 @@ class Backbone(ABC):
     def starting_weights(self, cache: StoragePath) -> StateDict | None:
         """Read the weights that a trial starts from. Random ones have no file."""
         spec = self.spec
+        if spec.starting_trial:
+            model = TrialFolder.model_of(spec.starting_trial, cache)
+            layered = model / OWN_BACKBONE / self.weights_name
+            return read_safetensors(layered if layered.exists() else model / "model.safetensors")
         if spec.weights_file:
             return self._fitting(read_weights_file(spec.weights_file, spec.weights, cache))
         if spec.weights == "random":
@@ -166,12 +173,12 @@ class Backbone(ABC):
     def training_defaults(self, meta_model: nn.Module) -> FamilyDefaults:
         """Give the `training` settings whose usual defaults do not suit this backbone's family."""
         if self.spec.weights == "random":
-            return {}
+            return FamilyDefaults()
         family = TRANSFORMERS if transformer_blocks(meta_model) else CONVOLUTIONAL_NETWORKS
         unfit = ["batch_norm"] * (not has_batch_norm(meta_model)) + ["init"] * (
             not linear_classifier_name(meta_model)
         )
-        return {key: without_sections(settings, unfit) for key, settings in family.items()}
+        return replace(family, training=without_sections(family.training, unfit))
 
     @contextmanager
     def explaining_misfits(self) -> Iterator[None]:

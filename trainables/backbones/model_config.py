@@ -1,5 +1,6 @@
 """What the `config.json` of every model folder has, whatever its format."""
 
+from contextlib import suppress
 from typing import Any
 
 from search_spaces.errors import BadInput
@@ -60,3 +61,12 @@ def _check_keys(config: dict[str, Any]) -> None:
 def is_layered(config: dict[str, Any]) -> bool:
     """Say whether a model folder keeps its backbone apart from its trained layers."""
     return bool(config["longtail"]["format"] >= LAYERED_FORMAT)
+
+
+def classes_beside(weights_file: str | None) -> list[str]:
+    """Name the classes of a weights file, if a `config.json` beside it does."""
+    with suppress(DamagedFile):
+        config = (StoragePath(weights_file).parent / "config.json").read_json() if weights_file else None
+        if isinstance(config, dict):
+            return list(config.get("label_names") or [])
+    return []

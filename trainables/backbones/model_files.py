@@ -13,13 +13,14 @@ import torch
 from torch import nn
 
 from search_spaces.config.keys import from_dict
+from search_spaces.config.references import resolved_args
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.trials import BackboneSpec, TrialSpec
 from storage.fs.checksums import check_files, check_weights_file, write_checksums
 from storage.fs.paths import StoragePath, resolve_path
 from storage.workspace.trial_folder import TrialFolder
-from trainables.backbones.backbone import ENCODER_PREFIX, Backbone, LoadedNetwork
+from trainables.backbones.backbone import ENCODER_PREFIX, OWN_BACKBONE, Backbone, LoadedNetwork
 from trainables.backbones.classifier import (
     LinearClassifier,
     linear_classifier_name,
@@ -38,7 +39,6 @@ from trainables.backbones.own_backbone import OwnBackbone
 from trainables.backbones.weights import StateDict, read_safetensors, write_safetensors
 from trainables.own_code import explaining_mistakes, find_in_source
 
-OWN_BACKBONE = "backbone"
 CLASSIFIER_KEYS = ("classifier.weight", "classifier.bias")
 
 
@@ -54,19 +54,26 @@ class OwnClassifier:
 
     @classmethod
     def of_trial(cls, trial: TrialFolder, spec: TrialSpec, width: int) -> "OwnClassifier":
+        counts = trial.images().query("split == 'train'")["label"].value_counts().sort_index().tolist()
+        return cls.of_spec(spec, counts, width)
+
+    @classmethod
+    def of_spec(cls, spec: TrialSpec, counts: list[int], width: int) -> "OwnClassifier":
+        """Files and teachers serve only training, and do not travel with a model."""
         recipe = spec.training.recipe
         assert recipe
-        counts = trial.images().query("split == 'train'")["label"].value_counts().sort_index().tolist()
         return cls(
             source=spec.recipe_source or "",
             recipe=recipe.class_name,
-            args=recipe.args,
+            args=resolved_args(recipe.args, lambda *_: None),
             counts=counts,
             width=width,
         )
 
     def build(self) -> nn.Module:
-        with explaining_mistakes("The model's own classifier", "building it"):
+        with explaining_mistakes(
+            "The model's own classifier, built with None for files and teachers", "building it"
+        ):
             recipe = find_in_source(self.source, "recipe.py", self.recipe)(
                 torch.tensor(self.counts), **self.args
             )

@@ -94,7 +94,7 @@ class OwnBackbone(Backbone):
         return self._with_new_classifier(encoder, classes=2)
 
     def training_defaults(self, meta_model: nn.Module) -> FamilyDefaults:
-        return {}
+        return FamilyDefaults()
 
     def save_encoder(self, encoder: nn.Module, folder: StoragePath) -> None:
         (folder / "network.py").write(self.config["source"])

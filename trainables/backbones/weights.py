@@ -16,6 +16,7 @@ from search_spaces.hashing import digest, fingerprint
 from search_spaces.trials import BackboneSpec
 from search_spaces.wording import name_some
 from storage.fs.paths import DamagedFile, StoragePath
+from storage.workspace.staged_files import read_staged_file
 
 StateDict = dict[str, torch.Tensor]
 COMPILED = "_orig_mod."
@@ -133,27 +134,10 @@ def tensors_that_fit(
     return first
 
 
-def _staged_copy(cache: StoragePath, weights_digest: str) -> StoragePath:
-    return cache / "weights" / weights_digest
-
-
-def stage_weights_file(spec: BackboneSpec, cache: StoragePath) -> None:
-    """Copy a user's weights file into the workspace, for workers that cannot see the original."""
-    if spec.weights_file:
-        _staged_copy(cache, spec.weights).write(StoragePath(spec.weights_file).read())
-
-
 @lru_cache(maxsize=2)
 def read_weights_file(url: str, weights_digest: str, cache: StoragePath) -> StateDict:
-    """Load the staged copy or the original, whichever has the digest that the trial's id stands for."""
-    for file in (_staged_copy(cache, weights_digest), StoragePath(url)):
-        if file.exists():
-            data = file.read()
-            if digest(data) == weights_digest:
-                return parse_weights(data, file)
-    raise BadInput(
-        f"model.weights: {StoragePath(url)} has changed or gone since the trial was planned. Run again."
-    )
+    """Load a user's weights, as they were when the trial was planned."""
+    return parse_weights(read_staged_file(url, weights_digest, cache), StoragePath(url))
 
 
 def _staged_published_folder(spec: BackboneSpec, cache: StoragePath) -> StoragePath:

@@ -94,8 +94,11 @@ class MicroBatch(NamedTuple):
 class MicroBatchDataset:
     """Makes the micro-batch that an order asks for."""
 
-    def __init__(self, spec: TrialSpec, images: DecodedImages, targets: np.ndarray) -> None:
+    def __init__(
+        self, spec: TrialSpec, images: DecodedImages, targets: np.ndarray, most_views: int = 1
+    ) -> None:
         self.spec = spec
+        self.most_views = most_views
         self.images = images
         self.targets = targets
         policy = spec.training.augment.policy
@@ -105,11 +108,12 @@ class MicroBatchDataset:
         """Make a micro-batch, with `map` or a thread pool's `map` to go through its images."""
         size = self.spec.model.image_size
         augment = self.spec.training.augment
-        rows = order.rows + order.partners
+        rows = order.loaded_rows
         pixels = np.empty((len(rows), size, size, 3), np.uint8)
         # Seeded by the position in the epoch, so that neither workers nor threads change the result.
-        positions = [f"{order.start + index}" for index in range(len(order.rows))]
-        positions += [f"{position} partner" for position in positions[: len(order.partners)]]
+        views = ["", *(f" view {view}" for view in range(1, order.views))]
+        positions = [f"{order.start + index}{view}" for view in views for index in range(len(order.rows))]
+        positions += [f"{position} partner" for position in positions if order.partners]
         rngs = [random.Random(f"{self.spec.seed} {order.epoch} {position}") for position in positions]
 
         def augment_image(index: int) -> tuple[float, float]:
@@ -146,7 +150,13 @@ class _SharedSlots(Dataset[Any]):
         self._dataset = dataset
         training, size = dataset.spec.training, dataset.spec.model.image_size
         # A micro-batch may take a last image more, and each image a partner. Unwritten pages take no memory.
-        shape = (slots, 2 * ((training.piece_size or training.batch_size) + 1), size, size, 3)
+        shape = (
+            slots,
+            2 * dataset.most_views * ((training.piece_size or training.batch_size) + 1),
+            size,
+            size,
+            3,
+        )
         self.pixels = shared_bytes(math.prod(shape)).reshape(shape)
 
     def __getitem__(self, request: tuple[int, BatchOrder]) -> tuple[int, np.ndarray, np.ndarray, BatchOrder]:

@@ -19,6 +19,7 @@ class Draw(NamedTuple):
     epoch: int
     rows: np.ndarray
     partners: np.ndarray
+    views: int = 1
 
 
 def draw_epoch(recipe: Recipe, targets: np.ndarray, seed: int, epoch: int) -> Draw:
@@ -39,7 +40,10 @@ def draw_epoch(recipe: Recipe, targets: np.ndarray, seed: int, epoch: int) -> Dr
 
     rows = ask("sample")
     return Draw(
-        epoch, rows, np.resize(ask("partners"), len(rows)) if recipe.giver_of("partners") else rows[:0]
+        epoch,
+        rows,
+        np.resize(ask("partners"), len(rows)) if recipe.giver_of("partners") else rows[:0],
+        recipe.views,
     )
 
 
@@ -67,6 +71,12 @@ class BatchOrder(NamedTuple):
     share_of_batch: float  # 0 for a filler, which only keeps an idle worker in step with the others
     is_first: bool  # of its batch, over all workers
     is_last: bool  # of its batch, on this worker
+    views: int = 1
+
+    @property
+    def loaded_rows(self) -> list[int]:
+        """The row of each crop: all images' first view, then their second, and then the same for the partners."""
+        return self.rows * self.views + self.partners * self.views
 
 
 def worker_orders(
@@ -86,4 +96,5 @@ def worker_orders(
                 share_of_batch=len(positions) / batch_images if own else 0.0,
                 is_first=positions is batch[0],
                 is_last=not own or positions is own[-1],
+                views=draw.views,
             )

@@ -1,11 +1,17 @@
 """A trial's inputs, read from its folder: the spec, and each part's images and class indices."""
 
+import math
+from dataclasses import replace
+from functools import cached_property
+
 import numpy as np
 import pandas as pd
 
 from storage.fs.paths import StoragePath
+from storage.workspace.records import HistoryRow
 from storage.workspace.trial_folder import TrialFolder
 from trainables.metrics import accuracy, class_accuracy
+from trainables.named_metrics import measure, sign_of
 
 
 class TrialData:
@@ -36,15 +42,48 @@ class TrialData:
         shuffled = pd.Series(self.targets[part]).sample(frac=1, random_state=self.spec.seed)
         return np.sort(shuffled.groupby(shuffled).head(most).index)
 
+    @cached_property
+    def _is_validated(self) -> np.ndarray:
+        return np.isin(self.classes, self.spec.head or self.classes)
+
     def validation_view(self, val_scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the scores and targets that validation goes by. Under `validate_on: head`, the tail is ruled out."""
         if not self.spec.head:
             return val_scores, self.targets["val"]
-        is_head = np.isin(self.classes, self.spec.head)
-        index_in_head = np.cumsum(is_head) - 1
-        return val_scores[:, is_head], index_in_head[self.targets["val"]]
+        index_in_head = np.cumsum(self._is_validated) - 1
+        return val_scores[:, self._is_validated], index_in_head[self.targets["val"]]
 
     def val_accuracy(self, val_scores: np.ndarray) -> float:
-        """Return the measure that everything is chosen by."""
-        measure = class_accuracy if self.spec.select_by == "class_accuracy" else accuracy
-        return measure(*self.validation_view(val_scores))
+        """Average over the classes, unless the study chooses by plain accuracy."""
+        return (accuracy if self.spec.select_by == "accuracy" else class_accuracy)(
+            *self.validation_view(val_scores)
+        )
+
+    def validation_row(
+        self, val_scores: np.ndarray, loss: float | None = None, briefly: bool = False
+    ) -> HistoryRow:
+        """Measure the validation images, if there are any. `briefly` is only what selection needs."""
+        if not len(val_scores):
+            return HistoryRow()
+        if loss is not None and not math.isfinite(loss):
+            return HistoryRow(val_loss=loss, val_accuracy=math.nan)
+        measuring, select_by = self.spec.measuring, self.spec.select_by
+        row = HistoryRow(val_loss=loss, val_accuracy=self.val_accuracy(val_scores))
+        selecting = self.spec.selecting_metric
+        if briefly and not selecting:
+            return row
+        counts, is_head = (
+            self.class_counts[self._is_validated],
+            np.isin(self.classes, measuring.head)[self._is_validated],
+        )
+        values = measure(
+            [selecting] if briefly and selecting else measuring.names,
+            *self.validation_view(val_scores),
+            counts,
+            is_head,
+            measuring,
+        )
+        if selecting:
+            value = loss if select_by == "val_loss" and loss is not None else values.get(selecting, math.nan)
+            row = replace(row, selection_score=sign_of(select_by, measuring.own) * value)
+        return replace(row, curves={f"val_{name}": value for name, value in values.items()})

@@ -33,6 +33,7 @@ from trainables.data.order import Draw, cut_into_runs, draw_epoch, worker_orders
 from trainables.data.trial_data import TrialData
 from trainables.early_stopping import has_diverged, last_step_is_selected, select_step, should_stop
 from trainables.finetune.compiling import is_worth_compiling
+from trainables.finetune.kept_classifier import keep_classifier
 from trainables.finetune.networks import as_saved, build_network, recompute_statistics
 from trainables.finetune.optimizer import learning_rate
 from trainables.finetune.probes import probe_accuracy, start_from_probe
@@ -43,11 +44,12 @@ from trainables.finetune.resume import (
     progress_of,
     restore_stepper,
 )
-from trainables.finetune.step import Stepper
+from trainables.finetune.step import Stepper, TermSums
 from trainables.inference.forward import score_crops, scores_to_keep
 from trainables.metrics import accuracy
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.precision import PRECISION_NAMES, fast_kernels
+from trainables.recipes.arguments import argument_for
 from trainables.recipes.attributes import save_attributes
 from trainables.recipes.classifier_stage import STAGES, settings_of_stage
 from trainables.recipes.cosine import LDAM_SCALE
@@ -85,8 +87,9 @@ class TrainingLoop:
         worker.set_threads()
         self.images = {part: self._open_images(part) for part in ("train", "val", "test")}
         decoded = DecodedImages(self.images["train"], room_for_images(worker))
-        self.dataset = MicroBatchDataset(self.spec, decoded, data.targets["train"])
-        recipe = build_recipe(self.spec, data.class_counts, self.cosine_scale)
+        provide = partial(argument_for, spec=self.spec, classes=data.classes, cache=data.folder.cache)
+        recipe = build_recipe(self.spec, data.class_counts, provide, self.cosine_scale)
+        self.dataset = MicroBatchDataset(self.spec, decoded, data.targets["train"], recipe.views)
         self.network = self.build_network(recipe)
         checkpoint = load_checkpoint(data.folder.checkpoint)
         self.progress = progress_of(checkpoint) if checkpoint else TrainingProgress()
@@ -115,6 +118,8 @@ class TrainingLoop:
         network = build_network(self.spec, recipe, len(self.data.classes), self.data.folder.cache)
         if self.spec.training.init == "probe":
             start_from_probe(network, self.data, self.worker)
+        elif self.spec.training.init == "keep":
+            keep_classifier(network, self.spec.model, self.data.folder.cache)
         return network
 
     def _begin_stage(self, training: Training, recipe: Recipe) -> None:
@@ -196,10 +201,15 @@ class TrainingLoop:
         progress, recipe, folder = replace(self.progress), self.stepper.recipe, self.data.folder
         if loss_sum is not None:
             progress.loss_sums = self.worker.gather(loss_sum.item())
+            progress.term_sums = self.worker.gather(self.stepper.terms.saved())
             if recipe.draws_its_own:
                 draw = self._draw(len(progress.history) + 1)
                 progress.draw = (torch.tensor(draw.rows), torch.tensor(draw.partners))
-        progress.attributes = self.worker.gather(save_attributes(recipe, self.network)) if recipe.own else []
+        progress.attributes = (
+            self.worker.gather(save_attributes(recipe, self.network, self.stepper.optimizer))
+            if recipe.own
+            else []
+        )
         if self.worker.rank > 0:
             return
         self._writer.wait()  # so that memory never holds two copies of the optimizer
@@ -214,7 +224,8 @@ class TrainingLoop:
 
     def _draw_epoch(self, epoch: int) -> Draw:
         if self.progress.draw and epoch == len(self.progress.history) + 1:
-            return Draw(epoch, *(rows.numpy() for rows in self.progress.draw))
+            rows, partners = self.progress.draw
+            return Draw(epoch, rows.numpy(), partners.numpy(), self.stepper.recipe.views)
         draw = draw_epoch(self.stepper.recipe, self.data.targets["train"], self.spec.seed, epoch)
         return self.worker.gather(draw)[0] if self.stepper.recipe.draws_its_own else draw
 
@@ -255,19 +266,26 @@ class TrainingLoop:
             return "diverged"
         if self._stage_is_over():
             return None if self.training.classifier_stage else "complete"
-        accuracies = [row.val_accuracy or 0.0 for row in history]
-        if should_prune(accuracies, self._stop.completed_curves, self.spec.training.all_epochs):
+        if should_prune(
+            [row.merit for row in history], self._stop.completed_curves, self.spec.training.all_epochs
+        ):
             return "pruned"
         return None
 
     def _run_epoch(self, epoch: int, micro_batches: Iterator[MicroBatch]) -> None:
         """Train and validate, add a row to the history, and keep the weights if they are the best so far."""
         train_loss = self.train_epoch(epoch, micro_batches)
-        row = HistoryRow(epoch=epoch, lr=self._learning_rate(epoch, 0, batches=1), train_loss=train_loss)
+        terms = (
+            TermSums(self.worker.gather(self.stepper.terms.saved())).means()
+            if self.stepper.recipe.own
+            else {}
+        )
+        lr = self._learning_rate(epoch, 0, batches=1) * self.stepper.own_share_of_rate
+        row = HistoryRow(epoch=epoch, lr=lr, train_loss=train_loss, curves=terms)
         if has_diverged(row):
             self.progress.history.append(replace(row, val_loss=math.nan, val_accuracy=math.nan))
             return
-        with self.stepper.weights_to_keep():
+        with self.stepper.keeping_modes(), self.stepper.weights_to_keep():
             self._validate(row, epoch)
 
     def _validate(self, row: HistoryRow, epoch: int) -> None:
@@ -290,13 +308,12 @@ class TrainingLoop:
     def _with_validation(self, row: HistoryRow, val_scores: np.ndarray) -> HistoryRow:
         scores, targets = self.data.validation_view(val_scores)
         loss = functional.cross_entropy(torch.from_numpy(scores).double(), torch.from_numpy(targets)).item()
-        val_accuracy = self.data.val_accuracy(val_scores) if math.isfinite(loss) else math.nan
-        return replace(row, val_loss=loss, val_accuracy=val_accuracy)
+        return HistoryRow.of(row.values() | self.data.validation_row(val_scores, loss).values())
 
     def train_epoch(self, epoch: int, micro_batches: Iterator[MicroBatch]) -> float:
         """Make the updates that an epoch still lacks, and return its mean loss."""
         progress, worker = self.progress, self.worker
-        self.stepper.objective.train()
+        self.stepper.terms = TermSums(progress.term_sums[worker.rank :: worker.world_size])
         own_share = sum(progress.loss_sums[worker.rank :: worker.world_size])
         loss_sum = torch.full((), own_share, device=worker.device, dtype=torch.float64)
         images = len(self._draw(epoch).rows)
@@ -317,7 +334,7 @@ class TrainingLoop:
             if progress.updates < batches and self._checkpoints.is_vote_due:
                 self._checkpoint_or_pause(loss_sum)
         heartbeat()
-        progress.updates, progress.loss_sums, progress.draw = 0, [], None
+        progress.updates, progress.loss_sums, progress.term_sums, progress.draw = 0, [], [], None
         return worker.all_reduce(loss_sum).item() / images
 
     def _learning_rate(self, epoch: int, batch: int, batches: int) -> float:

@@ -58,7 +58,7 @@ def layers_with_statistics(network: nn.Module) -> list[nn.Module]:
 def recompute_statistics(network: nn.Module, dataset: MicroBatchDataset, draw: Draw, worker: Worker) -> None:
     """Replace the running statistics by their plain average over the epoch's first crops, at the present weights."""
     spec = dataset.spec
-    all_orders = worker_orders(draw._replace(partners=draw.rows[:0]), spec.training)
+    all_orders = worker_orders(draw._replace(partners=draw.rows[:0], views=1), spec.training)
     first, *others = itertools.islice(all_orders, MOST_MICRO_BATCHES)
     # Each micro-batch counts the same, so a short one at the end is left out.
     orders = [first, *(order for order in others if len(order.rows) >= len(first.rows))]

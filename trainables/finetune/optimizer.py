@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from search_spaces.config.clashes import OPTIMIZER_KEYS
 from search_spaces.config.training import Training
-from trainables.recipes.recipe import Recipe
+from trainables.recipes.recipe import Recipe, call_hook
 
 Group = dict[str, Any]
 
@@ -34,18 +35,37 @@ def _as_group(given: Mapping[str, Any] | Tensor) -> Group:
     }
 
 
-def build_optimizer(groups: Iterable[Group], training: Training) -> torch.optim.Optimizer:
-    """Decay the weights, and norms and biases only if asked to. A group's own `weight_decay` applies to all of it."""
+def _split_by_decay(groups: Iterable[Group], of_weights: Group, of_others: Group) -> list[Group]:
+    """Part each group's weights from its norms and biases. A group's own `weight_decay` applies to all of it."""
     halves: list[Group] = []
     for group in groups:
         weights = [parameter for parameter in group["params"] if parameter.ndim > 1]
         norms_and_biases = [parameter for parameter in group["params"] if parameter.ndim <= 1]
-        halves += [
-            {"weight_decay": training.weight_decay} | group | {"params": weights},
-            {"weight_decay": training.weight_decay * training.decay_all}
-            | group
-            | {"params": norms_and_biases},
-        ]
+        halves += [of_weights | group | {"params": weights}, of_others | group | {"params": norms_and_biases}]
+    return halves
+
+
+def own_optimizer(recipe: Recipe, groups: list[Group], training: Training) -> torch.optim.Optimizer:
+    """Let the user's recipe build it. Its own rate and decay hold, so layers' rates become shares of that rate."""
+    halves = _split_by_decay(groups, {}, {} if training.decay_all else {"weight_decay": 0.0})
+    for half in halves:
+        if "lr" in half and not recipe.is_own("parameter_groups"):
+            half["lr_scale"] = half.pop("lr") / training.lr
+    offered = {key: getattr(training, key) for key in OPTIMIZER_KEYS}
+    optimizer = call_hook(
+        recipe.giver_of("optimizer"), "optimizer", [half for half in halves if half["params"]], **offered
+    )
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must return a torch.optim.Optimizer, and not {type(optimizer).__name__}")
+    for group in optimizer.param_groups:
+        group["lr"] *= group.pop("lr_scale", 1)
+    return optimizer
+
+
+def build_optimizer(groups: Iterable[Group], training: Training) -> torch.optim.Optimizer:
+    """Decay the weights, and norms and biases only if asked to."""
+    decay = training.weight_decay
+    halves = _split_by_decay(groups, {"weight_decay": decay}, {"weight_decay": decay * training.decay_all})
     if training.optimizer == "adamw":
         return torch.optim.AdamW(halves, training.lr, betas=(training.momentum, 0.999), fused=True)
     if training.optimizer == "rmsprop":

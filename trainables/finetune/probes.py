@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from torch.nn import functional
 
+from storage.progress import heartbeat
 from storage.workspace.scores import Scores
-from trainables.backbones.classifier import LinearClassifier, state_with_classifier
+from trainables.backbones.classifier import LinearClassifier, linear_classifier_name, state_with_classifier
 from trainables.backbones.network import to_unit_length
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
@@ -25,6 +27,9 @@ from trainables.worker import Worker
 MOST_IMAGES_PER_CLASS = 100
 # The C of logistic regression, for features whose mean squared length is 1.
 PENALTY = 10.0
+OWN_CLASSIFIER_STEPS = 300
+OWN_CLASSIFIER_RATE = 0.01
+OWN_CLASSIFIER_BATCH = 512
 
 
 TRAINING_IMAGES_PER_CLASS = 20
@@ -44,19 +49,36 @@ def start_from_probe(network: Any, data: TrialData, worker: Worker) -> None:
             class_means(features, sampled, len(data.classes)), dim=1
         )
         return
-    centre = features.mean(dim=0)
-    length = (features - centre).square().sum(dim=1).mean().sqrt().clamp(min=1e-12)
-    [probe] = logistic_path((features - centre) / length, sampled, len(data.classes), [PENALTY])
-    weight = probe.weight / length
     # The sample's class frequencies give way to those that the loss expects the scores to have.
     training = data.spec.training
     expected = class_frequencies(
         data.class_counts, "uniform" if training.balances_classes else training.sampling
     )
     prior = torch.from_numpy(np.log(expected * len(rows) / np.bincount(targets[rows]))).float()
+    if not linear_classifier_name(network):
+        torch.manual_seed(data.spec.seed)  # loading features may or may not have drawn from it
+        _fit_own_classifier(classifier, features, sampled, prior)
+        return
+    centre = features.mean(dim=0)
+    length = (features - centre).square().sum(dim=1).mean().sqrt().clamp(min=1e-12)
+    [probe] = logistic_path((features - centre) / length, sampled, len(data.classes), [PENALTY])
+    weight = probe.weight / length
     network.load_state_dict(
         state_with_classifier(network, LinearClassifier(weight, probe.bias + prior - weight @ centre))
     )
+
+
+def _fit_own_classifier(classifier: nn.Module, features: Tensor, targets: Tensor, prior: Tensor) -> None:
+    """Train a user's module of any form alone, which is all that a probe is."""
+    parameters = [parameter for parameter in classifier.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, OWN_CLASSIFIER_RATE)
+    for step in range(OWN_CLASSIFIER_STEPS):
+        heartbeat()
+        optimizer.param_groups[0]["lr"] = OWN_CLASSIFIER_RATE * (1 - step / OWN_CLASSIFIER_STEPS)
+        batch = torch.randperm(len(features))[:OWN_CLASSIFIER_BATCH]
+        functional.cross_entropy(classifier(features[batch]) - prior, targets[batch]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def probe_accuracy(data: TrialData, test_scores: Scores, worker: Worker) -> float | None:

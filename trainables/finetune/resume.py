@@ -39,6 +39,7 @@ class TrainingProgress:
     # Of the epoch under way: the updates that are done, and each worker's sum of their losses
     updates: int = 0
     loss_sums: list[float] = field(default_factory=list)
+    term_sums: list[dict[str, tuple[float, int]]] = field(default_factory=list)
     # Its rows and partners, if a user's recipe drew them: that may depend on a state that has changed since
     draw: tuple[Tensor, Tensor] | None = None
     # What the user's recipe remembers, on each worker
@@ -110,7 +111,7 @@ def checkpoint_of(progress: TrainingProgress, stepper: Stepper) -> dict[str, Any
 
 def progress_of(checkpoint: dict[str, Any]) -> TrainingProgress:
     """Read how far training had come."""
-    history = [HistoryRow(**row) for row in checkpoint["progress"]["history"]]
+    history = [HistoryRow.of(row) for row in checkpoint["progress"]["history"]]
     return TrainingProgress(**checkpoint["progress"] | {"history": history})
 
 
@@ -128,7 +129,7 @@ def restore_stepper(stepper: Stepper, checkpoint: dict[str, Any]) -> None:
         recipe.giver_of("loss").module.load_state_dict(checkpoint["loss"])
     if by_worker := checkpoint["progress"].get("attributes"):
         own = by_worker[stepper.worker.rank % len(by_worker)]
-        restore_attributes(own, recipe, stepper.network, stepper.worker.device)
+        restore_attributes(own, recipe, stepper.network, stepper.optimizer, stepper.worker.device)
     if stepper.average:
         averages, stepper.average.updates = checkpoint["average"]
         for average, saved in zip(stepper.average.averages, averages, strict=True):

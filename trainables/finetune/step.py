@@ -1,11 +1,12 @@
 """One update: a batch's micro-batches go forward and backward, their gradients add up, and the optimizer steps."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from search_spaces.trials import TrialSpec
@@ -16,66 +17,33 @@ from trainables.data.augment import ColourTransform
 from trainables.data.micro_batches import MicroBatch
 from trainables.finetune.compiling import CompiledNetwork, CudaGraphStep
 from trainables.finetune.networks import layers_with_statistics
-from trainables.finetune.optimizer import MovingAverage, build_optimizer, parameter_groups
-from trainables.precision import training_precision
+from trainables.finetune.objective import Objective
+from trainables.finetune.optimizer import MovingAverage, build_optimizer, own_optimizer, parameter_groups
 from trainables.recipes.recipe import Recipe
 from trainables.worker import Worker
 
-AUXILIARY_LOSS_WEIGHT = 0.4
 
+class TermSums:
+    """Adds up the terms of a recipe's loss over a worker's images, on the device."""
 
-class Objective(nn.Module):
-    """`trained` is the network, or a compiled form of it."""
+    def __init__(self, saved: Iterable[Mapping[str, tuple[float, int]]] = ()) -> None:
+        self._sums: dict[str, Any] = defaultdict(float)
+        self._images: Counter[str] = Counter()
+        for part in saved:
+            for name, (total, images) in part.items():
+                self._sums[name] += total
+                self._images[name] += images
 
-    def __init__(
-        self, trained: nn.Module, recipe: Recipe, colour: ColourTransform, dtype: torch.dtype | None
-    ) -> None:
-        super().__init__()
-        self.trained = trained
-        self.recipe = recipe
-        self.colour = colour
-        self.dtype = dtype
-        self.frozen_layers: list[nn.Module] = []
-        self._features: list[Tensor] = []
+    def add(self, means: Mapping[str, Tensor], images: int) -> None:
+        for name, mean in means.items() if images else ():
+            self._sums[name] = self._sums[name] + mean.double() * images
+            self._images[name] += images
 
-    def train(self, mode: bool = True) -> "Objective":
-        super().train(mode)
-        for layer in self.frozen_layers:
-            layer.eval()
-        return self
+    def saved(self) -> dict[str, tuple[float, int]]:
+        return {name: (float(total), self._images[name]) for name, total in self._sums.items()}
 
-    def forward(
-        self,
-        pixels: Tensor,
-        jitter: Tensor,
-        targets: Tensor,
-        epoch: int = 1,
-        generator: torch.Generator | None = None,
-    ) -> Tensor:
-        inputs, targets = self.recipe.batch(self.colour(pixels, jitter), targets, epoch, generator)
-        with self._keeping_features(), training_precision(inputs, self.dtype):
-            output = self.trained(inputs)
-        features = self._features.pop().flatten(1).float() if self._features else None
-        scores, *auxiliary_scores = output if isinstance(output, tuple) else (output,)
-        loss = self.recipe.loss(scores.float(), targets, features, epoch)
-        for auxiliary in auxiliary_scores:
-            loss = loss + AUXILIARY_LOSS_WEIGHT * self.recipe.loss(
-                auxiliary.float(), targets, features, epoch
-            )
-        return loss
-
-    @contextmanager
-    def _keeping_features(self) -> Iterator[None]:
-        """Note what enters the classifier. Only a user's loss asks for that."""
-        if not self.recipe.is_own("loss"):
-            yield
-            return
-        network: Any = self.trained
-        with network.get_classifier().register_forward_pre_hook(self._keep_features):
-            yield
-
-    def _keep_features(self, classifier: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._features.append(inputs[0])
+    def means(self) -> dict[str, float]:
+        return {name: total / images for name, (total, images) in self.saved().items()}
 
 
 class Stepper:
@@ -92,14 +60,27 @@ class Stepper:
         training = spec.training
         on_gpu = worker.device.type == "cuda"
         dtype = worker.shared_dtype(network, training.precision)
-        trained = CompiledNetwork(network, training.piece_size) if compiled else network
+        if dtype == torch.float16 and recipe.is_own("step"):  # it would see gradients that are scaled
+            dtype = None
+        trained = CompiledNetwork(network, (training.piece_size or 0) * recipe.views) if compiled else network
         self.objective = Objective(trained, recipe, ColourTransform(spec.model.mean, spec.model.std), dtype)
-        if training.batch_norm == "frozen":
-            self.objective.frozen_layers = layers_with_statistics(network)
+        self.terms = TermSums()
+        # Modes are set once, so that what the recipe puts in eval mode stays so.
+        own_layers = network.get_classifier().modules() if recipe.is_own("classifier") else ()
+        kept_in_eval = [layer for layer in own_layers if not layer.training]
+        network.train()
+        self.frozen_layers = layers_with_statistics(network) if training.batch_norm == "frozen" else []
+        for layer in self.frozen_layers + kept_in_eval:
+            layer.eval()
         # Small gradients vanish in fp16 unless the loss is scaled up. bf16 has the range of fp32.
         self.scaler = torch.amp.GradScaler(worker.device.type, enabled=dtype == torch.float16)
         move_to(self.objective, worker.device)
-        self.optimizer = build_optimizer(parameter_groups(network, recipe), training)
+        groups = parameter_groups(network, recipe)
+        is_own = recipe.is_own("optimizer")
+        self.optimizer = (
+            own_optimizer(recipe, groups, training) if is_own else build_optimizer(groups, training)
+        )
+        self.own_share_of_rate = self.optimizer.defaults.get("lr", training.lr) / training.lr
         self.parameters = [
             parameter for group in self.optimizer.param_groups for parameter in group["params"]
         ]
@@ -136,6 +117,14 @@ class Stepper:
         return not (self.average or self.recipe.giver_of("fold_into"))
 
     @contextmanager
+    def keeping_modes(self) -> Iterator[None]:
+        """Put each layer back in the mode that it had."""
+        modes = [(module, module.training) for module in self.network.modules()]
+        yield
+        for module, mode in modes:
+            module.training = mode
+
+    @contextmanager
     def weights_to_keep(self) -> Iterator[None]:
         """Give the network, for a while, its averaged weights or the scales that a classifier stage has learnt."""
         if self.keeps_weights_as_trained:
@@ -151,32 +140,55 @@ class Stepper:
 
     def update(self, micro_batches: Iterator[MicroBatch], lr: float) -> Tensor:
         """Take this worker's micro-batches of one batch, and step. Return their losses, summed over images."""
-        total_loss = torch.zeros((), device=self.worker.device)
-        # Running batch-norm statistics come from each batch's first micro-batch alone.
-        kept_statistics = None
-        for micro_batch in micro_batches:
-            order = micro_batch.order
-            if not order.is_first and kept_statistics is None:
-                kept_statistics = [buffer.clone() for buffer in self.network.buffers()]
-            counted_images = len(order.rows) if order.share_of_batch else 0
-            total_loss += self._forward_and_backward(micro_batch) * counted_images
-            if order.is_last:
-                break
-        if kept_statistics:
-            torch._foreach_copy_(list(self.network.buffers()), kept_statistics)
         for group, share in zip(self.optimizer.param_groups, self._shares_of_rate, strict=True):
             group["lr"] = share * lr
-        if clip_norm := self.spec.training.clip_norm:
-            self.scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self.parameters, clip_norm, foreach=True)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        if self.recipe.is_own("step"):
+            total_loss = self._own_step(list(_one_batch(micro_batches)))
+        else:
+            total_loss = self._compute_gradients(_one_batch(micro_batches), is_first_pass=True)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
         if self.average:
             self.average.update()
         if self.graph:
             self.graph.zero_gradients()
         else:
             self.optimizer.zero_grad()
+        return total_loss
+
+    def _own_step(self, batch: list[MicroBatch]) -> Tensor:
+        """Give the recipe a closure that sees the same crops, mixtures and dropout at each call."""
+        images = sum(len(each.order.rows) for each in batch if each.order.share_of_batch)
+        share = sum(each.order.share_of_batch for each in batch)
+        totals: list[Tensor] = []
+
+        @torch.enable_grad()
+        def closure() -> Tensor:
+            self.optimizer.zero_grad()
+            totals.append(self._compute_gradients(batch, is_first_pass=not totals))
+            return self.worker.all_reduce(totals[-1] * (share / max(images, 1)))
+
+        self.recipe.giver_of("step").step(self.optimizer, closure)
+        if not totals:
+            raise ValueError("step must call closure(), which computes the gradients")
+        return totals[0]
+
+    def _compute_gradients(self, batch: Iterable[MicroBatch], is_first_pass: bool) -> Tensor:
+        total_loss = torch.zeros((), device=self.worker.device)
+        # Running batch-norm statistics come from the first pass over each batch's first micro-batch alone.
+        kept_statistics = None
+        for micro_batch in batch:
+            order = micro_batch.order
+            if not (order.is_first and is_first_pass) and kept_statistics is None:
+                kept_statistics = [buffer.clone() for buffer in self.network.buffers()]
+            counted_images = len(order.rows) if order.share_of_batch else 0
+            total_loss += self._forward_and_backward(micro_batch) * counted_images
+            self.terms.add(self.objective.terms, counted_images * is_first_pass)
+        if kept_statistics:
+            torch._foreach_copy_(list(self.network.buffers()), kept_statistics)
+        if clip_norm := self.spec.training.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+            torch.nn.utils.clip_grad_norm_(self.parameters, clip_norm, foreach=True)
         return total_loss
 
     def _forward_and_backward(self, micro_batch: MicroBatch) -> Tensor:
@@ -193,7 +205,8 @@ class Stepper:
         if self.graph and has_usual_size:
             return self.graph.replay(inputs, order.share_of_batch)
         with self.ddp.no_sync() if self.ddp and not order.is_last else nullcontext():
-            loss = (self.ddp or self.objective)(*inputs, order.epoch, generator)
+            rows = torch.tensor(order.loaded_rows, device=self.worker.device) if self.recipe.own else None
+            loss = (self.ddp or self.objective)(*inputs, order.epoch, generator, rows)
             weight = order.share_of_batch * self.worker.world_size  # DDP averages the workers' gradients
             self.scaler.scale(loss * weight).backward()
         return loss.detach()
@@ -203,3 +216,10 @@ class Stepper:
         if self.ddp:
             for buffer in self.network.buffers():
                 torch.distributed.broadcast(buffer, src=0)
+
+
+def _one_batch(micro_batches: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+    for micro_batch in micro_batches:
+        yield micro_batch
+        if micro_batch.order.is_last:
+            return

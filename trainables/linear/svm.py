@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -40,13 +41,8 @@ def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[H
     )
     for penalty, classifier in zip(svm.penalties, classifiers, strict=True):
         val_scores = classifier.scores(features["val"]).cpu().numpy()
-        history.append(
-            HistoryRow(
-                penalty=penalty,
-                val_loss=squared_hinge(*data.validation_view(val_scores)),
-                val_accuracy=data.val_accuracy(val_scores),
-            )
-        )
+        row = data.validation_row(val_scores, squared_hinge(*data.validation_view(val_scores)))
+        history.append(replace(row, penalty=penalty))
         folder.write_history(history)
         if last_step_is_selected(history):
             best = classifier

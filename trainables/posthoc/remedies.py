@@ -1,7 +1,6 @@
 """Fitting remedies to a finished trial. Every choice is made on validation data."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +12,10 @@ from search_spaces.config.settings import FIXED_ADJUSTMENT
 from search_spaces.remedies import applicable_remedies, taus_to_try
 from storage.progress import heartbeat
 from storage.workspace.records import BestRemedy, FittedRemedy, RemedyTry
-from storage.workspace.scores import Scores, with_offsets
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.classifier import LinearClassifier
-from trainables.data.trial_data import TrialData
-from trainables.inference.features import FeatureExtractor
-from trainables.inference.model import TrainedModel
 from trainables.metrics import predict_among
+from trainables.posthoc.finished import FinishedTrial
 from trainables.recipes.losses import class_frequencies
 from trainables.worker import Worker
 
@@ -127,51 +123,6 @@ class RemedyCandidate(NamedTuple):
     decay: float | None = None
 
 
-class FinishedTrial:
-    """A finished trial, with its features loaded only if a remedy asks for them."""
-
-    def __init__(self, folder: TrialFolder, worker: Worker) -> None:
-        self.data = TrialData(folder)
-        self.method = self.data.spec.method_info
-        self._worker = worker
-        self._model = TrainedModel(folder.model.url)
-        classifier = self._model.saved.classifier()
-        assert classifier, "planning refuses a remedy for any other network"
-        self.classifier = classifier.copy_to(worker.device)
-        self.train_targets = torch.from_numpy(self.data.targets["train"]).to(worker.device)
-        self._stored_scores = folder.scores()
-        self._features: dict[str, Tensor] = {}
-
-    @cached_property
-    def _extractor(self) -> FeatureExtractor:
-        cache = self.data.folder.cache
-        if self.method.trains_on_images:
-            return self._model.extractor(cache, self._model.precision)
-        return FeatureExtractor.of_backbone(self.data.spec.model, cache)
-
-    def features(self, part: str) -> Tensor:
-        """Return what enters the classifier for each image of a part."""
-        if part not in self._features:
-            features = self._extractor.load(self.data.images(part), self.data.images_root, self._worker)
-            width = self.classifier.weight.shape[1]
-            features = features.reshape(len(features), width)  # a part without images has no width of its own
-            self._features[part] = self._model.head.classifier_inputs(features).to(self._worker.device)
-        return self._features[part]
-
-    def scores(self, classifier: LinearClassifier, part: str) -> Scores:
-        """Score one part with another classifier. If only the bias differs, the stored scores serve."""
-        if classifier.weight is self.classifier.weight:
-            return with_offsets(
-                self._stored_scores[part], (classifier.bias - self.classifier.bias).cpu().numpy()
-            )
-        return classifier.scores_to_keep(self.features(part))
-
-    def val_accuracy(self, classifier: LinearClassifier) -> float | None:
-        if not len(self.data.targets["val"]):
-            return None
-        return self.data.val_accuracy(self.scores(classifier, "val")[:])
-
-
 def _logit_adjust(trial: FinishedTrial, taus: Sequence[float] = ()) -> Iterator[RemedyCandidate]:
     shares = class_frequencies(trial.data.class_counts, trial.data.spec.training.sampling)
     frequencies = torch.from_numpy(shares).to(trial.classifier.bias)
@@ -228,13 +179,15 @@ def fit_remedies(folder: TrialFolder, names: Sequence[str], worker: Worker) -> N
 
 def _fit_remedy(trial: FinishedTrial, name: str) -> None:
     candidates = list(CANDIDATES[name](trial))
-    tries = [
-        RemedyTry(
-            tau=candidate.tau, decay=candidate.decay, val_accuracy=trial.val_accuracy(candidate.classifier)
-        )
-        for candidate in candidates
+    rows = [
+        trial.data.validation_row(trial.scores(each.classifier, "val")[:], briefly=True)
+        for each in candidates
     ]
-    best = max(range(len(tries)), key=lambda index: tries[index].val_accuracy or 0.0)
+    tries = [
+        RemedyTry(tau=candidate.tau, decay=candidate.decay, val_accuracy=row.val_accuracy)
+        for candidate, row in zip(candidates, rows, strict=True)
+    ]
+    best = max(range(len(rows)), key=lambda index: rows[index].merit)
     classifier = candidates[best].classifier
     predictions_by_tau = None
     if candidates[best].tau is not None:  # only for the report's picture of the trade between head and tail
@@ -250,8 +203,11 @@ def _fit_remedy(trial: FinishedTrial, name: str) -> None:
 
 
 def _pick_best(trial: FinishedTrial) -> BestRemedy:
-    accuracies = {"none": trial.val_accuracy(trial.classifier) or 0.0}
-    for name in applicable_remedies(trial.data.spec):
-        accuracies[name] = trial.data.folder.remedy(name).fitted().val_accuracy or 0.0
-    picked = max(accuracies, key=lambda name: accuracies[name])
+    data = trial.data
+    rows = {
+        name: data.validation_row(data.folder.scores(name)["val"][:], briefly=True)
+        for name in ("none", *applicable_remedies(data.spec))
+    }
+    accuracies = {name: row.val_accuracy or 0.0 for name, row in rows.items()}
+    picked = max(rows, key=lambda name: rows[name].merit)
     return BestRemedy(picked=picked, val_accuracy=accuracies[picked], tried=accuracies)

@@ -21,14 +21,21 @@ def _holders(recipe: Recipe, network: nn.Module) -> list[object]:
     return [*recipe.own, *(layer for layer in layers if not any(layer is part for part in recipe.own))]
 
 
-def _living_objects(recipe: Recipe, network: nn.Module) -> list[object]:
+def _living_objects(recipe: Recipe, network: nn.Module, optimizer: object) -> list[object]:
     """List what a resumed trial builds again. An attribute that refers to one of these must still do so."""
-    return [*network.modules(), *network.parameters(), *recipe.modules(), *recipe.parameters(), *recipe.own]
+    return [
+        *network.modules(),
+        *network.parameters(),
+        *recipe.modules(),
+        *recipe.parameters(),
+        *recipe.own,
+        optimizer,
+    ]
 
 
-def save_attributes(recipe: Recipe, network: nn.Module) -> dict[str, Any]:
+def save_attributes(recipe: Recipe, network: nn.Module, optimizer: object) -> dict[str, Any]:
     """Pickle the attributes, with their tensors apart, since those may come back on another device."""
-    living = {id(each): index for index, each in enumerate(_living_objects(recipe, network))}
+    living = {id(each): index for index, each in enumerate(_living_objects(recipe, network, optimizer))}
     tensors: dict[int, Tensor] = {}
 
     class Pickler(pickle.Pickler):
@@ -54,14 +61,15 @@ def save_attributes(recipe: Recipe, network: nn.Module) -> dict[str, Any]:
     return {
         "pickled": torch.frombuffer(bytearray(pickled.getvalue()), dtype=torch.uint8),
         "tensors": [tensor.detach().to("cpu", copy=True) for tensor in tensors.values()],
+        "modes": [module.training for module in (*network.modules(), *recipe.modules())],
     }
 
 
 def restore_attributes(
-    saved: dict[str, Any], recipe: Recipe, network: nn.Module, device: torch.device
+    saved: dict[str, Any], recipe: Recipe, network: nn.Module, optimizer: object, device: torch.device
 ) -> None:
     """Undo `save_attributes`. This unpickles, but only in a trial that runs the user's code anyway."""
-    living = _living_objects(recipe, network)
+    living = _living_objects(recipe, network, optimizer)
     restored: dict[int, Tensor] = {}
 
     class Unpickler(pickle.Unpickler):
@@ -75,3 +83,5 @@ def restore_attributes(
     for holder, values in zip(_holders(recipe, network), attributes, strict=True):
         if values:
             vars(holder).update(values)
+    for module, mode in zip((*network.modules(), *recipe.modules()), saved.get("modes", ()), strict=False):
+        module.training = mode

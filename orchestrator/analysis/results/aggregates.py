@@ -10,6 +10,7 @@ import numpy as np
 from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.statistics.intervals import Estimate, HeldOutGroups, SeedSpread
 from search_spaces.config.keys import without_sections
+from search_spaces.metrics import ACCURACY_METRICS
 from search_spaces.splits.parts import VAL
 from search_spaces.trials import dotted_settings
 
@@ -43,6 +44,15 @@ class SeedAggregate:
         return self._estimates[metric, head_classes]
 
     def _compute_estimate(self, metric: str, head_classes: int | None) -> Estimate | None:
+        if metric not in ACCURACY_METRICS:
+            measures = {
+                run.cell.seed: run.measure(metric) for run in self.runs if run.metric(metric) is not None
+            }
+            if not measures:
+                return None
+            return self._groups.statistic(self.first.test_rows, measures, self.first.depends_on_seed).marked(
+                self.marks
+            )
         weights = self.first.outcomes(metric, head_classes).weights
         return self._estimate_with(metric, head_classes, weights) if weights.any() else None
 
@@ -101,10 +111,14 @@ class SeedAggregate:
     def val_accuracy(self) -> float:
         return float(np.mean([run.val_accuracy or 0 for run in self.runs]))
 
+    @cached_property
+    def merit(self) -> float:
+        return float(np.mean([run.merit for run in self.runs]))
+
     @property
     def best_run(self) -> CellResult:
         """The seed that did best on validation."""
-        return max(self.runs, key=lambda run: run.val_accuracy or 0)
+        return max(self.runs, key=lambda run: run.merit)
 
     @property
     def was_validated(self) -> bool:

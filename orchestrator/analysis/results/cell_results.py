@@ -1,9 +1,10 @@
 """Finished cells, as what each predicted for each test image. Every number in the report comes from these."""
 
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,18 +21,23 @@ from orchestrator.analysis.results.learning import (
 )
 from orchestrator.planning.cells import Cell, Trial
 from orchestrator.planning.state import StudyState
+from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
+from search_spaces.metrics import ACCURACY_METRICS, PLAIN_SELECTION, SCORE_METRICS, classes_covered
 from search_spaces.shapes.subsets import rows_and_targets_tested
 from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.parts import TRAIN
 from storage.workspace.records import HistoryRow, TrialResult
-from storage.workspace.result_rows import HEAD_TAIL_METRICS, SHOT_METRICS
 from storage.workspace.scores import LazyScores, Rows, Scores, reduce_rows
 from storage.workspace.trial_folder import TrialFolder
-from trainables.metrics import class_accuracies, percent, predict_among, predict_isolated
+from trainables.data.trial_data import TrialData
+from trainables.metrics import class_accuracies, percent, predict_isolated
+from trainables.named_metrics import Predictions, own_value
 
 # The score of a class that a fold's model never saw. It is finite, so that a softmax stays defined.
 NEVER_PREDICTED = -1e4
+
+log = logging.getLogger("longtail.report")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -122,7 +128,6 @@ class CellResult:
     own: TrialOutput
     folds: tuple[TrialOutput, ...] = ()
     remedy_asked: str
-    shots: tuple[int, int]  # as `report.shots`
     edited_files: tuple[str, ...] = ()  # the user's own, which have changed since it ran
     probe_accuracy: float | None = None  # of the study's best frozen method on the same backbone and dataset
 
@@ -131,6 +136,7 @@ class CellResult:
         self.folder = self.own.folder
         self.result = self.own.result
         self.subset = self.trial.subset
+        self.shots = self.trial.spec.measuring.shots
         self.classes = sorted(self.subset.labels)
         self.test_rows = self.own.test_rows
         self.targets = self.own.test_targets
@@ -142,6 +148,7 @@ class CellResult:
         rank_of = {label: rank for rank, label in enumerate(self.subset.labels)}
         self.ranks = np.array([rank_of[label] for label in self.classes])
         self.train_counts = np.array(self.subset.counts)[self.ranks]
+        self._measured: dict[str, float] = {}
         self._isolated_predictions: dict[int, np.ndarray] = {}
 
     @property
@@ -193,6 +200,17 @@ class CellResult:
     def val_accuracy(self) -> float | None:
         return self.folder.val_accuracy(self.result, self.remedy)
 
+    @cached_property
+    def merit(self) -> float:
+        """The validation metric that cells are chosen by, with the sign that makes higher better."""
+        if self.trial.spec.select_by in PLAIN_SELECTION or not self.has_model:
+            return self.val_accuracy or 0.0
+        return (
+            TrialData(self.folder)
+            .validation_row(self.folder.scores(self.remedy)["val"][:], briefly=True)
+            .merit
+        )
+
     def with_remedy(self, remedy: str) -> "CellResult":
         """Return the same cell under another remedy, which must have been fitted."""
         return replace(self, remedy_asked=remedy)
@@ -220,7 +238,7 @@ class CellResult:
         parts = [HeldOut(self.metric("class_accuracy") or 0.0, np.bincount(self.targets))] * self.is_measured
         if self.val_accuracy is not None and not self.subset.validates_on_head:
             counts = self.trial.index.classes["val"][self.classes].to_numpy()
-            is_class_averaged = self.trial.spec.select_by == "class_accuracy" or len(set(counts)) == 1
+            is_class_averaged = self.trial.spec.select_by != "accuracy" or len(set(counts)) == 1
             parts += [HeldOut(self.val_accuracy, counts)] * bool(counts.any() and is_class_averaged)
         return parts
 
@@ -258,11 +276,22 @@ class CellResult:
         return self.folder.scores(self.remedy)["val"], targets
 
     @cached_property
-    def predicted(self) -> np.ndarray:
+    def _predictions(self) -> Predictions:
         scores = self.scores()
         if self.subset.head_classes:  # while the scores are at hand
             self._predict_isolated(self.subset.head_classes, scores)
-        return predict_among(scores)
+        return Predictions.of(scores, self.targets)
+
+    @property
+    def predicted(self) -> np.ndarray:
+        return self._predictions.predicted
+
+    def measure(self, name: str) -> Callable[[np.ndarray | slice], float]:
+        """Give the function from some of the test images to a metric that is no accuracy."""
+        if name in SCORE_METRICS:
+            return partial(self._predictions.value, name)
+        (own,) = (metric for metric in self.trial.spec.measuring.own if metric.name == name)
+        return partial(own_value, own, self.scores(), self.targets, self.train_counts)
 
     def _predict_isolated(self, head_classes: int, scores: Scores) -> None:
         is_head = self.ranks < head_classes
@@ -276,36 +305,41 @@ class CellResult:
         correct = self.predicted == self.targets
         if metric == "class_accuracy":
             return ImageOutcomes(correct, 1 / np.bincount(self.targets)[self.targets])
-        if metric in SHOT_METRICS:
-            many, few = self.shots
-            fewest, most = [(many + 1, math.inf), (few, many), (0, few - 1)][SHOT_METRICS.index(metric)]
-            is_in_range = (self.train_counts >= fewest) & (self.train_counts <= most)
-            return ImageOutcomes(correct, is_in_range[self.targets].astype(float))
-        if metric not in HEAD_TAIL_METRICS:
-            return ImageOutcomes(correct, np.ones(len(correct)))
-        head_classes = head_classes or self.subset.head_classes
-        if not head_classes:
-            return ImageOutcomes(correct, np.zeros(len(correct)))
-        if "isolated" in metric:
+        head_classes = head_classes or self.subset.head_classes or 0
+        if head_classes and "isolated" in metric:
             if head_classes not in self._isolated_predictions:
                 self._predict_isolated(head_classes, self.scores())
             correct = self._isolated_predictions[head_classes] == self.targets
-        is_head = self.is_head_image(head_classes)
-        is_counted = is_head if metric.startswith("head") else ~is_head
-        return ImageOutcomes(correct, is_counted.astype(float))
+        is_covered = classes_covered(metric, self.train_counts, self.ranks < head_classes, self.shots)
+        return ImageOutcomes(correct, is_covered[self.targets].astype(float))
+
+    @property
+    def median_error(self) -> float | None:
+        """The trial's own top-1 error, where that is the cell's. Under `last5` it is the median of five epochs."""
+        return self.result.top1_error if self.remedy == "none" and not self.folds else None
 
     def metric(self, name: str) -> float | None:
-        """Return a metric in percent, or nothing where it does not apply."""
+        """Return a metric, or nothing where it does not apply."""
         if not self.is_measured:
             return None
-        if name == "top1_error" and self.remedy == "none" and not self.folds:
-            return self.result.top1_error  # under `last5` it is the median of five epochs
+        if name not in ACCURACY_METRICS:
+            return self._other_metric(name)
         if name == "top1_error":
-            return 100 - (self.metric("accuracy") or 0.0)
+            return 100 - (self.metric("accuracy") or 0.0) if self.median_error is None else self.median_error
         if name == "class_accuracy":
             return float(np.nanmean(self.class_accuracies()))
         correct, weights = self.outcomes(name)
         return percent(correct[weights > 0])
+
+    def _other_metric(self, name: str) -> float | None:
+        """A slip in a user's metric must not cost the report."""
+        if name not in self._measured:
+            try:
+                self._measured[name] = self.measure(name)(slice(None))
+            except BadInput as problem:
+                log.warning("Note: %s has no figure from %s", self.cell, problem)
+                self._measured[name] = math.nan
+        return self._measured[name] if math.isfinite(self._measured[name]) else None
 
     def class_accuracies(self) -> np.ndarray:
         if not self.is_measured:
@@ -338,8 +372,7 @@ def read_cell_results(state: StudyState) -> list[CellResult]:
             own=reader.read(cell),
             folds=tuple(reader.read(fold) for fold in state.folds_of(cell)),
             remedy_asked=cell.settings.remedy,
-            shots=state.plan.study.report.shots,
-            edited_files=state.plan.inputs.edited_files(cell.settings, reader.read(cell).trial.spec),
+            edited_files=state.plan.inputs.own_code.edited_files(cell.settings, reader.read(cell).trial.spec),
         )
         for cell in state.cells()
         if state.status(cell).name == "done"

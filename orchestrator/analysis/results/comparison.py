@@ -7,13 +7,17 @@ from functools import cached_property
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.differences import differences
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.statistics.intervals import Estimate, SeedSpread
 from search_spaces.config.keys import as_text, last_part
+from search_spaces.config.study import MAIN_TEST
 from search_spaces.errors import BadInput
+from search_spaces.hashing import fingerprint
+from search_spaces.metrics import SCORE_METRICS, SHOT_METRICS, TEST_METRICS, MetricCode
 from search_spaces.trials import dotted_settings
 from search_spaces.wording import did_you_mean, name_some
-from storage.workspace.result_rows import SHOT_METRICS, TEST_METRICS
+from trainables.named_metrics import sign_of
 
 Place = tuple[str, ...]
 SHORT_METRIC_NAMES = {
@@ -26,7 +30,8 @@ class Entry:
     """One grid point of one study. It has no `point` if none of its seeds has a figure."""
 
     study: str
-    collection: str
+    test: str
+    collection: str  # the id of what it was tested on
     first: CellResult
     point: SeedAggregate | None
 
@@ -36,18 +41,25 @@ class Entry:
         cell = self.first.cell
         settings = dotted_settings(cell.settings) | cell.point.grid
         texts = {key: cell.shown(key, value) for key, value in settings.items() if value is not None}
-        return {"study": self.study, "experiment": cell.experiment} | texts
+        return {"study": self.study, "test": self.test, "experiment": cell.experiment} | texts
 
     def place(self, keys: Sequence[str]) -> Place:
         return tuple(self.values.get(key, "") for key in keys)
 
+    @property
+    def own_metrics(self) -> tuple[MetricCode, ...]:
+        return self.first.trial.spec.measuring.own
+
+    def _has(self, metric: str) -> bool:
+        return metric in (*TEST_METRICS, *(own.name for own in self.own_metrics))
+
     def estimate(self, metric: str) -> Estimate | None:
         if self.point and metric == "top1_error":
             return self.point.error()
-        return self.point.estimate(metric) if self.point else None
+        return self.point.estimate(metric) if self.point and self._has(metric) else None
 
     def spread(self, metric: str) -> SeedSpread | None:
-        return self.point.spread(metric) if self.point else None
+        return self.point.spread(metric) if self.point and self._has(metric) else None
 
     def minus(self, other: "Entry", metric: str) -> Estimate | None:
         """Give the paired difference. Only points with the same test images have one."""
@@ -57,13 +69,22 @@ class Entry:
 
 
 def entries_of(results: StudyResults, name: str) -> list[Entry]:
-    """List a study's finished points."""
-    measured = {point.point.number: point for point in results.points}
-    first_runs = {run.cell.point.number: run for run in reversed(results.cells)}
-    return [
-        Entry(name, results.collection.id, first_runs[point], measured.get(point))
-        for point in sorted(first_runs)
-    ]
+    """List a study's finished points, on its own test images and on each further set."""
+
+    def entries(
+        test: str, images: str, runs: Sequence[CellResult], points: Sequence[SeedAggregate]
+    ) -> list[Entry]:
+        measured = {point.point.number: point for point in points}
+        first_runs = {run.cell.point.number: run for run in reversed(runs)}
+        return [
+            Entry(name, test, images, first_runs[point], measured.get(point)) for point in sorted(first_runs)
+        ]
+
+    found = entries(MAIN_TEST, results.collection.id, results.cells, results.points)
+    for test_set, runs in results.cells_on.items():
+        images = fingerprint([test_set.id, test_set.is_copy.tolist()])
+        found += entries(test_set.name, images, runs, results.points_on(test_set))
+    return found
 
 
 class Comparison:
@@ -81,6 +102,8 @@ class Comparison:
     ) -> None:
         known = list(dict.fromkeys(key for entry in entries for key in entry.values))
         wanted = {_full_key(key, known): as_text(value) for key, value in (where or {}).items()}
+        if "test" not in (*rows, *columns):
+            wanted.setdefault("test", MAIN_TEST)
         entries = [
             entry
             for entry in entries
@@ -88,14 +111,17 @@ class Comparison:
         ]
         if not entries:
             raise BadInput(
-                f"No finished cell{' has those values' if wanted else ' is there'}. Start with `longtail run`."
+                f"No finished cell{' has those values' if where else ' is there'}. Start with `longtail run`."
             )
         self.column_keys = [_full_key(key, known) for key in columns]
         self.row_keys = [_full_key(key, known) for key in rows] or _usual_rows(entries, self.column_keys)
         self.entries = self._place(entries)
         self.rows = list(dict.fromkeys(row for row, _ in self.entries))
         self.columns = list(dict.fromkeys(column for _, column in self.entries))
-        self.metrics = [_full_metric(metric) for metric in metrics] or _usual_metrics(entries)
+        self.own_metrics = [metric for entry in entries for metric in entry.own_metrics]
+        self.metrics = [_full_metric(metric, self.own_metrics) for metric in metrics] or _usual_metrics(
+            entries
+        )
         self.baseline = None if baseline is None else self._find_row(baseline)
 
     def _place(self, entries: Sequence[Entry]) -> dict[tuple[Place, Place], Entry]:
@@ -130,6 +156,19 @@ class Comparison:
         baseline = self.entries.get((self.baseline, column)) if self.baseline else None
         return entry.minus(baseline, metric) if entry and baseline and entry is not baseline else None
 
+    def other_differences(self, row: Place, column: Place) -> dict[str, str]:
+        """Give the settings that no row or column names, and in which an entry differs from the `reference`."""
+        return differences(
+            self.entries[row, column].first.cell,
+            self.entries[self.reference].first.cell,
+            self.row_keys + self.column_keys,
+        )
+
+    @property
+    def reference(self) -> tuple[Place, Place]:
+        """The first place of the baseline, or else of the table."""
+        return next(place for place in self.entries if self.baseline in (None, place[0]))
+
     def is_best(self, row: Place, column: Place, metric: str) -> bool:
         """Say whether an entry beats each other of its column that has learnt, by more than chance allows."""
         entry = self.entries.get((row, column))
@@ -141,7 +180,7 @@ class Comparison:
         ]
         if not (entry and rivals):
             return False
-        sign = -1 if metric == "top1_error" else 1
+        sign = sign_of(metric, self.own_metrics)
         marked = [other.minus(entry, metric) for other in others if other not in rivals]
         leads = [entry.minus(rival, metric) for rival in rivals]
         is_highest = all(sign * behind.value < 0 for behind in marked if behind)
@@ -159,7 +198,13 @@ def _sharing(
 
 def _are_unlike(entries: Sequence[Entry]) -> bool:
     return (
-        len({(each.first.trial.id, each.first.remedy_asked, len(each.first.folds)) for each in entries}) > 1
+        len(
+            {
+                (each.test, each.first.trial.id, each.first.remedy_asked, len(each.first.folds))
+                for each in entries
+            }
+        )
+        > 1
     )
 
 
@@ -192,9 +237,10 @@ def _full_key(key: str, known: Sequence[str]) -> str:
     return matches[0]
 
 
-def _full_metric(name: str) -> str:
-    if (metric := SHORT_METRIC_NAMES.get(name, name)) not in TEST_METRICS:
-        raise BadInput(f"--metrics {name}: choose from {', '.join(TEST_METRICS)}.")
+def _full_metric(name: str, own: Sequence[MetricCode]) -> str:
+    known = list(dict.fromkeys([*TEST_METRICS, *(metric.name for metric in own)]))
+    if (metric := name if name in known else SHORT_METRIC_NAMES.get(name)) is None:
+        raise BadInput(f"--metrics {name}: choose from {', '.join(known)}.")
     return metric
 
 
@@ -202,4 +248,11 @@ def _usual_metrics(entries: Sequence[Entry]) -> list[str]:
     """Lead with the measure that suits the test images. Split it by shots if the classes' sizes call for that."""
     is_balanced = all(entry.first.has_balanced_test for entry in entries)
     shots = [metric for metric in SHOT_METRICS if any(entry.spread(metric) for entry in entries)]
-    return ["accuracy" if is_balanced else "class_accuracy", *(shots if len(shots) > 1 else [])]
+    selecting = {entry.first.trial.spec.select_by for entry in entries}.intersection(SCORE_METRICS)
+    own = dict.fromkeys(metric.name for entry in entries for metric in entry.own_metrics)
+    return [
+        "accuracy" if is_balanced else "class_accuracy",
+        *(shots if len(shots) > 1 else []),
+        *sorted(selecting),
+        *own,
+    ]

@@ -149,7 +149,7 @@ def _with_most_images_like(
         for point in results.points
         if point not in curve.values() and is_wanted(point) and point.settings_without(*may_differ) == recipe
     ]
-    return max(points, key=lambda point: (point.subset.train_images, point.val_accuracy), default=None)
+    return max(points, key=lambda point: (point.subset.train_images, point.merit), default=None)
 
 
 def _counts_of_tested_classes(point: SeedAggregate) -> np.ndarray:

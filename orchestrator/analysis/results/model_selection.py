@@ -57,7 +57,7 @@ class ModelSelection:
     def winner(self) -> SeedAggregate:
         if self.is_on_folds:
             return self.leaders[-1]
-        return max(self.points, key=lambda point: (not point.subset.validates_on_head, point.val_accuracy))
+        return max(self.points, key=lambda point: (not point.subset.validates_on_head, point.merit))
 
     def measured_against(self, leaders: Sequence[SeedAggregate]) -> SeedAggregate:
         """Return the last leader that tested every fold."""

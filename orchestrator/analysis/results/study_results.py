@@ -2,14 +2,17 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.cell_results import CellResult, read_cell_results
+from orchestrator.analysis.results.further_tests import CellOnTestSet
 from orchestrator.analysis.results.model_selection import ModelSelection
 from orchestrator.analysis.results.recipes import RecipeGroup, group_by_recipe
 from orchestrator.analysis.statistics.intervals import HeldOutGroups
 from orchestrator.analysis.triage.fitting import ModelTriage
+from orchestrator.planning.further_tests import TestSet
 from orchestrator.planning.recorded import recorded_plan
 from orchestrator.planning.state import StudyState
 from search_spaces.config.study import Study
@@ -41,11 +44,22 @@ class StudyResults:
     @cached_property
     def points(self) -> list[SeedAggregate]:
         """The grid points that have been measured at any seed."""
-        measured: dict[int, list[CellResult]] = defaultdict(list)
-        unmeasured: dict[int, list[CellResult]] = defaultdict(list)
-        for run in self.cells:
-            (measured if run.is_measured else unmeasured)[run.cell.point.number].append(run)
-        return [SeedAggregate(runs, self.groups, unmeasured[point]) for point, runs in measured.items()]
+        return _aggregated(self.cells, self.groups)
+
+    @cached_property
+    def cells_on(self) -> dict[TestSet, list[CellOnTestSet]]:
+        """For each further test set, the cells that have been scored on it."""
+        return {
+            test_set: [
+                CellOnTestSet.of(run, test_set)
+                for run in self.cells
+                if run.has_model and not self.state.lacks_scores(run.cell, test_set)
+            ]
+            for test_set in self.plan.test_sets
+        }
+
+    def points_on(self, test_set: TestSet) -> list[SeedAggregate]:
+        return _aggregated(self.cells_on[test_set], HeldOutGroups(test_set.listed, ~test_set.is_copy))
 
     @cached_property
     def recipes(self) -> list[RecipeGroup]:
@@ -67,6 +81,14 @@ class StudyResults:
     def featured(self) -> SeedAggregate | None:
         """The model that one would use."""
         return self.selection.winner if self.selection else None
+
+
+def _aggregated(runs: Sequence[CellResult], groups: HeldOutGroups) -> list[SeedAggregate]:
+    measured: dict[int, list[CellResult]] = defaultdict(list)
+    unmeasured: dict[int, list[CellResult]] = defaultdict(list)
+    for run in runs:
+        (measured if run.is_measured else unmeasured)[run.cell.point.number].append(run)
+    return [SeedAggregate(own, groups, unmeasured[point]) for point, own in measured.items()]
 
 
 def read_results(study: Study) -> StudyResults:

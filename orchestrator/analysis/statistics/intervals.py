@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import betaincinv, ndtri, stdtrit
 
-from orchestrator.analysis.statistics.uncertainty import UPPER_QUANTILE, Uncertainty
-from search_spaces.splits.parts import group_keys
+from orchestrator.analysis.statistics.uncertainty import UPPER_QUANTILE, Deviations, Uncertainty
+from search_spaces.splits.parts import FEWEST_TEST_GROUPS, group_keys
 
 NO_INTERVAL = (math.nan, math.nan)
+MOST_POOLS = 50
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,33 @@ class HeldOutGroups:
         covers_seeds = len(seeds) > 1 or not depends_on_seed
         uncertainty = Uncertainty.of_accuracy(groups, correct, totals, seeds, covers_seeds)
         return Estimate(value, uncertainty, _interval_of_a_share(value / 100, uncertainty))
+
+    def statistic(
+        self,
+        rows: np.ndarray,
+        measures: Mapping[int, Callable[[np.ndarray | slice], float]],
+        depends_on_seed: bool = True,
+    ) -> Estimate:
+        """Estimate the mean over seeds of any metric, by measuring it without each group in turn (the jackknife).
+
+        Many groups are pooled. So it is paired only with estimates of this same kind.
+        """
+        seeds = sorted(measures)
+        pools, pool_of_image = np.unique(self.group_of_row[rows] % MOST_POOLS, return_inverse=True)
+        values = np.array([measures[seed](slice(None)) for seed in seeds])
+        without = np.zeros((len(seeds), len(pools)))
+        if len(pools) >= FEWEST_TEST_GROUPS:
+            kept = [np.flatnonzero(pool_of_image != pool) for pool in range(len(pools))]
+            without = np.array([[measures[seed](some) for some in kept] for seed in seeds])
+        of_groups = (without.mean(axis=1, keepdims=True) - without) * math.sqrt(1 - 1 / len(pools))
+        uncertainty = Uncertainty(
+            groups=pools,
+            weights=np.bincount(pool_of_image) / len(rows),
+            by_seeds={tuple(seeds): Deviations(values - values.mean(), of_groups)},
+            has_enough_groups=len(pools) >= FEWEST_TEST_GROUPS and bool(np.isfinite(without).all()),
+            covers_seeds=len(seeds) > 1 or not depends_on_seed,
+        )
+        return Estimate(float(values.mean()), uncertainty)
 
 
 def _interval_of_a_share(share: float, uncertainty: Uncertainty) -> tuple[float, float]:

@@ -21,7 +21,7 @@ from orchestrator.execution.ray.workers import (
     label_selector,
 )
 from search_spaces.config.keys import from_dict
-from storage.workspace.records import HistoryRow
+from storage.workspace.records import WORST, HistoryRow
 from storage.workspace.trial_folder import TrialFolder
 
 
@@ -55,7 +55,9 @@ class StudyTrainable(tune.Trainable):
         self._is_between_steps = False
         row = next(self._steps, None)
         self._is_between_steps = row is not None
-        result = _metrics(row) if row else _last_result(self._job.folder)
+        result = (
+            _metrics(row, self._job.metrics) if row else _last_result(self._job.folder, self._job.metrics)
+        )
         return result | {"node_id": ray.get_runtime_context().get_node_id()}
 
     def save_checkpoint(self, checkpoint_dir: str) -> dict[str, str]:
@@ -93,22 +95,27 @@ class StudyTrainable(tune.Trainable):
         return True
 
 
-def _metrics(row: HistoryRow) -> dict[str, Any]:
+def _metrics(row: HistoryRow, names: Sequence[str]) -> dict[str, Any]:
     """Give a step's metrics, and nothing of the test images. Tune insists on its metric, so that is never absent."""
-    metrics = {"train_loss": math.nan, "val_loss": math.nan, "val_accuracy": math.nan} | row.values()
+    metrics = dict.fromkeys(("train_loss", "val_loss", "val_accuracy", *names), math.nan) | row.values()
+    metrics["selection_score"] = math.nan if row.merit == WORST else row.merit
     metrics.pop("test_error", None)
     if row.epoch:  # TensorBoard's axis, so that a resumed trial's curve continues where it ended
         metrics["timesteps_total"] = row.epoch
     return metrics
 
 
-def _last_result(folder: TrialFolder) -> dict[str, Any]:
+def _last_result(folder: TrialFolder, names: Sequence[str]) -> dict[str, Any]:
     result = folder.result()
     if result is None:
         return {"done": True, "stopped_by": "deadline"}
     has_steps = not folder.spec().method_info.cross_validates
-    history = folder.history() if has_steps else [HistoryRow(val_accuracy=result.val_accuracy)]
-    return _metrics(history[-1]) | {
+    whole = HistoryRow(
+        val_accuracy=result.val_accuracy,
+        selection_score=result.selection_score,
+        curves=result.val_metrics or {},
+    )
+    return _metrics(folder.history()[-1] if has_steps else whole, names) | {
         "done": True,
         "stopped_by": folder.stopped_by(result),
         "selected_val_accuracy": math.nan if result.val_accuracy is None else result.val_accuracy,

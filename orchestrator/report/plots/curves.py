@@ -1,5 +1,6 @@
 """Training curves, penalty sweeps and searches."""
 
+import math
 from collections.abc import Sequence
 
 import pandas as pd
@@ -84,13 +85,14 @@ def plot_searches(searched_keys: Sequence[tuple[SearchState, str]]) -> Figure:
 def _draw_search(axes: Axes, search: SearchState, key: str) -> None:
     values = search.planned.settings.space[key]
     best = search.best_so_far()
+    metric = best.trial.spec.selecting_metric if best and best.trial else None
     for candidate in search.candidates:
         result = search.result(candidate)
         if result is None:
             continue
         value = candidate.searched[key]
         x = values.choices.index(value) if values.choices else value
-        y = result.val_accuracy or 0
+        y = (result.val_metrics or {}).get(f"val_{metric}", math.nan) if metric else result.val_accuracy or 0
         axes.plot(x, y, label=result.outcome.capitalize(), **CANDIDATE_STYLES[result.outcome])
         if candidate is best:
             ring(axes, x, y, label="Best")
@@ -106,6 +108,6 @@ def _draw_search(axes: Axes, search: SearchState, key: str) -> None:
     grid_values = " ".join(as_text(value) for value in search.point.grid.values())
     axes.set(
         xlabel=key,
-        ylabel="Validation accuracy (%)",
+        ylabel=f"Validation {metric or 'accuracy (%)'}",
         title=wrapped(f"{search.point.experiment} {grid_values}", 40),
     )

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
+from orchestrator.analysis.results.differences import as_settings, differences
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, TableBlock
 from orchestrator.report.formatting import (
+    ALSO,
     DIFFERENCE_MARKS,
     METRIC_NAMES,
     dataset_name,
@@ -18,11 +20,13 @@ from orchestrator.report.formatting import (
     without_empty_columns,
 )
 from orchestrator.report.plots.comparisons import plot_comparison
-from search_spaces.config.keys import flatten, last_part, within, without_sections
+from search_spaces.config.keys import declared_keys, flatten, last_part, within, without_sections
+from search_spaces.config.settings import Dataset
 from search_spaces.methods import ignored_sections
 from search_spaces.trials import dotted_settings
 
 MOST_PLOTTED = 40
+DATASET_KEYS = [key.name for key in declared_keys(Dataset, "dataset.")]
 # Keys whose last part says too little, and keys whose value needs no name beside it
 VAGUE_NAMES = ("name", "kind", "use", "epochs")
 SELF_EVIDENT = ("variant", "method", "model.name", "remedy", "training.loss")
@@ -113,6 +117,7 @@ def _row(dataset: str, point: SeedAggregate, first: SeedAggregate, keys: dict[st
             column: format_spread(point.spread(metric), marked=False)
             for column, metric in SHOT_COLUMNS.items()
         },
+        ALSO: as_settings(differences(point.first.cell, first.first.cell, [*keys, *DATASET_KEYS])),
     }
 
 

@@ -72,10 +72,15 @@ def search_curves(results: StudyResults, tables: ReportTables) -> Iterator[Block
         caption = "Each candidate's best epoch."
         yield FigureBlock("search-curves", "Searches", caption, plot_searches(searched_keys[:MOST_CURVES]))
         keys = list(dict.fromkeys(key for _, key in searched_keys if key in tables.searches))
-        table = tables.searches[["experiment", "fold", "candidate", *keys, *SEARCH_COLUMNS]].dropna(
-            axis=1, how="all"
-        )
-        for key in (*keys, "val_loss"):
+        selecting = [
+            name
+            for name in [f"val_{results.study.select_by}"]
+            if name in tables.searches and name not in SEARCH_COLUMNS
+        ]
+        table = tables.searches[
+            ["experiment", "fold", "candidate", *keys, *selecting, *SEARCH_COLUMNS]
+        ].dropna(axis=1, how="all")
+        for key in (*keys, *selecting, "val_loss"):
             table[key] = tables.searches[key].map(_to_four_digits)
         ranges = "; ".join(
             dict.fromkeys(

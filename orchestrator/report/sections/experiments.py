@@ -7,10 +7,12 @@ from typing import Any
 import pandas as pd
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
+from orchestrator.analysis.results.differences import as_settings, differences
 from orchestrator.analysis.results.remedy_effects import points_with_remedies, tau_paths, under_each_remedy
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, MissingBlock, TableBlock
 from orchestrator.report.formatting import (
+    ALSO,
     DIFFERENCE_MARKS,
     as_heading,
     format_difference,
@@ -71,7 +73,10 @@ def experiment_tables(results: StudyResults) -> Iterator[Block]:
             continue
         first_values = next(point.grid for point in results.study.points if point.experiment == name)
         by_grid = {repr(point.point.grid): point for point in points}
-        rows = [_describe_point(point) | _differences(point, first_values, by_grid) for point in points]
+        rows = [
+            _describe_point(point) | _differences(point, first_values, by_grid) | _also(point, points[0])
+            for point in points
+        ]
         table = pd.DataFrame(rows).fillna("")
         captions = [CAPTION] if number == 1 else []
         if all(point.first.has_balanced_test for point in points):
@@ -96,6 +101,11 @@ def _describe_point(point: SeedAggregate) -> dict[str, object]:
             for column, metric in SPREAD_COLUMNS.items()
         },
     }
+
+
+def _also(point: SeedAggregate, first: SeedAggregate) -> dict[str, object]:
+    cell = point.first.cell
+    return {ALSO: as_settings(differences(cell, first.first.cell, [*cell.place, *point.point.variant_keys]))}
 
 
 def _differences(
@@ -155,7 +165,7 @@ def _caption(variants: dict[str, SeedAggregate]) -> str:
             f"{name} at {count} of {len(runs)} seeds" for name, count in picks
         )
     else:
-        best = max(variants, key=lambda name: variants[name].val_accuracy)
+        best = max(variants, key=lambda name: variants[name].merit)
         choice = f"Of these, {best} is best on validation"
     reasons = [why_not_applicable(name, variants["none"].first.trial.spec) for name in REMEDIES]
     left_out = "".join(f" The {reason}." for reason in reasons if reason)
