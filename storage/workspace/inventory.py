@@ -20,6 +20,7 @@ USER_CACHES = {
     "digests": "digests of collections",
     "packs": "copies of buckets' images and features",
     "unpacked": "images unpacked from Parquet files",
+    "files": "copies of the files that recipes read",
     "logs": "Ray's logs of runs in buckets",
 }
 

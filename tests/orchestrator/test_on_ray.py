@@ -45,15 +45,20 @@ def test_ray_and_this_process_give_the_same_files_and_the_same_failures(
     experiments = {
         "own": fragile_losses,
         "grid": {"grid": {"method": ["finetune", "svm"]}, "remedy": "ncm"},
+        "second": {"start_from": "rate", "training": {"init": "keep", "max_epochs": 1}},
         "rate": {"search": {"trials": 6, "space": {"training.lr": {"low": 1e-5, "high": 0.1, "log": True}}}},
     }
-    file = study(experiments, dataset=UNIFORM)
+    file = study(
+        experiments,
+        dataset=UNIFORM,
+        tests={"other": str(write_images(tmp_path / "other", [3] * 3, (50, 40)))},
+    )
     under_ray = orchestrator.run(orchestrator.load_study(file, tmp_path / "ray"))
     attempts = Counter((tmp_path / "attempts").read_text().split())
     assert (attempts["bug"], attempts["memory"]) == (1, 2)
     assert 4 <= attempts["disk"] <= 6  # one that puts a node under suspicion does not count against the trial
     here = run_here(orchestrator.load_study(file, tmp_path / "here"))
-    assert (under_ray.exit_status, len(under_ray.results), len(under_ray.failed)) == (1, 3, 3)
+    assert (under_ray.exit_status, len(under_ray.results), len(under_ray.failed)) == (1, 4, 3)
     assert under_ray.failed == here.failed
     assert trial_files(tmp_path / "ray") == trial_files(tmp_path / "here")
 

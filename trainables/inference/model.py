@@ -174,6 +174,8 @@ class TrainedModel:
 
 
 def digests_seen_by(trial: TrialFolder) -> pd.DataFrame:
-    """List the digests of the images that trained or chose a trial's model."""
+    """List the digests of the images that trained or chose a trial's model, or one that it started or learnt from."""
     images = trial.images()
-    return images.loc[images["split"] != "test", ["digest"]]
+    sources = (TrialFolder(trial.path.parent / name) for name in trial.spec().trials_needed)
+    earlier = [digests_seen_by(source) for source in sources if source.has_inputs()]
+    return pd.concat([images.loc[images["split"] != "test", ["digest"]], *earlier]).drop_duplicates()
