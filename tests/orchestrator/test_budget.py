@@ -39,7 +39,7 @@ def test_plan_counts_a_shared_trial_for_the_first_experiment_and_gives_gpu_hours
 @pytest.mark.slow
 @pytest.mark.usefixtures("hub_cache")
 def test_init_writes_a_smaller_study_for_fewer_hours(command, tmp_path):
-    photos = write_images(tmp_path / "photos", [90] * 10)
+    photos = write_images(tmp_path / "photos", [90] * 10, size=(200, 200))
     hours = {}
     for asked in (0.05, 1000):
         file = tmp_path / f"{asked}.yaml"

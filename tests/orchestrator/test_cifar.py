@@ -78,6 +78,6 @@ def test_the_template_gives_both_figures_from_one_trial(command, tmp_path, monke
 
     flags = [f"--set={key}={value}" for key, value in smaller.items()]
     assert command("export", "study.yaml", "logit_adjusted", "-o", "model", *flags)[0] == 0
-    alone = runpy.run_path("model/classifier.py")["Classifier"]("model")
+    alone = runpy.run_path("model/classifier.py")["Classifier"]("model", allow_paths=True)
     expected = orchestrator.predict("model", "cifar/test/c0/000.png")["probability"][0]
     assert alone.predict(["cifar/test/c0/000.png"])["probability"][0] == pytest.approx(expected, abs=1e-4)

@@ -34,7 +34,7 @@ STUDIES = [text for page in REFERENCE_PAGES for text in blocks(page, "yaml") if 
 def home(tmp_path, monkeypatch):
     write_images(tmp_path / "photos", [44] * 5)
     write_images(tmp_path / "held-out", [2] * 5, size=(40, 48))
-    for code in blocks(ROOT / "docs/recipes.md", "python"):
+    for code in blocks(ROOT / "docs/recipes.md", "python") + blocks(ROOT / "docs/study-file.md", "python"):
         (tmp_path / code.split()[1]).write_text(code)
     monkeypatch.chdir(tmp_path)
     return tmp_path

@@ -43,6 +43,7 @@ RUN_ELSEWHERE = {
 PYTHON_BLOCKS = {
     "python.md": 7,
     "recipes.md": 2,
+    "study-file.md": 1,
     "tune.md": 2,
     "tutorial-model.md": 2,
     "tutorial-study.md": 1,

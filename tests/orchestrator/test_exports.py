@@ -46,7 +46,8 @@ def test_an_export_stands_alone(
     predicted = orchestrator.predict(tmp_path / "model", *files)
     assert predicted["predicted"].tolist() == expected
 
-    served = import_mlflow().pyfunc.load_model(str(tmp_path / "model")).predict(files)
+    loaded = import_mlflow().pyfunc.load_model(str(tmp_path / "model"), model_config={"allow_paths": True})
+    served = loaded.predict(files)
     assert served["predicted"].tolist() == expected
     assert served["probability"].tolist() == pytest.approx(predicted["probability"].tolist(), abs=1e-3)
 

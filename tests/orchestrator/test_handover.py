@@ -59,7 +59,7 @@ def test_an_export_reproduces_its_cell_after_the_workspace_is_gone(
 
     served = (
         import_mlflow()
-        .pyfunc.load_model(str(tmp_path / "model"))
+        .pyfunc.load_model(str(tmp_path / "model"), model_config={"allow_paths": True})
         .predict([str(photos / image) for image in tests])
     )
     assert list(served["predicted"]) == expected

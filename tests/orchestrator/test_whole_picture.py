@@ -77,7 +77,8 @@ def test_the_collection_s_own_range_fills_the_scale_and_the_model_remembers_it(d
     )
     assert fitted.class_accuracy == 100
     assert orchestrator.predict("model", *files)["predicted"].tolist() == ["c0", "c1"]
-    assert import_mlflow().pyfunc.load_model("model").predict(files)["predicted"].tolist() == ["c0", "c1"]
+    loaded = import_mlflow().pyfunc.load_model("model", model_config={"allow_paths": True})
+    assert loaded.predict(files)["predicted"].tolist() == ["c0", "c1"]
 
 
 def test_ten_bits_of_colour_in_a_16_bit_file_keep_their_levels():

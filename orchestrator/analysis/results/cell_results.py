@@ -282,7 +282,7 @@ class CellResult:
             self._predict_isolated(self.subset.head_classes, scores)
         return Predictions.of(scores, self.targets)
 
-    @property
+    @cached_property
     def predicted(self) -> np.ndarray:
         return self._predictions.predicted
 
