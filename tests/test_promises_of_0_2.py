@@ -24,6 +24,13 @@ EXPORTS = {
 }
 
 
+# The changelog's keys, which keep its trials current. Its results open without them.
+UPGRADE = {
+    "experiments.adapter.training.loss": "logit_adjusted",
+    "experiments.transformers.training.defaults": "paper",
+}
+
+
 @pytest.fixture
 def old(tmp_path):
     return shutil.copytree(RELEASE, tmp_path / "old")
@@ -62,7 +69,7 @@ def assert_predicts_as_then(model, old, name, same_thresholds=True):
 def test_a_workspace_is_finished_and_has_the_same_results(old, workspace):
     study = orchestrator.load_study(old / STUDY_FILES[workspace])
     # `fit` wrote down the whole path of its backbone, which has moved since.
-    moved = {"model.name": str(old / "backbones/dinov2")} if workspace == "fit" else {}
+    moved = {"model.name": str(old / "backbones/dinov2")} if workspace == "fit" else UPGRADE
     planned = orchestrator.plan(orchestrator.load_study(old / STUDY_FILES[workspace], overrides=moved))
     assert set(planned["status"]) == {"done"}
     then = pd.read_csv(old / workspace / "report/results.csv", dtype={"trial": str})

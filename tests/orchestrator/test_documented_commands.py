@@ -30,6 +30,7 @@ RUN_ELSEWHERE = {
         "test_a_server_takes_images_and_opens_no_path",
     ],
     "docs/recipes.md": ["test_the_recipe_of_thirty_lines_ends_in_a_table", "test_the_loss_of_ones_own"],
+    "docs/study-file.md": ["test_each_study_file_runs"],
     "docs/tune.md": [
         "test_the_documented_logger",
         "test_the_documented_tuner_fills_the_workspace_and_asha_prunes",

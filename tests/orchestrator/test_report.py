@@ -10,13 +10,13 @@ import pytest
 from scipy.stats import binomtest
 
 import orchestrator
-from orchestrator.analysis.paper import tables as paper_tables
 from orchestrator.analysis.results import forecast
 from orchestrator.analysis.results.collecting import collect_table
 from orchestrator.analysis.results.power_laws import fit_broken_law
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.triage.trust import judge_classes, share_with_interval
 from orchestrator.planning.costs import estimate_costs
+from orchestrator.report import paper_tables
 from orchestrator.report.formatting import to_latex
 from orchestrator.report.plots.scaling import plot_class_sizes
 from orchestrator.report.sections.answers import four_answers

@@ -35,8 +35,8 @@ def test_independent_features_are_not_clumped(width, size):
     assert groups_found(features, labels, rng).groupings == ()
 
 
-@pytest.mark.parametrize(("clumps", "size"), [(3, 40), (10, 3), (200, 4), (700, 4)])
-def test_clumps_of_any_size_are_kept_whole(clusters, size):
+@pytest.mark.parametrize(("clusters", "size"), [(3, 40), (10, 3), (200, 4), (700, 4)])
+def test_clusters_of_any_size_are_kept_whole(clusters, size):
     rng = np.random.default_rng(clusters)
     scenes = np.arange(3 * clusters).repeat(size)
     names = groups_found(views(scenes, rng), scenes % 3, rng).names
@@ -55,7 +55,7 @@ def test_relatives_that_only_an_early_layer_shows_join_their_clumps():
 
 
 @pytest.mark.parametrize(("likeness", "are_joined"), [(0.2, False), (0.9, True)])
-def test_clumps_of_two_classes_are_joined_only_if_they_are_one_scene(likeness, are_joined):
+def test_clusters_of_two_classes_are_joined_only_if_they_are_one_scene(likeness, are_joined):
     rng = np.random.default_rng(0)
     shelves = np.arange(20).repeat(12)
     clusters = np.arange(40).repeat(6)

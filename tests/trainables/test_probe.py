@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from search_spaces.config.settings import Probe
 from tests.support import CPU, trial
-from trainables.linear.probe_choice import Candidate, choose_classifier, fit_candidates
+from trainables.linear.probe_choice import ProbeCandidate, choose_classifier, fit_candidates
 from trainables.linear.whitened_means import whitened_means
 from trainables.trial import run_trial
 
@@ -35,7 +35,7 @@ def images_of(targets, groups=""):
 def test_logistic_regression_is_scikit_learns_less_the_log_of_the_class_shares(penalty):
     features, targets = clusters()
     unit = functional.normalize(features)
-    (classifier,) = fit_candidates(unit, targets, [Candidate(penalty=penalty)])
+    (classifier,) = fit_candidates(unit, targets, [ProbeCandidate(penalty=penalty)])
     reference = LogisticRegression(C=penalty, tol=1e-8, max_iter=5000).fit(unit.double(), targets)
     expected = torch.tensor(reference.decision_function(unit.double()) - np.log(COUNTS)).softmax(dim=1)
     assert classifier.scores(unit).softmax(dim=1).numpy() == pytest.approx(expected.numpy(), abs=0.02)
@@ -63,7 +63,7 @@ def test_allowing_for_noise_gives_rare_classes_the_cosines_of_common_ones():
         for rows in (targets, torch.arange(2))
     )
     plain, allowing = fit_candidates(
-        known, targets, [Candidate(shrinkage=1.0), Candidate(shrinkage=1.0, noise=1.5)]
+        known, targets, [ProbeCandidate(shrinkage=1.0), ProbeCandidate(shrinkage=1.0, noise=1.5)]
     )
     common, rare = plain.scores(new).diagonal().tolist()
     assert rare < 0.8 * common
