@@ -107,7 +107,7 @@ def write_study(
     if not (template or for_cpu or hours):
         log.info(
             "Its fine-tunes train Inception-v3 at %d pixels for up to %d epochs, which is work for a GPU. `plan` gives "
-            "the hours, and --hours or --cpu writes a smaller study.",
+            "the hours, and --hours or --preset cpu writes a smaller study.",
             image_size_for(side or math.inf),
             Training().max_epochs,
         )

@@ -57,6 +57,13 @@ def test_each_box_of_a_table_is_a_sample(tmp_path, header, left, right):
     ]
 
 
+@pytest.mark.parametrize("cell", ["", "#REF!", "inf"])
+def test_a_box_with_a_broken_number_is_not_taken_for_the_whole_frame(tmp_path, cell):
+    rows = [(photo(tmp_path, "a.jpg"), "cod", 0, 0, 20, 15), ("a.jpg", "eel", cell, 15, 40, 30)]
+    with pytest.raises(BadInput, match=r"a box of a\.jpg is not four numbers"):
+        loaded(sheet(tmp_path / "m.csv", "file label xmin ymin xmax ymax", rows))
+
+
 def test_a_place_beside_the_frames_size_is_no_box(tmp_path):
     rows = [(photo(tmp_path, f"{n}.jpg"), FISH[n % 3], 5000 + n, 900 - n, 40, 30) for n in range(6)]
     assert "#" not in "".join(

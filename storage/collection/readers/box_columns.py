@@ -42,7 +42,12 @@ def read_boxes(
         _refuse_unread_boxes(spare, table, path)
         return None
     convention, headers, numbers = found
-    has_box = ~np.isnan(numbers).any(axis=1)
+    has_box = np.isfinite(numbers).all(axis=1)
+    for row in np.flatnonzero(np.isfinite(numbers).any(axis=1) & ~has_box)[:1]:
+        cells = ", ".join(spare[headers].iloc[row])
+        raise UnclearReading(
+            f"{path}: a box of {table['image'].iloc[row]} is not four numbers: {cells}.", [WHOLE_FRAMES]
+        )
     if convention == "corners":
         numbers = np.hstack([numbers[:, :2], numbers[:, 2:] - numbers[:, :2]])
     elif convention == "centre":
