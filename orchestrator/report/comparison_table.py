@@ -105,10 +105,8 @@ def notes(comparison: Comparison) -> list[str]:
     sentences = [
         f"Test results in percent: mean ± sample standard deviation over {seeds} seed{'s' * (seeds != '1')}."
     ]
-    if not_in_percent := [
-        metric_heading(name) for name in comparison.metrics if metric_digits(name) != ".1f"
-    ]:
-        sentences.append(f"Not in percent: {', '.join(not_in_percent)}.")
+    if own_scales := [metric_heading(name) for name in comparison.metrics if metric_digits(name) != ".1f"]:
+        sentences.append(f"On a scale of its own: {', '.join(own_scales)}.")
     if set(comparison.metrics) & set(SHOT_METRICS):
         bounds = dict.fromkeys(entry.first.shots for entry in entries)
         ranges = ", or ".join(

@@ -24,8 +24,6 @@ METRIC_HEADINGS = {
     "ece": "ECE",
     "nll": "NLL",
 }
-# Above the settings that no other column shows, and in which a row differs from the one that it is compared with
-ALSO = "Also differs in"
 DIFFERENCE_MARKS = (
     "* marks a difference whose 95% interval excludes 0. ‡ marks one from a single seed, which has no verdict: its "
     "interval is over the test images alone. A word in brackets marks a figure that has no verdict for that reason."

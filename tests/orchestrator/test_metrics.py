@@ -94,7 +94,7 @@ def test_a_metric_is_added_to_a_finished_study_without_training(study, run_here,
     change = table.loc["finetune"]
     assert change["margin_difference"] == pytest.approx(change["margin"] - table.loc["svm", "margin"])
     assert change["nll_difference_low"] < change["nll_difference"] < change["nll_difference_high"]
-    assert "Not in percent: margin." in command("table", file)[1]
+    assert "On a scale of its own: margin." in command("table", file)[1]
 
 
 @pytest.mark.parametrize(

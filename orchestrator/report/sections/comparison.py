@@ -10,7 +10,6 @@ from orchestrator.analysis.results.differences import as_settings, differences
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, TableBlock
 from orchestrator.report.formatting import (
-    ALSO,
     DIFFERENCE_MARKS,
     METRIC_NAMES,
     dataset_name,
@@ -68,6 +67,22 @@ def comparison(results: StudyResults) -> Iterator[Block]:
         table,
     )
     yield _plot(groups, keys, metric)
+    yield from _other_differences(groups, keys)
+
+
+def _other_differences(groups: dict[str, list[SeedAggregate]], keys: dict[str, str]) -> Iterator[Block]:
+    rows = [
+        (_label(point, group, keys), _label(group[0], group, keys), as_settings(found))
+        for group in groups.values()
+        for point in group
+        if (found := differences(point.first.cell, group[0].first.cell, [*keys, *DATASET_KEYS]))
+    ]
+    if rows:
+        table = pd.DataFrame(rows, columns=["Row", "Compared with", "Has"]).drop_duplicates()
+        caption = (
+            "The settings that the table above has no column for: a variant's, and a backbone's defaults."
+        )
+        yield TableBlock("other-differences", "What else differs", caption, table)
 
 
 def _own_values(point: SeedAggregate) -> dict[str, str]:
@@ -117,7 +132,6 @@ def _row(dataset: str, point: SeedAggregate, first: SeedAggregate, keys: dict[st
             column: format_spread(point.spread(metric), marked=False)
             for column, metric in SHOT_COLUMNS.items()
         },
-        ALSO: as_settings(differences(point.first.cell, first.first.cell, [*keys, *DATASET_KEYS])),
     }
 
 

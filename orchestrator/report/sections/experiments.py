@@ -1,18 +1,17 @@
 """A table for each experiment, and each remedy against none, with paired differences."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
-from orchestrator.analysis.results.differences import as_settings, differences
+from orchestrator.analysis.results.differences import differences
 from orchestrator.analysis.results.remedy_effects import points_with_remedies, tau_paths, under_each_remedy
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, MissingBlock, TableBlock
 from orchestrator.report.formatting import (
-    ALSO,
     DIFFERENCE_MARKS,
     as_heading,
     format_difference,
@@ -73,10 +72,7 @@ def experiment_tables(results: StudyResults) -> Iterator[Block]:
             continue
         first_values = next(point.grid for point in results.study.points if point.experiment == name)
         by_grid = {repr(point.point.grid): point for point in points}
-        rows = [
-            _describe_point(point) | _differences(point, first_values, by_grid) | _also(point, points[0])
-            for point in points
-        ]
+        rows = [_describe_point(point) | _differences(point, first_values, by_grid) for point in points]
         table = pd.DataFrame(rows).fillna("")
         captions = [CAPTION] if number == 1 else []
         if all(point.first.has_balanced_test for point in points):
@@ -85,6 +81,7 @@ def experiment_tables(results: StudyResults) -> Iterator[Block]:
             captions.append(UNBALANCED_NOTE)
         if len({frozenset(point.subset.labels) for point in points}) > 1:
             captions.append(OTHER_CLASSES_NOTE)
+        captions += _other_differences(points)
         yield TableBlock(f"experiment-{number}", name, " ".join(captions), without_empty_columns(table))
 
 
@@ -103,9 +100,12 @@ def _describe_point(point: SeedAggregate) -> dict[str, object]:
     }
 
 
-def _also(point: SeedAggregate, first: SeedAggregate) -> dict[str, object]:
-    cell = point.first.cell
-    return {ALSO: as_settings(differences(cell, first.first.cell, [*cell.place, *point.point.variant_keys]))}
+def _other_differences(points: Sequence[SeedAggregate]) -> list[str]:
+    """Name the settings that follow from the grid, but for those that a variant's name stands for."""
+    cells = [point.first.cell for point in points]
+    shown = {key for cell in cells for key in (*cell.place, *cell.point.variant_keys)}
+    keys = dict.fromkeys(key for cell in cells for key in differences(cell, cells[0], shown))
+    return [f"The rows also differ in {', '.join(keys)}."] if keys else []
 
 
 def _differences(
