@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -19,95 +19,20 @@ from orchestrator.analysis.results.learning import (
     cut_short,
     divergence,
 )
-from orchestrator.planning.cells import Cell, Trial
+from orchestrator.analysis.results.trial_outputs import PooledScores, TrialOutput, TrialOutputReader
+from orchestrator.planning.cells import Cell
 from orchestrator.planning.state import StudyState
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.metrics import ACCURACY_METRICS, PLAIN_SELECTION, SCORE_METRICS, classes_covered
-from search_spaces.shapes.subsets import rows_and_targets_tested
-from search_spaces.splits.index import SplitIndex
 from search_spaces.splits.parts import TRAIN
-from storage.workspace.records import HistoryRow, TrialResult
-from storage.workspace.scores import LazyScores, Rows, Scores, reduce_rows
-from storage.workspace.trial_folder import TrialFolder
+from storage.workspace.records import HistoryRow
+from storage.workspace.scores import Scores, reduce_rows
 from trainables.data.trial_data import TrialData
 from trainables.metrics import class_accuracies, percent, predict_isolated
 from trainables.named_metrics import Predictions, own_value
 
-# The score of a class that a fold's model never saw. It is finite, so that a softmax stays defined.
-NEVER_PREDICTED = -1e4
-
 log = logging.getLogger("longtail.report")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class TrialOutput:
-    """A finished trial. `test_rows` are its test images' rows in the collection's table."""
-
-    trial: Trial
-    folder: TrialFolder
-    result: TrialResult
-    test_rows: np.ndarray
-    test_targets: np.ndarray
-
-    def columns_among(self, classes: Sequence[str]) -> np.ndarray:
-        """Find this trial's classes among those of its cell, of which a fold may lack a few."""
-        return pd.Index(classes).get_indexer(sorted(self.trial.subset.labels))
-
-
-class PooledScores(LazyScores):
-    """Some trials' test scores, one under another. Under `best`, each has the remedy that its own validation picked."""
-
-    def __init__(self, outputs: Sequence[TrialOutput], classes: Sequence[str], remedy: str) -> None:
-        self._parts = [
-            output.folder.scores(output.folder.applied_remedy(remedy))["test"] for output in outputs
-        ]
-        self._columns = [output.columns_among(classes) for output in outputs]
-        self._starts = np.cumsum([0, *map(len, self._parts)])
-        self._classes = len(classes)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return int(self._starts[-1]), self._classes
-
-    def __getitem__(self, rows: Rows) -> np.ndarray:
-        wanted = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
-        part_of_row = np.searchsorted(self._starts, wanted, side="right") - 1
-        scores = np.empty((len(wanted), self._classes), np.float32)
-        for part in np.unique(part_of_row):
-            is_own = part_of_row == part
-            scores[is_own] = self._widened(self._parts[part][wanted[is_own] - self._starts[part]], part)
-        return scores
-
-    def _widened(self, scores: np.ndarray, part: int) -> np.ndarray:
-        if scores.shape[1] == self._classes:
-            return scores
-        widened = np.full((len(scores), self._classes), NEVER_PREDICTED, scores.dtype)
-        widened[:, self._columns[part]] = scores
-        return widened
-
-
-class TrialOutputReader:
-    """Finds the test images of each set of classes once, however many cells share them."""
-
-    def __init__(self, state: StudyState) -> None:
-        self._state = state
-        self._tests: dict[tuple[SplitIndex, tuple[str, ...]], tuple[np.ndarray, np.ndarray]] = {}
-
-    def read(self, cell: Cell) -> TrialOutput:
-        trial = cell.trial
-        assert trial, "a cell that is done has a trial"
-        key = (trial.index, trial.subset.labels)
-        if key not in self._tests:
-            self._tests[key] = rows_and_targets_tested(trial.index, trial.subset)
-        test_rows, test_targets = self._tests[key]
-        return TrialOutput(
-            trial=trial,
-            folder=self._state.workspace.trial(trial.id),
-            result=self._state.trials.results[trial.id],
-            test_rows=test_rows,
-            test_targets=test_targets,
-        )
 
 
 class ImageOutcomes(NamedTuple):

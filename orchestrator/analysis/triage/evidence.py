@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import logsumexp
 
-from orchestrator.analysis.results.cell_results import NEVER_PREDICTED
+from orchestrator.analysis.results.trial_outputs import NEVER_PREDICTED
 from storage.runtime import MOST_CANDIDATES, Calibration, HigherRank
 from storage.workspace.scores import Scores, blocks_of_rows, sample_of_rows
 
