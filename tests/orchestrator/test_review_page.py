@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from PIL import Image
+from playwright.sync_api import expect
 
 import orchestrator
 from orchestrator.curation.review_page import Review, ReviewItem, write_review_page
@@ -149,7 +150,10 @@ def test_decisions_follow_the_photographs_and_not_the_page(page):
 def test_the_decisions_are_listed_before_they_are_saved(page):
     open_items(page, [{}] * 3)
     press(page, "Enter", "Alt+x", "Control+s")
-    assert page.locator("#decided strong").all_inner_texts() == ["Relabel as hawk", "Drop the image"]
+    # The browser lays a row out only once it has drawn the list.
+    expect(page.locator("#decided strong")).to_have_text(
+        ["Relabel as hawk", "Drop the image"], use_inner_text=True
+    )
     page.click("#decided button >> nth=1")
     assert page.inner_text("#accept-text") == "As decided: Drop the image"
 
