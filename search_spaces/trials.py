@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from search_spaces.config.keys import flatten, without_sections
-from search_spaces.config.references import EXPERIMENT, resolved_args
+from search_spaces.config.references import EXPERIMENT, PLAIN_PATH, resolved_args
 from search_spaces.config.settings import Adapter, Dataset, Model, Probe, Settings, Svm
 from search_spaces.config.study import Report
 from search_spaces.config.training import Augment, OwnClass, Schedule, Training
@@ -285,6 +285,8 @@ def _identity(spec: TrialSpec) -> dict[str, Any]:
     # Release 0.3 passed over these, and so computed something else under the same settings.
     if heeded := [hook for hook in spec.own_hooks if hook in ("optimizer", "step", "views", "eval")]:
         changed["hooks"] = heeded
+    if files := [each.id for each in spec.references if each.kind == PLAIN_PATH]:
+        changed["files"] = files
     if spec.recipe_source:
         changed["recipe_source"] = spec.recipe_source
     return changed | {

@@ -1,12 +1,14 @@
 """The user's code, and the files among its arguments: read, tried and recorded once each."""
 
+import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 
 import numpy as np
 
-from search_spaces.config.references import FILE, referenced
+from search_spaces.config.references import FILE, PLAIN_PATH, plain_texts, referenced
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import OwnMetric
 from search_spaces.errors import BadInput
@@ -21,6 +23,10 @@ from trainables.backbones.own_backbone import is_own_network
 from trainables.finetune.dry_run import hooks_of, try_own_code
 from trainables.named_metrics import try_own_metric
 from trainables.own_code import read_source
+
+WRITES_FILES = re.compile(
+    r"""\.(save|dump|write|to_csv|to_parquet)\w*\(|open\(.*["'][wax][b+t]*["']|FileHandler"""
+)
 
 
 class OwnCode:
@@ -77,6 +83,20 @@ class OwnCode:
             if target not in self._files:
                 self._files[target] = self._present_digest(url)
             references.append(Reference(kind=FILE, target=target, id=self._files[target], url=url))
+        return references + self._plain_paths(settings)
+
+    def _plain_paths(self, settings: Settings) -> list[Reference]:
+        """Hash the files that plain arguments name, unless the class may write them: it would then never be done."""
+        references = []
+        for key, source in self.sources(settings).items():
+            for text in (
+                () if WRITES_FILES.search(source) else plain_texts(settings.training.own_classes[key])
+            ):
+                url = os.path.join(self._study_folder, text)
+                if not self._as_recorded and os.path.isfile(url):
+                    self._files[text] = self._present_digest(url)
+                if text in self._files:
+                    references.append(Reference(kind=PLAIN_PATH, target=text, id=self._files[text], url=url))
         return references
 
     def _present_digest(self, url: str) -> str:
@@ -110,7 +130,7 @@ class OwnCode:
         for file, source in ran.items():
             with suppress(BadInput):
                 edited += [file] * (read_source("", file, self._study_folder) != source)
-        for reference in (each for each in spec.references if each.kind == FILE):
+        for reference in (each for each in spec.references if each.kind in (FILE, PLAIN_PATH)):
             with suppress(BadInput):
                 edited += [reference.target] * (self._present_digest(reference.url) != reference.id)
         for metric in (each for each in spec.measuring.own if each.name == spec.select_by):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from orchestrator.planning.collection import SplitCollection
+from search_spaces.config.references import plain_texts
 from search_spaces.related.grouping import Grouping
 from search_spaces.splits.parts import FEWEST_TEST_GROUPS, group_keys, leaked_test_images
 from search_spaces.wording import counted, name_some
@@ -105,12 +106,16 @@ def backbone_warnings(trials: Sequence["Trial"]) -> Iterator[str]:
 
 
 def unhashed_file_warnings(trials: Sequence["Trial"], study_folder: str) -> Iterator[str]:
-    """Point out a plain path among the arguments. The class may write that file, so it is not hashed."""
-    classes = (own for trial in trials for own in trial.spec.training.own_classes.values())
-    texts = {(name, value) for own in classes for name, value in own.args.items() if isinstance(value, str)}
-    for name, value in sorted(texts):
-        if os.path.isfile(os.path.join(study_folder, value)):
-            yield (
-                f"The argument {name} names a file. If your class reads it, write {{file: {value}}}: it then reaches "
-                "the workers, and a change to it trains the cell anew."
-            )
+    """Point out a plain path among the arguments of a class that writes files, since that path is not hashed."""
+    paths = {
+        text
+        for trial in trials
+        for own in trial.spec.training.own_classes.values()
+        for text in set(plain_texts(own)) - {each.target for each in trial.spec.references}
+        if os.path.isfile(os.path.join(study_folder, text))
+    }
+    for path in sorted(paths):
+        yield (
+            f"Your class writes files, so {path} is taken for its output. If your class reads it, write "
+            f"{{file: {path}}}: it then reaches the workers, and a change to it trains the cell anew."
+        )

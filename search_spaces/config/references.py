@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from search_spaces.config.settings import Settings
+from search_spaces.config.training import OwnClass
 from search_spaces.errors import ConfigError
 from search_spaces.wording import did_you_mean
 
 FILE = "file"
 EXPERIMENT = "experiment"
+PLAIN_PATH = "path"  # text that names a file. It is hashed, and the class gets it as it was written.
 
 
 def with_references(value: Any, resolve: Callable[[str, str], Any]) -> Any:
@@ -33,6 +35,19 @@ def referenced(settings: Settings, kind: str) -> list[str]:
     for own in settings.training.own_classes.values() if settings.method_info.trains_on_images else ():
         resolved_args(own.args, lambda *reference: found.append(reference))
     return list(dict.fromkeys(target for each, target in found if each == kind))
+
+
+def texts_among(value: Any) -> list[str]:
+    """List the texts among a user's arguments, at any depth."""
+    if isinstance(value, Mapping | list | tuple):
+        inner = value.values() if isinstance(value, Mapping) else value
+        return [text for each in inner for text in texts_among(each)]
+    return [value] if isinstance(value, str) else []
+
+
+def plain_texts(own: OwnClass) -> list[str]:
+    """List the texts among a class's arguments that are neither `{file: PATH}` nor `{experiment: NAME}`."""
+    return texts_among(resolved_args(own.args, lambda *_: None))
 
 
 def experiments_needed(settings: Settings) -> list[str]:

@@ -294,9 +294,16 @@ def test_a_file_among_the_arguments_is_hashed_and_travels(trained, recipe, tmp_p
     assert trained(recipe(READS_A_FILE, weights={"file": "moved.txt"})) == [first]
 
 
-def test_a_plain_path_among_the_arguments_is_pointed_out(study, recipe, tmp_path, command):
-    (tmp_path / "w.txt").write_text("3")
-    file = study({"a": {"training": {"recipe": recipe(READS_A_FILE, weights=str(tmp_path / "w.txt"))}}})
+def test_a_plain_path_is_hashed_unless_the_class_writes_files(study, recipe, tmp_path, command):
+    def trial_ids(source):
+        for text in "34":
+            (tmp_path / "w.txt").write_text(text)
+            own = recipe(source, weights=str(tmp_path / "w.txt"))
+            yield orchestrator.plan(study({"a": {"training": {"recipe": own}}}))["trial"][0]
+
+    assert len(set(trial_ids(READS_A_FILE))) == 2
+    assert len(set(trial_ids(READS_A_FILE + "\ndef _log(path): open(path, 'a')"))) == 1
+    file = tmp_path / "study.yaml"
     assert "If your class reads it" in " ".join("".join(command("plan", file)[1:]).split())
 
 
