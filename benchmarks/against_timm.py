@@ -18,7 +18,6 @@ from benchmarks.trials import make_trial
 from search_spaces.config.settings import Dataset, Model, Settings
 from search_spaces.config.study import Split
 from search_spaces.config.training import Schedule, Training
-from search_spaces.trials import StopConditions
 from storage.workspace.trial_folder import TrialFolder
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
@@ -80,7 +79,7 @@ def _copy_images(trial: TrialFolder, folder: Path) -> None:
 
 def _our_run(trial: TrialFolder) -> Run:
     loop = TrainingLoop(TrialData(trial), Worker(torch.device("cpu")))
-    so_far = [0.0, *(loop.progress.train_seconds for _ in loop.epochs(StopConditions()))]
+    so_far = [0.0, *(loop.progress.train_seconds for _ in loop.epochs())]
     so_far.append(loop.progress.train_seconds)
     result = trial.result()
     assert result

@@ -25,13 +25,20 @@ from orchestrator.report.comparison_table import as_numbers
 from orchestrator.report.tables import results_table
 from orchestrator.workflows.audit import audit_collection as audit
 from orchestrator.workflows.evaluate import Evaluation, evaluate_model
-from orchestrator.workflows.export import choose_cell, export_again, export_model, register_export
+from orchestrator.workflows.export import (
+    choose_cell,
+    export_again,
+    export_model,
+    register_export,
+    results_with,
+)
 from orchestrator.workflows.fit import fit_model as fit
 from orchestrator.workflows.predict import open_scorer
 from orchestrator.workflows.report import Outcome
 from orchestrator.workflows.review import review_predictions as review
 from orchestrator.workflows.run import run_study
 from orchestrator.workflows.select import select_images as select
+from orchestrator.workflows.stop import stop_trials
 from orchestrator.workflows.sweep import Sweep, open_sweep
 from orchestrator.workflows.table import compare_studies, write_table
 from orchestrator.workflows.tally import tally_predictions as tally
@@ -55,6 +62,7 @@ __all__ = [
     "run",
     "scores",
     "select",
+    "stop",
     "sweep",
     "table",
     "tally",
@@ -170,7 +178,7 @@ def export(
 
 def scores(study: StudyLike, trial: str) -> pd.DataFrame:
     """Return a row for each test `image` and its `label`, and a column of uncalibrated scores for each class."""
-    study_results = read_results(_loaded(study))
+    study_results = results_with(read_results(_loaded(study)), trial)
     cell = choose_cell(study_results, trial)
     if not cell.is_measured:
         raise BadInput(f"{trial} has no test images.")
@@ -203,6 +211,8 @@ def run(
     only: str | Sequence[str] = (),
     max_wait: float = DEFAULT_MAX_WAIT,
     stall_minutes: float | None = None,
+    threads: int | None = None,
+    resplit: bool = False,
     callbacks: Sequence[Any] = (),
 ) -> Outcome:
     """Run what is missing and write the report. `callbacks` are Tune's, such as its loggers.
@@ -221,8 +231,14 @@ def run(
         cuda_graphs=cuda_graphs,
         max_wait=max_wait,
         stall_minutes=stall_minutes,
+        threads=threads,
     )
-    return run_study(_loaded(study), options)
+    return run_study(_loaded(study), options, resplit)
+
+
+def stop(study: StudyLike, *trials: str) -> list[str]:
+    """Have some trials of a running study pause, by their ids or experiments. Return the ids of those that will."""
+    return list(stop_trials(_loaded(study), trials))
 
 
 def sweep(
@@ -244,7 +260,7 @@ def _names(experiments: str | Sequence[str]) -> tuple[str, ...]:
 
 def results(study: StudyLike) -> pd.DataFrame:
     """Return the rows of `results.csv`: one for each cell that has finished. The workspace alone is enough."""
-    return results_table(read_results(_loaded(study)).cells)
+    return results_table(read_results(_loaded(study)).reported_cells)
 
 
 def table(

@@ -1,7 +1,7 @@
 """The methods: the ways in which a trial can learn.
 
-A method is one module in `trainables` and one entry in `METHODS`. The module's `run(folder, worker, stop)` yields the
-row of each step but the last, and writes the trial's outcome.
+A method is one module in `trainables` and one entry in `METHODS`. The module's `run(data, worker, stop, sharing)`
+yields the row of each step but the last, and writes the trial's outcome.
 Other code asks the entry what it needs to know, and never compares the method's name.
 """
 

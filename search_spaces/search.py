@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from search_spaces.config.keys import declared_keys
+from search_spaces.config.keys import as_text, declared_keys
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import Range, Search
 
@@ -33,6 +33,13 @@ def extremes(search: Search) -> list[dict[str, Any]]:
     for key, values in search.space.items():
         candidates += [lowest | {key: value} for value in bounds(key, values)[1:]]
     return candidates
+
+
+def lies_in(values: Range, value: Any) -> bool:
+    """Say whether a search could propose a value."""
+    if values.choices:
+        return as_text(value) in map(as_text, values.choices)
+    return isinstance(value, int | float) and (values.low or 0) <= value <= (values.high or 0)
 
 
 def position_in(values: Range, value: float) -> float:

@@ -101,6 +101,15 @@ class Measuring:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """The git commit of the study's folder, if it has one, and the name of the run's list of installed packages."""
+
+    commit: str | None = None
+    dirty: bool | None = None
+    packages: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrialSpec:
     """`spec.json`: all that a trial needs besides its list of images."""
 
@@ -124,6 +133,7 @@ class TrialSpec:
     own_hooks: tuple[str, ...] = ()  # the methods that the user's recipe has
     images_root: str = ""
     collection: str = ""
+    provenance: Provenance | None = None
 
     @property
     def method_info(self) -> Method:
@@ -233,7 +243,7 @@ def make_spec(
         **own_sections,
         **others,
     )
-    return replace(spec, id=fingerprint(_identity(spec) | {"images": images_hash}))
+    return replace(spec, id=fingerprint(identity_of(spec) | {"images": images_hash}))
 
 
 def _simplify_training(training: Training, classes_are_equal: bool) -> Training:
@@ -267,8 +277,8 @@ def _simplify_probe(probe: Probe) -> Probe:
     return probe
 
 
-def _identity(spec: TrialSpec) -> dict[str, Any]:
-    """Gather what decides a result. Leaving defaults out lets a new setting keep the old ids."""
+def identity_of(spec: TrialSpec) -> dict[str, Any]:
+    """Gather what decides a result, but for the images. Leaving defaults out lets a new setting keep the old ids."""
     training = replace(spec.training, workers=1)
     # A file's contents are in the id, so its name need not be. Nor need an experiment's.
     unnamed: dict[str, Any] = {
@@ -281,7 +291,7 @@ def _identity(spec: TrialSpec) -> dict[str, Any]:
     defaults = flatten(asdict(Settings()))
     changed = {key: value for key, value in chosen.items() if key not in defaults or value != defaults[key]}
     if spec.select_by != "accuracy":
-        changed["select_by"] = _selection_identity(spec)
+        changed["select_by"] = selection_identity(spec)
     # Release 0.3 passed over these, and so computed something else under the same settings.
     if heeded := [hook for hook in spec.own_hooks if hook in ("optimizer", "step", "views", "eval")]:
         changed["hooks"] = heeded
@@ -302,7 +312,7 @@ def _id_of_reference(spec: TrialSpec, kind: str, target: str) -> dict[str, str]:
     return {kind: spec.reference(kind, target).id}
 
 
-def _selection_identity(spec: TrialSpec) -> Any:
+def selection_identity(spec: TrialSpec) -> Any:
     """Give all that the selecting metric depends on."""
     measuring = spec.measuring
     for own in measuring.own:

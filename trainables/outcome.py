@@ -23,9 +23,12 @@ PACKAGES = ("longtail-sweep", "torch", "torchvision", "timm", "numpy", "pillow")
 
 @dataclass(frozen=True)
 class SelectedModel:
-    """The trained weights that validation chose, and their scores. A frozen backbone's are not among them."""
+    """The trained weights that validation chose, and their scores. A frozen backbone's are not among them.
 
-    state: StateDict
+    There is no `state` if the trial's `model/` is in place already.
+    """
+
+    state: StateDict | None
     val_scores: np.ndarray
     test_scores: Scores
 
@@ -48,14 +51,21 @@ def _result_of(data: TrialData, summary: TrainingSummary, hardware: Hardware) ->
         versions=library_versions(open_backbone(data.spec.model).package),
         hardware=hardware,
         decode=data.spec.model.decode,
+        provenance=data.spec.provenance,
     )
 
 
 def write_outcome(
-    data: TrialData, selected: SelectedModel | None, summary: TrainingSummary, hardware: Hardware
+    data: TrialData,
+    selected: SelectedModel | None,
+    summary: TrainingSummary,
+    hardware: Hardware,
+    trained_by: TrialResult | None = None,
 ) -> None:
     """Write the model, the scores and the predictions, and `result.json` last."""
     result = _result_of(data, summary, hardware)
+    if trained_by:
+        result = replace(result, versions=trained_by.versions, provenance=trained_by.provenance)
     if selected:
         predicted = predict_among(selected.test_scores)
         _write_model_and_scores(data, selected, predicted)
@@ -84,7 +94,8 @@ def write_as_pruned(
 
 
 def _write_model_and_scores(data: TrialData, selected: SelectedModel, predicted: np.ndarray) -> None:
-    save_trial_model(data.folder, data.spec, selected.state, data.classes)
+    if selected.state is not None:
+        save_trial_model(data.folder, data.spec, selected.state, data.classes)
     predictions = data.images("test")[["image", "label"]].assign(predicted=np.array(data.classes)[predicted])
     data.folder.write_scores({"val": selected.val_scores, "test": selected.test_scores}, predictions)
 

@@ -51,6 +51,10 @@ Template = StrEnum(
     },
 )
 Preset = StrEnum("Preset", ["cpu"])
+ResplitFlag = Annotated[
+    bool,
+    Option("--resplit", help="Draw the split afresh, in place of extending the one that the study keeps."),
+]
 
 
 def _show_version(asked: bool) -> None:
@@ -184,6 +188,7 @@ def plan(
     ] = None,
     max_gpus: MaxGpusOption = None,
     trials_per_gpu: TrialsPerGpuOption = 1,
+    resplit: ResplitFlag = False,
     annotations_only: AnnotationsOnlyFlag = False,
     as_json: JsonFlag = False,
     verbose: VerboseFlag = False,
@@ -193,7 +198,7 @@ def plan(
     from orchestrator.cli.plan import show_plan
 
     limits = ComputeOptions(max_gpus=max_gpus, trials_per_gpu=trials_per_gpu)
-    show_plan(loaded, annotations_only, as_json, cluster, limits)
+    show_plan(loaded, annotations_only, as_json, cluster, limits, resplit)
 
 
 @app.command()
@@ -217,6 +222,15 @@ def run(
         Option(
             metavar="M",
             help="Restart a trial that shows no progress for this long.  [default: by its own pace]",
+        ),
+    ] = None,
+    resplit: ResplitFlag = False,
+    threads: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="The threads of each CPU trial.  [default: OMP_NUM_THREADS, or a share of the cores]",
         ),
     ] = None,
     max_gpus: MaxGpusOption = None,
@@ -244,9 +258,10 @@ def run(
         cuda_graphs=cuda_graphs,
         max_wait=max_wait,
         stall_minutes=stall_minutes,
+        threads=threads,
     )
     with resumable():
-        outcome = run_study(loaded, options)
+        outcome = run_study(loaded, options, resplit)
     show_outcome(outcome)
     raise typer.Exit(outcome.exit_status)
 
@@ -263,6 +278,22 @@ def status(
     from orchestrator.cli.status import show_status
 
     show_status(load_named_study(study, workspace, overrides), as_json)
+
+
+@app.command()
+def stop(
+    study: StudyArgument,
+    trials: Annotated[
+        list[str], Argument(metavar="TRIAL...", help="A trial's id or the start of it, or an experiment.")
+    ],
+    workspace: WorkspaceOption = None,
+    overrides: StudyOverrides = None,
+    verbose: VerboseFlag = False,
+) -> None:
+    """End some trials of a run at a checkpoint. The others go on."""
+    from orchestrator.cli.status import show_stopped
+
+    show_stopped(load_named_study(study, workspace, overrides), trials)
 
 
 @app.command()
@@ -312,7 +343,7 @@ def clean(
     overrides: StudyOverrides = None,
     verbose: VerboseFlag = False,
 ) -> None:
-    """Say what the caches hold, and empty them."""
+    """Empty the caches, and free the state that finished trials keep."""
     from orchestrator.cli.clean import clean_caches
 
     clean_caches(

@@ -24,6 +24,7 @@ EXAMPLES_BY_TASK = {
         "plan": "longtail plan study.yaml",
         "run": "longtail run study.yaml --max-hours 8",
         "status": "longtail status study.yaml",
+        "stop": "longtail stop study.yaml 3f9a1c",
         "report": "longtail report study.yaml",
         "table": "longtail table study.yaml --rows variant --baseline cross_entropy -o table.tex",
         "ui": "longtail ui study.yaml",

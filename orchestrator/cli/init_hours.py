@@ -7,6 +7,7 @@ import torch
 from orchestrator.execution.ray.launches import cluster_worker, read_cluster_file
 from orchestrator.planning.collection import apply_split
 from orchestrator.planning.inputs import InputResolver
+from orchestrator.planning.kept_split import earlier_split
 from orchestrator.planning.loading import study_of_text
 from orchestrator.planning.plan import plan_on
 from orchestrator.planning.state import StudyState
@@ -51,7 +52,7 @@ def largest_that_fits(
     for scale in scales_to_try(for_cpu, has_gpu=worker.device.type == "cuda"):
         text = text_at(scale)
         study = study_of_text(text, file)
-        split_collection = split_collection or apply_split(collection, study.split)
+        split_collection = split_collection or apply_split(collection, study.split, earlier_split(study))
         inputs = InputResolver(study.folder, ResolvedInputs(), pixel_range=collection.pixel_range)
         state = StudyState(plan_on(split_collection, study, StudyFolder.of(study), inputs))
         costs = costs_by_experiment(state, TrialTimes(state, worker, cluster is None, speeds), None)

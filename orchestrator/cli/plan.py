@@ -17,6 +17,7 @@ from orchestrator.execution.ray.launches import (
 )
 from orchestrator.execution.runner import workers_sharing_cores
 from orchestrator.planning.cells import backbones_of
+from orchestrator.planning.changes import PlanChanges
 from orchestrator.planning.costs import Costs, estimate_costs
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.related import settings_for_related_search
@@ -39,21 +40,30 @@ log = logging.getLogger("longtail.planning")
 
 
 def show_plan(
-    study: Study, annotations_only: bool, as_json: bool, cluster_file: str | None, options: ComputeOptions
+    study: Study,
+    annotations_only: bool,
+    as_json: bool,
+    cluster_file: str | None,
+    options: ComputeOptions,
+    resplit: bool = False,
 ) -> None:
     """Print the plan. If no cell can run, that is bad input."""
     cluster = read_cluster_file(StoragePath(resolve_path(cluster_file))) if cluster_file else None
-    state = StudyState(make_plan(study, annotations_only, may_be_offline=True))
+    state = StudyState(make_plan(study, annotations_only, may_be_offline=True, resplit=resplit))
     for damage in state.find_damage(with_models=True).values():
         log.warning("Note: %s", damage)
     record = state.to_record()
     if not annotations_only:
         _check_what_run_checks(state)
-    costs = estimate_costs(state)
+    changes = PlanChanges(state)
+    if not (as_json or annotations_only):
+        for sentence in changes.sentences():
+            show(sentence)
+    costs = estimate_costs(state, changes.reuse)
     here = None if annotations_only else TrialTimes(state, Worker())
     worker = cluster_worker(cluster) if cluster and not annotations_only else None
     by_experiment = costs_by_experiment(
-        state, here, TrialTimes(state, worker, is_timed=False) if worker else None
+        state, here, TrialTimes(state, worker, is_timed=False) if worker else None, changes.reuse
     )
     if costs.trials and here:
         costs = replace(costs, seconds_here=3600 * hours_in_all(by_experiment))
@@ -63,7 +73,8 @@ def show_plan(
         launches = plan_launches(cluster, options, trial_workers, workers_sharing_cores(state.plan))
     on_cluster = partial(spans_machines, cluster) if cluster else None
     warnings = [*state.plan.warnings, *scaling_warnings(state.possible_trials(), on_cluster)]
-    if state.plan.collection.awaits_features and settings_for_related_search(study):
+    collection = state.plan.collection
+    if collection.awaits_features and not collection.earlier and settings_for_related_search(study):
         warnings.append(
             "The first run looks for related images in the backbone's features. If it finds any, the split and the "
             "trials' ids will differ from these."
@@ -71,7 +82,7 @@ def show_plan(
     for warning in warnings:
         log.warning("Note: %s", warning)
     if as_json:
-        answer = {**asdict(record), "remaining": asdict(costs), "warnings": warnings}
+        answer = {**asdict(record), "remaining": asdict(costs), "warnings": warnings, **changes.as_json()}
         answer["costs"] = {name: asdict(cost) for name, cost in by_experiment.items()}
         show(json.dumps(answer | {"cluster": asdict(launches)} if launches else answer))
     else:
@@ -86,7 +97,9 @@ def show_plan(
 def _check_what_run_checks(state: StudyState) -> None:
     """Refuse weights that do not fit, and a tracking server that rejects us. A study may be planned offline."""
     study = state.plan.study
-    for backbone in backbones_of(state.possible_trials()):
+    for backbone in backbones_of(
+        trial for trial in state.possible_trials() if not trial.spec.model.starting_trial
+    ):
         try:
             open_backbone(backbone).check_weights(state.workspace.cache)
         except Unreachable as problem:
@@ -123,19 +136,25 @@ def _show_costs(costs: Costs, by_experiment: dict[str, ExperimentCost]) -> None:
             name,
             cost.trials,
             cost.images,
+            cost.reused_epochs or None,
             *(hours and f"{hours:,.2f}" for hours in (cost.hours, cost.gpu_hours)),
         ]
         for name, cost in by_experiment.items()
         if cost.trials
     ]
     show()
-    show_table(["experiment", "trials", "images", "hours here", "GPU-hours"], rows)
+    show_table(["experiment", "trials", "images", "epochs reused", "hours here", "GPU-hours"], rows)
     show()
     show(
         f"Still to run, with search candidates: {counted(costs.trials, 'trial')}, "
         f"{costs.images_per_epoch:,} images per epoch of all fine-tunes together."
     )
-    show(f"Disk: up to about {costs.disk_bytes / 1e9:,.1f} GB.")
+    state = (
+        f", of which {costs.state_bytes / 1e9:,.1f} GB let trials go on later"
+        if costs.state_bytes >= 5e7
+        else ""
+    )
+    show(f"Disk: up to about {costs.disk_bytes / 1e9:,.1f} GB{state}.")
     about = f"Time: about {format_duration(costs.seconds)} one at a time"
     if costs.timed == costs.trials:
         show(f"{about}.")

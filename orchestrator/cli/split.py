@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from orchestrator.planning.collection import apply_split, read_collection
+from orchestrator.planning.collection import read_and_split
 from orchestrator.planning.loading import load_options
 from orchestrator.planning.warnings import collection_warnings
 from orchestrator.terminal import show
@@ -36,7 +36,7 @@ def write_split(
 
     if file.ending in ("xlsx", "json", "jsonl"):
         raise BadInput(f"{output}: a split is written as CSV, or as Parquet if the name ends in .parquet.")
-    collection = apply_split(read_collection(settings, annotations_only), settings.split)
+    collection = read_and_split(settings, annotations_only)
     for warning in collection_warnings(collection):
         log.warning("Note: %s", warning)
     manifest = split_manifest(collection.table).astype(str)

@@ -1,6 +1,7 @@
 """What the machines have or can still bring, and what each trial or task asks of them."""
 
 import math
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,9 @@ class ComputeOptions:
     cuda_graphs: bool = False
     max_wait: float = DEFAULT_MAX_WAIT
     stall_minutes: float | None = None
+    threads: int | None = None  # of each CPU trial
+    # The most that any remaining trial has to have, since its earlier epochs had them.
+    kept_threads: int = 1
 
     @property
     def allowed_device(self) -> str:
@@ -58,6 +62,8 @@ class ComputeOptions:
             raise BadInput("--in-process uses no Ray, so it cannot take --address. Give one of the two.")
         if self.stall_minutes is not None and not self.stall_minutes > 0:
             raise BadInput(f"stall_minutes is more than 0, not {self.stall_minutes}.")
+        if self.threads is not None and self.threads < 1:
+            raise BadInput(f"threads is at least 1, not {self.threads}.")
         if self.max_wait <= 0:
             raise BadInput(f"max_wait is more than 0, not {self.max_wait}.")
         if self.device not in ("auto", "gpu", "cpu"):
@@ -73,6 +79,12 @@ def deadline_in(hours: float | None) -> float:
     if hours is not None and hours < 0:
         raise BadInput(f"max_hours is at least 0, not {hours}.")
     return math.inf if hours is None else time.time() + 3600 * hours
+
+
+def threads_in_environment() -> int | None:
+    """Read `OMP_NUM_THREADS`, of which the first number is the one that torch goes by."""
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(first) or None if first.isdecimal() else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,13 +161,13 @@ def decide_capacity(
 ) -> Capacity:
     """Choose GPUs or CPUs, and share them out.
 
-    `trial_workers` is of all the study's trials, done or not, so that it never changes: the number of threads
-    decides the last bits of a CPU's arithmetic, and a resumed trial must match one that was left alone.
+    `trial_workers` is of all the study's trials, done or not: the number of threads decides the last bits of a CPU's
+    arithmetic, and a run that was cut off must match one that was left alone.
     """
     gpus_up = int(sum(node.get("GPU", 0) for node in nodes))
     gpus = _usable_gpus(gpus_up, gpus_to_come, options)
     if not gpus:
-        return _share_cpus(nodes, trial_workers)
+        return _share_cpus(nodes, trial_workers, options)
     # No CPUs are asked for: a GPU's share of its node's cores comes with it.
     return Capacity(
         slots=gpus * options.trials_per_gpu,
@@ -177,7 +189,9 @@ def _usable_gpus(gpus_up: int, gpus_to_come: int, options: ComputeOptions) -> in
     return gpus if options.max_gpus is None else min(gpus, options.max_gpus)
 
 
-def _share_cpus(nodes: Sequence[Resources], trial_workers: Sequence[int]) -> Capacity:
+def _share_cpus(
+    nodes: Sequence[Resources], trial_workers: Sequence[int], options: ComputeOptions
+) -> Capacity:
     node_cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
     if not node_cores:
         raise BadInput(
@@ -192,6 +206,7 @@ def _share_cpus(nodes: Sequence[Resources], trial_workers: Sequence[int]) -> Cap
     largest_trial = max(trial_workers)
     workers_at_once = max(min(sum(trial_workers), workers_that_fit), largest_trial)
     threads = max(1, min(sum(node_cores) // workers_at_once, min(node_cores), MOST_THREADS))
+    threads = min(options.threads or max(threads, options.kept_threads), max(node_cores))
     while threads > 1 and slots_with(threads) < largest_trial:
         threads -= 1
     return Capacity(slots=slots_with(threads), cpus=threads, most_workers=slots_with(threads))

@@ -1,10 +1,11 @@
 """What a run tells its listeners. They show or copy what happens, and decide nothing."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from orchestrator.planning.cells import Key, Trial
+from orchestrator.planning.reuse import Reuse
 from orchestrator.planning.searches import SearchState
 from storage.workspace.records import TrialResult
 
@@ -27,9 +28,10 @@ class TrialSubmitted:
 
 @dataclass(frozen=True)
 class TrialStarted:
-    """A trial has a machine."""
+    """A trial has a machine. It starts after the epochs that it can `reuse`."""
 
     trial: Trial
+    reuse: Reuse = field(default_factory=Reuse)
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,10 @@ class TrialFinished:
 
 @dataclass(frozen=True)
 class TrialStopped:
-    """An attempt ended without a result: the time was up, or it will be tried again, or it has failed."""
+    """An attempt ended without a result: out of time, stopped by the user, to be tried again, or failed."""
 
     trial: Trial
-    how: Literal["unstarted", "paused", "lost", "failed"]
+    how: Literal["unstarted", "paused", "stopped", "lost", "failed"]
     cause: str = ""
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.execution.watchdog import Stalled, TimeLimits, Watchdog
 from search_spaces.errors import BadInput
+from search_spaces.reuse import Sharing
 from search_spaces.trials import StopConditions
 from storage.fs.paths import StorageError, StoragePath, redact
 from storage.workspace.records import HistoryRow
@@ -46,6 +48,8 @@ STALLED = (
     "--stall-minutes."
 )
 LONGEST_CAUSE = 1000
+# For a file that another process may write, by whether the workspace is on a disk
+SECONDS_BETWEEN_LOOKS = {True: 1.0, False: 10.0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +62,9 @@ class Job:
     metrics: tuple[str, ...] = ()  # the validation metrics that each of Tune's results has
     attempt: str
     stop: StopConditions
+    sharing: Sharing = field(default_factory=Sharing)
     workers: int
+    threads: int | None = None  # on a CPU, if not one for each core that it gets
     resources: dict[str, float]
     cuda_graphs: bool
     time_limits: TimeLimits = field(default_factory=TimeLimits)
@@ -80,9 +86,10 @@ class Job:
 
         with (
             recording_failure(self.folder),
+            _watching_for(self.folder.stop_request) as is_stopped,
             Watchdog(self.time_limits, stack_file) as watchdog,
             closing(
-                trial_steps(self.folder, replace(worker, cuda_graphs=self.cuda_graphs), self.stop)
+                trial_steps(self.folder, self._set_up(worker, is_stopped), self.stop, self.sharing)
             ) as steps,
         ):
             while True:
@@ -91,6 +98,32 @@ class Job:
                 if row is None:
                     return
                 yield row
+
+    def _set_up(self, worker: "Worker", is_stopped: threading.Event) -> "Worker":
+        return replace(
+            worker,
+            cuda_graphs=self.cuda_graphs,
+            threads=self.threads if self.threads and worker.device.type == "cpu" else worker.threads,
+            is_asked_to_pause=lambda: is_stopped.is_set() or worker.is_asked_to_pause(),
+        )
+
+
+@contextmanager
+def _watching_for(file: StoragePath) -> Iterator[threading.Event]:
+    """Yield an event that is set once a file exists. A thread looks, so that training never waits for the store."""
+    has_appeared, closed = threading.Event(), threading.Event()
+
+    def look() -> None:
+        while not (has_appeared.is_set() or closed.wait(SECONDS_BETWEEN_LOOKS[file.local])):
+            with suppress(OSError):
+                if file.exists():
+                    has_appeared.set()
+
+    threading.Thread(target=look, daemon=True).start()
+    try:
+        yield has_appeared
+    finally:
+        closed.set()
 
 
 @dataclass(frozen=True)

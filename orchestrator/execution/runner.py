@@ -8,10 +8,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from orchestrator.execution.capacity import Capacity, ComputeOptions
+from orchestrator.execution.capacity import MOST_THREADS, Capacity, ComputeOptions, threads_in_environment
 from orchestrator.execution.events import Event, Listener, TrialsEnded
 from orchestrator.execution.in_process import in_process_executor
 from orchestrator.execution.jobs import Job, JobFailure
@@ -25,6 +26,7 @@ from orchestrator.execution.preparation import (
 )
 from orchestrator.execution.ray.session import ray_log_file, ray_session
 from orchestrator.execution.scheduler import Scheduler
+from orchestrator.execution.sharing import kept_threads
 from orchestrator.execution.tasks import (
     CacheImages,
     Chunk,
@@ -37,9 +39,11 @@ from orchestrator.execution.tasks import (
 from orchestrator.execution.watchdog import GRACE_SECONDS, TimeLimits, handling_signal
 from orchestrator.planning.cells import Cell, Trial, backbones_of, trials_of
 from orchestrator.planning.plan import Plan
+from orchestrator.planning.provenance import record_provenance
 from orchestrator.planning.state import StudyState
 from orchestrator.terminal import progress_bar
 from search_spaces.remedies import remedies_to_fit
+from search_spaces.trials import Provenance
 from search_spaces.wording import counted
 from storage.fs.paths import StoragePath
 from storage.workspace.trial_folder import TrialFolder
@@ -75,11 +79,30 @@ class Runner:
         self._options = options
         self._lock_lost = lock_lost
         self._listeners: Sequence[Listener] = ()
+        self._provenance: Provenance | None = None
 
     def has_work(self) -> bool:
         return bool(
             self._state.remaining_trials() or _lacking_remedies(self._state) or self._state.lacking_scores()
         )
+
+    def resume_stopped_trials(self) -> None:
+        for trial in self._state.all_trials():
+            if trial.id in self._state.trials.stopped:
+                self._state.workspace.trial(trial.id).stop_request.remove()
+                self._state.set_outcome(trial.id)
+
+    def _get_ready(self) -> None:
+        """Record what this run is made with, and settle the threads of its trials."""
+        state, options = self._state, self._options
+        self._provenance = record_provenance(state.plan.study, state.workspace)
+        kept = [
+            kept_threads(trial, state.reuse.stored(trial), state.plan.study, MOST_THREADS) or 1
+            for trial in state.remaining_trials()
+        ]
+        # A repeat from `study-as-run.yaml` goes by that file, wherever it runs.
+        usual = None if state.plan.study.as_run.threads else threads_in_environment()
+        self._options = replace(options, threads=options.threads or usual, kept_threads=max(kept, default=1))
 
     def check_and_stage_weights(self) -> None:
         """Find out, before anything starts, whether the starting weights can be had."""
@@ -91,6 +114,7 @@ class Runner:
 
     def run(self, listeners: Sequence[Listener]) -> None:
         self._listeners = listeners
+        self._get_ready()
         with self._open_executor() as executor:
             for trial in self._state.possible_trials():
                 executor.capacity.workers_for(trial.workers)  # refuses one that could never start
@@ -104,6 +128,7 @@ class Runner:
     @contextmanager
     def handing_over(self) -> Iterator[list[Job]]:
         """Do what comes before and after the trials. The caller runs those, on the Ray that is open meanwhile."""
+        self._get_ready()
         with self._open_ray(log_file=None) as executor:
             jobs = self._scheduler(executor, self._state).hand_over()
             self._prepare_inputs(
@@ -142,6 +167,8 @@ class Runner:
             deadline=self._options.deadline,
             stall_seconds=self._options.stall_seconds,
             lock_lost=self._lock_lost,
+            threads=self._options.threads,
+            provenance=self._provenance,
         )
 
     def _emit(self, event: Event) -> None:

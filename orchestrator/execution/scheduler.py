@@ -5,12 +5,12 @@ import math
 import secrets
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from orchestrator.execution.attempts import LostAttempts
 from orchestrator.execution.capacity import Capacity
 from orchestrator.execution.events import (
     Listener,
@@ -22,47 +22,21 @@ from orchestrator.execution.events import (
 )
 from orchestrator.execution.jobs import Job, JobFailure
 from orchestrator.execution.proposals import can_propose, candidates_known_to, propose
+from orchestrator.execution.sharing import SharedWork, kept_threads
 from orchestrator.execution.watchdog import TimeLimits
 from orchestrator.planning.cells import Trial, trials_of
 from orchestrator.planning.costs import relative_length
+from orchestrator.planning.reuse import Reuse
 from orchestrator.planning.searches import SearchState
 from orchestrator.planning.state import StudyState
 from search_spaces.errors import BadInput
-from search_spaces.trials import StopConditions
+from search_spaces.reuse import Sharing
+from search_spaces.trials import Provenance, StopConditions
 from storage.fs.paths import StorageError
 from storage.workspace.records import TrialResult
 from storage.workspace.trial_folder import TrialFolder
 
-# A trial fails after this many lost attempts in a row that reach no new checkpoint or epoch. One that is making
-# progress may lose any number of workers, as happens on spot nodes.
-MOST_ATTEMPTS_WITHOUT_PROGRESS = 4
-# Each of these takes minutes. By the last, a node that is to blame has been left out.
-MOST_STALLS_WITHOUT_PROGRESS = 3
-
-
 log = logging.getLogger("longtail.execution")
-
-
-class LostAttempts:
-    """Counts each trial's lost attempts since it last made progress."""
-
-    def __init__(self) -> None:
-        self._progress: dict[str, tuple[int, str | None]] = {}
-        self._losses: Counter[str] = Counter()
-        self.stalls: Counter[str] = Counter()
-
-    def allow_another(self, folder: TrialFolder, failure: JobFailure) -> bool:
-        """Count one more loss, and say whether the scheduler should hand the trial out again."""
-        progress = (len(folder.history()), folder.checkpoint_version())
-        if self._progress.get(folder.id) != progress:
-            self._progress[folder.id] = progress
-            self._losses[folder.id] = self.stalls[folder.id] = 0
-        self._losses[folder.id] += not failure.excluded_its_node
-        self.stalls[folder.id] += failure.stalled
-        return (
-            self._losses[folder.id] < MOST_ATTEMPTS_WITHOUT_PROGRESS
-            and self.stalls[folder.id] < MOST_STALLS_WITHOUT_PROGRESS
-        )
 
 
 class _Request(NamedTuple):
@@ -89,7 +63,14 @@ class Scheduler:
         deadline: float = math.inf,
         stall_seconds: float | None = None,
         lock_lost: threading.Event | None = None,
+        threads: int | None = None,
+        provenance: Provenance | None = None,
     ) -> None:
+        self._threads = threads
+        self._provenance = provenance
+        self._shared = SharedWork(state.workspace, state.reuse)
+        self._reuse: dict[str, Reuse] = {}
+        self._workers: dict[str, int] = {}  # of each trial that has been submitted
         self._state = state
         self._capacity = capacity
         self._emit = emit
@@ -106,7 +87,13 @@ class Scheduler:
             if trial.id in state.trials.failures:  # each run gives its trials a new chance
                 state.set_outcome(trial.id)
         unfinished = trials_of(cell for cell in state.runnable() if not state.result(cell))
-        self._queue = {trial.id: trial for trial in sorted(unfinished, key=relative_length, reverse=True)}
+        self._shared.want(unfinished)
+        # Those that have begun come first, since others may share what they go on to compute.
+        unfinished.sort(
+            key=lambda trial: (self._state.reuse.stored(trial).epochs > 0, relative_length(trial)),
+            reverse=True,
+        )
+        self._queue = {trial.id: trial for trial in unfinished}
         # Whether each search may still ask for a trial
         self._is_open = dict.fromkeys(state.searches(), True)
         self._emit(WorkChanged(state.pending(), (), capacity.trials_at_once))
@@ -116,6 +103,8 @@ class Scheduler:
         if changed:
             own = [search for search in changed if search in self._is_open]
             self._is_open.update(dict.fromkeys(own, True))
+            decided = (cell for search in own for cell in self._state.cells_decided_by(search))
+            self._shared.want(trials_of(cell for cell in decided if not self._state.result(cell)))
             self._emit(WorkChanged(self._state.pending(own), changed, self._capacity.trials_at_once))
 
     @property
@@ -145,7 +134,7 @@ class Scheduler:
 
     @property
     def fewest_workers_submitted(self) -> int:
-        return min(self._capacity.workers_for(trial.workers) for trial in self._submitted.values())
+        return min(self._workers[name] for name in self._submitted)
 
     # What starts next
 
@@ -153,8 +142,13 @@ class Scheduler:
         """Start no more trials that need this many workers, or more. They stay to be done by a later run."""
         self._too_many_workers = min(self._too_many_workers, workers)
 
+    def _workers_for(self, trial: Trial) -> int:
+        """One worker is enough to score a model that is there already."""
+        is_scored_alone = trial.workers > 1 and self._state.reuse.stored(trial).is_whole
+        return 1 if is_scored_alone else self._capacity.workers_for(trial.workers)
+
     def _is_held_back(self, trial: Trial) -> bool:
-        return self._capacity.workers_for(trial.workers) >= self._too_many_workers
+        return self._workers_for(trial) >= self._too_many_workers
 
     def has_work(self, distributed: bool = False) -> bool:
         """Say whether a trial with several workers, or one with a single worker, could start."""
@@ -166,12 +160,22 @@ class Scheduler:
             raise StorageError(
                 "This run lost touch with its workspace for too long, and another run has taken it."
             )
-        free_slots = self._capacity.slots - sum(self._slots_for(trial) for trial in self._submitted.values())
+        slots_for = self._capacity.slots_taken_by
+        free_slots = self._capacity.slots - sum(slots_for(self._workers[name]) for name in self._submitted)
         request = self._next_request(distributed) if free_slots > 0 else None
-        if request is None or self._slots_for(request.trial) > free_slots:
+        if request is None or slots_for(self._workers_for(request.trial)) > free_slots:
             return None
+
         trial = request.trial
-        job = self._prepare(trial, self._stop_conditions(request), self._capacity.workers_for(trial.workers))
+        if self._state.workspace.trial(trial.id).stop_request.exists():
+            self._note_stopped(trial)
+            return self.next_job(distributed)
+        job = self._prepare(trial, self._stop_conditions(request), self._workers_for(trial))
+        branches = self._shared.branches(trial, self._reuse[trial.id], self._is_available)
+        for other, _ in branches:
+            self._write_inputs(other)
+        job = replace(job, sharing=replace(job.sharing, branches=tuple(overlap for _, overlap in branches)))
+        self._workers[trial.id] = job.workers
         self._submitted[trial.id] = trial
         if len(self._submitted) > 1:
             self._overlapped.update(self._submitted)
@@ -199,11 +203,8 @@ class Scheduler:
         ]
 
     def _prepare(self, trial: Trial, stop: StopConditions, workers: int) -> Job:
-        if trial.id in self._state.trials.results:  # it was pruned, and another cell wants it run to the end
-            self._announce(self._state.set_outcome(trial.id))
-        folder = self._state.workspace.trial(trial.id)
-        folder.reopen()
-        folder.write_inputs(trial.spec, trial.images())
+        reuse = self._reuse[trial.id] = self._state.reuse.stored(trial, replace(stop, deadline=math.inf))
+        folder = self._write_inputs(trial)
         return Job(
             url=folder.path.url,
             name=trial.name,
@@ -211,7 +212,9 @@ class Scheduler:
             metrics=tuple(f"val_{name}" for name in trial.spec.measuring.names),
             attempt=secrets.token_hex(4),
             stop=stop,
+            sharing=Sharing(source=reuse.source),
             workers=workers,
+            threads=self._threads or kept_threads(trial, reuse, self._state.plan.study, self._capacity.cpus),
             resources=self._capacity.resources(workers),
             cuda_graphs=self._capacity.cuda_graphs,
             time_limits=TimeLimits(
@@ -221,23 +224,35 @@ class Scheduler:
             ),
         )
 
-    def _slots_for(self, trial: Trial) -> int:
-        return self._capacity.slots_taken_by(self._capacity.workers_for(trial.workers))
+    def _write_inputs(self, trial: Trial) -> TrialFolder:
+        if trial.id in self._state.trials.results:  # it was pruned, and another cell wants it run to the end
+            self._announce(self._state.set_outcome(trial.id))
+        folder = self._state.workspace.trial(trial.id)
+        folder.reopen()
+        folder.write_inputs(replace(trial.spec, provenance=self._provenance), trial.images())
+        return folder
+
+    def _is_available(self, trial: Trial) -> bool:
+        return trial.id not in self._submitted and not self._state.trials.has_no_result_to_come(trial.id)
 
     def _next_request(self, distributed: bool) -> _Request | None:
         if self.is_out_of_time or self._must_run_alone.intersection(self._submitted):
             return None
         for request in self._requests():
             trial = request.trial
-            is_available = trial.id not in self._submitted and trial.id not in self._state.trials.failures
-            is_of_this_kind = (self._capacity.workers_for(trial.workers) > 1) == distributed
-            if is_available and is_of_this_kind and not self._must_wait(trial):
+            is_of_this_kind = (self._workers_for(trial) > 1) == distributed
+            if self._is_available(trial) and is_of_this_kind and not self._must_wait(trial):
                 return request
         return None
 
     def _must_wait(self, trial: Trial) -> bool:
         is_crowded = trial.id in self._must_run_alone and bool(self._submitted)
-        return self._is_held_back(trial) or is_crowded or self._lacks_a_model(trial)
+        return (
+            self._is_held_back(trial)
+            or is_crowded
+            or self._lacks_a_model(trial)
+            or self._shared.must_wait(trial)
+        )
 
     def _lacks_a_model(self, trial: Trial) -> bool:
         """Say whether a trial that it starts from or learns from is yet to end. If that fails, so does this one."""
@@ -262,6 +277,8 @@ class Scheduler:
         number = 0
         while number < len(search.candidates) or self._propose(search):
             candidate = search.candidates[number]
+            if not all(map(search.is_settled, candidates_known_to(search, number))):
+                return  # it came from an earlier search, and its pruning goes by those
             # One that a grid wants too is left to the queue, which never prunes.
             if candidate.trial and not search.is_settled(candidate) and candidate.trial.id not in self._queue:
                 yield _Request(candidate.trial, search, number)
@@ -294,7 +311,7 @@ class Scheduler:
     def job_started(self, trial_id: str) -> None:
         if trial_id not in self._started:
             self._started.add(trial_id)
-            self._emit(TrialStarted(self._submitted[trial_id]))
+            self._emit(TrialStarted(self._submitted[trial_id], self._reuse[trial_id]))
 
     def job_ended(self, trial_id: str, failure: JobFailure | None = None) -> None:
         """Judge an attempt by the workspace, whatever the executor says of it."""
@@ -308,8 +325,11 @@ class Scheduler:
         if failure and failure.stalled:
             log.debug("Trial %s was stopped here:\n%s", trial_id, failure.stacks)
         is_cut_short = self.is_out_of_time and (failure is None or failure.retryable)
+        self._shared.note_ended(trial, is_wanted_again=result is None)
         if result:
             self._finish(trial, result)
+        elif failure is None and folder.stop_request.exists():
+            self._note_stopped(trial)
         elif is_cut_short or (failure is None and self._is_held_back(trial)):
             self._emit(TrialStopped(trial, "paused" if had_started else "unstarted"))
         elif failure and failure.out_of_memory and has_overlapped:
@@ -328,6 +348,11 @@ class Scheduler:
         self._queue.pop(trial.id, None)
         self._announce(self._state.set_outcome(trial.id, result))
         self._emit(TrialFinished(trial, result))
+
+    def _note_stopped(self, trial: Trial) -> None:
+        self._queue.pop(trial.id, None)
+        self._announce(self._state.set_outcome(trial.id, is_stopped=True))
+        self._emit(TrialStopped(trial, "stopped"))
 
     def _fail(self, trial: Trial, failure: JobFailure) -> None:
         cause = failure.cause

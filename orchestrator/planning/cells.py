@@ -48,6 +48,7 @@ class Trial:
     subset: Subset
     index: SplitIndex
     name: str
+    needs: tuple["Trial", ...] = ()  # those whose models it starts from or learns from
 
     @property
     def id(self) -> str:
@@ -248,8 +249,8 @@ class CellFactory:
                 raise InsufficientData(f"has classes that its teacher {name} lacks: {name_some(lacking, 3)}")
         if settings.method_info.trains_on_images and settings.training.init == "keep":
             start = sources.get(settings.start_from or "")
-            known = sorted(start.subset.labels) if start else classes_beside(backbone.weights_file)
-            if known and known != sorted(subset.labels):
+            known = list(start.subset.columns) if start else classes_beside(backbone.weights_file)
+            if known and known != list(subset.columns):
                 raise InsufficientData(
                     "has other classes than the classifier that training.init: keep would take"
                 )
@@ -320,4 +321,4 @@ class CellFactory:
             collection=self._collection.id,
         )
         own_code.try_out(spec, subset)
-        return Trial(spec=spec, subset=subset, index=index, name=str(cell))
+        return Trial(spec=spec, subset=subset, index=index, name=str(cell), needs=tuple(sources.values()))

@@ -6,15 +6,17 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
+from orchestrator.planning.kept_split import KeptSplit, earlier_split
 from orchestrator.planning.related import with_recorded_groups
 from orchestrator.terminal import progress_bar
-from search_spaces.config.study import Columns, Source, Split, Study, StudySettings
+from search_spaces.config.study import Split, Study, StudySettings
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.related.grouping import Grouping
+from search_spaces.splits.extending import extend_split
 from search_spaces.splits.index import SplitIndex
+from search_spaces.splits.kept import Changes, Match, kept_table
 from search_spaces.splits.split import split_collection
-from storage.collection.annotations import read_annotations
 from storage.collection.corrections import ADDED
 from storage.collection.loading import Collection, load_collection, with_copies_joined
 from storage.fs.links import Link
@@ -45,6 +47,8 @@ class SplitCollection:
     pixel_range: tuple[float, ...] = ()
     related_by: str = ""
     awaits_features: bool = False  # whether features may still join its groups
+    earlier: KeptSplit | None = None  # the split that it extends
+    changes: Changes | None = None  # since then
 
     @property
     def id(self) -> str:
@@ -58,6 +62,10 @@ class SplitCollection:
     def split(self) -> Split:
         return self.index.split
 
+    def to_keep(self) -> KeptSplit:
+        table = kept_table(self.table, self.split, self.earlier.table if self.earlier else None)
+        return KeptSplit(table, self.split.scope, self.groupings)
+
     @property
     def has_groups(self) -> bool:
         return bool((self.table["group"] != "").any())
@@ -68,6 +76,7 @@ def read_collection(
     annotations_only: bool = False,
     folder: StudyFolder | None = None,
     group_by_features: GroupByFeatures | None = None,
+    earlier: KeptSplit | None = None,
 ) -> Collection:
     """Read, check and group a collection. Its digests are kept in the workspace if there is one, or for this user."""
     source = settings.collection
@@ -75,7 +84,7 @@ def read_collection(
     caches = [StoragePath(str(user_cache())) / f"digests/{fingerprint(source.location)}.parquet"]
     if workspace and workspace.exists():
         caches.insert(0, workspace.cache / "digests.parquet")
-    earlier = _read_earlier_split(settings.split)
+    is_drawn = settings.split.source != "given"
     with progress_bar("Checking images") as progress:
         collection = load_collection(
             replace(source, duplicates=None),
@@ -83,7 +92,7 @@ def read_collection(
             caches=caches,
             origins=[*cached_origins(workspace), workspace.origins] if workspace else (),
             # A new copy of a held-out image must not displace it.
-            preferred_copies=None if earlier is None else earlier["image"],
+            preferred_copies=earlier.table["image"] if earlier and is_drawn else None,
             progress=progress,
         )
     log.debug(
@@ -100,13 +109,18 @@ def read_collection(
     return with_copies_joined(collection, source.duplicates)
 
 
-def _read_earlier_split(split: Split) -> pd.DataFrame | None:
-    if not split.extend:
-        return None
-    if not StoragePath(split.extend).exists():
-        raise BadInput(f"split.extend: there is no file {split.extend}.")
-    columns = Columns(image="image", label="label", split="split")
-    return read_annotations(Source(path=split.extend, form="manifest", columns=columns)).table
+def read_and_split(
+    settings: StudySettings,
+    annotations_only: bool = False,
+    folder: StudyFolder | None = None,
+    group_by_features: GroupByFeatures | None = None,
+    resplit: bool = False,
+) -> SplitCollection:
+    """Read a collection, and extend the split that the study keeps or names. With `resplit`, keep none."""
+    earlier = earlier_split(settings, folder, resplit)
+    collection = read_collection(settings, annotations_only, folder, group_by_features, earlier)
+    split = apply_split(collection, settings.split, earlier)
+    return replace(split, changes=None) if annotations_only else split
 
 
 def with_scope(split: Split, collection: Collection) -> Split:
@@ -121,19 +135,33 @@ def with_scope(split: Split, collection: Collection) -> Split:
     return replace(split, scope="collection")
 
 
-def apply_split(collection: Collection, split: Split) -> SplitCollection:
-    """Split a collection that has been read."""
-    split = with_scope(split, collection)
+def apply_split(collection: Collection, split: Split, earlier: KeptSplit | None = None) -> SplitCollection:
+    """Split a collection that has been read, or extend an `earlier` split if that has any of its images."""
     # Images that corrections add from beside the collection are split by their relative names, and shown in full.
-    table = collection.table
+    table, groupings, changes = collection.table, collection.groupings, None
     added = table["image"][table["correction"] == ADDED] if "correction" in table else []
     in_full = {name: resolve_path(name, collection.root.url) for name in added if name.startswith("../")}
-    earlier = _read_earlier_split(split)
-    if earlier is not None and in_full:
-        earlier["image"] = _renamed(earlier["image"], {path: name for name, path in in_full.items()})
-    table = split_collection(table, split, earlier)
+    match = None
+    if earlier:
+        relative = {path: name for name, path in in_full.items()}
+        names = {name: _renamed(earlier.table[name], relative) for name in ("image", "first_name") if in_full}
+        match = Match(table.assign(certain_group=collection.certain_groups), earlier.table.assign(**names))
+    if earlier and match and match.is_known.any():
+        kinds_before = {grouping.holds_for for grouping in earlier.groupings}
+        has_new_evidence = any(grouping.holds_for not in kinds_before for grouping in groupings)
+        if earlier.scope and not has_new_evidence:
+            split, groupings = replace(split, scope=split.scope or earlier.scope), earlier.groupings  # type: ignore[arg-type]
+        split = with_scope(split, collection)
+        table = extend_split(match, split, trusts_groups=has_new_evidence)
+        changes = match.changes(table) if earlier.scope else None
+    elif earlier and not earlier.scope:
+        raise BadInput(f"split.extend: {split.extend} names none of this collection's images.")
+    else:
+        earlier, split = None, with_scope(split, collection)
+        table = split_collection(table, split)
     if in_full:
         table = table.assign(image=_renamed(table["image"], in_full))
+
     return SplitCollection(
         index=SplitIndex(table, split),
         excluded=collection.excluded,
@@ -146,7 +174,9 @@ def apply_split(collection: Collection, split: Split) -> SplitCollection:
         awaits_features=collection.metadata is not None,
         groups_are_sites=collection.groups_are_sites,
         taxonomy=collection.taxonomy,
-        groupings=collection.groupings,
+        groupings=groupings,
+        earlier=earlier,
+        changes=changes,
     )
 
 

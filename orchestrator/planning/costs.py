@@ -3,25 +3,27 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from orchestrator.planning.cells import Trial
 from orchestrator.planning.plan import Plan
+from orchestrator.planning.reuse import Reuse
 from orchestrator.planning.state import StudyState
 from search_spaces.hashing import fingerprint
+from search_spaces.reuse import depends_on_length
 from search_spaces.splits.parts import TEST, VAL
 from search_spaces.trials import TrialSpec
 from storage.cache.images import Cropped, Resized
-from storage.fs.paths import DamagedFile
 from storage.workspace.records import TrialResult
+from trainables.finetune.selection import MOST_EPOCH_SCORES
 
 JPEG_BYTES_PER_PIXEL = 0.4
 USUAL_ASPECT = 4 / 3
 BYTES_PER_NUMBER = 4
 USUAL_FEATURES = 2048
 USUAL_EPOCHS = 40
+SECONDS_TO_SCORE_AGAIN = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,21 +33,28 @@ class Costs:
     trials: int
     images_per_epoch: int
     disk_bytes: int
+    state_bytes: int  # the part of that which trials may keep, so that longer ones can go on from them
     timed: int
     seconds: float
     seconds_here: float | None = None  # for all the trials on this machine, if any steps were timed
 
 
-def estimate_costs(state: StudyState) -> Costs:
-    """Add up the remaining trials."""
-    trials = state.remaining_trials()
+def estimate_costs(state: StudyState, reuse: Mapping[Trial, Reuse] | None = None) -> Costs:
+    """Add up the remaining trials, less what they reuse."""
+    reuse = reuse or state.reuse.planned(state.remaining_trials())
     estimator = TimeEstimator.from_workspace(state)
-    estimates = [estimator.seconds(trial) for trial in trials]
+    estimates = [estimator.seconds(trial, reuse.get(trial)) for trial in state.remaining_trials()]
     times = [seconds for seconds in estimates if seconds is not None]
+    training = [trial for trial in state.remaining_trials() if not reuse[trial].is_whole]
+    state_bytes = sum(_state_bytes(trial, state.plan) for trial in training)
+    output_bytes = sum(_output_bytes(trial, state.plan) for trial in training)
     return Costs(
-        trials=len(trials),
-        images_per_epoch=sum(trial.subset.train_images for trial in trials if trial.method.trains_on_images),
-        disk_bytes=int(sum(_output_bytes(trial, state.plan) for trial in trials) + _cache_bytes(trials)),
+        trials=len(estimates),
+        images_per_epoch=sum(
+            trial.subset.train_images for trial in training if trial.method.trains_on_images
+        ),
+        disk_bytes=int(output_bytes + state_bytes + _cache_bytes(training)),
+        state_bytes=state_bytes,
         timed=len(times),
         seconds=sum(times),
     )
@@ -57,14 +66,28 @@ def _held_out_images(trial: Trial) -> int:
     )
 
 
+def _trained_weights(trial: Trial, plan: Plan) -> int:
+    if trial.method.freezes_backbone:
+        return trial.subset.classes * USUAL_FEATURES
+    return sum(parameter.numel() for parameter in plan.inputs.meta_model(trial.spec.model).parameters())
+
+
 def _output_bytes(trial: Trial, plan: Plan) -> int:
-    weights = trial.subset.classes * USUAL_FEATURES
-    if not trial.method.freezes_backbone:
-        weights = sum(
-            parameter.numel() for parameter in plan.inputs.meta_model(trial.spec.model).parameters()
-        )
     scores = _held_out_images(trial) * trial.subset.classes
-    return BYTES_PER_NUMBER * (weights + scores)
+    if trial.method.trains_on_images:
+        of_an_epoch = trial.index.count(trial.subset.validated_labels, VAL) * trial.subset.classes
+        scores += min(MOST_EPOCH_SCORES, of_an_epoch * trial.spec.training.all_epochs)
+    return BYTES_PER_NUMBER * (_trained_weights(trial, plan) + scores)
+
+
+def _state_bytes(trial: Trial, plan: Plan) -> int:
+    """Assume that a trial runs out of epochs, and that its last one is not its best."""
+    training = trial.spec.training
+    copies = int(bool(training.classifier_stage))
+    if trial.method.trains_on_images and not depends_on_length(training, training.max_epochs):
+        has_other_weights = training.select == "best" or bool(training.ema)
+        copies += (1 if training.optimizer == "sgd" else 2) + has_other_weights + bool(training.ema)
+    return copies and BYTES_PER_NUMBER * copies * _trained_weights(trial, plan)
 
 
 def _cache_bytes(trials: Sequence[Trial]) -> float:
@@ -110,19 +133,23 @@ class TimeEstimator:
     def from_workspace(cls, state: StudyState) -> "TimeEstimator":
         estimator = cls()
         for trial_id, result in state.trials.results.items():
-            with suppress(DamagedFile):
-                estimator.add(state.workspace.trial(trial_id).spec(), result)
+            if spec := state.reuse.specs.get(trial_id):
+                estimator.add(spec, result)
         return estimator
 
     def add(self, spec: TrialSpec, result: TrialResult) -> None:
-        if result.outcome == "complete":
+        has_trained = not result.reused_from or (result.epochs or 0) > (result.reused_epochs or 0)
+        if result.outcome == "complete" and has_trained:
             self._similar_to(spec).append((spec, result))
 
     def _similar_to(self, spec: TrialSpec) -> list[tuple[TrialSpec, TrialResult]]:
         return self._finished[spec.method, spec.model.name, spec.model.image_size]
 
-    def seconds(self, trial: Trial) -> float | None:
+    def seconds(self, trial: Trial, reuse: Reuse | None = None) -> float | None:
         """Scale from the finished trial that is nearest in size, if there is one of this kind."""
+        reuse = reuse or Reuse()
+        if reuse.is_whole:
+            return SECONDS_TO_SCORE_AGAIN
         images = trial.subset.train_images
         results = [result for _, result in self._similar_to(trial.spec)]
         if not results:
@@ -130,7 +157,8 @@ class TimeEstimator:
         nearest = min(results, key=lambda result: abs(math.log(result.train_images / images)))
         seconds = nearest.timings.seconds * nearest.hardware.workers * images / nearest.train_images
         if nearest.epochs:
-            return seconds * self._expected_epochs(trial.spec) / nearest.epochs
+            epochs_left = max(1, self._expected_epochs(trial.spec) - reuse.epochs)
+            return seconds * epochs_left / (nearest.epochs - (nearest.reused_epochs or 0))
         return seconds
 
     def _expected_epochs(self, spec: TrialSpec) -> float:

@@ -12,7 +12,7 @@ from storage.fs.paths import DamagedFile, StoragePath
 from storage.fs.tables import read_csv_as_text
 from storage.workspace.records import TrialResult
 from storage.workspace.scores import Scores, reduce_rows
-from storage.workspace.trial_folder import RemedyFolder, TrialFolder
+from storage.workspace.trial_folder import OUTPUT_FILES, RemedyFolder, TrialFolder
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.model_files import SavedModel, frozen_backbone_folder
 from trainables.data.trial_data import TrialData
@@ -79,7 +79,7 @@ def _check_model(folder: TrialFolder) -> None:
 
 def _check_numbers(folder: TrialFolder, result: TrialResult) -> None:
     """Go by the checksums. A trial without any must agree with its `result.json`."""
-    if check_files(folder.path):
+    if check_files(folder.path, OUTPUT_FILES):
         return
     steps = len(folder.history())
     if (result.epochs and steps != result.epochs) or (result.penalty and not result.classifier and not steps):

@@ -77,8 +77,7 @@ def _read_images(name: str, source: Source, labels: pd.Series) -> tuple[pd.DataF
     return table[COLUMNS].astype(str).sort_values("digest", ignore_index=True), collection.root
 
 
-def record_test_sets(test_sets: tuple[TestSet, ...], workspace: Workspace) -> dict[str, str]:
-    """Write each one's list of images, and return their ids by key."""
+def record_test_sets(test_sets: tuple[TestSet, ...], workspace: Workspace) -> None:
+    """Write each one's list of images."""
     for test_set in test_sets:
         write_parquet(workspace.test_set(test_set.id), test_set.listed)
-    return {test_set.key: test_set.id for test_set in test_sets}

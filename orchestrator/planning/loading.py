@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from search_spaces.config.keys import flatten
-from search_spaces.config.study import Source, Study, StudySettings
+from search_spaces.config.study import KEPT_SPLIT_ENDING, Source, Study, StudySettings
 from search_spaces.config.study_file import parse_options, parse_overrides, parse_study
 from search_spaces.config.yaml_text import MAX_BYTES, TOO_LARGE
 from search_spaces.errors import BadInput
@@ -81,6 +81,10 @@ def with_resolved_paths(settings: AnyStudySettings, folder: str) -> AnyStudySett
         return replace(source, **source.changed_paths(lambda path: resolve_path(path, folder)))
 
     extend = resolve_path(settings.split.extend, folder) if settings.split.extend else None
+    if extend and extend.endswith(KEPT_SPLIT_ENDING):  # it may have moved along with `study-as-run.yaml`
+        ending = extend.split("/")
+        nearby = (resolve_path("/".join(ending[-parts:]), folder) for parts in (4, 2, 1))
+        extend = next((url for url in nearby if StoragePath(url).exists()), extend)
     return replace(
         settings,
         collection=resolved(settings.collection),

@@ -1,10 +1,14 @@
 """The plan: what a study comes to on its collection. It holds no run state, and writes only caches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from orchestrator.planning.cells import Cell, CellFactory, trials_of
-from orchestrator.planning.collection import GroupByFeatures, SplitCollection, apply_split, read_collection
+from orchestrator.planning.collection import (
+    GroupByFeatures,
+    SplitCollection,
+    read_and_split,
+)
 from orchestrator.planning.further_tests import TestSet, read_test_sets
 from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.searches import PlannedSearch, SearchedPoint
@@ -13,6 +17,7 @@ from search_spaces.config.following import leader_of
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from storage.workspace.layout import Workspace
+from storage.workspace.records import ResolvedInputs
 from storage.workspace.study_folder import StudyFolder
 
 
@@ -51,6 +56,13 @@ class Plan:
             *self._ratio_warnings(),
         ]
 
+    def recorded_inputs(self) -> ResolvedInputs:
+        """Add what this plan has resolved to the study's record."""
+        inputs = self.inputs.to_record()
+        return replace(
+            inputs, tests=inputs.tests | {test_set.key: test_set.id for test_set in self.test_sets}
+        )
+
     def _ratio_warnings(self) -> list[str]:
         ratios = [
             cell.shown("dataset.ratio", cell.settings.dataset.ratio)
@@ -65,13 +77,14 @@ def make_plan(
     annotations_only: bool = False,
     may_be_offline: bool = False,
     group_by_features: GroupByFeatures | None = None,
+    resplit: bool = False,
 ) -> Plan:
     """Plan a study on its collection as it is now. This starts no Ray and trains nothing.
 
     With `may_be_offline`, a cell whose backbone cannot be looked up is short, rather than an error.
     """
     folder = StudyFolder.of(study)
-    collection = apply_split(read_collection(study, annotations_only, folder, group_by_features), study.split)
+    collection = read_and_split(study, annotations_only, folder, group_by_features, resplit)
     inputs = InputResolver(
         study.folder,
         folder.resolved_inputs(),

@@ -8,7 +8,7 @@ from orchestrator.planning.cells import Cell, CellFactory, Key, Trial
 from orchestrator.planning.status import TrialStates
 from search_spaces.config.study import GridPoint, Search
 from search_spaces.hashing import fingerprint
-from search_spaces.search import extremes, is_at_an_edge
+from search_spaces.search import extremes, is_at_an_edge, lies_in
 from storage.workspace.records import SearchProgress, SearchRecord, TrialResult
 
 
@@ -60,6 +60,23 @@ class PlannedSearch(SearchedPoint):
     def candidates_at_once(self) -> int:
         return max(2, self.settings.trials // 3)
 
+    def inherit(self, earlier: SearchRecord) -> SearchRecord:
+        """Begin with those of an earlier search's candidates that lie in this one's space."""
+        space = self.settings.space
+        inside = (
+            values
+            for values in earlier.candidates
+            if values.keys() == space.keys()
+            and all(lies_in(space[key], value) for key, value in values.items())
+        )
+        by_trial = {trial.id: values for values in inside if (trial := self.candidate(values).trial)}
+        return SearchRecord(candidates=tuple(by_trial.values()))
+
+    @property
+    def name(self) -> str:
+        """Its point, and its fold if it has one."""
+        return replace(self.sample, searched={}).point_name + (f" fold={self.fold}" if self.fold else "")
+
     def key_of(self, candidate: int) -> Key:
         return Key(self.point.number, self.point.seeds[0], self.fold, candidate)
 
@@ -101,9 +118,11 @@ class SearchState:
         return result if result and result.search in (None, self.id) else None
 
     def is_settled(self, candidate: Cell) -> bool:
-        """Say whether a candidate has a result, has failed, or cannot run."""
+        """Say whether a candidate has a result, has failed or been stopped, or cannot run."""
         return bool(
-            not candidate.trial or self.result(candidate) or candidate.trial.id in self._trials.failures
+            not candidate.trial
+            or self.result(candidate)
+            or self._trials.has_no_result_to_come(candidate.trial.id)
         )
 
     def failure(self) -> str | None:
@@ -126,9 +145,7 @@ class SearchState:
 
     @property
     def name(self) -> str:
-        """Its point, and its fold if it has one."""
-        fold = f" fold={self.planned.fold}" if self.planned.fold else ""
-        return replace(self.planned.sample, searched={}).point_name + fold
+        return self.planned.name
 
     def keys_at_an_edge(self) -> list[str]:
         """Name the keys whose winning value is the outermost that was tried, and near an end of its range."""
@@ -148,5 +165,6 @@ class SearchState:
             to_propose=self.to_propose,
             name=self.name,
             places=tuple(candidate.searched_at for candidate in self.candidates if candidate.trial),
+            id=self.id,
             winner=winner.trial.id if winner and winner.trial else None,
         )

@@ -9,6 +9,7 @@ from orchestrator.planning.cells import Cell, Key, Trial, distinct_trials, trial
 from orchestrator.planning.damage import Damage
 from orchestrator.planning.further_tests import TestSet
 from orchestrator.planning.plan import Plan
+from orchestrator.planning.reuse import ReuseFinder
 from orchestrator.planning.searches import SearchedPoint, SearchState
 from orchestrator.planning.status import Status, TrialStates
 from search_spaces.config.references import experiments_needed
@@ -16,6 +17,7 @@ from search_spaces.hashing import fingerprint
 from search_spaces.trials import dotted_settings
 from storage.fs.checksums import check_files
 from storage.fs.paths import DamagedFile
+from storage.workspace.migrations import search_behind
 from storage.workspace.records import CellRecord, RunRecord, SearchRecord, TrialResult
 
 
@@ -25,14 +27,26 @@ class StudyState:
     Only a search changes `rows`: it adds its candidates, and gives a trial to the rows that wait for its winner.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, trials: TrialStates | None = None) -> None:
         self.plan = plan
         self.workspace = plan.workspace
         self.experiments = frozenset(plan.study.experiments)
-        self.trials = TrialStates(plan.workspace)
+        self.trials = trials or TrialStates(plan.workspace)
         self.rows = {cell.key: cell for cell in plan.cells}
+        last_run = RunRecord()
+        with suppress(DamagedFile):
+            last_run = plan.folder.last_run() or last_run
+        deleted = {
+            name
+            for cell in last_run.cells
+            if cell.status == "done"
+            for name in (cell.trial, *cell.folds)
+            if name
+        }
+        self.reuse = ReuseFinder(self.workspace, self.trials, train_again=deleted - set(self.trials.stored))
         # By id, since two points can come to the same search.
         self._search_records = {search.id: self.workspace.search(search.id) for search in plan.searches}
+        self.inherited_searches = self._inherit_candidates(last_run)
         self._searches: dict[
             tuple[int, int | None], tuple[SearchedPoint, SearchState]
         ] = {}  # by point and fold
@@ -43,6 +57,20 @@ class StudyState:
             for searched in (planned, *planned.followers):
                 self._searches[searched.point.number, searched.fold] = searched, search
             self._update_rows(search)
+
+    def _inherit_candidates(self, last_run: RunRecord) -> dict[str, SearchRecord]:
+        """Let a search that has changed begin with its earlier candidates, whose work it can then reuse."""
+        earlier = {search.name: search for search in last_run.searches}
+        inherited = {}
+        for search in self.plan.searches:
+            if self._search_records[search.id].candidates:
+                continue
+            record = SearchRecord(candidates=self.plan.study.as_run.candidates.get(search.id, ()))
+            if not record.candidates and search.name in earlier:
+                record = search_behind(self.workspace, earlier[search.name])
+            if (record := search.inherit(record)).candidates:
+                inherited[search.id] = self._search_records[search.id] = record
+        return inherited
 
     def only(self, experiments: Iterable[str]) -> "StudyState":
         """View the same table, with the rows of these experiments, their searches and the models that they need.
@@ -197,9 +225,14 @@ class StudyState:
     # Changes. Each returns the searches whose rows it may have changed.
 
     def set_outcome(
-        self, trial_id: str, result: TrialResult | None = None, failure: str | None = None
+        self,
+        trial_id: str,
+        result: TrialResult | None = None,
+        failure: str | None = None,
+        is_stopped: bool = False,
     ) -> list[SearchState]:
-        """Note that a trial has finished or failed. With neither, it is to run again."""
+        """Note that a trial has finished, failed or been stopped. With none of these, it is to run again."""
+        (self.trials.stopped.add if is_stopped else self.trials.stopped.discard)(trial_id)
         self.trials.results.pop(trial_id, None)
         self.trials.failures.pop(trial_id, None)
         if result:

@@ -14,7 +14,7 @@ WORST_STATUS_FIRST = ("short", "failed", "running", "todo", "done")
 
 
 class Status(NamedTuple):
-    """A cell's status, with the reason if it is `failed` or `short`."""
+    """A cell's status, with the reason if it is `failed`, `short` or stopped."""
 
     name: CellStatus
     reason: str | None = None
@@ -31,9 +31,14 @@ class TrialStates:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         found = workspace.read_results()
+        self.stored = list(found)
         self.results = {name: result for name, result in found.items() if isinstance(result, TrialResult)}
         causes = {name: workspace.trial(name).failure() for name in found if not found[name]}
         self.failures = {name: cause for name, cause in causes.items() if cause}
+        # Those that `longtail stop` has ended. Their searches go on without them, until a run resumes them.
+        self.stopped = {
+            name for name in found if not found[name] and workspace.trial(name).stop_request.exists()
+        }
         # Apart from failures, since a search must not settle on another winner for lack of a damaged candidate.
         self.damage = {
             name: Damage("outputs", error.finding)
@@ -56,6 +61,10 @@ class TrialStates:
         result = self.results.get(trial_id)
         return result if result and result.outcome != "pruned" else None
 
+    def has_no_result_to_come(self, trial_id: str) -> bool:
+        """Say whether a trial has failed or been stopped."""
+        return trial_id in self.failures or trial_id in self.stopped
+
     def lacks_remedy(self, trial_id: str, remedy: str) -> bool:
         """Say whether a trial has a model to which this remedy has not been fitted."""
         result = self.result(trial_id)
@@ -65,6 +74,8 @@ class TrialStates:
         """Give the status of a cell or a fold that asks for this trial and this remedy."""
         if trial_id in self.damage:
             return Status("failed", str(self.damage[trial_id]))
+        if trial_id in self.stopped:
+            return Status("todo", "It was stopped, and the next run resumes it.")
         if not self.result(trial_id):
             cause = self.failures.get(trial_id)
         elif self.lacks_remedy(trial_id, remedy):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from orchestrator.planning.cells import Trial, distinct_trials
+from orchestrator.planning.reuse import Reuse
 from orchestrator.planning.state import StudyState
 from search_spaces.hashing import fingerprint
 from search_spaces.splits.parts import TEST, VAL
@@ -30,11 +31,15 @@ STARTING_SECONDS = 40
 SECONDS_PER_TRIAL = 1.0
 
 
-def images_through_network(trial: Trial) -> int:
-    """Count a trial's training crops and scored images, if it runs all the epochs that it may."""
+def _epochs_left(trial: Trial, reuse: Reuse) -> int:
     epochs = trial.spec.training.all_epochs if trial.method.trains_on_images else 1
+    return 0 if reuse.is_whole else max(0, epochs - reuse.epochs)
+
+
+def images_through_network(trial: Trial, reuse: Reuse) -> int:
+    """Count a trial's training crops and scored images, if it runs all the epochs that it may."""
     validated, tested = (trial.index.count(trial.subset.labels, part) for part in (VAL, TEST))
-    return epochs * (trial.subset.train_images + validated) + tested
+    return _epochs_left(trial, reuse) * (trial.subset.train_images + validated) + tested
 
 
 class TrialTimes:
@@ -56,8 +61,9 @@ class TrialTimes:
         self._speeds = {} if speeds is None else speeds
         self._counted: dict[str, set[str]] = defaultdict(set)
 
-    def seconds(self, trials: Sequence[Trial]) -> float:
+    def seconds(self, trials: Sequence[Trial], reuse: Mapping[Trial, Reuse] | None = None) -> float:
         """Add up some trials, if each runs all the epochs that it may."""
+        reuse = reuse or self._state.reuse.planned(trials)
         alike: dict[str, list[Trial]] = defaultdict(list)
         for trial in trials:
             training = trial.spec.training
@@ -72,10 +78,12 @@ class TrialTimes:
                     timed_speeds(first.spec, self._worker) if self._is_timed else counted_speeds(first.spec)
                 )
         return sum(
-            self._seconds_of(trial, self._speeds[key]) for key, like in alike.items() for trial in like
+            self._seconds_of(trial, self._speeds[key], _epochs_left(trial, reuse[trial]))
+            for key, like in alike.items()
+            for trial in like
         )
 
-    def _seconds_of(self, trial: Trial, speeds: Speeds) -> float:
+    def _seconds_of(self, trial: Trial, speeds: Speeds, epochs: int) -> float:
         spec = trial.spec
         cache = self._state.workspace.cache
         images = trial.images()[["image", "digest"]]
@@ -88,14 +96,20 @@ class TrialTimes:
                 trial, lacking
             )
         if not trial.method.trains_on_images:
-            return seconds + SOLVER_SECONDS_PER_SCORE * trial.subset.train_images * trial.subset.classes
+            return (
+                seconds + epochs * SOLVER_SECONDS_PER_SCORE * trial.subset.train_images * trial.subset.classes
+            )
         folder = Cropped.of(spec.model).folder_name
         seconds += self._reading_seconds(
             trial, images_not_in(cache / folder, self._not_counted(folder, images))
         )
-        return seconds + self._training_seconds(trial, speeds, images) + BUILDS_PER_TRIAL * speeds.building
+        return (
+            seconds
+            + self._training_seconds(trial, speeds, images, epochs)
+            + BUILDS_PER_TRIAL * speeds.building
+        )
 
-    def _training_seconds(self, trial: Trial, speeds: Speeds, images: pd.DataFrame) -> float:
+    def _training_seconds(self, trial: Trial, speeds: Speeds, images: pd.DataFrame, epochs: int) -> float:
         worker = self._worker
         originals = [
             each.read(self._state.plan.collection.root) for each in originals_of(images[:IMAGES_TIMED])
@@ -106,10 +120,7 @@ class TrialTimes:
         step = max(speeds.training, crop / loaders) if loaders else speeds.training + crop / worker.threads
         scoring = speeds.inference * VIEWS[trial.spec.model.views]
         epoch = step * trial.subset.train_images + scoring * trial.index.count(trial.subset.labels, VAL)
-        epochs_done = len(self._state.workspace.trial(trial.id).history()) if trial.id else 0
-        return (trial.spec.training.all_epochs - epochs_done) * epoch + scoring * trial.index.count(
-            trial.subset.labels, TEST
-        )
+        return epochs * epoch + scoring * trial.index.count(trial.subset.labels, TEST)
 
     def _not_counted(self, kind: str, images: pd.DataFrame) -> pd.DataFrame:
         new = images[[digest not in self._counted[kind] for digest in images["digest"].tolist()]]
@@ -131,33 +142,44 @@ class ExperimentCost:
 
     trials: int
     images: int
+    reused_epochs: int  # which come from other trials
     hours: float | None  # on this machine, if it was timed
     gpu_hours: float | None  # on a cluster, if one was given
 
 
 def costs_by_experiment(
-    state: StudyState, here: TrialTimes | None, on_gpu: TrialTimes | None
+    state: StudyState,
+    here: TrialTimes | None,
+    on_gpu: TrialTimes | None,
+    reuse: Mapping[Trial, Reuse] | None = None,
 ) -> dict[str, ExperimentCost]:
     """Count each remaining trial, and each image's features, for the first experiment that needs them."""
     counted: set[str] = set()
     costs = {}
+    reuse = reuse or state.reuse.planned(state.remaining_trials())
+    remaining = {trial.id: trial for trial in reuse}  # two cells may each have an object for one trial
     needed = defaultdict(list)
     for key, pending in state.pending().items():
         needed[state.plan.study.points[key.point].experiment].append(pending)
     for experiment in state.plan.study.experiments:
-        trials = [trial for trial in distinct_trials(needed[experiment]) if trial.id not in counted]
+        trials = [
+            remaining[trial.id] if trial.id else trial
+            for trial in distinct_trials(needed[experiment])
+            if trial.id not in counted
+        ]
         counted |= {trial.id for trial in trials if trial.id}
         costs[experiment] = ExperimentCost(
             trials=len(trials),
-            images=sum(map(images_through_network, trials)),
-            hours=_hours(here, trials),
-            gpu_hours=_hours(on_gpu, trials),
+            images=sum(images_through_network(trial, reuse[trial]) for trial in trials),
+            reused_epochs=sum(reuse[trial].epochs for trial in trials if reuse[trial].source),
+            hours=_hours(here, trials, reuse),
+            gpu_hours=_hours(on_gpu, trials, reuse),
         )
     return costs
 
 
-def _hours(times: TrialTimes | None, trials: list[Trial]) -> float | None:
-    return (times.seconds(trials) + SECONDS_PER_TRIAL * len(trials)) / 3600 if times else None
+def _hours(times: TrialTimes | None, trials: list[Trial], reuse: Mapping[Trial, Reuse]) -> float | None:
+    return (times.seconds(trials, reuse) + SECONDS_PER_TRIAL * len(trials)) / 3600 if times else None
 
 
 def hours_in_all(costs: Mapping[str, ExperimentCost], on_gpu: bool = False) -> float:

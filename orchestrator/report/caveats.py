@@ -21,6 +21,7 @@ SENTENCES = {
     + TRAINING_ADVICE,
     Problem.STILL_IMPROVING: "It was still improving when its {0} epochs ran out. Raise training.max_epochs.",
     Problem.EDITED_CODE: "It ran an earlier text of {0}. `longtail run` trains it anew.",
+    Problem.SUPERSEDED: "It is the result of an earlier run, and stands until `longtail run` finishes its successor.",
 }
 
 
@@ -32,7 +33,7 @@ def explain(caveat: Caveat) -> str:
 def describe_marked_cells(results: StudyResults) -> list[str]:
     """Name the cells that are marked. Those with the same explanation share a sentence."""
     cells: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for run in results.cells:
+    for run in results.reported_cells:
         for caveat in run.caveats:
             cells[caveat.word, explain(caveat)].append(str(run.cell))
     return [f"[{word}] {name_some(names, MOST_NAMED)}: {text}" for (word, text), names in cells.items()]

@@ -81,7 +81,7 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
     # The owner of a collection wants its model first, and a researcher the comparison.
     is_about_one_model = len(results.points) < 2 or (results.plan.workspace.path / FIT_RECORD_FILE).exists()
     return {
-        "Read with care": [curves.marked_cells(results)],
+        "Read with care": [record.superseded_cells(results), curves.marked_cells(results)],
         **(the_model if is_about_one_model else {}),
         "Comparison": [
             comparison.comparison(results),
@@ -93,7 +93,7 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
         "Tables": [make(results) for make in TABLES],
         "Experiments": [
             experiments.experiment_tables(results),
-            experiments.every_cell(results, tables.results),
+            experiments.every_cell(results, tables.results[: len(results.cells)]),
         ],
         "Large batches": [large_batches.top1_table(results), large_batches.batch_figures(results)],
         "Repair": [experiments.remedy_comparisons(results)],

@@ -44,6 +44,7 @@ def results_table(cells: Sequence[CellResult]) -> pd.DataFrame:
             **_setting_values(run.cell),
             "outcome": run.outcome,
             "learning": run.learning,
+            "superseded": run.is_superseded,
             "caveat": " ".join(map(explain, run.caveats)) or None,
             "remedy_applied": run.remedy,
             "predictions": run.predictions_file if run.is_measured else None,
@@ -144,7 +145,7 @@ class ReportTables:
 
     @cached_property
     def results(self) -> pd.DataFrame:
-        return results_table(self._study_results.cells)
+        return results_table(self._study_results.reported_cells)
 
     @cached_property
     def test_sets(self) -> pd.DataFrame:

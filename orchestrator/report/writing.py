@@ -52,7 +52,9 @@ def write_report(results: StudyResults, force: bool = False) -> pd.DataFrame:
 
 def _write_predictions(results: StudyResults) -> None:
     """Write the test predictions of the cells that have a remedy or folds, and those on further test sets."""
-    tested: list[tuple[pd.DataFrame, Sequence[CellResult]]] = [(results.collection.table, results.cells)]
+    tested: list[tuple[pd.DataFrame, Sequence[CellResult]]] = [
+        (each.collection.table, each.cells) for each in (*results.superseded, results)
+    ]
     tested += [(test_set.listed, runs) for test_set, runs in results.cells_on.items()]
     for table, runs in tested:
         for file, run in {run.predictions_file: run for run in runs if run.is_measured}.items():

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from orchestrator.planning.loading import load_study
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
+from storage.tracking.artifact_links import tidy_artifacts
+from storage.workspace.disk_use import bytes_freed_by
 from storage.workspace.layout import Workspace
 from storage.workspace.records import RunRecord, StudyRecord
 from storage.workspace.study_folder import StudyFolder, study_folders
@@ -22,12 +24,14 @@ class EarlierTrials:
     unclaimed: list[str]
     kept: dict[StudyFolder, set[str]]
 
+    def size(self, trial_ids: list[str]) -> int:
+        """Give the bytes that deleting some trials would free."""
+        return bytes_freed_by(path for name in trial_ids for path in self.workspace.trial(name).own_paths())
+
     def delete(self) -> None:
         for name in self.unused:
-            folder = self.workspace.trial(name).path
-            # First, so that what an interruption leaves is not taken for finished.
-            (folder / "result.json").remove()
-            folder.remove()
+            self.workspace.trial(name).delete()
+        tidy_artifacts(self.workspace)
         for study_folder, trials in self.kept.items():
             if trials != study_folder.trials():
                 study_folder.set_trials(trials)
@@ -53,13 +57,17 @@ def find_earlier_trials(workspace: Workspace, study: Study | None) -> EarlierTri
 
 
 def _trials_in_use(folder: StudyFolder, named: Study | None) -> set[str]:
-    """Name the trials of its last run, of the study as it was named, and of its file without any overrides."""
+    """Name the trials of its last run, of the study as it was named, and of its file without any overrides.
+
+    A trial that one of those will start from is in use too, and so is one whose successor has not finished.
+    """
     in_use = (folder.last_run() or RunRecord()).trial_ids
     if folder.trials() <= in_use:
         return in_use
     # Planning needs torch, which takes seconds to import.
     from orchestrator.planning.recorded import recorded_plan
     from orchestrator.planning.state import StudyState
+    from orchestrator.planning.superseded import find_superseded
 
     record = folder.record() or StudyRecord()
     file = record.file.follow(folder.workspace.path).url if record.file else None
@@ -67,7 +75,14 @@ def _trials_in_use(folder: StudyFolder, named: Study | None) -> set[str]:
     try:
         studies = [load_study(file, folder.workspace.path.url, {"name": record.name})] if file else []
         for study in studies + ([named] if named else []):
-            in_use |= {trial.id for trial in StudyState(recorded_plan(study)).all_trials()}
+            state = StudyState(recorded_plan(study))
+            in_use |= {trial.id for trial in state.all_trials()}
+            in_use |= {
+                source.trial
+                for trial in state.remaining_trials()
+                if (source := state.reuse.stored(trial).source)
+            }
+            in_use = in_use.union(*(run.trial_ids() for run in find_superseded(state)))
     except BadInput as problem:
         log.warning("Note: all trials of %s are kept, since it cannot be planned: %s", record.name, problem)
         return folder.trials()

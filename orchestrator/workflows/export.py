@@ -11,6 +11,7 @@ from orchestrator.planning.state import StudyState
 from orchestrator.prediction.mlflow_model import write_mlflow_files, write_onnx_loader
 from orchestrator.report.model_card import write_model_card
 from orchestrator.report.model_summary import describe_caveats
+from orchestrator.workflows.stop import SHORTEST_ID_PREFIX
 from search_spaces.config.settings import is_chosen_on_validation
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -35,8 +36,6 @@ from trainables.worker import Worker
 
 log = logging.getLogger("longtail.export")
 
-SHORTEST_ID_PREFIX = 4
-
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
@@ -56,7 +55,7 @@ def export_model(
     workspace = Workspace.open(study.workspace)
     folder = check_export_folder(output, workspace, force)
     with logging_to_workspace(workspace):
-        results = read_results(study)
+        results = results_with(read_results(study), trial)
         run = choose_cell(results, trial)
         if remedy is not None:
             _ensure_remedy(run, remedy)
@@ -150,6 +149,16 @@ def _keep_edited_card(folder: StoragePath, staging: StoragePath) -> None:
         kept = folder / f"README.{found[:8]}.md"
         kept.write(card.read())
         log.warning("Note: %s had been edited, and is kept as %s.", card, kept.name)
+
+
+def results_with(results: StudyResults, name: str) -> StudyResults:
+    """Turn to an earlier run if only a superseded cell has this experiment or trial."""
+    for each in (results, *results.superseded):
+        runs = [run for run in each.cells if run.has_model]
+        if any(run.cell.experiment == name for run in runs) or _cells_with_trial(runs, name):
+            _refuse_if_damaged(results.state, name)
+            return each
+    return results
 
 
 def choose_cell(results: StudyResults, name: str) -> CellResult:

@@ -28,6 +28,7 @@ from orchestrator.fitting.study import FitStudy, design_fit
 from orchestrator.planning.collection import SplitCollection, apply_split
 from orchestrator.planning.dataframes import CollectionLike, as_file
 from orchestrator.planning.inputs import InputResolver
+from orchestrator.planning.kept_split import earlier_split
 from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import plan_on
 from orchestrator.planning.state import StudyState
@@ -121,7 +122,13 @@ def fit_model(
         if study.collection.duplicates is None and study.collection.finds_related and len(audit.duplicates):
             design, on_copies = _keeping_copies_together(design, labelled, audit.duplicates)
         labelled = with_copies_joined(labelled, design.study().collection.duplicates)
-        fitting = _Fitting(apply_split(labelled, study.split), study_folder, machines, recorder, lock_lost)
+        fitting = _Fitting(
+            apply_split(labelled, study.split, earlier_split(study)),
+            study_folder,
+            machines,
+            recorder,
+            lock_lost,
+        )
         results = fitting.run_probe(design)
         Examples(audit.best_examples, labelled.root, opened).keep(results.collection.id)
         # A model that more than a probe went into stays until its replacement is whole.

@@ -85,16 +85,16 @@ def conclude(
     elif reasons["failed"]:
         exit_status = EXIT_TRIAL_FAILED
     marks: dict[str, set[str]] = defaultdict(set)
-    for run in results.cells:
-        marks[run.cell.point_name].update(caveat.word for caveat in run.caveats)
+    runs = results.reported_cells
+    points = [run.cell.point_name + " (earlier)" * run.is_superseded for run in runs]
+    for point, run in zip(points, runs, strict=True):
+        marks[point].update(caveat.word for caveat in run.caveats)
     return Outcome(
         marks=marks,
         caveats=describe_marked_cells(results) + describe_winners_at_an_edge(results),
         results=table,
-        points=pd.Series([run.cell.point_name for run in results.cells]),
-        headline_metric="accuracy"
-        if all(run.has_balanced_test for run in results.cells)
-        else "class_accuracy",
+        points=pd.Series(points),
+        headline_metric="accuracy" if all(run.has_balanced_test for run in runs) else "class_accuracy",
         report=str(state.workspace.report_page),
         failed=reasons["failed"],
         short=reasons["short"],

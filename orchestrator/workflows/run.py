@@ -21,10 +21,12 @@ from orchestrator.execution.runner import Runner
 from orchestrator.execution.watchdog import handling_signal
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.cells import trials_of
+from orchestrator.planning.changes import PlanChanges
 from orchestrator.planning.costs import TimeEstimator
 from orchestrator.planning.plan import make_plan
-from orchestrator.planning.recorded import record_plan
+from orchestrator.planning.recorded import record_plan, record_plans_in_use
 from orchestrator.planning.state import StudyState
+from orchestrator.planning.study_as_run import keep_study
 from orchestrator.prediction.related import find_related_by_features
 from orchestrator.workflows.report import Outcome, conclude, open_recorder
 from search_spaces.config.study import Study
@@ -32,6 +34,7 @@ from search_spaces.errors import BadInput
 from search_spaces.wording import did_you_mean
 from storage.fs.lock import hold_lock
 from storage.fs.paths import StorageError, StorageFailedDuringRun, StoragePath
+from storage.tracking.artifact_links import tidy_artifacts
 from storage.workspace.layout import Workspace
 from storage.workspace.study_folder import StudyFolder
 
@@ -40,11 +43,13 @@ log = logging.getLogger("longtail.run")
 MOST_SHORT_CELLS_NAMED = 10
 
 
-def run_study(study: Study, options: ComputeOptions) -> Outcome:
+def run_study(study: Study, options: ComputeOptions, resplit: bool = False) -> Outcome:
     """Run the trials that have no result, then write the report."""
     check_before_running(study, options)
     with holding_workspace(study) as (folder, lock_lost):
-        state = plan_to_run(study, folder.workspace, options)
+        state = plan_to_run(study, folder.workspace, options, resplit)
+        for sentence in PlanChanges(state.only(options.only)).sentences():
+            log.info("%s", sentence)
         for warning in state.plan.warnings:
             log.warning("Note: %s", warning)
         check_some_cell_can_run(state.only(options.only))
@@ -53,13 +58,15 @@ def run_study(study: Study, options: ComputeOptions) -> Outcome:
         return conclude(StudyResults(state), recorder, only=options.only)
 
 
-def plan_to_run(study: Study, workspace: Workspace, options: ComputeOptions) -> StudyState:
+def plan_to_run(
+    study: Study, workspace: Workspace, options: ComputeOptions, resplit: bool = False
+) -> StudyState:
     """Plan a study on its final groups, which features have a say in, and repair what is damaged."""
     machines = Machines(
         options if options.in_process else replace(options, address=cluster_address(options.address))
     )
     look = partial(find_related_by_features, study=study, workspace=workspace, machines=machines)
-    return repaired_state(make_plan(study, group_by_features=look), options.only)
+    return repaired_state(make_plan(study, group_by_features=look, resplit=resplit), options.only)
 
 
 @contextmanager
@@ -75,17 +82,26 @@ def compute_missing(state: StudyState, runner: Runner, recorder: MlflowRecorder 
     record_run(state, runner)
     if runner.has_work():
         _compute(runner, state, recorder)
-        state.plan.folder.write_last_run(state.to_record())
+        record_end_of_run(state)
+
+
+def record_end_of_run(state: StudyState) -> None:
+    """Write down how far the run has come, and what it chose for itself."""
+    state.plan.folder.write_last_run(state.to_record())
+    record_plans_in_use(state)
+    keep_study(state)
 
 
 def record_run(state: StudyState, runner: Runner) -> None:
     """Check that the run can start, and write down what it is a run of."""
     log.debug("Running the study %s", state.plan.study.name)
     runner.check_and_stage_weights()
-    record_plan(state.plan)
+    runner.resume_stopped_trials()
+    record_plan(state)
     state.plan.folder.write_last_run(state.to_record())
     state.plan.folder.write_running_trials([])
     _tidy_finished_trials(state)
+    tidy_artifacts(state.workspace)
 
 
 def check_before_running(study: Study, options: ComputeOptions) -> None:
@@ -118,7 +134,9 @@ def _tidy_finished_trials(state: StudyState) -> None:
 
 
 def _compute(runner: Runner, state: StudyState, recorder: MlflowRecorder | None) -> None:
-    display = ProgressDisplay(state.workspace, TimeEstimator.from_workspace(state))
+    display = ProgressDisplay(
+        state.workspace, TimeEstimator.from_workspace(state), state.reuse.planned(state.remaining_trials())
+    )
     status_file = StatusFileWriter(state)
     listeners: list[Listener] = [status_file, display]
     if recorder:

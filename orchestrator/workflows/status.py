@@ -1,6 +1,8 @@
 """The progress of a study's last run, from the workspace alone."""
 
+import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from orchestrator.planning.damage import Damage
@@ -8,8 +10,10 @@ from orchestrator.planning.status import TrialStates
 from storage.fs.lock import lock_holder
 from storage.fs.paths import DamagedFile
 from storage.workspace.layout import Workspace
-from storage.workspace.records import CellRecord, RunRecord, SearchProgress
+from storage.workspace.records import CellRecord, HistoryRow, RunningTrial, RunRecord, SearchProgress
 from storage.workspace.study_folder import StudyFolder
+from storage.workspace.trial_folder import TrialFolder
+from trainables.early_stopping import select_step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +26,25 @@ class CellProgress(CellRecord):
 
 @dataclass(frozen=True, kw_only=True)
 class SearchStatus(SearchProgress):
-    """A search of the last run, with the number of its candidates that have a result."""
+    """A search of the last run, with the number of its candidates that have a result, and the best one so far."""
 
     done: int
+    best: str | None = None  # its values
+    best_trial: str | None = None
+    best_val_accuracy: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialProgress:
+    """A trial that is running. `seconds_left` is by its own pace, if it runs all its epochs."""
+
+    trial: str
+    name: str
+    epochs: int
+    most_epochs: int | None
+    val_accuracy: float | None  # of its last epoch
+    best_val_accuracy: float | None  # of the one that it would keep
+    seconds_left: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +62,7 @@ class WorkspaceStatus:
     trials: int
     cells: tuple[CellProgress, ...]
     searches: tuple[SearchStatus, ...]
+    running_trials: tuple[TrialProgress, ...]  # the best first
     collection: str
 
 
@@ -50,20 +71,18 @@ def read_status(folder: StudyFolder) -> WorkspaceStatus:
     workspace = folder.workspace
     last_run = folder.require_last_run() or RunRecord()
     trials = TrialStates(workspace)
-    results = trials.results
     begun = set(workspace.trial_ids())
     cells = [_read_progress(cell, workspace, trials, begun) for cell in last_run.cells]
     holder = lock_holder(workspace.path)
-    running = set(folder.running_trials() if holder else ())
+    on_machines = folder.running_trials() if holder else ()
+    running = {each.trial for each in on_machines}
     cells = [
         replace(cell, status="running", reason=None) if _is_running(cell, last_run, running) else cell
         for cell in cells
     ]
     counts = Counter(cell.status for cell in cells)
-    searches = [
-        SearchStatus(**vars(search), done=sum(trial_id in results for trial_id in search.trials))
-        for search in last_run.searches
-    ]
+    searches = [_search_status(search, workspace, trials) for search in last_run.searches]
+    progress = [_trial_progress(each, workspace.trial(each.trial)) for each in on_machines]
     return WorkspaceStatus(
         running=holder,
         done=counts["done"],
@@ -73,7 +92,47 @@ def read_status(folder: StudyFolder) -> WorkspaceStatus:
         trials=last_run.trials,
         cells=tuple(cells),
         searches=tuple(searches),
+        running_trials=tuple(sorted(progress, key=lambda each: -(each.best_val_accuracy or 0))),
         collection=last_run.collection,
+    )
+
+
+def _best_row(history: list[HistoryRow]) -> HistoryRow:
+    return history[select_step(history) or 0] if history else HistoryRow()
+
+
+def _search_status(search: SearchProgress, workspace: Workspace, trials: TrialStates) -> SearchStatus:
+    """A candidate that has not ended counts with its best epoch so far."""
+    status = SearchStatus(**vars(search), done=sum(name in trials.results for name in search.trials))
+    so_far = {
+        name: trials.results.get(name) or _best_row(workspace.trial(name).history()) for name in search.trials
+    }
+    scored = [name for name in so_far if so_far[name].val_accuracy is not None]
+    best = search.winner or max(scored, key=lambda name: so_far[name].merit, default=None)
+    if best not in so_far:
+        return status
+    place = dict(zip(search.trials, search.places, strict=False)).get(best)
+    return replace(status, best=place, best_trial=best, best_val_accuracy=so_far[best].val_accuracy)
+
+
+def _trial_progress(running: RunningTrial, folder: TrialFolder) -> TrialProgress:
+    history = folder.history()
+    seconds_left = None
+    if running.most_epochs and (epochs_since := len(history) - running.first_epochs) > 0:
+        with suppress(OSError), folder.path.trying("reach"):
+            last_ended = folder.path.fs.modified((folder.path / "history.csv").path).timestamp()
+            pace = max(0, last_ended - running.started) / epochs_since
+            seconds_left = max(
+                0, pace * (running.most_epochs - len(history)) - min(pace, time.time() - last_ended)
+            )
+    return TrialProgress(
+        trial=running.trial,
+        name=running.name,
+        epochs=len(history),
+        most_epochs=running.most_epochs,
+        val_accuracy=history[-1].val_accuracy if history else None,
+        best_val_accuracy=_best_row(history).val_accuracy,
+        seconds_left=seconds_left,
     )
 
 
@@ -97,7 +156,9 @@ def _read_progress(
     folder = workspace.trial(name)
     result = trials.results.get(name)
     if result is None:
-        return replace(progress, epochs=len(folder.history())) if name in begun else progress
+        history = folder.history() if name in begun else []
+        so_far = replace(progress, epochs=len(history), val_accuracy=_best_row(history).val_accuracy)
+        return so_far if name in begun else progress
     try:
         val_accuracy = folder.val_accuracy(result, remedy) if status.name == "done" else None
     except DamagedFile as error:

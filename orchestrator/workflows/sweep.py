@@ -15,6 +15,7 @@ from orchestrator.workflows.run import (
     check_some_cell_can_run,
     holding_workspace,
     plan_to_run,
+    record_end_of_run,
     record_run,
 )
 from search_spaces.config.study import Study
@@ -50,5 +51,5 @@ def open_sweep(study: Study, options: ComputeOptions) -> Iterator[Sweep]:
             sweep = Sweep(trainable=trainable(), param_space=param_space(jobs))
             yield sweep
         state = StudyState(state.plan)
-        folder.write_last_run(state.to_record())
+        record_end_of_run(state)
         sweep.outcome = conclude(StudyResults(state), recorder, only=options.only)

@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from orchestrator.analysis.results.comparison import Comparison, entries_of
-from orchestrator.analysis.results.study_results import read_results
+from orchestrator.analysis.results.comparison import Comparison, Entry, entries_of
+from orchestrator.analysis.results.study_results import StudyResults, read_results
 from orchestrator.report.caveats import describe_marked_cells
 from orchestrator.report.comparison_table import as_latex_table, as_markdown_table, as_numbers
 from search_spaces.config.study import Study
@@ -42,13 +42,13 @@ def compare_studies(
     entries = []
     for study in studies:
         results = read_results(study)
-        if missing := len(results.state.cells()) - len(results.cells):
+        if missing := len(results.state.cells()) - len(results.reported_cells):
             log.warning(
                 "Note: the table lacks %s of %s, which did not finish.", counted(missing, "cell"), study.name
             )
         for caveat in describe_marked_cells(results):
             log.warning("%s", caveat)
-        entries += entries_of(results, study.name)
+        entries += _latest_entries(results)
     return Comparison(
         entries,
         _listed(rows),
@@ -57,6 +57,16 @@ def compare_studies(
         metrics=_listed(metrics),
         where=where,
     )
+
+
+def _latest_entries(results: StudyResults) -> list[Entry]:
+    """Take each grid point from the latest run that finished any of its seeds."""
+    entries: dict[tuple[str, str, str], Entry] = {}
+    for each in (results, *results.superseded):
+        for entry in entries_of(each, results.study.name):
+            point = entry.first.cell.point
+            entries.setdefault((entry.test, point.experiment, str(point.grid)), entry)
+    return list(entries.values())
 
 
 def _listed(keys: str | Sequence[str]) -> list[str]:

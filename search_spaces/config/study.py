@@ -99,6 +99,7 @@ class Source(Section):
         }
 
 
+KEPT_SPLIT_ENDING = ".split.parquet"
 # What tables call the test images of the study's own split, beside those of `tests`
 MAIN_TEST = "main"
 # The keys of `collection` whose value is one path, and those that take several.
@@ -132,7 +133,10 @@ class Split(Section):
     source: Literal["drawn", "given"] | None = setting(
         None, "`given` uses the collection's own split. It is the default only if you set `collection.train`."
     )
-    extend: str | None = setting(None, "An earlier split file, whose held-out images stay held out.")
+    extend: str | None = setting(
+        None,
+        "An earlier split, whose held-out images stay held out: a manifest, or the one that another study keeps.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,6 +223,17 @@ class OwnMetric(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AsRun(Section):
+    """What a run chose for itself. `study-as-run.yaml` has it, so that a repeat gives the very same numbers."""
+
+    threads: int | None = setting(None, "The threads of each CPU trial, unless `--threads` is given.", ge=1)
+    other_threads: dict[str, int] = setting(
+        dict, "The threads of the trials that had another number, by their ids."
+    )
+    candidates: dict[str, Any] = setting(dict, "The values of each search's candidates, by its id.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class StudySettings(Section):
     """The keys that apply to a whole study."""
 
@@ -259,6 +274,9 @@ class StudySettings(Section):
     )
     collect: Collect = setting(Collect, "The questions that the forecast answers.")
     report: Report = setting(Report, "How results are broken down.")
+    as_run: AsRun = setting(
+        AsRun, "What a run chose for itself. Longtail writes this into `study-as-run.yaml`."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

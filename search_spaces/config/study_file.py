@@ -20,7 +20,7 @@ from search_spaces.config.following import leader_of
 from search_spaces.config.keys import field_types, flatten, merge, without_sections
 from search_spaces.config.references import refuse_unknown_experiment
 from search_spaces.config.settings import Settings
-from search_spaces.config.study import MAIN_TEST, GridPoint, Source, Study, StudySettings
+from search_spaces.config.study import KEPT_SPLIT_ENDING, MAIN_TEST, GridPoint, Source, Study, StudySettings
 from search_spaces.config.validation import KeyLocations, validate
 from search_spaces.config.yaml_text import parse_yaml
 from search_spaces.errors import BadInput, ConfigError
@@ -29,7 +29,7 @@ from search_spaces.metrics import SELECTION_METRICS, TEST_METRICS
 MAX_CELLS = 100_000
 # Columns of the result tables, which a user's metric must not hide
 RESERVED_NAMES = re.compile(
-    "experiment|seeds?|trial|outcome|learning|caveat|remedy_applied|predictions|classes|train_images|imbalance_ratio|"
+    "experiment|seeds?|trial|superseded|outcome|learning|caveat|remedy_applied|predictions|classes|train_images|imbalance_ratio|"
     "epochs|best_epoch|penalty|loss|study|marks|test|test_images|other_classes|training_copies|val_.*"
 )
 
@@ -165,10 +165,13 @@ def _check_study_settings(plain: Mapping[str, Any]) -> StudySettings:
     split = settings.split
     if split.source is None:
         split = replace(split, source="given" if source.train else "drawn")
-    if split.extend and split.source == "given":
+    is_manifest = split.extend and not split.extend.endswith(KEPT_SPLIT_ENDING)
+    if is_manifest and split.source == "given":
         raise ConfigError("split.extend", "cannot be used with a given split.")
-    if split.folds and split.extend:
-        raise ConfigError("split.folds", "cannot be used with split.extend: folds are dealt afresh.")
+    if is_manifest and split.folds:
+        raise ConfigError(
+            "split.folds", "cannot be used with a manifest in split.extend, which has no folds."
+        )
     if split.folds and split.source == "given":
         raise ConfigError("split.folds", "cannot be used with a given split. Set split.source: drawn.")
     return replace(settings, split=split)

@@ -5,6 +5,9 @@ from typing import Any, Literal
 
 from search_spaces.config.keys import Section, setting
 
+# CMO mixes no images in this many of the first epochs, and of the last.
+CMO_PLAIN_EPOCHS = 3
+
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule(Section):

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,14 @@ class Subset:
     counts: tuple[int, ...]
     head_classes: int | None = None
     validates_on_head: bool = False
+    first_labels: tuple[str, ...] = ()  # what they were first called
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """The classes in the order of a model's scores: by name, and a renamed one where it was."""
+        return tuple(
+            label for _, label in sorted(zip(self.first_labels or self.labels, self.labels, strict=True))
+        )
 
     @property
     def classes(self) -> int:
@@ -55,7 +64,11 @@ def draw_subset(index: SplitIndex, dataset: Dataset) -> Subset:
     is_eligible = classes["train"] > 0 if SHAPES[dataset.shape].keeps_thin_classes else ~classes["thin"]
     available = classes["train"][is_eligible]
     if ranks_by_name(dataset):
-        available = available.sort_index()
+        available = available[[label for label in index.labels_by_name() if label in available.index]]
+    elif SHAPES[dataset.shape].keeps_thin_classes and not dataset.head_classes:
+        available = available.sort_values(
+            ascending=False, kind="stable"
+        )  # a kept ranking would decide nothing
     all_counts = class_counts(dataset, available.tolist())
     head_classes = dataset.head_classes
     ranks = {"all": slice(None), "head": slice(head_classes), "tail": slice(head_classes, None)}[
@@ -75,7 +88,8 @@ def draw_subset(index: SplitIndex, dataset: Dataset) -> Subset:
     available = available.iloc[:classes_needed].iloc[ranks]
     _check_training_images(available, counts)
 
-    subset = Subset(tuple(available.index), tuple(counts))
+    labels = tuple(available.index)
+    subset = Subset(labels, tuple(counts), first_labels=tuple(map(index.first_labels.__getitem__, labels)))
     if head_classes and dataset.train_on == "all":
         has_tail = head_classes < len(counts)
         subset = replace(
@@ -101,7 +115,11 @@ def subset_in_fold(fold_index: SplitIndex, subset: Subset, dataset: Dataset) -> 
     head_classes = subset.head_classes and int((counts.iloc[: subset.head_classes] > 0).sum())
     counts = counts[counts > 0]
     return replace(
-        subset, labels=tuple(counts.index), counts=tuple(counts.tolist()), head_classes=head_classes
+        subset,
+        labels=tuple(counts.index),
+        counts=tuple(counts.tolist()),
+        head_classes=head_classes,
+        first_labels=tuple(map(fold_index.first_labels.__getitem__, counts.index)),
     )
 
 
@@ -129,15 +147,15 @@ def check_validation(index: SplitIndex, subset: Subset, needs_images: bool) -> N
 
 
 def _selections(subset: Subset, seed: int) -> list[Selection]:
-    by_label = sorted(zip(subset.labels, subset.counts, strict=True))
-    train = [Selection(label, TRAIN, count, seed) for label, count in by_label]
-    val = [Selection(label, VAL) for label in sorted(subset.validated_labels)]
-    test = [Selection(label, TEST) for label in sorted(subset.labels)]
+    counts, validated = dict(zip(subset.labels, subset.counts, strict=True)), set(subset.validated_labels)
+    train = [Selection(label, TRAIN, counts[label], seed) for label in subset.columns]
+    val = [Selection(label, VAL) for label in subset.columns if label in validated]
+    test = [Selection(label, TEST) for label in subset.columns]
     return train + val + test
 
 
 def list_subset_images(index: SplitIndex, subset: Subset, seed: int) -> pd.DataFrame:
-    """List a subset's images: by part, then label, then digest."""
+    """List a subset's images: by part, then class, then digest."""
     rows = np.concatenate([index.rows(selection) for selection in _selections(subset, seed)])
     images = index.table.iloc[rows][IMAGE_COLUMNS]
     return images.astype({"split": str}).reset_index(drop=True)
@@ -159,6 +177,6 @@ def hash_training_groups(index: SplitIndex, subset: Subset, seed: int) -> str:
 
 def rows_and_targets_tested(index: SplitIndex, subset: Subset) -> tuple[np.ndarray, np.ndarray]:
     """Return the test images' rows in the table and their class indices, in the order of a trial's scores."""
-    rows = [index.rows(Selection(label, TEST)) for label in sorted(subset.labels)]
+    rows = [index.rows(Selection(label, TEST)) for label in subset.columns]
     targets = np.repeat(np.arange(len(rows)), [len(class_rows) for class_rows in rows])
     return np.concatenate(rows), targets

@@ -22,7 +22,7 @@ def deal_folds(table: pd.DataFrame, split: Split) -> np.ndarray:
     labels, _ = pd.factorize(table["label"], sort=True)
     if split.scope == "collection":
         folds = _deal_across_classes(groups, labels, tie_breaks, split.folds)[groups]
-        return _settle(table, folds, labels, groups)
+        return settle_folds(table, folds, labels, groups)
 
     folds = np.full(len(table), NO_FOLD)
     for label, rows in rows_by_class(table):
@@ -32,10 +32,12 @@ def deal_folds(table: pd.DataFrame, split: Split) -> np.ndarray:
             first_fold = int(hash_texts([f"{salt} {label}"])[0] % split.folds)
             turns = _deal_evenly(sizes, tie_breaks[own_groups], split.folds)
             folds[rows] = 1 + (first_fold + turns[group_of_row]) % split.folds
-    return _settle(table, folds, labels, groups)
+    return settle_folds(table, folds, labels, groups)
 
 
-def _settle(table: pd.DataFrame, folds: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def settle_folds(
+    table: pd.DataFrame, folds: np.ndarray, labels: np.ndarray, groups: np.ndarray
+) -> np.ndarray:
     """Take the classes that cannot be tested out of all folds, and bring copies under two labels into one."""
     while True:
         # A class that lies in one fold cannot be tested. If it left that fold's model, the fold's test images

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from search_spaces.splits.parts import (
     TEST,
     TRAIN,
     VAL,
+    as_first_named,
     hash_repeated_texts,
     image_hashes,
     rows_by_class,
@@ -41,8 +43,34 @@ def _as_fixed_width(digests: pd.Series) -> np.ndarray:
     return np.frombuffer(padded.buffers()[1], "S32", count=len(digests))
 
 
+def describe_classes(table: pd.DataFrame, split: Split) -> pd.DataFrame:
+    """Count each class's images by part, mark the thin classes, and rank all: as was kept, or by training images."""
+    numbers, labels = pd.factorize(table["label"])
+    parts = table["split"].cat.codes.to_numpy()
+
+    def count(rows: np.ndarray) -> np.ndarray:
+        return np.bincount(numbers[rows], minlength=len(labels))
+
+    is_tested = table["fold"].to_numpy() != NO_FOLD if split.folds else parts == TEST
+    counts = {"train": count(parts == TRAIN), "val": count(parts == VAL), "test": count(is_tested)}
+    classes = pd.DataFrame(counts, pd.Index(labels, name="label"))
+    least_test = 1 if split.folds or split.source == "given" else split.test
+    least_val = 0 if split.folds else min(1, split.val) if split.source == "given" else split.val
+    classes["thin"] = (classes["test"] < least_test) | (classes["val"] < least_val) | (classes["train"] == 0)
+    classes["images"] = np.bincount(numbers)
+    if "rank" not in table:
+        return classes.sort_values(["train", "label"], ascending=[False, True])
+    kept = table[["thin", "rank"]].groupby(numbers).first()
+    return classes.assign(thin=kept["thin"].to_numpy()).iloc[
+        np.argsort(kept["rank"].to_numpy(), kind="stable")
+    ]
+
+
 class SplitIndex:
-    """Indexes a table that has the columns `image`, `label`, `group`, `split` and `digest`, and perhaps `fold`."""
+    """Indexes a table that has the columns `image`, `label`, `group`, `split` and `digest`.
+
+    It may have `fold` too, and those of a kept split.
+    """
 
     def __init__(self, table: pd.DataFrame, split: Split) -> None:
         self.table = table
@@ -53,33 +81,15 @@ class SplitIndex:
             for label, rows in rows_by_class(table)
         }
         self._image_hashes = image_hashes(table)
+        self._draw_hashes = (
+            image_hashes(as_first_named(table)) if "first_name" in table else self._image_hashes
+        )
         self._digests = _as_fixed_width(table["digest"])
         self._shuffled_training_rows: dict[tuple[str, int], np.ndarray] = {}
         self._selection_hashes: dict[Selection, bytes] = {}
         self.is_tested = table["fold"].to_numpy() != NO_FOLD if split.folds else parts == TEST
-        self.classes = self._describe_classes()
+        self.classes = describe_classes(table, split)
         self.id = self._hash_table(parts)
-
-    def _describe_classes(self) -> pd.DataFrame:
-        """Count each class's images by part, mark the thin classes, and rank all by their training images."""
-        sizes = {label: [len(rows) for rows in parts.values()] for label, parts in self._rows.items()}
-        classes = pd.DataFrame.from_dict(sizes, orient="index", columns=["train", "val", "test"])
-        least_test = self.split.test
-        least_val = self.split.val
-        if self.split.folds:
-            classes["test"] = (
-                self.table["label"][self.is_tested].value_counts().reindex(classes.index, fill_value=0)
-            )
-            least_test = 1
-            least_val = 0
-        elif self.split.source == "given":
-            least_test = 1
-            least_val = min(1, least_val)
-        classes["thin"] = (
-            (classes["test"] < least_test) | (classes["val"] < least_val) | (classes["train"] == 0)
-        )
-        classes["images"] = self.table["label"].value_counts()
-        return classes.rename_axis("label").sort_values(["train", "label"], ascending=[False, True])
 
     def _hash_table(self, parts: np.ndarray) -> str:
         label_hashes = hash_repeated_texts(self.table["label"])
@@ -89,7 +99,22 @@ class SplitIndex:
             total.update(column.tobytes())
         if self.split.folds:
             total.update(self.table["fold"].to_numpy(np.int8).tobytes())
+        for name in self.table.columns.intersection(["first_name", "first_label", "arrival"]).sort_values():
+            total.update(hash_repeated_texts(self.table[name].astype(str)).tobytes())
+        if "rank" in self.table:
+            total.update(self.classes["thin"].to_json().encode())
         return total.hexdigest()[:16]
+
+    @cached_property
+    def first_labels(self) -> dict[str, str]:
+        """What each class was first called. A model's columns are in that order, so that renaming changes nothing."""
+        names = self.table.drop_duplicates("label")
+        return dict(zip(names["label"], as_first_named(names)["label"], strict=True))
+
+    def labels_by_name(self) -> list[str]:
+        """List the classes in the order of their first names, with those that came later at the end."""
+        arrivals = self.table.groupby("label")["arrival"].min() if "arrival" in self.table else {}
+        return sorted(self.first_labels, key=lambda label: (arrivals.get(label, 0), self.first_labels[label]))
 
     @property
     def folds(self) -> list[int]:
@@ -121,7 +146,9 @@ class SplitIndex:
     def _shuffled(self, label: str, seed: int) -> np.ndarray:
         if (label, seed) not in self._shuffled_training_rows:
             rows = self._rows[label][TRAIN]
-            order = np.argsort(reseed(self._image_hashes[rows], f"draw {seed}"))
+            order = np.argsort(reseed(self._draw_hashes[rows], f"draw {seed}"))
+            if "arrival" in self.table:
+                order = order[np.argsort(self.table["arrival"].to_numpy()[rows[order]], kind="stable")]
             self._shuffled_training_rows[label, seed] = rows[order]
         return self._shuffled_training_rows[label, seed]
 

@@ -31,6 +31,13 @@ def image_hashes(table: pd.DataFrame) -> np.ndarray:
     return table["image_hash"].to_numpy() if "image_hash" in table else hash_texts(table["image"].tolist())
 
 
+def as_first_named(table: pd.DataFrame) -> pd.DataFrame:
+    """Give images and classes that have been renamed the names that they first had."""
+    if "first_name" in table:
+        table = table.drop(columns="image_hash", errors="ignore").assign(image=table["first_name"])
+    return table.assign(label=table["first_label"]) if "first_label" in table else table
+
+
 def hash_repeated_texts(texts: pd.Series) -> np.ndarray:
     """Hash a column that has few distinct values."""
     codes, distinct = pd.factorize(texts)

@@ -1,4 +1,4 @@
-"""The split: which images train, validate and test. It is drawn, given, or extended from an earlier one."""
+"""The split: which images train, validate and test. It is drawn or given. `extending` keeps an earlier one."""
 
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from search_spaces.splits.parts import (
     TRAIN,
     UNUSED,
     VAL,
+    as_first_named,
     class_and_group_keys,
     group_keys,
     image_hashes,
@@ -24,8 +25,8 @@ from search_spaces.splits.parts import (
 from search_spaces.splits.photographer_rule import hold_out_groups, round_robin_places
 
 
-def split_collection(table: pd.DataFrame, split: Split, earlier: pd.DataFrame | None = None) -> pd.DataFrame:
-    """Return the table with each image's part in `split`. `earlier` is the file of `split.extend`.
+def split_collection(table: pd.DataFrame, split: Split) -> pd.DataFrame:
+    """Return the table with each image's part in `split`.
 
     Under `split.folds` all images train, and each has a `fold` as well.
     """
@@ -33,9 +34,7 @@ def split_collection(table: pd.DataFrame, split: Split, earlier: pd.DataFrame | 
         table = table.assign(fold=deal_folds(table, split))
         parts = np.full(len(table), TRAIN, dtype=np.int8)
     elif split.source == "given":
-        parts = _keep_together(table, "copies", _use_given_split(table, split))
-    elif earlier is not None:
-        parts = keep_bursts_together(table, _extend_split(table, split, earlier))
+        parts = keep_together(table, "copies", _use_given_split(table, split))
     else:
         parts = keep_bursts_together(table, draw_split(table, split, {TEST: split.test, VAL: split.val}))
     return table.assign(split=pd.Categorical.from_codes(parts, PARTS))
@@ -94,10 +93,10 @@ def parts_in_fold(table: pd.DataFrame, split: Split, fold: int | None, with_vali
 
 def keep_bursts_together(table: pd.DataFrame, parts: np.ndarray) -> np.ndarray:
     """Leave a burst, or a set of copies, in one part. Only one with two labels could be in several."""
-    return _keep_together(table, "copies", _keep_together(table, "burst", parts))
+    return keep_together(table, "copies", keep_together(table, "burst", parts))
 
 
-def _keep_together(table: pd.DataFrame, column: str, parts: np.ndarray) -> np.ndarray:
+def keep_together(table: pd.DataFrame, column: str, parts: np.ndarray) -> np.ndarray:
     """Of the rows with one value in a column, keep those in test, else those in validation. The others are unused."""
     if column not in table:
         return parts
@@ -113,16 +112,31 @@ def _keep_together(table: pd.DataFrame, column: str, parts: np.ndarray) -> np.nd
 def _carve_validation(table: pd.DataFrame, split: Split) -> np.ndarray:
     """Hold out a fold's share of the groups; or, if that comes to none, as many as `split.max_share` allows."""
     assert split.folds
+    # Only the images that a class began with are drawn from, under their first names, so that no change moves any.
+    table = as_first_named(table)
+    arrival = table.get("arrival", pd.Series(0, table.index))
+    is_first = (arrival == arrival.min()).to_numpy()
+    parts = np.full(len(table), TRAIN, dtype=np.int8)
     for share in (min(split.max_share, 1 / split.folds), split.max_share):
-        parts = draw_split(table, replace(split, max_share=share), {VAL: split.val})
+        parts[is_first] = draw_split(table[is_first], replace(split, max_share=share), {VAL: split.val})
         if VAL in parts:
             break
+    if not is_first.all():
+        keys = (group_keys if split.scope == "collection" else class_and_group_keys)(table)
+        is_held_out = keys.isin(keys[parts != TRAIN]).to_numpy()
+        parts[~is_first & is_held_out] = UNUSED
+        rows = ~is_first & (arrival == arrival.groupby(table["label"]).transform("min")).to_numpy()
+        if rows.any():  # of new classes
+            sides = np.where(is_held_out[rows], VAL, TRAIN) if split.scope == "collection" else None
+            parts[rows] = draw_split(table[rows], replace(split, max_share=share), {VAL: split.val}, sides)
+            parts[~is_first & ~rows & keys.isin(keys[parts != TRAIN]).to_numpy()] = UNUSED
     labels_that_train = table["label"][parts == TRAIN]
     parts[~table["label"].isin(labels_that_train).to_numpy()] = TRAIN  # validation never costs a whole class
     return parts
 
 
-def _use_given_split(table: pd.DataFrame, split: Split) -> np.ndarray:
+def given_parts(table: pd.DataFrame, split: Split) -> np.ndarray:
+    """Read the collection's own split. Without a test part, its validation part is that."""
     if "split" not in table:
         raise BadInput(
             "split.source is given, but the collection has no split of its own: no split column, "
@@ -137,33 +151,13 @@ def _use_given_split(table: pd.DataFrame, split: Split) -> np.ndarray:
         )
     if split.val == 0:
         parts[parts == VAL] = UNUSED
-    elif VAL not in parts:
-        is_train = parts == TRAIN
-        carved = draw_split(table[is_train], split, {VAL: split.val})
-        parts[is_train] = keep_bursts_together(table[is_train], carved)
     return parts
 
 
-def _extend_split(table: pd.DataFrame, split: Split, earlier: pd.DataFrame) -> np.ndarray:
-    """Keep the earlier parts. New images of held-out groups are unused, and new classes are split as usual."""
-    earlier_parts = part_codes(earlier, str(split.extend))
-    known_parts = table["image"].map(dict(zip(earlier["image"], earlier_parts, strict=True)))
-    if known_parts.isna().all():
-        raise BadInput(f"split.extend: {split.extend} names none of this collection's images.")
-    parts = known_parts.fillna(TRAIN).to_numpy(dtype=np.int8, copy=True)
-
-    # An image that was relabelled or regrouped holds out its present group as well as its earlier one.
-    keys_of = group_keys if split.scope == "collection" else class_and_group_keys
-    held_out_before = pd.Series(earlier_parts, keys_of(earlier))[earlier_parts != TRAIN]
-    held_out_now = pd.Series(parts, keys_of(table))[parts != TRAIN]
-    side_of_group = pd.concat([held_out_before, held_out_now]).groupby(level=0).min()
-    sides = keys_of(table).map(side_of_group).fillna(TRAIN).to_numpy(dtype=np.int8)
-    parts[(parts == TRAIN) & (sides != TRAIN)] = UNUSED
-
-    known_labels = table["label"][known_parts.notna()]
-    in_new_class = ~table["label"].isin(known_labels).to_numpy()
-    if in_new_class.any():
-        fixed_sides = sides[in_new_class] if split.scope == "collection" else None
-        images_wanted = {TEST: split.test, VAL: split.val}
-        parts[in_new_class] = draw_split(table[in_new_class], split, images_wanted, fixed_sides)
+def _use_given_split(table: pd.DataFrame, split: Split) -> np.ndarray:
+    parts = given_parts(table, split)
+    if split.val and VAL not in parts:
+        is_train = parts == TRAIN
+        carved = draw_split(table[is_train], split, {VAL: split.val})
+        parts[is_train] = keep_bursts_together(table[is_train], carved)
     return parts

@@ -54,6 +54,7 @@ class Collection:
     notes: tuple[str, ...]
     taxonomy: dict[str, dict[str, str]]
     groupings: tuple[Grouping, ...]
+    certain_groups: pd.Series  # by names and bursts alone
     metadata: ImageMetadata | None
     read_summary: ReadSummary
     pixel_range: tuple[float, ...]
@@ -106,9 +107,10 @@ def load_collection(
         raise BadInput(f"No image is usable. For example, {table['image'][0]}: {table['reason'][0]}.")
     kept = _with_bursts_of_several(table[usable].drop(columns="reason").reset_index(drop=True))
     metadata = gather_metadata(kept[:0] if annotations_only else kept)
-    groups = find_groups(kept, annotations.columns.get("group", "group"), metadata, source)
+    groups, certain = find_groups(kept, annotations.columns.get("group", "group"), metadata, source)
     collection = Collection(
         table=kept.filter([*COLUMNS, "image_hash", "digest"]).assign(group=groups.names),
+        certain_groups=certain,
         excluded=table.loc[~usable, ["image", "reason"]].drop_duplicates(ignore_index=True),
         identical=identical,
         root=annotations.root,

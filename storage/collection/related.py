@@ -60,8 +60,13 @@ def gather_metadata(table: pd.DataFrame) -> ImageMetadata:
     )
 
 
-def find_groups(table: pd.DataFrame, header: str, metadata: ImageMetadata, source: Source) -> Groups:
-    """Group the usable images. `header` is where their `group` came from. Without thumbnails, only names count."""
+def find_groups(
+    table: pd.DataFrame, header: str, metadata: ImageMetadata, source: Source
+) -> tuple[Groups, pd.Series]:
+    """Group the usable images. `header` is where their `group` came from. Without thumbnails, only names count.
+
+    Also give the groups that are certain: those from before any were looked for.
+    """
     embeddings = _thumbnail_embeddings(table)
     groups = _named_groups(table, header, embeddings)
     one_for_all = groups if len(table) > 1 and groups.names.nunique() == 1 and groups.groupings else None
@@ -71,14 +76,17 @@ def find_groups(table: pd.DataFrame, header: str, metadata: ImageMetadata, sourc
         groups = groups.regrouped(groups.names.where(groups.names != "", table["burst"]), BURSTS)
     if source.finds_related and may_contain(table["image"], ".rf."):
         groups = with_values_joined(groups, AUGMENTED_COPIES, augmented_copies(table["image"]))
+    certain = groups.names
     if source.finds_related and embeddings:
         groups = find_related(table, groups, metadata, embeddings)
     if not one_for_all:
-        return groups
+        return groups, certain
     # One site cannot test new sites. Its own later frames are the most that it can test.
     if any(grouping.is_order for grouping in groups.groupings):
-        return groups.with_note(f"All images have the same {header}, so no figure says how another would do.")
-    return one_for_all
+        return groups.with_note(
+            f"All images have the same {header}, so no figure says how another would do."
+        ), certain
+    return one_for_all, one_for_all.names
 
 
 def _thumbnail_embeddings(table: pd.DataFrame) -> Embeddings | None:

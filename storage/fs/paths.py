@@ -328,6 +328,17 @@ class StoragePath:
                 self.fs.cp_file(self.path, target.path)
                 self.fs.rm_file(self.path)
 
+    def link_to(self, target: "StoragePath") -> None:
+        """Give a file a second name in its store: a hard link where the disk allows, and else a copy."""
+        target.remove()
+        with target.trying("write"):
+            if not self.local:
+                return self.fs.cp_file(self.path, target.path)
+            os.makedirs(target.parent.url, exist_ok=True)
+            with suppress(OSError):
+                return os.link(self.url, target.url)
+        return target.write(self.read())
+
     def files(self) -> list[str]:
         """List the files under a folder, at any depth, by their relative paths."""
         with self.trying("list"):

@@ -10,10 +10,10 @@ from search_spaces.hashing import fingerprint
 from storage.fs.paths import DamagedFile
 from storage.progress import ProgressCallback
 from storage.tracking.runs import KIND_TAG, NOTE_TAG, PARENT_TAG, MetricPoint, MirroredRun, MirroredRuns
-from storage.tracking.trial_runs import EXPORT_FILE, TrialRuns, curves
+from storage.tracking.trial_runs import TrialRuns, curves
 from storage.workspace.result_rows import OUTCOME_COLUMNS, ResultRow, read_result_rows
 from storage.workspace.study_folder import StudyFolder
-from storage.workspace.trial_folder import TrialFolder
+from storage.workspace.trial_folder import EXPORT_FILE, TrialFolder
 
 VIEW_KEY = "longtail-cells"
 # MLflow's UI keeps a shared view in this tag of the experiment.

@@ -4,7 +4,10 @@ import json
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from search_spaces.config.keys import as_text
 from storage.fs.paths import StoragePath
@@ -48,6 +51,11 @@ def log_folder(client: Any, run_id: str, folder: StoragePath, name: str | None) 
         if not folder.local:
             folder.copy_into(StoragePath(copy))
         client.log_artifacts(run_id, folder.url if folder.local else copy, name)
+
+
+def local_folder(artifact_uri: str) -> Path:
+    """Give the path of a `file:` address."""
+    return Path(url2pathname(urlparse(artifact_uri).path))
 
 
 class MirroredRun:
@@ -109,6 +117,12 @@ class MirroredRun:
     def log_folder(self, folder: StoragePath, name: str | None) -> None:
         log_folder(self._client, self.id, folder, name)
 
+    def delete(self) -> None:
+        """Delete it, and its link to a trial's files, which `mlflow gc` would stop at."""
+        self._client.delete_run(self.id)
+        if self.artifact_uri.startswith("file:") and (folder := local_folder(self.artifact_uri)).is_symlink():
+            folder.unlink()
+
     def set_status(self, status: str, contents: str | None = None, ended: float | None = None) -> None:
         if status != self._status and status == "RUNNING":
             self._client.update_run(self.id, status=status)
@@ -169,7 +183,7 @@ class MirroredRuns:
     def delete_where(self, kind: str, is_replaced: Callable[[str, MirroredRun], bool]) -> None:
         for (own_kind, key), run in list(self._runs.items()):
             if own_kind == kind and is_replaced(key, run):
-                self._client.delete_run(run.id)
+                run.delete()
                 del self._runs[kind, key]
 
     def for_each(self, copy: Callable[[str], None], keys: Sequence[str], progress: ProgressCallback) -> None:
@@ -201,7 +215,7 @@ class MirroredRuns:
         if run and run.contents in (None, contents):
             return run
         if run:
-            self._client.delete_run(run.id)
+            run.delete()
         all_tags = {KIND_TAG: kind, KEY_TAG: key, OWNER_TAG: self._owner or "", **tags}
         created = self._client.create_run(
             self._experiment_id, _milliseconds(began), all_tags, name[:LONGEST_NAME]

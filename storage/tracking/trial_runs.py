@@ -1,15 +1,12 @@
 """An MLflow run for each trial. A search's candidates lie under a run of the search."""
 
-import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 from search_spaces.hashing import digest
 from search_spaces.trials import TrialSpec
 from search_spaces.wording import export_command
+from storage.tracking.artifact_links import link_artifacts
 from storage.tracking.runs import (
     LONGEST_NAME,
     NOTE_TAG,
@@ -18,13 +15,12 @@ from storage.tracking.runs import (
     MetricPoint,
     MirroredRun,
     MirroredRuns,
+    local_folder,
 )
 from storage.tracking.store import Tracking
 from storage.workspace.records import HistoryRow, RunRecord, SearchProgress, TrialResult
 from storage.workspace.study_folder import StudyFolder
-from storage.workspace.trial_folder import TrialFolder
-
-EXPORT_FILE = "export-command.txt"
+from storage.workspace.trial_folder import EXPORT_FILE, TrialFolder
 
 
 def curves(spec: TrialSpec, history: Sequence[HistoryRow], first_step: int = 1) -> list[MetricPoint]:
@@ -154,7 +150,7 @@ class TrialRuns:
         # A frozen method's folder lacks its backbone, and would not load.
         if spec.method_info.freezes_backbone:
             run.log_text(command, EXPORT_FILE)
-        elif not self.link_model(run, folder):
+        elif not self.link_model(run, folder) and not self.is_in_workspace:
             run.log_folder(folder.model, "model")
 
     def export_command(self, trial_id: str, remedy: str) -> str:
@@ -162,13 +158,5 @@ class TrialRuns:
         return export_command(str(study) if study.exists() else "STUDY", trial_id, remedy)
 
     def link_model(self, run: MirroredRun, folder: TrialFolder) -> bool:
-        """Give MLflow hard links to a model's files, which cost no disk. Say whether that was possible."""
-        if not self.is_in_workspace:
-            return False
-        target = Path(url2pathname(urlparse(run.artifact_uri).path), "model")
-        try:
-            shutil.copytree(folder.model.url, target, copy_function=os.link)
-        except OSError:
-            shutil.rmtree(target, ignore_errors=True)
-            return False
-        return True
+        """Let a run show its trial's files, which costs no disk. Say whether that was possible."""
+        return self.is_in_workspace and link_artifacts(local_folder(run.artifact_uri), folder)

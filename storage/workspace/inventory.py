@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from storage.cache.shards import local_copies_of
 from storage.fs.paths import StoragePath, user_cache
+from storage.workspace.disk_use import bytes_freed_by
 from storage.workspace.layout import Workspace
 
 # By the start of their names. Thumbnails are not here: a report needs them once the photographs are gone.
@@ -47,9 +48,10 @@ def workspace_caches(workspace: Workspace) -> list[Cache]:
     return _measure(found)
 
 
-def size_of_trials(workspace: Workspace, trial_ids: Iterable[str]) -> int:
-    """Add up the bytes of some trials' folders."""
-    return sum(trial.size for trial in _measure(("trial", workspace.trial(name).path) for name in trial_ids))
+def kept_states(workspace: Workspace) -> list[StoragePath]:
+    """List what finished trials keep only so that training could go on. An unfinished one's checkpoint is not here."""
+    folders = map(workspace.trial, workspace.results())
+    return [path for folder in folders for path in (folder.state, folder.resume) if path.exists()]
 
 
 def user_caches() -> list[Cache]:
@@ -58,9 +60,4 @@ def user_caches() -> list[Cache]:
 
 
 def _measure(found: Iterable[tuple[str, StoragePath]]) -> list[Cache]:
-    caches = []
-    for holds, path in found:
-        if path.exists():
-            with path.trying("list"):
-                caches.append(Cache(holds, path, path.fs.du(path.path)))
-    return caches
+    return [Cache(holds, path, bytes_freed_by([path])) for holds, path in found if path.exists()]

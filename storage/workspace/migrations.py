@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from search_spaces.config.keys import flatten, merge, nest, within, without_sections
+from search_spaces.config.keys import as_text, flatten, last_part, merge, nest, within, without_sections
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import Study
 from search_spaces.config.yaml_text import parse_yaml
@@ -22,8 +22,18 @@ from storage.fs.outputs import real_path
 from storage.fs.paths import DamagedFile, StoragePath, decode_text, resolve_path, user_cache
 from storage.fs.records import read_record, write_record
 from storage.fs.tables import read_parquet
-from storage.workspace.layout import FIT_RECORD_FILE, Workspace
-from storage.workspace.records import CollectionRecord, FitRecord, RunRecord, Snapshot, StudyRecord
+from storage.workspace.layout import FIT_RECORD_FILE, STUDY_AS_RUN, Workspace
+from storage.workspace.records import (
+    CollectionRecord,
+    FitRecord,
+    PlanRecord,
+    ResolvedInputs,
+    RunRecord,
+    SearchProgress,
+    SearchRecord,
+    Snapshot,
+    StudyRecord,
+)
 
 # Up to release 0.3, a workspace kept the records of one study, at its root.
 ROOT_STUDY_FILES = ("report/results.csv", "inputs.json", "cells.json")
@@ -169,3 +179,31 @@ def _fit_record_of(study_file: StoragePath) -> FitRecord:
         methods=tuple(document["experiments"]),
         studies=(fingerprint(text),),
     )
+
+
+def search_behind(workspace: Workspace, progress: SearchProgress) -> SearchRecord:
+    """Find the record of a search in `cells.json`. Up to release 0.3, that had its candidates' values and no id."""
+    if progress.id:
+        return workspace.search(progress.id)
+    for name in (workspace.path / "searches").names() if progress.places else ():
+        with suppress(DamagedFile):
+            record = workspace.search(name.removesuffix(".json"))
+            places = {
+                " ".join(f"{last_part(key)}={as_text(value)}" for key, value in each.items())
+                for each in record.candidates
+            }
+            if places >= set(progress.places):
+                return record
+    return SearchRecord()
+
+
+def plans_as_they_ran(
+    workspace: Workspace, study: Study, collection: str, inputs: ResolvedInputs
+) -> tuple[PlanRecord, ...]:
+    """Give what a run of release 0.3 may have been planned from: the study as it stands, or the copy that it left."""
+    plan = PlanRecord.of(study, collection, inputs)
+    with suppress(DamagedFile), workspace.study_as_run.parsing() as stream:
+        document = parse_yaml(stream.read().decode(), STUDY_AS_RUN)[0]
+        copy = json.dumps(document).replace('"own-code/', f'"{workspace.path.url}/own-code/')
+        return replace(plan, study=copy), plan
+    return (plan,)

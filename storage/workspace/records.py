@@ -1,14 +1,16 @@
 """The workspace's records, as dataclasses. Their fields are the keys of its JSON files."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from search_spaces.config.families import FamilyDefaults
-from search_spaces.config.study import Split
+from search_spaces.config.keys import without_sections
+from search_spaces.config.study import Split, Study
 from search_spaces.related.grouping import Grouping
-from search_spaces.trials import BackboneSpec
+from search_spaces.trials import BackboneSpec, Provenance
 from storage.fs.links import Link
 from storage.fs.paths import StoragePath
 
@@ -107,6 +109,9 @@ class TrainingSummary:
         None  # of a quick probe on the starting backbone, if the trial may be far below it
     )
     search: str | None = None  # the search that pruned it
+    # The trial that computed its first epochs, or its whole model. `timings` leave those out.
+    reused_from: str | None = None
+    reused_epochs: int | None = None
     timings: Timings
 
 
@@ -123,6 +128,7 @@ class TrialResult(TrainingSummary):
     hardware: Hardware
     decode: str | None = None  # as `model.decode`; the first release always decoded in full
     val_metrics: dict[str, float] | None = None  # the selected weights' other validation metrics
+    provenance: Provenance | None = None
 
     @property
     def merit(self) -> float:
@@ -205,6 +211,7 @@ class SearchProgress:
     name: str = ""
     places: tuple[str, ...] = ()  # the values of each of `trials`
     winner: str | None = None
+    id: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -300,6 +307,49 @@ class ResolvedInputs:
     hooks: dict[str, tuple[str, ...]] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # the digests of those among their arguments
     tests: dict[str, str] = field(default_factory=dict)  # the id of each further test set
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanRecord:
+    """All that one run was planned from. `study` has its keys as JSON."""
+
+    study: str
+    collection: str
+    inputs: ResolvedInputs
+
+    @classmethod
+    def of(cls, study: Study, collection: str, inputs: ResolvedInputs) -> "PlanRecord":
+        document = without_sections(study.document, ["workspace", "tracking_uri"])
+        return cls(study=json.dumps(document), collection=collection, inputs=inputs)
+
+    @property
+    def document(self) -> dict[str, Any]:
+        return dict(json.loads(self.study))
+
+
+@dataclass(frozen=True)
+class PlanRecords:
+    """`plans.json`: a study's last run, and before it those that still have a result without a successor."""
+
+    plans: tuple[PlanRecord, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunningTrial:
+    """One trial in `running.json`. It had `first_epochs` of its `most_epochs` when it `started`."""
+
+    trial: str
+    name: str
+    started: float
+    first_epochs: int = 0
+    most_epochs: int | None = None
+
+
+@dataclass(frozen=True)
+class RunningTrials:
+    """`running.json`."""
+
+    trials: tuple[RunningTrial, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

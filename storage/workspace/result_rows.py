@@ -8,7 +8,7 @@ from storage.fs.paths import StoragePath
 from storage.fs.tables import read_csv_as_text
 
 # How a cell ended, and where its predictions are
-OUTCOME_COLUMNS = ("outcome", "learning", "caveat", "remedy_applied", "predictions")
+OUTCOME_COLUMNS = ("outcome", "learning", "superseded", "caveat", "remedy_applied", "predictions")
 # The columns that hold measured numbers. A user's metrics follow them. All others say what the cell is.
 MEASURED_COLUMNS = (
     "classes",

@@ -7,14 +7,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from search_spaces.config.keys import without_sections
-from search_spaces.config.study import Study
+from search_spaces.config.study import KEPT_SPLIT_ENDING, Study
 from search_spaces.hashing import fingerprint
 from storage.fs.links import Link
 from storage.fs.paths import DamagedFile, StoragePath
 from storage.fs.records import read_record, write_record
 from storage.workspace.layout import STUDY_AS_RUN, Workspace
-from storage.workspace.migrations import move_root_study, root_study
-from storage.workspace.records import ResolvedInputs, RunRecord, Snapshot, StudyRecord
+from storage.workspace.migrations import move_root_study, plans_as_they_ran, root_study
+from storage.workspace.records import (
+    PlanRecord,
+    PlanRecords,
+    ResolvedInputs,
+    RunningTrial,
+    RunningTrials,
+    RunRecord,
+    Snapshot,
+    StudyRecord,
+)
 
 RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
@@ -129,14 +138,36 @@ class StudyFolder:
     def write_resolved_inputs(self, inputs: ResolvedInputs) -> None:
         write_record(self.path / "inputs.json", inputs)
 
-    def running_trials(self) -> list[str]:
-        """Name the trials that its last run had on a machine. They count only while a run holds the workspace."""
-        with suppress(DamagedFile):
-            return list((self.path / "running.json").read_json() or [])
-        return []
+    def kept_split(self, key: str) -> StoragePath:
+        return self.path / "splits" / f"{key}{KEPT_SPLIT_ENDING}"
 
-    def write_running_trials(self, trial_ids: Iterable[str]) -> None:
-        (self.path / "running.json").write_json(sorted(trial_ids))
+    def has_kept_a_split(self) -> bool:
+        return (self.path / "splits").exists()
+
+    def plans(self, study: Study) -> tuple[PlanRecord, ...]:
+        """List what its runs were planned from, the latest last."""
+        with suppress(DamagedFile):
+            if records := read_record(self.path / "plans.json", PlanRecords):
+                return records.plans
+            if run := self.last_run():
+                return plans_as_they_ran(self.workspace, study, run.collection, self.resolved_inputs())
+        return ()
+
+    def write_plans(self, plans: Iterable[PlanRecord]) -> None:
+        write_record(self.path / "plans.json", PlanRecords(tuple(plans)))
+
+    def ran_last(self, study: Study) -> bool:
+        """Say whether its last run was of the study as it stands."""
+        return self.is_copy(study) or (self.record() or StudyRecord()).contents == _contents(study)
+
+    def running_trials(self) -> tuple[RunningTrial, ...]:
+        """List the trials that its last run had on a machine. They count only while a run holds the workspace."""
+        with suppress(DamagedFile):
+            return (read_record(self.path / "running.json", RunningTrials) or RunningTrials()).trials
+        return ()
+
+    def write_running_trials(self, trials: Iterable[RunningTrial]) -> None:
+        write_record(self.path / "running.json", RunningTrials(tuple(trials)))
 
     @property
     def study_as_run(self) -> StoragePath:

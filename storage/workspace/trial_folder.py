@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import pandas as pd
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.trials import TrialSpec
-from storage.fs.checksums import CHECKSUMS_FILE, write_checksums
+from storage.fs.checksums import CHECKSUMS_FILE, check_files, write_checksums
 from storage.fs.paths import DamagedFile, StoragePath
 from storage.fs.records import Record, read_record, write_record
 from storage.fs.tables import read_arrays, read_parquet, write_arrays, write_csv, write_parquet
@@ -18,6 +19,20 @@ from storage.workspace.records import BestRemedy, Failure, FittedRemedy, History
 from storage.workspace.scores import Scores, as_arrays, from_arrays
 
 OUTPUT_FILES = ("history.csv", "scores.safetensors", "predictions.csv")
+EPOCH_SCORES_FILE = "epochs.safetensors"
+EXPORT_FILE = "export-command.txt"
+OWN_NAMES = (
+    *(
+        "result.json",
+        "spec.json",
+        "images.parquet",
+        "failure.json",
+        CHECKSUMS_FILE,
+        EPOCH_SCORES_FILE,
+        EXPORT_FILE,
+    ),
+    *("model", "remedies", "tests", "resume", "state.pt", "stop", *OUTPUT_FILES),
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,9 @@ class TrialFolder:
     def cache(self) -> StoragePath:
         """The cache of the workspace that the trial is in."""
         return self.path.parent.parent / "cache"
+
+    def sibling(self, trial_id: str) -> "TrialFolder":
+        return TrialFolder(self.path.parent / trial_id)
 
     @classmethod
     def model_of(cls, trial_id: str, cache: StoragePath) -> StoragePath:
@@ -62,6 +80,28 @@ class TrialFolder:
     @property
     def checkpoint(self) -> StoragePath:
         return self.resume / "checkpoint.pt"
+
+    @property
+    def state(self) -> StoragePath:
+        """What a finished trial keeps so that a longer one can go on from it."""
+        return self.path / "state.pt"
+
+    def write_threads(self, threads: int) -> None:
+        (self.resume / "threads.json").write_json(threads)
+
+    def threads(self) -> int | None:
+        """Return the CPU threads that its epochs so far were computed with, if that is known."""
+        with suppress(DamagedFile):
+            if result := self.result():
+                return result.hardware.threads if result.hardware.device == "cpu" else None
+            threads = (self.resume / "threads.json").read_json()
+            return threads if isinstance(threads, int) else None
+        return None
+
+    @property
+    def stop_request(self) -> StoragePath:
+        """`longtail stop` writes this file, and the next run removes it."""
+        return self.path / "stop"
 
     def checkpoint_version(self) -> str | None:
         """Return what changes whenever a checkpoint is written, without reading it."""
@@ -100,11 +140,30 @@ class TrialFolder:
     def history(self) -> list[HistoryRow]:
         """Return the rows so far, or none if the file is damaged. A value that was not a number reads as None."""
         with suppress(DamagedFile), (self.path / "history.csv").parsing() as stream:
+            rows = pd.read_csv(stream, dtype=str).to_dict("records")
+            # Python's own parser gives back the very number that was written.
             return [
-                HistoryRow.of({name: value for name, value in row.items() if pd.notna(value)})
-                for row in pd.read_csv(stream).apply(pd.to_numeric).to_dict("records")
+                HistoryRow.of(
+                    {
+                        name: (int if name == "epoch" else float)(text)
+                        for name, text in row.items()
+                        if pd.notna(text)
+                    }
+                )
+                for row in rows
             ]
         return []
+
+    def write_epoch_scores(self, scores: Mapping[str, Any]) -> None:
+        if scores:
+            write_arrays(self.path / EPOCH_SCORES_FILE, scores)
+
+    def epoch_scores(self) -> dict[str, np.ndarray]:
+        """Return each epoch's validation scores, as far as they were kept and are sound."""
+        with suppress(DamagedFile):
+            if check_files(self.path, [EPOCH_SCORES_FILE]):
+                return read_arrays(self.path / EPOCH_SCORES_FILE)
+        return {}
 
     def write_scores(self, scores: Mapping[str, Scores], predictions: pd.DataFrame) -> None:
         write_arrays(self.path / "scores.safetensors", as_arrays(scores))
@@ -116,7 +175,7 @@ class TrialFolder:
         return from_arrays(read_arrays(folder / "scores.safetensors"))
 
     def finish(self, result: TrialResult, keeps_checkpoint: bool = False) -> None:
-        write_checksums(self.path, set(OUTPUT_FILES).intersection(self.path.names()))
+        write_checksums(self.path, {*OUTPUT_FILES, EPOCH_SCORES_FILE}.intersection(self.path.names()))
         write_record(self.path / "result.json", result, omit_none=True)
         if not keeps_checkpoint:
             self.tidy()
@@ -143,9 +202,22 @@ class TrialFolder:
 
     def tidy(self) -> None:
         """Drop what only an unfinished trial needs, and what a killed writer left."""
-        for name in ("resume", "failure.json"):
+        for name in ("resume", "failure.json", self.stop_request.name):
             (self.path / name).remove()
         self.path.remove_partial_files()
+
+    def own_paths(self) -> list[StoragePath]:
+        """List what Longtail has written here, the result first. A user may have logged other files through MLflow."""
+        names = self.path.names()
+        return [self.path / name for name in OWN_NAMES if name in names]
+
+    def delete(self) -> None:
+        """Delete the result first, so that what an interruption leaves is not taken for finished."""
+        for path in self.own_paths():
+            path.remove()
+        self.path.remove_partial_files()
+        if not self.path.names():
+            self.path.remove()
 
     def fail(self, cause: str, details: str = "") -> None:
         write_record(self.path / "failure.json", Failure(cause=cause, details=details))

@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from collections import Counter
 
 import pytest
 
@@ -8,6 +9,7 @@ from orchestrator import cli
 from orchestrator.execution.ray.session import join_cluster
 from tests.orchestrator.browser import browser, page  # noqa: F401
 from tests.servers import MlflowServer, s3_server, two_nodes
+from trainables.finetune.loop import TrainingLoop
 
 FRAGILE_LOSS = """import os, torch
 class Fragile(torch.nn.Module):
@@ -107,3 +109,17 @@ def mlflow_server(tmp_path_factory):
     server = MlflowServer(tmp_path_factory.mktemp("mlflow")).start()
     yield server.ready()
     server.kill()
+
+
+@pytest.fixture
+def epochs(monkeypatch):
+    """Count the epochs that each trial computes."""
+    counts = Counter()
+    train_epoch = TrainingLoop.train_epoch
+
+    def counting(loop, *arguments):
+        counts[loop.spec.id] += 1
+        return train_epoch(loop, *arguments)
+
+    monkeypatch.setattr(TrainingLoop, "train_epoch", counting)
+    return counts

@@ -45,7 +45,7 @@ def made_up(file, error, by_spec=False):
     With `by_spec`, `error` is given the trial's spec too.
     """
     state = planned(file, annotations_only=True)
-    record_plan(state.plan)
+    record_plan(state)
     state.plan.folder.write_last_run(state.to_record())
     for trial in state.remaining_trials():
         folder = state.workspace.trial(trial.id)

@@ -55,7 +55,7 @@ def test_init_writes_a_smaller_study_for_fewer_hours(command, tmp_path):
 def test_status_calls_a_trial_running_only_while_its_run_lives(study, command):
     file = study({"a": {"grid": {"dataset.images": [4, 5]}}}, dataset=SMALL)
     state = planned(file)
-    record_plan(state.plan)
+    record_plan(state)
     state.plan.folder.write_last_run(state.to_record())
     scheduler = Scheduler(state, Capacity(slots=1, cpus=1, most_workers=1), StatusFileWriter(state))
 

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.photos import photo
 from orchestrator.execution.listeners.progress import EpochPace
-from search_spaces.config.training import Training
+from search_spaces.config.training import Schedule, Training
 from storage.cache.images import Cropped
 from storage.workspace.layout import Workspace
 from tests.support import CPU
@@ -54,8 +54,9 @@ def test_a_cpu_uses_bf16_where_it_pays(monkeypatch, name, has_bf16, precision, d
 
 def test_only_a_trial_that_is_sure_to_be_long_is_compiled(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: name)
-    assert is_worth_compiling(Training(max_epochs=200, patience=None), 10_000, CPU)
-    assert not is_worth_compiling(Training(max_epochs=200, patience=8), 10_000, CPU)
+    assert is_worth_compiling(Training(max_epochs=200, schedule=Schedule(kind="cosine")), 10_000, 1, CPU)
+    assert is_worth_compiling(Training(max_epochs=9), 10_000, 8, CPU)
+    assert not is_worth_compiling(Training(max_epochs=200, patience=None), 10_000, 7, CPU)
 
 
 def test_the_pace_leaves_out_a_trials_start_and_the_epochs_before_a_resume():

@@ -8,9 +8,11 @@ from search_spaces.config.settings import Dataset
 from search_spaces.config.study import Split
 from search_spaces.errors import BadInput
 from search_spaces.shapes.subsets import draw_subset
+from search_spaces.splits.extending import extend_split
 from search_spaces.splits.index import SplitIndex
+from search_spaces.splits.kept import Match, as_kept
 from search_spaces.splits.parts import leaked_test_images
-from search_spaces.splits.split import split_collection
+from search_spaces.splits.split import split_collection, split_manifest
 from tests.support import table_of
 
 GROUPS = st.dictionaries(st.sampled_from([*"pqrstuvwxyz", ""]), st.integers(1, 6), min_size=1)
@@ -24,6 +26,10 @@ SPLITS = st.builds(
     holdout=st.sampled_from(["smallest", "random"]),
     keep_unused=st.booleans(),
 )
+
+
+def extended(table, split, manifest):
+    return extend_split(Match(table, as_kept(split_manifest(manifest))), split, trusts_groups=True)
 
 
 def parts(table):
@@ -106,7 +112,7 @@ def test_camera_sites_stay_on_one_side_as_the_collection_grows():
     assert (~index.classes["thin"]).sum() >= 20
     assert parts(split_collection(table.iloc[::-1], split)) == parts(first)
 
-    grown = split_collection(pd.concat([table, camera_traps(1, 0.1)], ignore_index=True), split, first)
+    grown = extended(pd.concat([table, camera_traps(1, 0.1)], ignore_index=True), split, first)
     assert (sides(grown, "group") == 1).all()
     assert parts(first).items() <= parts(grown).items()
     assert set(grown["image"][grown["split"] == "test"]) == set(first["image"][first["split"] == "test"])
@@ -117,7 +123,7 @@ def test_extend_splits_new_classes_and_keeps_held_out_groups_from_training():
     old = {"a": {f"g{n}": n for n in range(1, 7)}}
     first = split_collection(table_of(old), split)
     grown = table_of({"a": {name: size + 1 for name, size in old["a"].items()} | {"new": 1}, "b": old["a"]})
-    result = parts(split_collection(grown, split, first))
+    result = parts(extended(grown, split, first))
     assert parts(first).items() <= result.items()
     assert [result[f"a/{name}.jpg"] for name in ("g1/1", "g6/6", "new/0")] == ["unused", "train", "train"]
     assert parts(split_collection(table_of({"b": old["a"]}), split)).items() <= result.items()

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from search_spaces.config.settings import Model
-from search_spaces.trials import StopConditions
 from storage.fs.paths import StoragePath
 from tests.support import CPU, trial
 from trainables.backbones.libraries import describe_backbone, open_backbone
@@ -48,7 +47,7 @@ def test_only_the_adapters_and_the_classifier_train(backbones, tmp_path, images,
     folder = adapter_trial(tmp_path, images, backbones / kind, max_epochs=1)
     loop = AdapterLoop(TrialData(folder), CPU)
     before = {key: value.clone() for key, value in loop.network.state_dict().items()}
-    list(loop.epochs(StopConditions()))
+    list(loop.epochs())
     changed = {key for key, value in loop.network.state_dict().items() if not torch.equal(value, before[key])}
     assert {key.partition(".")[0] for key in changed} == {"adapters", "classifier"}
     assert {"adapters.0.up.weight", "adapters.1.up.weight"} <= changed

@@ -18,6 +18,7 @@ from trainables.backbones.model_files import SavedModel
 from trainables.data.augment import ColourTransform, random_crop, random_jitter
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
+from trainables.finetune.validation import open_images
 from trainables.inference.forward import score_crops
 from trainables.recipes.cosine import Cosine
 from trainables.recipes.losses import built_in_loss
@@ -232,5 +233,7 @@ def test_one_worker_two_workers_and_a_resumed_run_agree(tmp_path, images, name):
     loop = TrainingLoop(TrialData(alone), CPU)
     saved = SavedModel(alone.model).loaded.network
     np.testing.assert_allclose(
-        score_crops(saved, loop.spec, loop.images["test"], 4, CPU), alone.scores()["test"], atol=1e-4
+        score_crops(saved, loop.spec, open_images(loop.data, "test"), 4, CPU),
+        alone.scores()["test"],
+        atol=1e-4,
     )

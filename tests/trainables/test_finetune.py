@@ -250,7 +250,7 @@ def test_inception_trains_at_299_pixels_with_its_auxiliary_head(tmp_path, images
         key: loop.network.state_dict()[key].clone()
         for key in ("Conv2d_1a_3x3.conv.weight", "AuxLogits.fc.weight")
     }
-    list(loop.epochs(StopConditions()))
+    list(loop.epochs())
     assert folder.result().outcome == "complete"
     assert not any(torch.equal(loop.network.state_dict()[key], before[key]) for key in before)
     assert not from_file or torch.equal(

@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch import nn
 
-from search_spaces.trials import StopConditions
 from tests.support import CPU, trial
 from tests.two_processes import weights_after_an_epoch
 from trainables.backbones.network import EncoderNetwork
@@ -65,7 +64,7 @@ def test_fp16_scales_its_loss_and_keeps_the_scale_in_the_checkpoint(tmp_path, im
     folder = trial(tmp_path, images, optimizer="rmsprop")
     first = TrainingLoop(TrialData(folder), CPU)
     first.stepper.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)  # so high that it must come down
-    epochs = first.epochs(StopConditions())
+    epochs = first.epochs()
     assert np.isfinite(next(epochs).train_loss)
     epochs.close()
     resumed = TrainingLoop(TrialData(folder), CPU)

@@ -18,6 +18,7 @@ from trainables.data.augment import ColourTransform, random_crop, resized_crop
 from trainables.data.micro_batches import DecodedImages
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
+from trainables.finetune.validation import open_images
 from trainables.inference.forward import score_crops
 from trainables.metrics import accuracy
 from trainables.trial import run_trial
@@ -49,7 +50,7 @@ def test_a_classifier_can_start_at_zero(tmp_path, images):
 
 def test_a_probe_start_classifies_before_any_update(tmp_path, images, trained):
     loop = loop_of(tmp_path, images, model=trained, init="probe", seed=1)
-    scores = score_crops(loop.network, loop.spec, loop.images["test"], 3, CPU)
+    scores = score_crops(loop.network, loop.spec, open_images(loop.data, "test"), 3, CPU)
     assert accuracy(scores, loop.data.targets["test"]) > 70
 
 
@@ -156,7 +157,7 @@ def test_a_crop_of_a_sliver_keeps_at_least_one_pixel(shape):
 
 
 def test_images_are_the_same_whether_or_not_there_is_room_to_keep_them_decoded(tmp_path, images):
-    cached = loop_of(tmp_path, images).images["train"]
+    cached = loop_of(tmp_path, images).images
     expected = [np.asarray(decode(cached[position])) for position in range(len(cached))]
     for room in (0, 100_000, 10**9):
         decoded = DecodedImages(cached, room)

@@ -54,7 +54,7 @@ class OwnClassifier:
 
     @classmethod
     def of_trial(cls, trial: TrialFolder, spec: TrialSpec, width: int) -> "OwnClassifier":
-        counts = trial.images().query("split == 'train'")["label"].value_counts().sort_index().tolist()
+        counts = trial.images().query("split == 'train'")["label"].value_counts(sort=False).tolist()
         return cls.of_spec(spec, counts, width)
 
     @classmethod
@@ -106,6 +106,23 @@ def save_trial_model(trial: TrialFolder, spec: TrialSpec, state: StateDict, clas
     else:
         _save_as_timm(trial.model, spec.model, state, classes, about)
     write_checksums(trial.model, ["model.safetensors"])
+
+
+def copy_trial_model(
+    source: TrialFolder, trial: TrialFolder, spec: TrialSpec, classes: Sequence[str]
+) -> None:
+    """Give a trial the model of another, under its own names for the classes. The weights are not stored again."""
+    config = read_model_config(SavedModel(source.model).folder)
+    for name in source.model.files():
+        if name != "config.json":
+            (source.model / name).link_to(trial.model / name)
+    config["longtail"]["trial"] = trial.id
+    if spec.method_info.freezes_backbone and spec.model.starting_trial:  # which has another id too
+        theirs, own = SavedModel(source.model).backbone_weights.parent, frozen_backbone_folder(trial, spec)
+        for name in theirs.files() if own != theirs else ():
+            (theirs / name).link_to(own / name)
+        config |= {"backbone_folder": f"../../../backbones/{own.name}", "backbone": asdict(spec.model)}
+    (trial.model / "config.json").write_json(config | {"label_names": list(classes)})
 
 
 def frozen_backbone_folder(trial: TrialFolder, spec: TrialSpec) -> StoragePath:

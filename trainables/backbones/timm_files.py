@@ -17,9 +17,7 @@ from storage.fs.paths import StoragePath
 from trainables.backbones.backbone import LoadedNetwork
 from trainables.backbones.model_config import TIMM_FORMAT, preprocessing_config
 from trainables.backbones.sources import Unreachable
-from trainables.backbones.weights import StateDict, read_safetensors, write_safetensors
-
-AUXILIARY_PREFIX = "AuxLogits."
+from trainables.backbones.weights import AUXILIARY_PREFIX, StateDict, read_safetensors, write_safetensors
 
 
 def timm_config(name: str) -> Any:

@@ -20,6 +20,7 @@ from storage.workspace.staged_files import read_staged_file
 
 StateDict = dict[str, torch.Tensor]
 COMPILED = "_orig_mod."
+AUXILIARY_PREFIX = "AuxLogits."
 USUAL_PREFIX = re.compile(r"(state_dict\.)?(model\.)?(module\.)?")
 
 

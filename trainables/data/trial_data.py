@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from search_spaces.trials import TrialSpec
 from storage.fs.paths import StoragePath
 from storage.workspace.records import HistoryRow
 from storage.workspace.trial_folder import TrialFolder
@@ -15,15 +16,20 @@ from trainables.named_metrics import measure, sign_of
 
 
 class TrialData:
-    """Classes are in label order, which is the order of the columns of all scores."""
+    """Classes are in the order of the list of images, which is the order of the columns of all scores.
 
-    def __init__(self, folder: TrialFolder) -> None:
+    A trial that has not started has no files yet, so planning gives its `spec` and `images`.
+    """
+
+    def __init__(
+        self, folder: TrialFolder, spec: TrialSpec | None = None, images: pd.DataFrame | None = None
+    ) -> None:
         self.folder = folder
-        self.spec = folder.spec()
+        self.spec = spec or folder.spec()
         self.images_root = StoragePath(self.spec.images_root)
-        images = folder.images()
+        images = folder.images() if images is None else images
         self._images = {part: images[images["split"] == part] for part in ("train", "val", "test")}
-        self.classes: list[str] = sorted(self.images("train")["label"].unique())
+        self.classes: list[str] = self.images("train")["label"].unique().tolist()
         class_index = pd.Index(self.classes)
         self.targets: dict[str, np.ndarray] = {
             part: class_index.get_indexer(rows["label"]) for part, rows in self._images.items()

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from search_spaces.reuse import Sharing
 from search_spaces.trials import StopConditions
 from storage.workspace.records import HistoryRow
-from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.network import VIEWS, EncoderNetwork, transformer_blocks
 from trainables.data.trial_data import TrialData
@@ -20,9 +20,9 @@ from trainables.recipes.recipe import Recipe
 from trainables.worker import Worker
 
 
-def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[HistoryRow]:
+def run(data: TrialData, worker: Worker, stop: StopConditions, sharing: Sharing) -> Iterator[HistoryRow]:
     """Train the adapters and a cosine classifier."""
-    return AdapterLoop(TrialData(folder), worker).epochs(stop)
+    return AdapterLoop(data, worker, stop, sharing).epochs()
 
 
 def usual_width(classes: int, blocks: int) -> int:

@@ -12,12 +12,16 @@ from trainables.worker import Worker
 IMAGES_PER_THREAD = 250_000
 
 
-def is_worth_compiling(training: Training, images: int, worker: Worker) -> bool:
-    """Go by the settings and not by a timing, so that a resumed trial decides as it did before."""
+def is_worth_compiling(training: Training, images: int, epoch: int, worker: Worker) -> bool:
+    """Say whether a stage's epoch is compiled, which changes its rounding.
+
+    So this goes by no timing, and by the trial's length only where that decides its updates anyway.
+    """
     if worker.device.type != "cpu" or worker.world_size > 1 or not shutil.which("g++"):
         return False
-    sure_epochs = min(training.max_epochs, training.patience or training.max_epochs)
-    return images * sure_epochs >= IMAGES_PER_THREAD * worker.threads
+    # One that has come this far is taken to run on for four times as long.
+    epochs = training.max_epochs if training.schedule.kind == "cosine" else 4 * (epoch - 1)
+    return images * epochs >= IMAGES_PER_THREAD * worker.threads
 
 
 class CompiledNetwork(nn.Module):

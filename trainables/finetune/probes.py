@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from search_spaces.reuse import settings_until
 from storage.progress import heartbeat
 from storage.workspace.scores import Scores
 from trainables.backbones.classifier import LinearClassifier, linear_classifier_name, state_with_classifier
@@ -51,9 +52,8 @@ def start_from_probe(network: Any, data: TrialData, worker: Worker) -> None:
         return
     # The sample's class frequencies give way to those that the loss expects the scores to have.
     training = data.spec.training
-    expected = class_frequencies(
-        data.class_counts, "uniform" if training.balances_classes else training.sampling
-    )
+    is_balanced = settings_until(training, epoch=1).balances_classes
+    expected = class_frequencies(data.class_counts, "uniform" if is_balanced else training.sampling)
     prior = torch.from_numpy(np.log(expected * len(rows) / np.bincount(targets[rows]))).float()
     if not linear_classifier_name(network):
         torch.manual_seed(data.spec.seed)  # loading features may or may not have drawn from it

@@ -1,16 +1,12 @@
 """When a fine-tune writes a checkpoint, and what that holds, so that a trial resumes at the very same update."""
 
 import time
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from storage.workspace.checkpoints import BackgroundWriter, snapshot
-from storage.workspace.records import HistoryRow
-from trainables.backbones.weights import StateDict
-from trainables.early_stopping import last_step_is_selected
+from trainables.finetune.selection import Selection
 from trainables.finetune.step import Stepper
 from trainables.recipes.attributes import restore_attributes
 from trainables.worker import Worker
@@ -21,29 +17,6 @@ CHECKPOINT_SECONDS = 60.0
 MANY_PARAMETERS = 5_000_000
 # Several workers must agree on a checkpoint, which makes each wait for its GPU. So they ask only this often.
 SECONDS_BETWEEN_VOTES = 2.0
-
-
-@dataclass
-class TrainingProgress:
-    """With the weights and the optimizer, this is all that resuming needs.
-
-    The learning rate, the patience and every random number follow from the history and the seed.
-    """
-
-    history: list[HistoryRow] = field(default_factory=list)
-    best: StateDict | None = None  # the selected epoch's weights
-    best_val: Tensor | None = None  # and their validation scores
-    seconds: float = 0.0
-    train_seconds: float = 0.0
-    first_stage_epochs: int | None = None  # once a classifier stage has begun
-    # Of the epoch under way: the updates that are done, and each worker's sum of their losses
-    updates: int = 0
-    loss_sums: list[float] = field(default_factory=list)
-    term_sums: list[dict[str, tuple[float, int]]] = field(default_factory=list)
-    # Its rows and partners, if a user's recipe drew them: that may depend on a state that has changed since
-    draw: tuple[Tensor, Tensor] | None = None
-    # What the user's recipe remembers, on each worker
-    attributes: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Vote(NamedTuple):
@@ -91,16 +64,16 @@ class CheckpointClock:
         return vote
 
 
-def checkpoint_of(progress: TrainingProgress, stepper: Stepper) -> dict[str, Any]:
+def checkpoint_of(selection: Selection, stepper: Stepper) -> dict[str, Any]:
     """Copy all that resuming needs, so that training can go on while it is written."""
+    progress, average = selection.progress, stepper.average
     is_best = (
         not progress.updates
         and stepper.keeps_weights_as_trained
-        and last_step_is_selected(progress.history, stepper.spec.training.select)
+        and selection.selected_epoch == len(progress.history)
     )
-    average = stepper.average
     return {
-        "progress": vars(progress) | {"history": [row.values() for row in progress.history]},
+        "progress": progress.saved(),
         "model": progress.best if is_best else snapshot(stepper.trained_state()),
         "recipe": snapshot(dict(stepper.recipe.named_parameters())),
         "average": snapshot((average.averages, average.updates)) if average else None,
@@ -109,17 +82,11 @@ def checkpoint_of(progress: TrainingProgress, stepper: Stepper) -> dict[str, Any
     }
 
 
-def progress_of(checkpoint: dict[str, Any]) -> TrainingProgress:
-    """Read how far training had come."""
-    history = [HistoryRow.of(row) for row in checkpoint["progress"]["history"]]
-    return TrainingProgress(**checkpoint["progress"] | {"history": history})
-
-
 def restore_stepper(stepper: Stepper, checkpoint: dict[str, Any]) -> None:
     """Load a checkpoint, of this release or an earlier one, into a stepper of the stage that wrote it."""
     if checkpoint.get("scaler"):
         stepper.scaler.load_state_dict(checkpoint["scaler"])
-    if "model" not in checkpoint:  # the first release left it out after the last epoch
+    if "model" not in checkpoint:  # no update follows in this stage
         return
     stepper.load_trained_state(checkpoint["model"])
     stepper.optimizer.load_state_dict(checkpoint["optimizer"])

@@ -49,21 +49,18 @@ class TermSums:
 class Stepper:
     """Holds a network in training, and updates it batch by batch."""
 
-    def __init__(
-        self, spec: TrialSpec, network: Any, recipe: Recipe, worker: Worker, compiled: bool = False
-    ) -> None:
+    def __init__(self, spec: TrialSpec, network: Any, recipe: Recipe, worker: Worker) -> None:
         self.spec = spec
         self.worker = worker
         self.network = network
         self.recipe = recipe
-        self.compiled = compiled
+        self.compiled = False
         training = spec.training
         on_gpu = worker.device.type == "cuda"
         dtype = worker.shared_dtype(network, training.precision)
         if dtype == torch.float16 and recipe.is_own("step"):  # it would see gradients that are scaled
             dtype = None
-        trained = CompiledNetwork(network, (training.piece_size or 0) * recipe.views) if compiled else network
-        self.objective = Objective(trained, recipe, ColourTransform(spec.model.mean, spec.model.std), dtype)
+        self.objective = Objective(network, recipe, ColourTransform(spec.model.mean, spec.model.std), dtype)
         self.terms = TermSums()
         # Modes are set once, so that what the recipe puts in eval mode stays so.
         own_layers = network.get_classifier().modules() if recipe.is_own("classifier") else ()
@@ -101,6 +98,12 @@ class Stepper:
         self._generator = (
             torch.cuda.default_generators[worker.device.index or 0] if on_gpu else torch.default_generator
         )
+
+    def compile(self) -> None:
+        """Train a compiled form of the network from now on."""
+        usual_size = (self.spec.training.piece_size or 0) * self.recipe.views
+        self.objective.trained = CompiledNetwork(self.network, usual_size)
+        self.compiled = True
 
     def trained_state(self) -> StateDict:
         """Return the weights that training changes."""

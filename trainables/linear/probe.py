@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import torch
 
+from search_spaces.reuse import Sharing
 from search_spaces.trials import StopConditions
 from storage.workspace.records import HistoryRow, Timings, TrainingSummary
-from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.network import to_unit_length
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
@@ -19,10 +19,10 @@ from trainables.worker import Worker
 LEAST_GROUPED_SHARE = 0.1
 
 
-def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterable[HistoryRow]:
+def run(data: TrialData, worker: Worker, stop: StopConditions, sharing: Sharing) -> Iterable[HistoryRow]:
     """Choose a classifier, fit it to all training images, and write the outcome. That is all one step."""
     began = time.monotonic()
-    data = TrialData(folder)
+    folder = data.folder
     worker.set_threads()
     extractor = FeatureExtractor.of_backbone(data.spec.model, folder.cache)
     features = extractor.load_parts(data, worker)

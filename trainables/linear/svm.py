@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from search_spaces.reuse import Sharing
 from search_spaces.trials import StopConditions
 from storage.workspace.records import HistoryRow, Timings, TrainingSummary
-from storage.workspace.trial_folder import TrialFolder
 from trainables.data.trial_data import TrialData
 from trainables.early_stopping import last_step_is_selected, select_step, should_stop
 from trainables.inference.features import NOT_FINITE, FeatureExtractor
@@ -25,10 +25,10 @@ def squared_hinge(scores: np.ndarray, targets: np.ndarray) -> float:
     return float(np.square(np.maximum(0, 1 - margins)).sum(dtype=np.float64) / len(targets))
 
 
-def run(folder: TrialFolder, worker: Worker, stop: StopConditions) -> Iterator[HistoryRow]:
+def run(data: TrialData, worker: Worker, stop: StopConditions, sharing: Sharing) -> Iterator[HistoryRow]:
     """Run the sweep and write its outcome. It is too short for a deadline or a search to be worth heeding."""
     began = time.monotonic()
-    data = TrialData(folder)
+    folder = data.folder
     svm = data.spec.svm
     worker.set_threads()
     extractor = FeatureExtractor.of_backbone(data.spec.model, folder.cache)

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from search_spaces.config.training import Training
+from search_spaces.config.training import CMO_PLAIN_EPOCHS, Training
 from trainables.recipes.losses import as_soft, draw_rows
 
 # Remix's κ and τ
 MUCH_MORE_COMMON = 3
 SMALL_SHARE = 0.5
 CMO_CHANCE = 0.5
-CMO_PLAIN_EPOCHS = 3
 
 
 def numpy_generator(generator: torch.Generator) -> np.random.Generator:

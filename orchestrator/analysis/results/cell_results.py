@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -46,7 +46,7 @@ class ImageOutcomes(NamedTuple):
 class CellResult:
     """A finished cell. Its model is its `own` trial's. Its numbers are those of its `folds`, if it has any.
 
-    Classes are in label order, and `test_rows` are rows of the collection's table.
+    Classes are in the order of the scores' columns, and `test_rows` are rows of the collection's table.
     """
 
     cell: Cell
@@ -54,6 +54,7 @@ class CellResult:
     folds: tuple[TrialOutput, ...] = ()
     remedy_asked: str
     edited_files: tuple[str, ...] = ()  # the user's own, which have changed since it ran
+    is_superseded: bool = False
     probe_accuracy: float | None = None  # of the study's best frozen method on the same backbone and dataset
 
     def __post_init__(self) -> None:
@@ -62,7 +63,7 @@ class CellResult:
         self.result = self.own.result
         self.subset = self.trial.subset
         self.shots = self.trial.spec.measuring.shots
-        self.classes = sorted(self.subset.labels)
+        self.classes = list(self.subset.columns)
         self.test_rows = self.own.test_rows
         self.targets = self.own.test_targets
         if self.folds:
@@ -178,12 +179,12 @@ class CellResult:
         caveats = [self.training_warning] if self.training_warning else []
         if self.edited_files:
             caveats.append(Caveat(Problem.EDITED_CODE, (" and ".join(self.edited_files),)))
-        return caveats
+        return caveats + [Caveat(Problem.SUPERSEDED, ())] * self.is_superseded
 
     @property
     def predictions_file(self) -> str:
-        """Where in the workspace its test predictions are. Its trial's own have no remedy, and no folds."""
-        if self.remedy == "none" and not self.folds:
+        """Where in the workspace its test predictions are. Its trial's own lack remedies, folds and renames."""
+        if self.remedy == "none" and not self.folds and "first_name" not in self.trial.index.table:
             return f"trials/{self.trial.id}/predictions.csv"
         folds = f"-{len(self.folds)}-folds" if self.folds else ""
         return f"report/predictions/{self.trial.id}-{self.remedy_asked}{folds}.csv"
@@ -288,8 +289,8 @@ def count_that_halves(counts: np.ndarray) -> int:
     return int(sizes[np.abs(classes.cumsum() - len(counts) / 2).argmin()])
 
 
-def read_cell_results(state: StudyState) -> list[CellResult]:
-    """List the finished cells, in the study's order."""
+def read_cell_results(state: StudyState, superseded: Sequence[Cell] = ()) -> list[CellResult]:
+    """List the finished cells, in the study's order; or only the `superseded` ones of an earlier run."""
     reader = TrialOutputReader(state)
     runs = [
         CellResult(
@@ -298,8 +299,9 @@ def read_cell_results(state: StudyState) -> list[CellResult]:
             folds=tuple(reader.read(fold) for fold in state.folds_of(cell)),
             remedy_asked=cell.settings.remedy,
             edited_files=state.plan.inputs.own_code.edited_files(cell.settings, reader.read(cell).trial.spec),
+            is_superseded=bool(superseded),
         )
-        for cell in state.cells()
+        for cell in superseded or state.cells()
         if state.status(cell).name == "done"
     ]
     _compare_with_frozen_methods(runs)

@@ -32,6 +32,7 @@ class Problem(Enum):
     BELOW_PROBE = auto()
     STILL_IMPROVING = auto()
     EDITED_CODE = auto()
+    SUPERSEDED = auto()
 
 
 # As in the column `learning`. All other problems are `failed`.
@@ -40,6 +41,7 @@ MARKS = {
     Problem.DIVERGED_AT_ONCE: "diverged",
     Problem.STILL_IMPROVING: "unfinished",
     Problem.EDITED_CODE: "other code",
+    Problem.SUPERSEDED: "superseded",
 }
 
 

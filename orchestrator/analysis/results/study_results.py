@@ -12,9 +12,11 @@ from orchestrator.analysis.results.model_selection import ModelSelection
 from orchestrator.analysis.results.recipes import RecipeGroup, group_by_recipe
 from orchestrator.analysis.statistics.intervals import HeldOutGroups
 from orchestrator.analysis.triage.fitting import ModelTriage
+from orchestrator.planning.cells import Cell
 from orchestrator.planning.further_tests import TestSet
 from orchestrator.planning.recorded import recorded_plan
 from orchestrator.planning.state import StudyState
+from orchestrator.planning.superseded import find_superseded
 from search_spaces.config.study import Study
 
 log = logging.getLogger("longtail.report")
@@ -23,13 +25,29 @@ log = logging.getLogger("longtail.report")
 class StudyResults:
     """All that the report, `export` and `results()` draw on."""
 
-    def __init__(self, state: StudyState) -> None:
+    def __init__(self, state: StudyState, superseded: Sequence[Cell] = ()) -> None:
         self.state = state
         self.plan = state.plan
         self.study = state.plan.study
         self.collection = state.plan.collection
-        self.cells = read_cell_results(state)
+        self.cells = read_cell_results(state, superseded)
         self._triages: dict[CellResult, ModelTriage] = {}
+
+    @cached_property
+    def superseded(self) -> list["StudyResults"]:
+        """The earlier runs that have a result for a cell which is not done. They are never pooled with this one."""
+        found = find_superseded(self.state) if self.plan.folder.ran_last(self.study) else []
+        for run in found:
+            run.state.find_damage(with_models=False)
+        sound = [
+            (run, [cell for cell, _ in run.cells if run.state.status(cell).name == "done"]) for run in found
+        ]
+        return [StudyResults(run.state, cells) for run, cells in sound if cells]
+
+    @property
+    def reported_cells(self) -> list[CellResult]:
+        """The rows of `results.csv`: its own cells, and then the superseded ones."""
+        return [run for results in (self, *self.superseded) for run in results.cells]
 
     def triage(self, run: CellResult) -> ModelTriage | None:
         """Fit a cell's triage, if it has the held-out images for that."""

@@ -30,7 +30,7 @@ class TrialOutput:
 
     def columns_among(self, classes: Sequence[str]) -> np.ndarray:
         """Find this trial's classes among those of its cell, of which a fold may lack a few."""
-        return pd.Index(classes).get_indexer(sorted(self.trial.subset.labels))
+        return pd.Index(classes).get_indexer(list(self.trial.subset.columns))
 
 
 class PooledScores(LazyScores):

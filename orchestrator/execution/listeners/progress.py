@@ -4,7 +4,7 @@ import logging
 import statistics
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from orchestrator.execution.events import (
 )
 from orchestrator.planning.cells import Key, Trial, distinct_trials
 from orchestrator.planning.costs import TimeEstimator, epoch_cost
+from orchestrator.planning.reuse import Reuse
 from orchestrator.terminal import (
     PIPED_SECONDS,
     error_console,
@@ -69,12 +70,16 @@ class _Running(NamedTuple):
     trial: Trial
     started: float
     pace: EpochPace
+    reuse: Reuse
 
 
 class ProgressDisplay:
     """On a terminal, it redraws itself in place. Elsewhere, it prints each event and now and then the state."""
 
-    def __init__(self, workspace: Workspace, estimator: TimeEstimator) -> None:
+    def __init__(
+        self, workspace: Workspace, estimator: TimeEstimator, planned: Mapping[Trial, Reuse] | None = None
+    ) -> None:
+        self._planned = {trial.id: reuse for trial, reuse in (planned or {}).items()}
         self._workspace = workspace
         self._estimator = estimator
         self._has_trials = False
@@ -120,28 +125,37 @@ class ProgressDisplay:
                 if self._console.is_terminal:
                     self._live.start()
                 self._waiting.add(trial.id)
-            case TrialStarted(trial):
+            case TrialStarted(trial, reuse):
                 log.debug("Trial %s (%s) started", trial.id, trial.name)
                 self._waiting.discard(trial.id)
-                self._running[trial.id] = _Running(trial, time.monotonic(), EpochPace())
+                self._running[trial.id] = _Running(trial, time.monotonic(), EpochPace(), reuse)
             case TrialFinished(trial, result):
                 self._forget(trial)
                 self._show_result(trial, result)
             case TrialStopped(trial):
                 self._forget(trial)
+                if event.how == "stopped":
+                    self._drop(trial)
                 log.warning("%s (trial %s) %s", trial.name, trial.id, _describe_stop(event))
 
     def _forget(self, trial: Trial) -> None:
         self._waiting.discard(trial.id)
         self._running.pop(trial.id, None)
 
+    def _drop(self, trial: Trial) -> None:
+        self._pending = {key: other for key, other in self._pending.items() if other.id != trial.id}
+
     def _show_result(self, trial: Trial, result: TrialResult) -> None:
         self._done += 1
-        self._pending = {key: other for key, other in self._pending.items() if other.id != trial.id}
+        self._drop(trial)
         self._estimator.add(trial.spec, result)
         details = [] if result.outcome == "complete" else [str(result.outcome)]
         if result.val_accuracy is not None:
             details.append(f"validation {result.val_accuracy:.1f}%")
+        if result.reused_epochs and result.reused_epochs != result.epochs:
+            details.append(f"{result.reused_epochs:,} of {result.epochs:,} epochs reused")
+        elif result.reused_from:
+            details.append("model reused")
         details.append(format_duration(result.timings.seconds))
         log.info("[%s] %s: %s", self._count(), trial.name, ", ".join(details))
 
@@ -192,7 +206,8 @@ class ProgressDisplay:
         seconds_left = []
         may_stop_early = False
         for trial in self._remaining:
-            seconds = self._estimator.seconds(trial)
+            reuse = running[trial.id].reuse if trial.id in running else self._planned.get(trial.id, Reuse())
+            seconds = self._estimator.seconds(trial, reuse)
             training = trial.spec.training
             if seconds and trial.id in running:
                 seconds -= now - running[trial.id].started
@@ -204,7 +219,7 @@ class ProgressDisplay:
                 if not paces:
                     return "Time left: not known yet."
                 pace = paces.get(trial.id) or statistics.median(seconds_per_unit) * epoch_cost(trial)
-                seconds = pace * (training.all_epochs - len(histories.get(trial.id, ())))
+                seconds = pace * (training.all_epochs - max(reuse.epochs, len(histories.get(trial.id, ()))))
                 may_stop_early |= training.patience is not None
             if seconds is not None:
                 seconds_left.append(max(0.2, seconds))
@@ -228,6 +243,8 @@ def _describe_stop(event: TrialStopped) -> str:
         return "never got a machine"
     if event.how == "paused":
         return "paused at a checkpoint"
+    if event.how == "stopped":
+        return "was stopped. The next run resumes it."
     if event.how == "lost":
         return f"was lost, and will resume. {event.cause}"
     return f"failed: {event.cause}"

@@ -1,13 +1,14 @@
 """Keeping `cells.json` and the list of running trials current, for `longtail status`."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from orchestrator.execution.events import Event, TrialFinished, TrialStarted, TrialStopped, WorkChanged
 from orchestrator.planning.cells import Key
 from orchestrator.planning.state import StudyState
-from storage.workspace.records import RunRecord
+from storage.workspace.records import RunningTrial, RunRecord
 
 WRITE_SECONDS = 1.0
 
@@ -20,7 +21,7 @@ class StatusFileWriter:
         self._folder = state.plan.folder
         self._cells = {cell.key: state.cell_record(cell) for cell in state.cells()}
         self._searches = {search: search.to_record() for search in state.searches()}
-        self._running: set[str] = set()
+        self._running: dict[str, RunningTrial] = {}
         self._has_changed = False
 
     def __call__(self, event: Event) -> None:
@@ -33,12 +34,18 @@ class StatusFileWriter:
                     }:
                         self._cells[key] = self._state.cell_record(self._state.rows[key])
                     self._has_changed = True
-            case TrialStarted(trial):
-                self._running.add(trial.id)
-                self._folder.write_running_trials(self._running)
+            case TrialStarted(trial, reuse):
+                self._running[trial.id] = RunningTrial(
+                    trial=trial.id,
+                    name=trial.name,
+                    started=time.time(),
+                    first_epochs=reuse.epochs,
+                    most_epochs=trial.spec.training.all_epochs if trial.method.trains_on_images else None,
+                )
+                self._folder.write_running_trials(self._running.values())
             case TrialFinished(trial) | TrialStopped(trial):
-                self._running.discard(trial.id)
-                self._folder.write_running_trials(self._running)
+                self._running.pop(trial.id, None)
+                self._folder.write_running_trials(self._running.values())
 
     def write_changes(self) -> None:
         if self._has_changed:

@@ -108,7 +108,7 @@ def _metrics(row: HistoryRow, names: Sequence[str]) -> dict[str, Any]:
 def _last_result(folder: TrialFolder, names: Sequence[str]) -> dict[str, Any]:
     result = folder.result()
     if result is None:
-        return {"done": True, "stopped_by": "deadline"}
+        return {"done": True, "stopped_by": "request" if folder.stop_request.exists() else "deadline"}
     has_steps = not folder.spec().method_info.cross_validates
     whole = HistoryRow(
         val_accuracy=result.val_accuracy,

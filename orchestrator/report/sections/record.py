@@ -1,5 +1,6 @@
 """What it takes to check or repeat a study: the cells that are missing, the split, settings and versions."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -11,9 +12,10 @@ from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.report.blocks import Block, TableBlock
+from orchestrator.report.formatting import with_marks
 from search_spaces.config.keys import as_text
 from search_spaces.splits.parts import PARTS, group_keys
-from search_spaces.trials import dotted_settings
+from search_spaces.trials import Provenance, dotted_settings
 
 
 def cells_without_numbers(results: StudyResults) -> Iterator[Block]:
@@ -33,6 +35,29 @@ def cells_without_numbers(results: StudyResults) -> Iterator[Block]:
     if rows:
         table = pd.DataFrame(rows, columns=["Cell", "Status", "Reason"])
         yield TableBlock("missing-cells", "Short, failed, diverged and unfinished cells", "", table)
+
+
+def superseded_cells(results: StudyResults) -> Iterator[Block]:
+    """List the earlier runs' results that still have no successor."""
+    rows = [
+        {
+            "Cell": with_marks(point.name, point.marks),
+            "Classes": point.subset.classes,
+            "Images": point.subset.train_images,
+            "Seeds": len(point.runs),
+            "Class accuracy": statistics.mean(run.metric("class_accuracy") or 0.0 for run in point.runs),
+            "Accuracy": statistics.mean(run.metric("accuracy") or 0.0 for run in point.runs),
+            "Collection": earlier.collection.id,
+        }
+        for earlier in results.superseded
+        for point in earlier.points
+    ]
+    if rows:
+        caption = (
+            "The study or its collection has changed since these ran, and their successors have not finished. Each is "
+            "the mean over its seeds, on its own test images. They enter no comparison or figure below."
+        )
+        yield TableBlock("superseded", "Superseded results", caption, pd.DataFrame(rows))
 
 
 def split_summary(results: StudyResults) -> Iterator[Block]:
@@ -80,7 +105,7 @@ def settings_and_versions(results: StudyResults) -> Iterator[Block]:
 
 
 def _describe_run(run: CellResult) -> dict[str, Any]:
-    hardware = run.result.hardware
+    hardware, provenance = run.result.hardware, run.result.provenance or Provenance()
     return {
         **dotted_settings(run.cell.settings),
         "model.name": run.trial.spec.model.name,
@@ -89,5 +114,7 @@ def _describe_run(run: CellResult) -> dict[str, Any]:
         "probe chosen": run.result.classifier,
         "seeds": run.cell.seed,
         **{f"version of {name}": version for name, version in run.result.versions.items()},
+        "git commit": provenance.commit and provenance.commit[:12] + " (dirty)" * bool(provenance.dirty),
+        "installed packages": provenance.packages,
         "hardware": f"{hardware.name} ({hardware.device}), {hardware.workers} × {hardware.threads} threads",
     }
