@@ -1,4 +1,4 @@
-"""Half of `make faults`: kill `run`, `fit`, `predict`, `export` and `report` at random moments, and lose nothing."""
+"""Half of `make faults`: kill `run`, a longer `run`, `fit`, `predict`, `export` and `report`, and lose nothing."""
 
 import argparse
 import hashlib
@@ -29,6 +29,14 @@ COMMANDS = {
     "report": (["report", "study.yaml"], ["runs/study/report/**/*.csv", "runs/study/report/figures/*.png"]),
     "export": (["export", "study.yaml", "svm", "-o", "model"], ["model/**/*"]),
     "predict": (["predict", "model", "pile", "-o", "predicted.csv"], ["predicted.csv"]),
+    "longer": (
+        ["run", "study.yaml", "--in-process", "--set", "training.max_epochs=14"],
+        [
+            "runs/study/trials/**/*scores.safetensors",
+            "runs/study/trials/*/history.csv",
+            "runs/study/report/*.csv",
+        ],
+    ),
     "fit": (["fit", "photos", "-o", "fitted", "--model", "test_resnet", *TINY], ["fitted/**/*"]),
 }
 USERS_FILES = ["model/notes.txt", "model/code/mine.py", "runs/study/report/figures/mine.png"]

@@ -33,6 +33,7 @@ def write_study(folder, images, epochs, workers):
         "experiments": {
             "tuned": {"grid": {"training.sampling": ["natural", "uniform"]}},
             "spread": {"training": {"workers": workers, "lr": 0.001, "max_epochs": epochs // 2}},
+            "branch": {"training": {"reweight_from": epochs * 3 // 4}},
             "svm": {"method": "svm", "remedy": "logit_adjust"},
         },
     }
@@ -76,7 +77,7 @@ class Round:
         return {file: file.read_text().count("\n") for file in self.workspace.glob("trials/*/history.csv")}
 
     def trained(self):
-        return len(list(self.workspace.glob("trials/*/result.json"))) == 4
+        return len(list(self.workspace.glob("trials/*/result.json"))) == 5
 
     def strike(self, victim, rng):
         """Mostly wait until training moves, so that kills do not all fall on start-ups. False if it was too late."""

@@ -1,11 +1,13 @@
 """What release 0.3 wrote must open in every later version. Never regenerate `fixtures/release-0.3`."""
 
+import json
 import shutil
 
 import pandas as pd
 import pytest
 
 import orchestrator
+from tests.support import picture
 from tests.test_promises_of_0_2 import RELEASE as EARLIER_RELEASE
 from tests.test_promises_of_0_2 import STUDY_FILES, as_written
 
@@ -49,3 +51,21 @@ def test_an_export_predicts_as_it_did_without_its_makers_files(old, name):
 def test_a_workspace_exports_the_same_model(old, name):
     orchestrator.export(old / STUDY_FILES[EXPORTS[name]], name, output=old / "again")
     assert_predicts_as_then(old / "again", old, name)
+
+
+def test_a_workspace_keeps_its_split_and_its_models_when_its_collection_changes(old, run_here, monkeypatch):
+    file = old / STUDY_FILES["study"]
+    then = orchestrator.results(file)
+    first_class = min((old / "photos").iterdir())
+    first_class.rename(old / "photos/zebra")
+    picture(0, 999).save(old / "new.png")
+    now = run_here(file).results
+    pd.testing.assert_frame_equal(now[["accuracy", "nll", "epochs"]], then[["accuracy", "nll", "epochs"]])
+    for trial, earlier in zip(now["trial"], then["trial"], strict=True):
+        assert json.loads((old / f"study/trials/{trial}/result.json").read_text())["reused_from"] == earlier
+
+    (old / "new.png").rename(old / "photos/zebra/new.png")
+    monkeypatch.setattr(
+        "orchestrator.execution.runner.Runner.run", lambda *_: None
+    )  # it ends before any trial
+    assert list(run_here(file).results["superseded"]) == [True, True]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from search_spaces.trials import StopConditions
 from storage.workspace.checkpoints import load_checkpoint
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
@@ -65,3 +66,18 @@ def run_until(folder, worker, last_epoch):
 def run_on_two(folder, scratch, last_epochs=(None,), pauses=False):
     """Run a trial on two workers, starting it again after each of these epochs, or whenever the second `pauses`."""
     torch.multiprocessing.spawn(_run, (folder, scratch, last_epochs, pauses), nprocs=2)
+
+
+def _run_all(rank, trials, scratch):
+    torch.distributed.init_process_group("gloo", f"file://{scratch}/group", rank=rank, world_size=2)
+    for folder, sharing in trials:
+        list(
+            trial_steps(folder, Worker(torch.device("cpu"), 1, rank, world_size=2), StopConditions(), sharing)
+        )
+        torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def run_all_on_two(trials, scratch):
+    """Run some trials in turn on two workers, each with what it shares."""
+    torch.multiprocessing.spawn(_run_all, (trials, scratch), nprocs=2)

@@ -253,3 +253,24 @@ def test_predict_on_a_cluster_prints_its_rows_and_its_notes(nodes, command, tmp_
     _, rows, notes = command("predict", model, pile, "--address", nodes.address)
     assert rows == command("predict", model, pile)[1]
     assert "Unreadable: empty.png" in notes
+
+
+@pytest.mark.usefixtures("without_mlflow", "without_page", "one_thread")
+def test_work_is_reused_in_a_bucket_under_tune_and_under_ray_train(study, run_here, tmp_path):
+    def lasting(epochs, workspace):
+        training = {"max_epochs": epochs, "patience": None, "piece_size": 4}
+        experiments = {
+            "spread": {"training": training | {"workers": 2, "lr": 0.003}},
+            "lone": {"training": training, "grid": {"training.reweight_from": [None, 2]}},
+        }
+        return orchestrator.load_study(study(experiments, dataset=UNIFORM), workspace)
+
+    bucket = StoragePath("s3://reused")
+    bucket.fs.mkdir(bucket.path)
+    orchestrator.run(lasting(2, bucket.url))
+    trials = orchestrator.run(lasting(4, bucket.url)).results["trial"]
+    run_here(lasting(4, tmp_path / "here"))
+    for trial, atol in zip(trials, (0.05, 0, 0), strict=True):
+        continued, alone = (Workspace.open(str(url)).trial(trial) for url in (bucket.url, tmp_path / "here"))
+        assert continued.result().reused_epochs == 2
+        assert np.allclose(continued.scores()["test"], alone.scores()["test"], atol=atol, rtol=0)

@@ -8,9 +8,10 @@ import pytest
 
 from search_spaces.config.settings import Dataset
 from search_spaces.config.training import ClassifierStage, Mix, OwnClass
+from search_spaces.reuse import Overlap, Sharing
 from storage.workspace.checkpoints import load_checkpoint
 from tests.support import CPU, TINY, trial
-from tests.two_processes import run_on_two
+from tests.two_processes import run_all_on_two, run_on_two
 from trainables.finetune.step import Stepper
 from trainables.trial import run_trial
 from trainables.worker import Worker
@@ -96,3 +97,13 @@ def test_two_workers_pause_together_when_one_is_asked_to(tmp_path, images):
     run_on_two(resumed, tmp_path / "b", last_epochs=[None] * 20, pauses=True)
     assert (tmp_path / "b/paused-within-an-epoch").exists()
     assert_same(resumed, alone)
+
+
+@pytest.mark.slow
+def test_two_workers_continue_a_finished_trial_exactly(tmp_path, images):
+    shorter, _ = two_copies(tmp_path, images, "own state", piece_size=4, max_epochs=2)
+    continued, alone = two_copies(tmp_path, images, "own state", piece_size=4, max_epochs=4)
+    sharing = Sharing(source=Overlap(trial=shorter.id, epochs=2))
+    run_all_on_two([(shorter, None), (continued, sharing), (alone, None)], tmp_path)
+    assert continued.result().reused_epochs == 2
+    assert_same(continued, alone)
