@@ -10,7 +10,7 @@ from search_spaces.config.keys import flatten, without_sections
 from search_spaces.config.references import EXPERIMENT, PLAIN_PATH, resolved_args
 from search_spaces.config.settings import Adapter, Dataset, Model, Probe, Settings, Svm
 from search_spaces.config.study import Report
-from search_spaces.config.training import Augment, OwnClass, Schedule, Training
+from search_spaces.config.training import SCHEDULE_KEYS, Augment, OwnClass, Schedule, Training
 from search_spaces.hashing import code_reached_by, fingerprint
 from search_spaces.methods import METHOD_SECTIONS, METHODS, Method, ignored_sections
 from search_spaces.metrics import (
@@ -24,7 +24,6 @@ from search_spaces.shapes.counts import keys_of_other_shapes
 from search_spaces.shapes.subsets import Subset
 
 DEFAULT_PIECE_SIZE = 32
-SCHEDULE_KEYS = {"exponential": ("factor", "every"), "step": ("factor", "milestones")}
 SCHEDULE_FACTORS = {"exponential": 0.94, "step": 0.1}
 
 
@@ -180,10 +179,11 @@ class TrialSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class StopConditions:
-    """What may end training from outside: a time, and the completed candidates of the trial's search."""
+    """What may end training from outside: a time, and its search's next rung or completed candidates."""
 
     deadline: float = math.inf
     search: str | None = None
+    rung: int | None = None
     completed_curves: tuple[tuple[float, ...], ...] = ()
 
 

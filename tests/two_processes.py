@@ -57,7 +57,7 @@ def _run(rank, folder, scratch, last_epochs, pauses):
 
 def run_until(folder, worker, last_epoch):
     """Run a trial until its deadline passes after this epoch, which leaves a checkpoint."""
-    stop = types.SimpleNamespace(deadline=math.inf, search=None, completed_curves=())
+    stop = types.SimpleNamespace(deadline=math.inf, search=None, rung=None, completed_curves=())
     for row in trial_steps(folder, worker, stop):
         if row.epoch == last_epoch:
             stop.deadline = 0

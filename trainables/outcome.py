@@ -96,7 +96,9 @@ def write_as_pruned(
 def _write_model_and_scores(data: TrialData, selected: SelectedModel, predicted: np.ndarray) -> None:
     if selected.state is not None:
         save_trial_model(data.folder, data.spec, selected.state, data.classes)
-    predictions = data.images("test")[["image", "label"]].assign(predicted=np.array(data.classes)[predicted])
+    predictions = data.images("test")[["image", "label"]][: len(predicted)].assign(
+        predicted=np.array(data.classes)[predicted]
+    )
     data.folder.write_scores({"val": selected.val_scores, "test": selected.test_scores}, predictions)
 
 

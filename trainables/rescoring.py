@@ -26,10 +26,12 @@ def ending_with_model_of(
 ) -> tuple[Selection, TrainingSummary] | None:
     """Give a trial's history and summary, if it would end with the other's model and that can be scored."""
     result = source.folder.result()
-    can_be_scored = (
-        source.folder.model.exists() or rows_among(data.images("test"), source.images("test")) is not None
+    if result is None:
+        return None
+    has_scores = (
+        result.accuracy is not None and rows_among(data.images("test"), source.images("test")) is not None
     )
-    if result is None or (result.has_model and not can_be_scored):
+    if result.has_model and not (has_scores or source.folder.model.exists()):
         return None
     if not data.spec.method_info.trains_on_images:
         own = Selection(data)
@@ -59,7 +61,9 @@ def take_model(
     check_files(source.folder.path, OUTPUT_FILES)
     selected = None
     if result.has_model:
-        selected = SelectedModel(None, source.folder.scores()["val"][:], _test_scores(data, source, worker))
+        val = source.folder.scores()["val"][:]
+        test = val[:0] if summary.outcome == "pruned" else _test_scores(data, source, worker)
+        selected = SelectedModel(None, val, test)
         if source.folder.model.exists():
             copy_trial_model(source.folder, data.folder, data.spec, data.classes)
     if own.history:
@@ -72,7 +76,7 @@ def take_model(
 def _test_scores(data: TrialData, source: TrialData, worker: Worker) -> Scores:
     """A batch's other images change a score's last bits. So stored scores serve other images only without a model."""
     images, stored = data.images("test"), source.folder.scores()["test"]
-    if have_same_images(data, source, "test"):
+    if have_same_images(data, source, "test") and len(stored) == len(images):
         return stored
     if not source.folder.model.exists():
         rows = rows_among(images, source.images("test"))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from orchestrator.planning.cells import Key, Trial
 from orchestrator.planning.reuse import Reuse
-from orchestrator.planning.searches import SearchState
+from orchestrator.planning.search_state import SearchState
 from storage.workspace.records import TrialResult
 
 

@@ -27,7 +27,7 @@ from orchestrator.execution.watchdog import TimeLimits
 from orchestrator.planning.cells import Trial, trials_of
 from orchestrator.planning.costs import relative_length
 from orchestrator.planning.reuse import Reuse
-from orchestrator.planning.searches import SearchState
+from orchestrator.planning.search_state import SearchState
 from orchestrator.planning.state import StudyState
 from search_spaces.errors import BadInput
 from search_spaces.reuse import Sharing
@@ -189,7 +189,7 @@ class Scheduler:
             while search.to_propose:
                 self._state.write_search(search.id, propose(search))
             for trial in trials_of(
-                candidate for candidate in search.candidates if not search.result(candidate)
+                candidate for candidate in search.candidates if not search.is_settled(candidate)
             ):
                 wanted.setdefault(trial.id, (trial, StopConditions(search=search.id)))
         for trial in (trial for trial, _ in wanted.values() if self._lacks_a_model(trial)):
@@ -225,7 +225,7 @@ class Scheduler:
         )
 
     def _write_inputs(self, trial: Trial) -> TrialFolder:
-        if trial.id in self._state.trials.results:  # it was pruned, and another cell wants it run to the end
+        if trial.id in self._state.trials.results:  # it was pruned, and is wanted further
             self._announce(self._state.set_outcome(trial.id))
         folder = self._state.workspace.trial(trial.id)
         folder.reopen()
@@ -277,10 +277,12 @@ class Scheduler:
         number = 0
         while number < len(search.candidates) or self._propose(search):
             candidate = search.candidates[number]
-            if not all(map(search.is_settled, candidates_known_to(search, number))):
+            if search.rule == "median" and not all(
+                map(search.is_settled, candidates_known_to(search, number))
+            ):
                 return  # it came from an earlier search, and its pruning goes by those
             # One that a grid wants too is left to the queue, which never prunes.
-            if candidate.trial and not search.is_settled(candidate) and candidate.trial.id not in self._queue:
+            if candidate.trial and not search.has_run(candidate) and candidate.trial.id not in self._queue:
                 yield _Request(candidate.trial, search, number)
             number += 1
 
@@ -294,9 +296,12 @@ class Scheduler:
 
     def _stop_conditions(self, request: _Request) -> StopConditions:
         search = request.search
+        if search and search.rule == "halving":
+            rung = search.standing(search.candidates[request.candidate_number]).epoch
+            return StopConditions(deadline=self._deadline, search=search.id, rung=rung)
         # What one search pruned, another runs to the end: else the two would undo each other for ever.
         was_pruned = request.trial.id in self._state.trials.results
-        if not search or not search.planned.settings.prune or was_pruned:
+        if not search or not search.rule or was_pruned:
             return StopConditions(deadline=self._deadline)
         curves = []
         for candidate in candidates_known_to(search, request.candidate_number):

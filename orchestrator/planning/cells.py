@@ -10,7 +10,7 @@ import pandas as pd
 
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.planning.inputs import InputResolver
-from search_spaces.config.clashes import keys_of_own_optimizer, why_adjusted_twice
+from search_spaces.config.clashes import active_keys, keys_of_own_optimizer, why_adjusted_twice
 from search_spaces.config.following import leader_of, source_of
 from search_spaces.config.keys import as_text, last_part
 from search_spaces.config.references import EXPERIMENT, experiments_needed, referenced
@@ -185,7 +185,9 @@ class CellFactory:
     def folds_of(self, point: GridPoint) -> list[int]:
         """List the folds that test any of a point's classes."""
         index = self._collection.index
-        searches_the_dataset = point.search and any(key.startswith("dataset.") for key in point.search.space)
+        searches_the_dataset = point.search and any(
+            key.startswith(("dataset.", "variant")) for key in point.search.keys
+        )
         if not index.folds or searches_the_dataset:
             return index.folds[: point.settings.tested_folds]
         try:
@@ -207,8 +209,13 @@ class CellFactory:
         own_values = searched if searched and (point.search or point.leader) else {}
         cell = Cell(point=point, seed=seed, settings=point.settings, fold=fold, searched=own_values)
         try:
-            settings = with_values(point.written, own_values) if own_values else point.settings
-            settings = self._inputs.with_defaults(point.written, own_values, settings)
+            written = point.written_for(own_values)
+            settings = with_values(written, own_values) if own_values else point.settings
+            settings = self._inputs.with_defaults(written, own_values, settings)
+            if own_values and point.search:
+                cell = replace(
+                    cell, searched={key: own_values[key] for key in active_keys(own_values, settings)}
+                )
             sources = {
                 name: self._source_trial(cell, name, searched) for name in experiments_needed(settings)
             }

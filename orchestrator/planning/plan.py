@@ -1,5 +1,6 @@
 """The plan: what a study comes to on its collection. It holds no run state, and writes only caches."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,8 +15,9 @@ from orchestrator.planning.inputs import InputResolver
 from orchestrator.planning.searches import PlannedSearch, SearchedPoint
 from orchestrator.planning.warnings import backbone_warnings, collection_warnings, unhashed_file_warnings
 from search_spaces.config.following import leader_of
-from search_spaces.config.study import Study
+from search_spaces.config.study import GridPoint, Study
 from search_spaces.errors import BadInput
+from search_spaces.search import takes_whole_numbers, with_float_bounds
 from storage.workspace.layout import Workspace
 from storage.workspace.records import ResolvedInputs
 from storage.workspace.study_folder import StudyFolder
@@ -100,7 +102,7 @@ def plan_on(collection: SplitCollection, study: Study, folder: StudyFolder, inpu
     folds = tuple(map(factory.folds_of, study.points))
     # Each fold searches for itself, so that its test images decide nothing.
     searches = {
-        (point.number, fold): PlannedSearch(point, factory, fold)
+        (point.number, fold): _search_as_it_ran(point, factory, fold, folder.workspace)
         for point in study.points
         if point.search
         for fold in (None, *folds[point.number])
@@ -133,3 +135,18 @@ def plan_on(collection: SplitCollection, study: Study, folder: StudyFolder, inpu
             study, collection, folder.workspace, inputs.earlier if inputs.as_recorded else None
         ),
     )
+
+
+def _search_as_it_ran(
+    point: GridPoint, factory: CellFactory, fold: int | None, workspace: Workspace
+) -> PlannedSearch:
+    """Release 0.3 gave a user's argument floats between whole bounds. A search that it began goes on so."""
+    assert point.search
+    if any(
+        ".args." in key and takes_whole_numbers(key, values) for key, values in point.search.space.items()
+    ):
+        with suppress(BadInput):
+            floats = PlannedSearch(replace(point, search=with_float_bounds(point.search)), factory, fold)
+            if (record := workspace.search(floats.id)).candidates and record.rule == "median":
+                return floats
+    return PlannedSearch(point, factory, fold)

@@ -1,21 +1,23 @@
-"""Hyperparameter searches: what is known before any candidate has run, and how far each has come."""
+"""Hyperparameter searches, as far as they are known before any candidate has run."""
 
-from collections.abc import Mapping
+import math
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
-from orchestrator.planning.cells import Cell, CellFactory, Key, Trial
-from orchestrator.planning.status import TrialStates
-from search_spaces.config.study import GridPoint, Search
+from orchestrator.planning.cells import Cell, CellFactory, Key, Trial, trials_of
+from search_spaces.config.study import GridPoint, PointSearch, Range
+from search_spaces.halving import first_rung
 from search_spaces.hashing import fingerprint
-from search_spaces.search import extremes, is_at_an_edge, lies_in
-from storage.workspace.records import SearchProgress, SearchRecord, TrialResult
+from search_spaces.search import extremes, with_float_bounds
 
 
 class SearchedPoint:
     """Gives a point's cell for any values that a search may propose. Candidates all run at the point's first seed."""
 
-    def __init__(self, point: GridPoint, settings: Search, factory: CellFactory, fold: int | None) -> None:
+    def __init__(
+        self, point: GridPoint, settings: PointSearch, factory: CellFactory, fold: int | None
+    ) -> None:
         self.point = point
         self.fold = fold
         self.settings = settings
@@ -35,7 +37,14 @@ class SearchedPoint:
         """List the point's cells under the winner's values. Until there is a winner, they have no trial."""
         if winner:
             return [self._cell(winner.searched, seed) for seed in self.point.seeds]
-        return [replace(self.sample, seed=seed, trial=None, searched={}) for seed in self.point.seeds]
+        return [replace(self.undecided, seed=seed) for seed in self.point.seeds]
+
+    @cached_property
+    def undecided(self) -> Cell:
+        settings = self.sample.settings
+        if "variant" in self.settings.space:
+            settings = replace(settings, variant=None)
+        return replace(self.sample, settings=settings, trial=None, searched={})
 
     def _cell(self, values: dict[str, Any], seed: int) -> Cell:
         key = fingerprint([values, seed])
@@ -52,119 +61,36 @@ class PlannedSearch(SearchedPoint):
         super().__init__(point, point.search, factory, fold)
         self.followers: list[SearchedPoint] = []
         # The id leaves out `trials`, so that raising it continues the same search.
-        space = {key: asdict(values) for key, values in self.settings.space.items()}
+        floats = with_float_bounds(self.settings)
         trial_ids = [cell.trial.id if cell.trial else None for cell in self.extremes]
-        self.id = fingerprint([trial_ids, space, self.settings.prune])
+        by_variant = [{name: _plain(own) for name, own in floats.by_variant.items()}] * bool(
+            floats.by_variant
+        )
+        self.id = fingerprint([trial_ids, _plain(floats.space), self.settings.prune, *by_variant])
 
     @property
     def candidates_at_once(self) -> int:
         return max(2, self.settings.trials // 3)
 
-    def inherit(self, earlier: SearchRecord) -> SearchRecord:
-        """Begin with those of an earlier search's candidates that lie in this one's space."""
-        space = self.settings.space
-        inside = (
-            values
-            for values in earlier.candidates
-            if values.keys() == space.keys()
-            and all(lies_in(space[key], value) for key, value in values.items())
-        )
-        by_trial = {trial.id: values for values in inside if (trial := self.candidate(values).trial)}
-        return SearchRecord(candidates=tuple(by_trial.values()))
-
     @property
     def name(self) -> str:
         """Its point, and its fold if it has one."""
-        return replace(self.sample, searched={}).point_name + (f" fold={self.fold}" if self.fold else "")
+        return self.undecided.point_name + (f" fold={self.fold}" if self.fold else "")
+
+    @cached_property
+    def epochs(self) -> tuple[int, int]:
+        """The epoch of its first rung, and the most that a candidate may have."""
+        rungs, lengths = [1], [0]
+        for trial in trials_of(self.extremes):
+            if trial.method.trains_on_images:
+                training = trial.spec.training
+                rungs.append(first_rung(training, math.ceil(trial.subset.train_images / training.batch_size)))
+                lengths.append(training.all_epochs)
+        return max(rungs), max(lengths)
 
     def key_of(self, candidate: int) -> Key:
         return Key(self.point.number, self.point.seeds[0], self.fold, candidate)
 
 
-class SearchState:
-    """A search's candidates so far. They are written down before they run, so a search can stop at any moment."""
-
-    def __init__(
-        self, planned: PlannedSearch, trials: TrialStates, records: Mapping[str, SearchRecord]
-    ) -> None:
-        self.planned = planned
-        self.id = planned.id
-        self.point = planned.point
-        self._trials = trials
-        self._records = records
-        self._candidates: list[Cell] = []
-
-    @property
-    def record(self) -> SearchRecord:
-        return self._records[self.id]
-
-    @property
-    def candidates(self) -> list[Cell]:
-        proposed = self.record.candidates[: self.planned.settings.trials]
-        for number in range(len(self._candidates), len(proposed)):
-            self._candidates.append(replace(self.planned.candidate(proposed[number]), candidate=number))
-        return list(self._candidates)
-
-    @property
-    def to_propose(self) -> int:
-        """The number of candidates that are still to be proposed."""
-        if self.record.exhausted or self.planned.sample.short:
-            return 0
-        return max(0, self.planned.settings.trials - len(self.record.candidates))
-
-    def result(self, candidate: Cell) -> TrialResult | None:
-        """Return a candidate's result. One that another search pruned does not count."""
-        result = self._trials.results.get(candidate.trial.id) if candidate.trial else None
-        return result if result and result.search in (None, self.id) else None
-
-    def is_settled(self, candidate: Cell) -> bool:
-        """Say whether a candidate has a result, has failed or been stopped, or cannot run."""
-        return bool(
-            not candidate.trial
-            or self.result(candidate)
-            or self._trials.has_no_result_to_come(candidate.trial.id)
-        )
-
-    def failure(self) -> str | None:
-        """Return the first candidate's failure, if all candidates have failed."""
-        causes = [self._trials.failures.get(each.trial.id) for each in self.candidates if each.trial]
-        return causes[0] if causes and all(causes) else None
-
-    def best_so_far(self) -> Cell | None:
-        """Return the best candidate on validation, among those that ran to their end."""
-        results = {candidate: self.result(candidate) for candidate in self.candidates}
-        merits = {
-            each: result.merit for each, result in results.items() if result and result.outcome != "pruned"
-        }
-        return max(merits, key=merits.__getitem__, default=None)
-
-    def winner(self) -> Cell | None:
-        """Return the best candidate, once the search is over."""
-        is_over = not self.to_propose and all(self.is_settled(candidate) for candidate in self.candidates)
-        return self.best_so_far() if is_over else None
-
-    @property
-    def name(self) -> str:
-        return self.planned.name
-
-    def keys_at_an_edge(self) -> list[str]:
-        """Name the keys whose winning value is the outermost that was tried, and near an end of its range."""
-        winner = self.winner()
-        space = self.planned.settings.space
-        return [
-            key
-            for key, value in (winner.searched if winner else {}).items()
-            if is_at_an_edge(value, [candidate.searched[key] for candidate in self.candidates], space[key])
-        ]
-
-    def to_record(self) -> SearchProgress:
-        winner = self.winner()
-        return SearchProgress(
-            experiment=self.point.experiment,
-            trials=tuple(candidate.trial.id for candidate in self.candidates if candidate.trial),
-            to_propose=self.to_propose,
-            name=self.name,
-            places=tuple(candidate.searched_at for candidate in self.candidates if candidate.trial),
-            id=self.id,
-            winner=winner.trial.id if winner and winner.trial else None,
-        )
+def _plain(space: dict[str, Range]) -> dict[str, Any]:
+    return {key: asdict(values) for key, values in space.items()}

@@ -8,16 +8,17 @@ from contextlib import suppress
 from orchestrator.planning.cells import Cell, Key, Trial, distinct_trials, trials_of
 from orchestrator.planning.damage import Damage
 from orchestrator.planning.further_tests import TestSet
+from orchestrator.planning.inheriting import Inheritance
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.reuse import ReuseFinder
-from orchestrator.planning.searches import SearchedPoint, SearchState
+from orchestrator.planning.search_state import SearchState
+from orchestrator.planning.searches import SearchedPoint
 from orchestrator.planning.status import Status, TrialStates
 from search_spaces.config.references import experiments_needed
 from search_spaces.hashing import fingerprint
 from search_spaces.trials import dotted_settings
 from storage.fs.checksums import check_files
 from storage.fs.paths import DamagedFile
-from storage.workspace.migrations import search_behind
 from storage.workspace.records import CellRecord, RunRecord, SearchRecord, TrialResult
 
 
@@ -46,7 +47,12 @@ class StudyState:
         self.reuse = ReuseFinder(self.workspace, self.trials, train_again=deleted - set(self.trials.stored))
         # By id, since two points can come to the same search.
         self._search_records = {search.id: self.workspace.search(search.id) for search in plan.searches}
-        self.inherited_searches = self._inherit_candidates(last_run)
+        inheritance = Inheritance(plan, last_run, self.trials, self.reuse)
+        new = (search for search in plan.searches if not self._search_records[search.id].candidates)
+        self.inherited_searches = {
+            search.id: record for search in new if (record := inheritance.first_record(search)).candidates
+        }
+        self._search_records |= self.inherited_searches
         self._searches: dict[
             tuple[int, int | None], tuple[SearchedPoint, SearchState]
         ] = {}  # by point and fold
@@ -57,20 +63,6 @@ class StudyState:
             for searched in (planned, *planned.followers):
                 self._searches[searched.point.number, searched.fold] = searched, search
             self._update_rows(search)
-
-    def _inherit_candidates(self, last_run: RunRecord) -> dict[str, SearchRecord]:
-        """Let a search that has changed begin with its earlier candidates, whose work it can then reuse."""
-        earlier = {search.name: search for search in last_run.searches}
-        inherited = {}
-        for search in self.plan.searches:
-            if self._search_records[search.id].candidates:
-                continue
-            record = SearchRecord(candidates=self.plan.study.as_run.candidates.get(search.id, ()))
-            if not record.candidates and search.name in earlier:
-                record = search_behind(self.workspace, earlier[search.name])
-            if (record := search.inherit(record)).candidates:
-                inherited[search.id] = self._search_records[search.id] = record
-        return inherited
 
     def only(self, experiments: Iterable[str]) -> "StudyState":
         """View the same table, with the rows of these experiments, their searches and the models that they need.
@@ -232,13 +224,7 @@ class StudyState:
         is_stopped: bool = False,
     ) -> list[SearchState]:
         """Note that a trial has finished, failed or been stopped. With none of these, it is to run again."""
-        (self.trials.stopped.add if is_stopped else self.trials.stopped.discard)(trial_id)
-        self.trials.results.pop(trial_id, None)
-        self.trials.failures.pop(trial_id, None)
-        if result:
-            self.trials.results[trial_id] = result
-        if failure:
-            self.trials.failures[trial_id] = failure
+        self.trials.set_outcome(trial_id, result, failure, is_stopped)
         return self._update_searches_using(trial_id)
 
     def write_search(self, search_id: str, record: SearchRecord) -> list[SearchState]:
@@ -253,6 +239,7 @@ class StudyState:
         return searches
 
     def _update_rows(self, search: SearchState) -> None:
+        search.refresh()
         winner = search.winner()
         cells = [
             cell for each in (search.planned, *search.planned.followers) for cell in each.cells_with(winner)
@@ -274,7 +261,7 @@ class StudyState:
     def cell_record(self, cell: Cell) -> CellRecord:
         settings = dotted_settings(cell.settings)
         if not cell.trial and not cell.short:
-            settings |= dict.fromkeys(self._search_of(cell).planned.settings.space)
+            settings |= dict.fromkeys(self._search_of(cell).planned.settings.keys)
         status = self.status(cell)
         is_short = status.name == "short"
         return CellRecord(

@@ -32,6 +32,7 @@ class TrialStates:
         self._workspace = workspace
         found = workspace.read_results()
         self.stored = list(found)
+        self._scores: dict[str, list[tuple[float, float]]] = {}
         self.results = {name: result for name, result in found.items() if isinstance(result, TrialResult)}
         causes = {name: workspace.trial(name).failure() for name in found if not found[name]}
         self.failures = {name: cause for name, cause in causes.items() if cause}
@@ -60,6 +61,25 @@ class TrialStates:
         """Return a trial's result, unless it was pruned: that serves only its own search."""
         result = self.results.get(trial_id)
         return result if result and result.outcome != "pruned" else None
+
+    def scores_by_epoch(self, trial_id: str) -> list[tuple[float, float]]:
+        """Give what each epoch is selected by: its merit, and then minus its validation loss."""
+        if trial_id not in self._scores:
+            history = self._workspace.trial(trial_id).history()
+            self._scores[trial_id] = [(row.merit, -(row.val_loss or 0.0)) for row in history]
+        return self._scores[trial_id]
+
+    def set_outcome(
+        self, trial_id: str, result: TrialResult | None, failure: str | None, is_stopped: bool
+    ) -> None:
+        (self.stopped.add if is_stopped else self.stopped.discard)(trial_id)
+        self.results.pop(trial_id, None)
+        self.failures.pop(trial_id, None)
+        if result:
+            self.results[trial_id] = result
+            self._scores.pop(trial_id, None)
+        if failure:
+            self.failures[trial_id] = failure
 
     def has_no_result_to_come(self, trial_id: str) -> bool:
         """Say whether a trial has failed or been stopped."""

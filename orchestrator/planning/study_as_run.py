@@ -1,6 +1,7 @@
 """`study-as-run.yaml`: a study with all that a colleague needs in order to repeat it."""
 
 import statistics
+from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
@@ -41,9 +42,7 @@ def _choices_of(state: StudyState) -> dict[str, Any]:
     choices = {
         "threads": usual,
         "other_threads": {name: count for name, count in threads.items() if count != usual},
-        "candidates": {
-            search.id: search.record.candidates for search in state.searches() if search.candidates
-        },
+        "candidates": {search.id: asdict(search.record) for search in state.searches() if search.candidates},
     }
     return {key: value for key, value in choices.items() if value}
 

@@ -4,7 +4,9 @@ from collections import defaultdict
 
 from orchestrator.analysis.results.learning import Caveat, Problem
 from orchestrator.analysis.results.study_results import StudyResults
-from search_spaces.wording import name_some
+from orchestrator.planning.cells import Cell
+from orchestrator.planning.search_state import SearchState
+from search_spaces.wording import counted, name_some
 
 MOST_NAMED = 6
 TRAINING_ADVICE = "Try a tenth of training.lr, or else ten times it, and look at its training curve."
@@ -42,7 +44,35 @@ def describe_marked_cells(results: StudyResults) -> list[str]:
 def describe_winners_at_an_edge(results: StudyResults) -> list[str]:
     """Name the searches that might have found a better value in a wider range."""
     return [
-        f"The winner of the search in {search.name} is at an edge of the range of {key}. Widen it."
+        f"The winner of the search in {search.name} is at an edge of the range of {key}. "
+        "Widen it, and raise search.trials."
         for search in results.state.searches()
         for key in search.keys_at_an_edge()
     ]
+
+
+def why_it_stopped(search: SearchState, candidate: Cell, stopped_by: str) -> str:
+    """Put a candidate's `stopped_by` into words."""
+    result, standing = search.result(candidate), search.standing(candidate)
+    if stopped_by == "pruning" and standing.is_pruned:
+        survivors = next(rung.survivors for rung in search.rungs if rung.epoch == standing.epoch)
+        return f"Not among the best {survivors} after epoch {standing.epoch}"
+    epochs = result.epochs if result else None
+    cause = "Below the median" if result and result.has_model else "Stopped by your Tuner"
+    return {
+        "pruning": f"{cause} after epoch {epochs}",
+        "patience": "Its validation loss stopped falling",
+        "divergence": f"Its loss was not finite in epoch {epochs}",
+        "end": f"Ran all its {counted(epochs, 'epoch')}" if epochs else "Ran to its end",
+        "error": "Failed",
+    }[stopped_by]
+
+
+def describe_savings(results: StudyResults) -> list[str]:
+    """Say how many epochs the searches ran, and how many pruning saved."""
+    counts = [search.epochs() for search in results.state.searches()]
+    run, saved = (sum(pair[part] for pair in counts) for part in (0, 1))
+    if not run:
+        return []
+    saving = f"about {saved:,} more, or {saved / (run + saved):.0%}" if saved else "none"
+    return [f"The searches ran {counted(run, 'epoch')}, and pruning saved {saving}."]

@@ -14,7 +14,7 @@ from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.triage.trust import classes_table
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.state import StudyState
-from orchestrator.report.caveats import explain
+from orchestrator.report.caveats import explain, why_it_stopped
 from search_spaces.config.keys import as_text, declared_keys
 from search_spaces.config.settings import Settings
 from search_spaces.methods import METHODS
@@ -80,7 +80,10 @@ def searches_table(state: StudyState) -> pd.DataFrame:
     for search in state.searches():
         winner = search.winner()
         for number, candidate in enumerate(search.candidates, start=1):
-            if not (candidate.trial and search.is_settled(candidate)):
+            if (
+                not (candidate.trial and search.is_settled(candidate))
+                or candidate.trial.id in state.trials.stopped
+            ):
                 continue
             result = search.result(candidate)
             folder = state.workspace.trial(candidate.trial.id)
@@ -98,12 +101,27 @@ def searches_table(state: StudyState) -> pd.DataFrame:
                     "val_loss": _selected_val_loss(folder, result) if result else None,
                     **((result.val_metrics if result else None) or {}),
                     "chosen": as_text(candidate is winner),
+                    "search": search.name,
+                    "reason": why_it_stopped(
+                        search, candidate, folder.stopped_by(result) if result else "error"
+                    ),
                 }
             )
     return _table(
         rows,
         first=["experiment", "trial", "candidate"],
-        last=["outcome", "epochs", "stopped_by", "val_accuracy", "val_loss", "chosen", "fold", *others],
+        last=[
+            "outcome",
+            "epochs",
+            "stopped_by",
+            "val_accuracy",
+            "val_loss",
+            "chosen",
+            "fold",
+            *others,
+            "search",
+            "reason",
+        ],
     )
 
 

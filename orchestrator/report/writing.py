@@ -33,7 +33,8 @@ def write_report(results: StudyResults, force: bool = False) -> pd.DataFrame:
             write_csv(file, tables.test_sets)
         else:
             file.remove()
-    write_csv(workspace.report / "searches.csv", tables.searches)
+    for file in (workspace.report / "searches.csv", results.plan.folder.searches_csv):
+        write_csv(file, tables.searches)
     stamp_file = workspace.cache / "report.stamp"
     stamp = _fingerprint_inputs(results, tables).encode()
     is_current = stamp_file.exists() and stamp_file.read() == stamp and _is_whole(workspace)

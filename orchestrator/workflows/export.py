@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.cell_results import CellResult, read_candidates
 from orchestrator.analysis.results.model_selection import ModelSelection
 from orchestrator.analysis.results.study_results import StudyResults, read_results
 from orchestrator.logs import logging_to_workspace
@@ -166,6 +166,7 @@ def choose_cell(results: StudyResults, name: str) -> CellResult:
     _refuse_if_damaged(results.state, name)
     runs = [run for run in results.cells if run.has_model]
     matches = [run for run in runs if run.cell.experiment == name] or _cells_with_trial(runs, name)
+    matches = matches or _cells_with_trial(read_candidates(results.state), name)
     if not matches and name in results.study.experiments:
         raise BadInput(
             f"The experiment {name} has no finished model yet. `longtail status` shows how far it is."

@@ -10,7 +10,7 @@ import pandas as pd
 from orchestrator.analysis.results.study_results import StudyResults, read_results
 from orchestrator.execution.listeners.mlflow_recorder import MlflowRecorder
 from orchestrator.logs import logging_to_workspace
-from orchestrator.report.caveats import describe_marked_cells, describe_winners_at_an_edge
+from orchestrator.report.caveats import describe_marked_cells, describe_savings, describe_winners_at_an_edge
 from orchestrator.report.writing import write_report
 from search_spaces.config.study import Study
 from storage.fs.lock import lock_holder
@@ -91,7 +91,9 @@ def conclude(
         marks[point].update(caveat.word for caveat in run.caveats)
     return Outcome(
         marks=marks,
-        caveats=describe_marked_cells(results) + describe_winners_at_an_edge(results),
+        caveats=describe_marked_cells(results)
+        + describe_winners_at_an_edge(results)
+        + describe_savings(results),
         results=table,
         points=pd.Series(points),
         headline_metric="accuracy" if all(run.has_balanced_test for run in runs) else "class_accuracy",

@@ -1,9 +1,10 @@
 """Settings that a cell would ignore, and so would pass for an ablation, or that would adjust for rare classes twice."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from search_spaces.config.keys import without_sections
 from search_spaces.config.settings import Settings
-from search_spaces.config.training import OwnClass, Training
+from search_spaces.config.training import SCHEDULE_KEYS, OwnClass, Training
 from search_spaces.errors import ConfigError
 from search_spaces.methods import ignored_sections
 
@@ -38,6 +39,22 @@ def ignored_keys(settings: Settings) -> list[str]:
     return ignored + {"means": ["probe.penalty"], "logistic": ["probe.shrinkage"]}.get(
         settings.probe.classifier, []
     )
+
+
+def idle_keys(settings: Settings) -> list[str]:
+    """Name the keys that a cell's other values leave without a meaning, whether or not it would refuse them."""
+    training = settings.training
+    idle = [key for keys, _ in _idle_keys(settings, ()) for key in keys]
+    idle += ["nesterov"] * (training.optimizer != "sgd" or not training.momentum)
+    idle += ["warmup_epochs"] * (training.warmup == "none")
+    used = SCHEDULE_KEYS.get(training.schedule.kind, ())
+    idle += [f"schedule.{key}" for key in ("factor", "every", "milestones") if key not in used]
+    return [*ignored_keys(settings), *(f"training.{key}" for key in idle)]
+
+
+def active_keys(keys: Iterable[str], settings: Settings) -> list[str]:
+    """Keep those of some dotted keys that are not idle."""
+    return list(without_sections(dict.fromkeys(keys), idle_keys(settings)))
 
 
 def refuse_ignored(settings: Settings, own_hooks: tuple[str, ...] = ()) -> None:

@@ -7,16 +7,24 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from search_spaces.config.clashes import ignored_keys
-from search_spaces.config.keys import field_types, flatten, merge, nest, within, without_sections
+from search_spaces.config.clashes import idle_keys, ignored_keys
+from search_spaces.config.keys import (
+    field_types,
+    flatten,
+    merge,
+    nest,
+    within,
+    without_keys,
+    without_sections,
+)
 from search_spaces.config.settings import Settings
-from search_spaces.config.study import GridPoint, Search, StudySettings
+from search_spaces.config.study import GridPoint, PointSearch, Range, Search, StudySettings
+from search_spaces.config.training import SCHEDULE_KEYS
 from search_spaces.config.validation import check_settings, validate, with_values
 from search_spaces.errors import ConfigError
 from search_spaces.methods import sections_of_other_methods
 from search_spaces.search import extremes
 from search_spaces.shapes.counts import SHAPES
-from search_spaces.trials import SCHEDULE_KEYS
 from search_spaces.wording import did_you_mean
 
 Plain = dict[str, Any]
@@ -102,10 +110,13 @@ def read_variants(written: Any, overrides: Mapping[str, Any]) -> dict[str, Plain
     for name, body in written.items():
         if not isinstance(body or {}, dict):
             raise ConfigError(f"variants.{name}", "should be a mapping of settings.")
-        variants[name] = nest_dotted_keys(body or {})
+        body = body or {}
+        variants[name] = nest_dotted_keys(without_sections(body, ["search"]))
         for key in variants[name].keys() - (field_types(Settings).keys() - {"variant"}):
             hint = did_you_mean(key, list(field_types(Settings)))
             raise ConfigError(f"variants.{name}.{key}", f"is not a setting that a variant can have.{hint}")
+        for key in body.keys() - without_sections(body, ["search"]).keys():
+            variants[name] = merge(variants[name], _nest_override(key, body[key]))
     for key, value in overrides.items():
         if within(key, "variants"):
             owner = max(
@@ -113,7 +124,9 @@ def read_variants(written: Any, overrides: Mapping[str, Any]) -> dict[str, Plain
             )
             if owner is None:
                 raise ConfigError(key, f"is not a key of a variant. The variants are: {', '.join(variants)}.")
-            variants[owner] = merge(variants[owner], nest(key.removeprefix(f"variants.{owner}."), value))
+            variants[owner] = merge(
+                variants[owner], _nest_override(key.removeprefix(f"variants.{owner}."), value)
+            )
     return variants
 
 
@@ -145,46 +158,51 @@ def expand_experiment(
     for key, values in grid.items():
         if len({repr(value) for value in values}) < len(values):
             raise ConfigError(key, f"has a value twice in {values}.")
-    search = _read_search(experiment["search"], grid, pinned) if "search" in experiment else None
-    search_extremes = extremes(search) if search else []
-    # Until a search proposes values, its first extreme stands in for them.
-    stand_in = search_extremes[0] if search else {}
-
+    settings_of = {name: without_sections(variant, ["search"]) for name, variant in variants.items()}
     points = []
     written = flatten(own)
+    searched: list[str] = []
     for values in itertools.product(*grid.values()):
         grid_values = dict(zip(grid, values, strict=True))
+        on_top = merge(nest_dotted_keys(grid_values), overrides)
+        variant_name = merge(shared, own, on_top).get("variant")
+        search = _search_of_point(experiment.get("search"), variant_name, variants, grid, pinned)
+        # Until a search proposes values, its first extreme stands in for them.
+        stand_in = extremes(search)[0] if search else {}
+        variant_name = stand_in.get("variant", variant_name)
+        variant = without_sections(_variant_named(variant_name, variants), ["search"])
         from_grid = nest_dotted_keys(stand_in | grid_values)
-        written |= flatten(from_grid)
-        variant_name = merge(shared, own, from_grid, overrides).get("variant")
-        variant = _variant_named(variant_name, variants)
-        written |= flatten(variant)
+        written |= flatten(from_grid) | flatten(variant)
         merged = merge(shared, own, variant, from_grid, overrides)
         if variant_name is not None:
             merged["variant"] = str(variant_name)
         try:
-            settings = check_settings(merged)
+            settings = with_values(merged, stand_in)
         except ConfigError as error:
             if not any(within(key, error.key) for key in flatten(variant)):
                 raise
             raise ConfigError(f"variants.{variant_name}.{error.key}", error.problem) from None
-        for extreme in search_extremes:
-            with_values(merged, extreme)  # raises if the search could reach a bad value
-        point_search = search if search and _search_matters(search, settings) else None
-        points.append(
-            GridPoint(
-                experiment=name,
-                grid=grid_values,
-                settings=settings,
-                seeds=experiment["seeds"],
-                search=point_search,
-                written=merged,
-                leader=str(experiment[LEADER_KEY]) if experiment.get(LEADER_KEY) else None,
-                variant_keys=tuple(key.removesuffix(".use") for key in flatten(variant) if key not in grid),
-            )
+        is_fixed = "variant" not in stand_in
+        point = GridPoint(
+            experiment=name,
+            grid=grid_values,
+            settings=settings,
+            seeds=experiment["seeds"],
+            search=search if search and _search_matters(search, settings) else None,
+            written=merged,
+            leader=str(experiment[LEADER_KEY]) if experiment.get(LEADER_KEY) else None,
+            variant_keys=tuple(
+                key.removesuffix(".use") for key in flatten(variant) if key not in grid and is_fixed
+            ),
+            layers=(merge(shared, own), on_top),
+            variants=settings_of,
         )
-    if search and not any(point.search for point in points):
-        raise ConfigError(next(iter(search.space)), "is searched, but this experiment's method ignores it.")
+        if search:
+            _check_reach(point, search)
+            searched += search.space
+        points.append(point)
+    if searched and not any(point.search for point in points):
+        raise ConfigError(searched[0], "is searched, but this experiment's method ignores it.")
     check_idle_keys(written, points)
     if "method" not in pinned:
         _check_idle_grid(grid, points)
@@ -200,14 +218,59 @@ def _check_idle_grid(grid: Mapping[str, Any], points: Sequence[GridPoint]) -> No
             raise ConfigError(key, "is on the grid, but every cell of this experiment ignores it.")
 
 
+def _check_reach(point: GridPoint, search: PointSearch) -> None:
+    """Refuse a search that could reach a bad value, and a key that would do nothing in any of its candidates."""
+    reached = [(values, with_values(point.written_for(values), values)) for values in extremes(search)]
+    idle = [set(idle_keys(settings)) for _, settings in reached]
+    for (values, _), own in zip(reached, idle, strict=True):
+        merged = merge(point.written_for(values), nest_dotted_keys(values))
+        check_settings(without_keys(merged, own - set.intersection(*idle)))
+
+
+def _search_of_point(
+    written: Any,
+    variant: Any,
+    variants: Mapping[str, Plain],
+    grid: Mapping[str, Any],
+    pinned: Mapping[str, Any],
+) -> PointSearch | None:
+    """Join an experiment's search with that of the point's variant, or with those of the variants that it searches."""
+
+    def own_search(name: Any) -> Search | None:
+        plain = _variant_named(name, variants).get("search")
+        try:
+            return None if plain is None else _read_search(plain, grid, pinned)
+        except ConfigError as error:
+            raise ConfigError(f"variants.{name}.{error.key}", error.problem) from None
+
+    search = (
+        None
+        if written is None
+        else _read_search(written, grid, pinned, may_be_empty=bool(own_search(variant)))
+    )
+    if search and "variant" in search.space:
+        names = tuple(map(str, search.space["variant"].choices or ()))
+        if not names:
+            raise ConfigError("variant", "is searched, so it needs a list of the variants' names.")
+        by_variant = {name: own.space for name in names if (own := own_search(name))}
+        space = search.space | {"variant": Range(choices=names)}
+        return PointSearch(**vars(replace(search, space=space)), by_variant=by_variant)
+    if own := own_search(variant):
+        search = replace(search, space=search.space | own.space) if search else own
+    return PointSearch(**vars(search)) if search else None
+
+
 def _search_matters(search: Search, settings: Settings) -> bool:
     """Say whether a point's method reads any of the searched settings."""
     return bool(without_sections(search.space, sections_of_other_methods(settings.method_info)))
 
 
-def _read_search(plain: Any, grid: Mapping[str, Any], pinned: Mapping[str, Any]) -> Search | None:
+def _read_search(
+    plain: Any, grid: Mapping[str, Any], pinned: Mapping[str, Any], may_be_empty: bool = False
+) -> Search | None:
     """Check a search. There is none left if `--set` pins all of its keys."""
-    if not isinstance(plain, dict) or not isinstance(plain.get("space"), dict) or not plain["space"]:
+    plain = {"space": {}} | plain if isinstance(plain, dict) else {}
+    if not isinstance(plain.get("space"), dict) or not (plain["space"] or may_be_empty):
         raise ConfigError("search", "needs a space, as in: space: {training.lr: {low: 0.001, high: 0.1}}")
     space = {
         key: {"choices": values} if isinstance(values, list) else values
@@ -217,7 +280,7 @@ def _read_search(plain: Any, grid: Mapping[str, Any], pinned: Mapping[str, Any])
     for key, values in search.space.items():
         if key in grid:
             raise ConfigError(key, "is both on the grid and searched. Keep one.")
-        if key in ("variant", "start_from") or key.endswith(".experiment"):
+        if key == "start_from" or key.endswith(".experiment"):
             raise ConfigError(key, "cannot be searched. Put it on the grid.")
         if key == "remedy":
             raise ConfigError(key, "needs no search: remedy: best chooses on validation data.")
@@ -227,7 +290,7 @@ def _read_search(plain: Any, grid: Mapping[str, Any], pinned: Mapping[str, Any])
         if values.log and (values.low or 0) <= 0:
             raise ConfigError(key, "needs low above 0 to be searched on a log scale.")
     free = {key: values for key, values in search.space.items() if key not in pinned}
-    return replace(search, space=free) if free else None
+    return replace(search, space=free) if free or may_be_empty else None
 
 
 def check_idle_keys(
@@ -240,7 +303,7 @@ def check_idle_keys(
         ("dataset.shape", shape_keys),
         ("training.schedule.kind", SCHEDULE_KEYS),
     ):
-        if any(point.search and selector in point.search.space for point in points):
+        if any(point.search and {selector, "variant"} & set(point.search.keys) for point in points):
             continue
         chosen = sorted({attrgetter(selector)(settings) for settings in all_settings})
         _check_keys_of_choices(written, selector, keys_by_choice, chosen)

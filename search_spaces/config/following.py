@@ -78,8 +78,8 @@ def _named_leader(point: GridPoint, points: Sequence[GridPoint]) -> GridPoint | 
         )
     (leader,) = agreeing
     assert leader.search
-    for name in leader.search.space.keys() & point.grid.keys():
+    for name in set(leader.search.keys) & point.grid.keys():
         raise ConfigError(key, f"gives {name}, which is on this experiment's grid too. Keep one.")
     for extreme in extremes(leader.search):
-        with_values(point.written, extreme)  # raises if the search could reach a bad value
+        with_values(point.written_for(extreme), extreme)  # raises if the search could reach a bad value
     return leader

@@ -8,7 +8,7 @@ import dataclasses
 import json
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import field
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
@@ -58,6 +58,15 @@ def without_sections(dotted: Mapping[str, Any], sections: Sequence[str]) -> dict
 def last_part(key: str) -> str:
     """Shorten `training.lr` to `lr`."""
     return key.rpartition(".")[2]
+
+
+def without_keys(nested: Mapping[str, Any], keys: Iterable[str], prefix: str = "") -> dict[str, Any]:
+    """Take some dotted keys out of a nested mapping."""
+    return {
+        key: without_keys(value, keys, f"{prefix}{key}.") if isinstance(value, Mapping) else value
+        for key, value in nested.items()
+        if prefix + key not in keys
+    }
 
 
 def as_text(value: Any) -> str:

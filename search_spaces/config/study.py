@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from search_spaces.config.keys import Section, setting
+from search_spaces.config.keys import Section, merge, setting
 from search_spaces.config.settings import Settings
 
 Form = Literal[
@@ -143,8 +143,10 @@ class Split(Section):
 class Range(Section):
     """The values that a search may give one setting."""
 
-    low: float | None = setting(None, "The smallest value to try.")
-    high: float | None = setting(None, "The largest value to try.")
+    low: int | float | None = setting(
+        None, "The smallest value to try. Two whole numbers give whole numbers, for an argument of your own."
+    )
+    high: int | float | None = setting(None, "The largest value to try.")
     log: bool = setting(False, "Search on a log scale.")
     choices: tuple[Any, ...] | None = setting(
         None, "In place of `low` and `high`: a list of the values to choose among.", min_length=1
@@ -159,7 +161,31 @@ class Search(Section):
     space: dict[str, Range] = setting(
         dict, "The settings to search, each by its dotted key, with `{low, high, log}` or `{choices}`."
     )
-    prune: bool = setting(True, "End a candidate that falls below the median of the finished ones.")
+    prune: bool | Literal["halving", "median"] = setting(
+        True,
+        "How poor candidates are ended early. `true` is successive `halving`, or the rule that the search began with.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PointSearch(Search):
+    """One point's search. If it chooses among variants, each may add ranges of its own."""
+
+    by_variant: dict[str, dict[str, Range]] = field(default_factory=dict)
+
+    def space_of(self, variant: str | None) -> dict[str, Range]:
+        return self.space | self.by_variant.get(variant or "", {})
+
+    def spaces(self) -> dict[str | None, dict[str, Range]]:
+        """Give the whole space of each variant that it chooses among, or else its only one."""
+        if "variant" not in self.space:
+            return {None: self.space}
+        names = self.space["variant"].choices or ()
+        return {name: self.space_of(name) | {"variant": Range(choices=(name,))} for name in names}
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(key for space in self.spaces().values() for key in space))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,7 +256,7 @@ class AsRun(Section):
     other_threads: dict[str, int] = setting(
         dict, "The threads of the trials that had another number, by their ids."
     )
-    candidates: dict[str, Any] = setting(dict, "The values of each search's candidates, by its id.")
+    candidates: dict[str, Any] = setting(dict, "Each search's candidates and its rule, by its id.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -287,12 +313,21 @@ class GridPoint:
     grid: dict[str, Any]
     settings: Settings
     seeds: tuple[int, ...]
-    search: Search | None = None
+    search: PointSearch | None = None
     # The settings as they were written, without defaults. A search lays its values over these.
     written: dict[str, Any] = field(default_factory=dict)
     variant_keys: tuple[str, ...] = ()  # the settings that its variant's name stands for
     leader: str | None = None  # the experiment whose search gives it values
     number: int = 0  # its place among the study's points
+    # What lies under a variant's settings and what over them, for when a search chooses the variant
+    layers: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+
+    def written_for(self, searched: dict[str, Any]) -> dict[str, Any]:
+        """Give its settings as they were written, under the variant that a search has chosen, if any."""
+        if "variant" not in searched:
+            return self.written
+        return merge(self.layers[0], self.variants[searched["variant"]], self.layers[1])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from search_spaces.config.experiments import (
     read_variants,
 )
 from search_spaces.config.following import leader_of
-from search_spaces.config.keys import field_types, flatten, merge, without_sections
+from search_spaces.config.keys import field_types, flatten, merge, without_keys, without_sections
 from search_spaces.config.references import refuse_unknown_experiment
 from search_spaces.config.settings import Settings
 from search_spaces.config.study import KEPT_SPLIT_ENDING, MAIN_TEST, GridPoint, Source, Study, StudySettings
@@ -103,7 +103,12 @@ def build_study(
     with locations.reporting():
         check_idle_keys(flatten(shared), points, shared_settings)
         for point in points:
-            if point.leader and "search" not in experiments.get(point.leader, {"search": None}):
+            searches = (other.search for other in points if other.experiment == point.leader)
+            if (
+                point.leader
+                and "search" not in experiments.get(point.leader, {"search": None})
+                and not any(searches)
+            ):
                 raise ConfigError(
                     f"experiments.{point.experiment}.{LEADER_KEY}",
                     f"names {point.leader}, which has no search.",
@@ -114,7 +119,7 @@ def build_study(
     study_settings = replace(study_settings, name=study_settings.name or default_name)
     pinned = flatten(setting_overrides)
     as_run = merge(document, shared) | {
-        "variants": {name: _without_keys(variant, pinned) for name, variant in variants.items()},
+        "variants": {name: _variant_without(variant, pinned) for name, variant in variants.items()},
         "experiments": {
             name: _without_pinned(experiment, pinned) for name, experiment in experiments.items()
         },
@@ -122,18 +127,15 @@ def build_study(
     return Study(**vars(study_settings), points=tuple(points), document=as_run)
 
 
-def _without_keys(nested: Mapping[str, Any], keys: Iterable[str], prefix: str = "") -> dict[str, Any]:
-    return {
-        key: _without_keys(value, keys, f"{prefix}{key}.") if isinstance(value, Mapping) else value
-        for key, value in nested.items()
-        if prefix + key not in keys
-    }
+def _variant_without(variant: Mapping[str, Any], pinned: Iterable[str]) -> dict[str, Any]:
+    kept = without_keys(variant, [f"{section}{key}" for key in pinned for section in ("", "search.space.")])
+    return kept if kept.get("search", {}).get("space") else without_keys(kept, ["search"])
 
 
 def _without_pinned(experiment: Mapping[str, Any], pinned: Iterable[str]) -> dict[str, Any]:
     """Take out of an experiment the keys that `--set` has fixed for all."""
     keys = [f"{section}{key}" for key in pinned for section in ("", "grid.", "search.space.")]
-    kept: dict[str, Any] = _without_keys(experiment, keys) | {"seeds": list(experiment["seeds"])}
+    kept: dict[str, Any] = without_keys(experiment, keys) | {"seeds": list(experiment["seeds"])}
     has_lost_its_search = "search" in kept and not kept["search"]["space"]
     return {
         key: value

@@ -7,6 +7,7 @@ from search_spaces.config.keys import Section, setting
 
 # CMO mixes no images in this many of the first epochs, and of the last.
 CMO_PLAIN_EPOCHS = 3
+SCHEDULE_KEYS = {"exponential": ("factor", "every"), "step": ("factor", "milestones")}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,17 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from search_spaces.config.clashes import refuse_clashes, refuse_ignored
-from search_spaces.config.keys import as_text, declared_keys, flatten, last_part, merge, nest, within
+from search_spaces.config.clashes import idle_keys, ignored_keys, refuse_clashes, refuse_ignored
+from search_spaces.config.keys import (
+    as_text,
+    declared_keys,
+    flatten,
+    last_part,
+    merge,
+    nest,
+    within,
+    without_keys,
+)
 from search_spaces.config.settings import Dataset, Settings
 from search_spaces.config.study import Range, Search, StudySettings
 from search_spaces.config.training import Training
@@ -99,7 +108,7 @@ def _explain(error: ValidationError, known_keys: list[str]) -> ConfigError:
 
 def _key_of(problem: Mapping[str, Any]) -> str:
     names = [part for part in problem["loc"] if isinstance(part, str)]
-    return ".".join(name for name in names if not name.startswith(UNION_MEMBERS))
+    return ".".join(name for name in names if not (name.startswith(UNION_MEMBERS) or name in ("int", "bool")))
 
 
 def _hint_for_unknown_key(key: str, known_keys: list[str]) -> str:
@@ -124,11 +133,16 @@ def _expectation(problem: Mapping[str, Any]) -> str:
     return message.replace("a valid tuple", "a list, as in [1, 2]")
 
 
-def check_settings(plain: Mapping[str, Any]) -> Settings:
-    """Check a cell's settings, one by one and against each other."""
+def settings_one_by_one(plain: Mapping[str, Any]) -> Settings:
+    """Check each of a cell's settings by itself."""
     method = METHODS.get(str(plain.get("method")))
     implied = {"training": {"classifier": "cosine"}} if flatten(plain).get("training.loss") == "ldam" else {}
-    settings = validate(Settings, merge(method.defaults if method else {}, implied, plain))
+    return validate(Settings, merge(method.defaults if method else {}, implied, plain))
+
+
+def check_settings(plain: Mapping[str, Any]) -> Settings:
+    """Check a cell's settings, one by one and against each other."""
+    settings = settings_one_by_one(plain)
     _check_dataset(settings.dataset)
     crop = settings.model.eval_crop
     if crop != "full" and not 0 < crop <= 1:
@@ -144,9 +158,14 @@ def check_settings(plain: Mapping[str, Any]) -> Settings:
 
 
 def with_values(written: Mapping[str, Any], values: Mapping[str, Any]) -> Settings:
-    """Check the settings as written, with some dotted keys changed."""
-    changes = [nest(key, value) for key, value in values.items()]
-    return check_settings(merge(written, *changes))
+    """Check the settings as written, with a candidate's values. A key that those make idle is left out."""
+    merged = merge(written, *(nest(key, value) for key, value in values.items()))
+    if values:
+        settings = settings_one_by_one(merged)
+        merged = without_keys(
+            merged, [key for key in idle_keys(settings) if key not in ignored_keys(settings)]
+        )
+    return check_settings(merged)
 
 
 def _check_dataset(dataset: Dataset) -> None:

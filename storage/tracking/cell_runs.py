@@ -9,9 +9,21 @@ from search_spaces.config.keys import last_part, within, without_sections
 from search_spaces.hashing import fingerprint
 from storage.fs.paths import DamagedFile
 from storage.progress import ProgressCallback
-from storage.tracking.runs import KIND_TAG, NOTE_TAG, PARENT_TAG, MetricPoint, MirroredRun, MirroredRuns
-from storage.tracking.trial_runs import TrialRuns, curves
-from storage.workspace.result_rows import OUTCOME_COLUMNS, ResultRow, read_result_rows
+from storage.tracking.runs import (
+    CONTENTS_TAG,
+    CURRENT_TAG,
+    EARLIER_NOTE,
+    LONGEST_NAME,
+    LONGEST_PARAM,
+    NAME_TAG,
+    NOTE_TAG,
+    PARENT_TAG,
+    MetricPoint,
+    MirroredRun,
+    MirroredRuns,
+)
+from storage.tracking.trial_runs import TrialRuns, curves, source_tags
+from storage.workspace.result_rows import OUTCOME_COLUMNS, ResultRow
 from storage.workspace.study_folder import StudyFolder
 from storage.workspace.trial_folder import EXPORT_FILE, TrialFolder
 
@@ -20,6 +32,9 @@ VIEW_KEY = "longtail-cells"
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
 NOT_SETTINGS = ("experiment", "trial", *OUTCOME_COLUMNS)
 MOST_SETTING_COLUMNS = 6
+# These can change while a cell stays the same, which a parameter cannot.
+AS_TAGS = ("caveat", "superseded")
+FIGURES_TAG = "longtail.figures"
 
 
 # Whatever columns a release adds to a row, these say which cell it is.
@@ -41,6 +56,10 @@ def varied_settings(rows: Sequence[ResultRow]) -> list[str]:
     return sorted(varied, key=lambda key: key == "seed")
 
 
+def _is_superseded(row: ResultRow) -> bool:
+    return row.description.get("superseded", "").lower() == "true"
+
+
 def cell_name(row: ResultRow, varied: Sequence[str]) -> str:
     """Put first what tells a cell from the others of its experiment, since the table cuts a name short."""
     named = [
@@ -50,25 +69,30 @@ def cell_name(row: ResultRow, varied: Sequence[str]) -> str:
     ]
     values = [f"{last_part(key)}={row.description[key]}" for key in named if key in row.description]
     learning = row.description.get("learning", "finished")
-    return " ".join([f"[{learning}]"] * (learning != "finished") + [*values, row.experiment])
+    marks = [f"[{learning}]"] * (learning != "finished") + ["[superseded]"] * _is_superseded(row)
+    return " ".join([*marks, *values, row.experiment])
 
 
-def cells_view(rows: Sequence[ResultRow]) -> str:
-    """Describe a table of the cells alone, the most accurate first."""
-    metrics = ["class_accuracy", "accuracy"]
+def cells_view(rows: Sequence[ResultRow], has_searches: bool) -> str:
+    """Describe a table of the current cells, the most accurate first, and of the searches' candidates."""
+    metrics = ["class_accuracy", "accuracy", "val_accuracy"]
     settings = ["learning", "experiment", *varied_settings(rows)[:MOST_SETTING_COLUMNS]]
     columns = [f"metrics.`{name}`" for name in metrics] + [f"params.`{name}`" for name in settings]
     view = {
-        "searchFilter": f"tags.`{KIND_TAG}` = 'cell'",
+        "searchFilter": f"tags.{CURRENT_TAG} = 'true'",
         "orderByKey": columns[0],
         "orderByAsc": False,
-        "selectedColumns": columns,
+        "selectedColumns": columns + ["tags.`reason`", "tags.`winner`"] * has_searches,
     }
     return json.dumps(view)
 
 
 def _identity(texts: Mapping[str, str]) -> tuple[str | None, ...]:
     return tuple(texts.get(name) for name in IDENTITY)
+
+
+def _contents(row: ResultRow) -> str:
+    return fingerprint([CURRENT_TAG, vars(row)])
 
 
 class CellRuns:
@@ -81,26 +105,28 @@ class CellRuns:
         self._trials = trials
 
     def copy(self, collection_id: str, progress: ProgressCallback) -> None:
-        rows = read_result_rows(self._folder.results_csv, self._folder.test_sets_csv)
-        self._runs.tag_experiment(VIEW_TAG, cells_view(rows))
-        by_key = {
-            fingerprint(without_sections(row.description, ["trial", *OUTCOME_COLUMNS])): row for row in rows
-        }
-        current = {_identity(row.description) for row in rows}
-        self._runs.delete_where(
-            "cell", lambda key, run: key not in by_key and _identity(run.params) in current
-        )
+        """Make the current cells those of `results.csv`. The others stay, out of the usual view."""
+        rows = self._trials.cell_rows()
+        self._runs.tag_experiment(VIEW_TAG, cells_view(rows, bool(self._runs.of_kind("search"))))
+        by_key = {fingerprint(without_sections(row.description, OUTCOME_COLUMNS)): row for row in rows}
+        runs = self._runs.of_kind("cell")
+        earlier = {_identity(run.params): key for key, run in runs.items() if key not in by_key}
+        for key, row in by_key.items():
+            if key not in runs and (old := earlier.pop(_identity(row.description), None)):
+                self._runs.give_key("cell", old, key)
+        for key, run in self._runs.of_kind("cell").items():
+            if key not in by_key and run.tag(CURRENT_TAG) != "false":
+                run.delete_tags([CONTENTS_TAG])
+                run.log(tags={CURRENT_TAG: "false", NOTE_TAG: EARLIER_NOTE})
         lacking = {
-            key: row
-            for key, row in by_key.items()
-            if not self._runs.is_current("cell", key, fingerprint(vars(row)))
+            key: row for key, row in by_key.items() if not self._runs.is_current("cell", key, _contents(row))
         }
         varied_in = {
             experiment: varied_settings([row for row in rows if row.experiment == experiment])
             for experiment in {row.experiment for row in lacking.values()}
         }
         tags = {"collection": collection_id}
-        parents = {name: self._runs.open("experiment", name, None, name, tags) for name in varied_in}
+        parents = {name: self._runs.open("experiment", name, name, tags) for name in varied_in}
         for parent in parents.values():
             parent.set_status("FINISHED")
 
@@ -117,25 +143,37 @@ class CellRuns:
         with suppress(DamagedFile):
             result = folder.result()
         began = result.finished - result.timings.seconds if result else None
-        contents = fingerprint(vars(row))
-        run = self._runs.open("cell", key, contents, name, tags, began)
+        params = without_sections(row.description, AS_TAGS)
+
+        def can_stay(run: MirroredRun) -> bool:
+            has_lost_a_figure = (
+                run.tag(FIGURES_TAG) and set(run.tag(FIGURES_TAG).split()) - row.measurements.keys()
+            )
+            is_same = all(run.params[key] == params.get(key, "")[:LONGEST_PARAM] for key in run.params)
+            return is_same and not has_lost_a_figure and (bool(run.tag(FIGURES_TAG)) or not run.metrics)
+
+        run = self._runs.open("cell", key, name, tags, began, can_stay)
         metrics = [MetricPoint(column, value) for column, value in row.measurements.items()]
-        tags = {"learning": row.description.get("learning", "")}
+        tags = tags | {column: row.description.get(column, "") for column in ("learning", *AS_TAGS)}
+        tags |= {NAME_TAG: name[:LONGEST_NAME], CURRENT_TAG: "true", FIGURES_TAG: " ".join(row.measurements)}
+        tags |= {"superseded": str(_is_superseded(row)).lower()}
+        tags |= source_tags(self._folder, result.provenance if result else None)
         with suppress(DamagedFile):
             if result:
-                # `val_accuracy` is the selected epoch's, under the cell's remedy.
-                history = [
-                    point._replace(name="val_accuracy_by_epoch") if point.name == "val_accuracy" else point
-                    for point in curves(folder.spec(), folder.history())
-                ]
-                metrics += history
+                # A validation figure is the selected epoch's, under the cell's remedy.
+                metrics += curves(
+                    folder.spec(),
+                    folder.history(),
+                    1,
+                    lambda name: name.startswith("val_") and name != "val_loss",
+                )
                 tags |= {
                     "stopped_by": folder.stopped_by(result),
                     NOTE_TAG: self._offer_model(run, row, folder),
                 }
                 run.log_dataset(self._trials.dataset_of(folder))
-        run.log(params=row.description, metrics=metrics, tags=tags)
-        run.set_status("FINISHED", contents, result.finished if result else None)
+        run.log(params=params, metrics=metrics, tags=tags)
+        run.set_status("FINISHED", _contents(row), result.finished if result else None)
         if (trial := self._runs.find("trial", folder.id)) and "learning" in row.description:
             trial.update_tags({"learning": row.description["learning"]})
 

@@ -28,7 +28,13 @@ class Mirror:
             return
         contents = digest(self._workspace.report_page.read())
         if not self._runs.is_current("report", "report", contents):
-            run = self._runs.open("report", "report", contents, "report", {"collection": collection_id})
+            run = self._runs.open(
+                "report",
+                "report",
+                "report",
+                {"collection": collection_id},
+                can_stay=lambda run: run.contents is None,
+            )
             run.log_folder(self._workspace.report, None)
             run.set_status("FINISHED", contents)
 

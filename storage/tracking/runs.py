@@ -1,8 +1,10 @@
 """Longtail's runs in an MLflow experiment, found by their tags so that none is ever made twice."""
 
 import json
+import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from search_spaces.config.keys import as_text
+from search_spaces.hashing import fingerprint
 from storage.fs.paths import StoragePath
 from storage.progress import ProgressCallback
 from storage.tracking.store import SERVER_SCHEMES, time_for_uploads
@@ -21,6 +24,16 @@ OWNER_TAG = "longtail.workspace"
 CONTENTS_TAG = "longtail.contents"
 PARENT_TAG = "mlflow.parentRunId"
 NOTE_TAG = "mlflow.note.content"
+NAME_TAG = "mlflow.runName"
+CURRENT_TAG = "current"
+# Any other tag is a user's, and follows a run that has to be replaced.
+OWN_TAGS = re.compile(
+    r"(mlflow|longtail)\..*|current|collection|trial|winner|outcome|stopped_by|reason|failure|learning|caveat|"
+    "superseded|experiment|candidate"
+)
+EARLIER_NOTE = "This is from an earlier run. The study no longer has it."
+OWN_NOTES = ("To get its model", "This cell's trial is")
+NOTE_HASH_TAG = "longtail.note"
 # Requests to a server mostly wait. A database in a file takes one writer at a time.
 SERVER_THREADS = 8
 # MLflow's limits
@@ -64,16 +77,39 @@ class MirroredRun:
     def __init__(self, client: Any, run: Any) -> None:
         self._client = client
         self._start_time: int = run.info.start_time
+        self._logged_at = 0
         self._status: str = run.info.status
         self._tags: dict[str, str] = dict(run.data.tags)
         self.id: str = run.info.run_id
         self.artifact_uri: str = run.info.artifact_uri
         self.params: dict[str, str] = dict(run.data.params)
+        self.metrics: set[str] = set(run.data.metrics)
         self.steps_logged = 0
 
     @property
     def contents(self) -> str | None:
         return self._tags.get(CONTENTS_TAG)
+
+    def tag(self, name: str) -> str:
+        return self._tags.get(name, "")
+
+    def has_tags(self, tags: Mapping[str, str]) -> bool:
+        return all(self.tag(name) == value[:LONGEST_TAG] for name, value in tags.items())
+
+    def has_own_note(self) -> bool:
+        """Say whether its description is still Longtail's, and not one that a user has written."""
+        note = self.tag(NOTE_TAG)
+        written = self.tag(NOTE_HASH_TAG)  # release 0.3 kept none
+        return not note or (written == fingerprint(note) if written else note.startswith(OWN_NOTES))
+
+    def users_tags(self) -> dict[str, str]:
+        tags = {name: value for name, value in self._tags.items() if not OWN_TAGS.fullmatch(name)}
+        return tags if self.has_own_note() else tags | {NOTE_TAG: self.tag(NOTE_TAG), NOTE_HASH_TAG: "none"}
+
+    def delete_tags(self, names: Iterable[str]) -> None:
+        for name in names:
+            if self._tags.pop(name, None) is not None:
+                self._client.delete_tag(self.id, name)
 
     def log(
         self,
@@ -86,20 +122,27 @@ class MirroredRun:
         given = {
             key: as_text(value)[:LONGEST_PARAM] for key, value in (params or {}).items() if value is not None
         }
+        tags = {key: value[:LONGEST_TAG] for key, value in (tags or {}).items()}
+        if NOTE_TAG in tags:
+            note = tags.pop(NOTE_TAG)
+            tags |= {NOTE_TAG: note, NOTE_HASH_TAG: fingerprint(note)} if self.has_own_note() else {}
+        # MLflow drops a repeated point of a curve only if its time is the same too. Of others, the latest counts.
+        now = self._logged_at = max(self._logged_at + 1, round(1000 * time.time()))
         self._client.log_batch(
             self.id,
-            # MLflow drops a repeated value only if its time is the same too, so the time follows from the step.
             metrics=[
-                Metric(name, float(value), self._start_time + step, step) for name, value, step in metrics
+                Metric(name, float(value), self._start_time + step if step else now, step)
+                for name, value, step in metrics
             ],
             params=[Param(key, value) for key, value in given.items()],
-            tags=[RunTag(key, value[:LONGEST_TAG]) for key, value in (tags or {}).items()],
+            tags=[RunTag(key, value) for key, value in tags.items()],
         )
         self.params |= given
-        self._tags |= tags or {}
+        self.metrics |= {point.name for point in metrics}
+        self._tags |= tags
 
     def update_tags(self, tags: Mapping[str, str]) -> None:
-        if changed := {key: value for key, value in tags.items() if self._tags.get(key) != value}:
+        if changed := {key: value for key, value in tags.items() if self.tag(key) != value}:
             self.log(tags=changed)
 
     def log_text(self, text: str, name: str) -> None:
@@ -180,11 +223,12 @@ class MirroredRuns:
     def link_to(self, run: MirroredRun) -> str:
         return f"#/experiments/{self._experiment_id}/runs/{run.id}"
 
-    def delete_where(self, kind: str, is_replaced: Callable[[str, MirroredRun], bool]) -> None:
-        for (own_kind, key), run in list(self._runs.items()):
-            if own_kind == kind and is_replaced(key, run):
-                run.delete()
-                del self._runs[kind, key]
+    def of_kind(self, kind: str) -> dict[str, MirroredRun]:
+        return {key: run for (own_kind, key), run in self._runs.items() if own_kind == kind}
+
+    def give_key(self, kind: str, old: str, new: str) -> None:
+        self._runs[kind, new] = self._runs.pop((kind, old))
+        self._runs[kind, new].update_tags({KEY_TAG: new})
 
     def for_each(self, copy: Callable[[str], None], keys: Sequence[str], progress: ProgressCallback) -> None:
         """Make many runs, several at once where the store allows."""
@@ -205,18 +249,24 @@ class MirroredRuns:
         self,
         kind: str,
         key: str,
-        contents: str | None,
         name: str,
         tags: Mapping[str, str],
         began: float | None = None,
+        can_stay: Callable[[MirroredRun], bool] = lambda run: True,
     ) -> MirroredRun:
-        """Find or make a run. One that was completed with other contents is out of date, and is replaced."""
+        """Find or make a run. MLflow takes back no parameter or metric, so one that cannot stay is replaced."""
         run = self._runs.get((kind, key))
-        if run and run.contents in (None, contents):
+        if run and can_stay(run):
             return run
         if run:
             run.delete()
-        all_tags = {KIND_TAG: kind, KEY_TAG: key, OWNER_TAG: self._owner or "", **tags}
+        all_tags = {
+            KIND_TAG: kind,
+            KEY_TAG: key,
+            OWNER_TAG: self._owner or "",
+            **tags,
+            **(run.users_tags() if run else {}),
+        }
         created = self._client.create_run(
             self._experiment_id, _milliseconds(began), all_tags, name[:LONGEST_NAME]
         )

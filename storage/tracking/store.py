@@ -119,11 +119,15 @@ class Tracking:
         needs_path = self.uri.startswith("databricks") and not study_name.startswith("/")
         return f"/Shared/{study_name}" if needs_path else study_name
 
+    def _client(self) -> Any:
+        """On Databricks, leave the registry to MLflow, whose default is Unity Catalog."""
+        return import_mlflow().MlflowClient(self.uri, None if self.uri.startswith("databricks") else self.uri)
+
     def connect(self, study_name: str) -> tuple[Any, str]:
         """Return a client, and the id of the experiment that has the study's name."""
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
-        client = import_mlflow().MlflowClient(self.uri, self.uri)
+        client = self._client()
         experiment = client.get_experiment_by_name(self.experiment_name(study_name))
         if experiment and self.folder and self.artifacts and experiment.artifact_location != self.artifacts:
             follow_move(client, experiment, self.artifacts)
@@ -146,7 +150,7 @@ class Tracking:
             )
         if not self.is_server:
             return
-        client = import_mlflow().MlflowClient(self.uri, self.uri)
+        client = self._client()
         try:
             experiment = client.get_experiment_by_name(self.experiment_name(study_name))
             is_mlflow = experiment is None or bool(experiment.experiment_id)

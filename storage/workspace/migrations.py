@@ -36,7 +36,7 @@ from storage.workspace.records import (
 )
 
 # Up to release 0.3, a workspace kept the records of one study, at its root.
-ROOT_STUDY_FILES = ("report/results.csv", "inputs.json", "cells.json")
+ROOT_STUDY_FILES = ("report/results.csv", "report/searches.csv", "inputs.json", "cells.json")
 # And a default was dropped beside any of these keys, or methods of a recipe.
 CROP_KEYS = ("augment.area", "augment.aspect", "augment.padding", "augment.whole")
 DROPPED_BY = {
@@ -193,7 +193,7 @@ def search_behind(workspace: Workspace, progress: SearchProgress) -> SearchRecor
                 for each in record.candidates
             }
             if places >= set(progress.places):
-                return record
+                return replace(record, continues=(name.removesuffix(".json"),))
     return SearchRecord()
 
 

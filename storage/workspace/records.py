@@ -18,6 +18,7 @@ SelectionMetric = Literal["accuracy", "class_accuracy"]
 # The merit of what has no finite validation metric. JSON and Optuna take no infinity.
 WORST = -1e30
 TrialOutcome = Literal["complete", "pruned", "diverged"]
+PruningRule = Literal["halving", "median"]
 CellStatus = Literal["todo", "running", "done", "failed", "short"]
 
 
@@ -136,8 +137,8 @@ class TrialResult(TrainingSummary):
 
     @property
     def has_model(self) -> bool:
-        """False for a trial that diverged in its first epoch."""
-        return self.outcome != "diverged" or self.best_epoch is not None
+        """False for a trial that diverged in its first epoch, or that a user's Tuner stopped."""
+        return self.outcome == "complete" or self.best_epoch is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +180,8 @@ class SearchRecord:
 
     candidates: tuple[dict[str, Any], ...] = ()
     exhausted: bool = False
+    rule: PruningRule = "median"  # the only one up to release 0.3
+    continues: tuple[str, ...] = ()  # the ids of the searches whose candidates it took over
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,6 +215,9 @@ class SearchProgress:
     places: tuple[str, ...] = ()  # the values of each of `trials`
     winner: str | None = None
     id: str = ""
+    space: str = ""  # in words
+    epochs: int = 0
+    epochs_saved: int = 0  # by pruning
 
 
 @dataclass(frozen=True, kw_only=True)

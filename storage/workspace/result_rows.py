@@ -1,5 +1,6 @@
 """The columns of `report/results.csv`, and its rows as records."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from search_spaces.config.keys import without_sections
@@ -49,6 +50,21 @@ def read_result_rows(file: StoragePath, test_sets: StoragePath) -> list[ResultRo
     return rows
 
 
+def read_candidate_rows(file: StoragePath) -> list[ResultRow]:
+    """Read `searches.csv`, if it has been written."""
+    rows = read_csv_as_text(file).to_dict("records") if file.exists() else []
+    return [
+        _row_of(row, [name for name in row if name == "epochs" or name.startswith("val_")]) for row in rows
+    ]
+
+
+def _row_of(row: dict[str, str], measured: Container[str]) -> ResultRow:
+    return ResultRow(
+        {name: text for name, text in row.items() if text and name not in measured},
+        {name: float(text) for name, text in row.items() if text and name in measured},
+    )
+
+
 def _cell_of(row: ResultRow) -> str:
     return str(without_sections(row.description, [*TEST_SET_COLUMNS, *OUTCOME_COLUMNS]))
 
@@ -62,10 +78,4 @@ def _read_rows(file: StoragePath) -> list[ResultRow]:
         if TEST_METRICS[-1] in table
         else MEASURED_COLUMNS
     )
-    return [
-        ResultRow(
-            {name: text for name, text in row.items() if text and name not in measured},
-            {name: float(text) for name, text in row.items() if text and name in measured},
-        )
-        for row in table.to_dict("records")
-    ]
+    return [_row_of(row, measured) for row in table.to_dict("records")]

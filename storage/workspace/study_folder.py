@@ -181,6 +181,10 @@ class StudyFolder:
     def test_sets_csv(self) -> StoragePath:
         return self.path / "report/test_sets.csv"
 
+    @property
+    def searches_csv(self) -> StoragePath:
+        return self.path / "report/searches.csv"
+
     def has_the_report(self) -> bool:
         """Say whether the workspace's `report/` is this study's, and not that of another which was reported since."""
         files = (self.results_csv, self.workspace.results_csv, self.workspace.report_page)

@@ -201,9 +201,11 @@ def test_only_leaves_other_experiments_and_their_failures_alone(schedule):
     assert state.status(state.cells()[0]) == ("failed", "a slip")
 
 
-def test_a_search_is_the_same_whatever_order_its_candidates_finish_in(schedule):
+def test_a_median_search_is_the_same_whatever_order_its_candidates_finish_in(schedule):
     def run_search(workspace, slots, which_ends):
-        scheduler, state = schedule({"s": {"search": SEARCH | {"trials": 8}}}, slots, workspace=workspace)
+        scheduler, state = schedule(
+            {"s": {"search": SEARCH | {"trials": 8, "prune": "median"}}}, slots, workspace=workspace
+        )
         running = []
         curves_seen = {}
         while scheduler.has_work() or running:
@@ -221,7 +223,7 @@ def test_a_search_is_the_same_whatever_order_its_candidates_finish_in(schedule):
 
 
 def test_a_pruned_candidate_never_wins_and_the_winner_runs_at_the_other_seeds(schedule):
-    scheduler, _ = schedule({"s": {"seeds": [0, 1], "search": SEARCH | {"trials": 2}}})
+    scheduler, _ = schedule({"s": {"seeds": [0, 1], "search": SEARCH | {"trials": 2, "prune": "median"}}})
     pruned = scheduler.next_job()
     complete = scheduler.next_job()
     finish(scheduler, pruned, 90.0, outcome="pruned", search=pruned.stop.search)

@@ -55,7 +55,11 @@ def have_same_images(data: TrialData, other: TrialData, part: str) -> bool:
 
 
 def replay(data: TrialData, source: Selection, overlap: Overlap, stop: StopConditions) -> Selection:
-    """Go through the epochs that a trial shares with another, for as long as it can tell what it would have seen."""
+    """Go through the epochs that a trial shares with another, for as long as it can tell what it would have seen.
+
+    It goes on past a rung, since those epochs cost nothing, and later rungs will want them.
+    """
+    stop = replace(stop, rung=None)
     own, other = Selection(data), source.data
     same_val, same_test = (have_same_images(data, other, part) for part in ("val", "test"))
     same_rule = overlap.same_model or (

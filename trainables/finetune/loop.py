@@ -17,6 +17,7 @@ from search_spaces.trials import StopConditions
 from storage.progress import heartbeat
 from storage.workspace.checkpoints import BackgroundWriter, save_checkpoint
 from storage.workspace.records import HistoryRow, TrialOutcome
+from storage.workspace.scores import Scores
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.model_files import save_trial_model
 from trainables.data.micro_batches import (
@@ -157,7 +158,7 @@ class TrainingLoop:
         with self._writer, suppress(_Paused):
             outcome = yield from self._train()
             state = self._state_to_keep()
-            selected = self._score_selected_weights()
+            selected = self._score_selected_weights(with_test=outcome != "pruned")
             self._writer.wait()
             if self.worker.rank == 0:
                 self._write_outcome(outcome, selected, state)
@@ -360,8 +361,8 @@ class TrainingLoop:
             self.training, (epoch - self.selection.epochs_before_stage - 1) * batches + batch, batches
         )
 
-    def _score_selected_weights(self) -> SelectedModel | None:
-        """Score the test split, which only the selected weights see."""
+    def _score_selected_weights(self, with_test: bool) -> SelectedModel | None:
+        """Score the test split, which only the selected weights see, and a pruned candidate's never."""
         progress, classes = self.progress, len(self.data.classes)
         if progress.best is None:
             return None
@@ -371,7 +372,11 @@ class TrainingLoop:
             if progress.best_val is None
             else progress.best_val.numpy()
         )
-        test = scores_to_keep(self.network, self.spec, open_images(self.data, "test"), classes, self.worker)
+        test: Scores = val[:0]
+        if with_test:
+            test = scores_to_keep(
+                self.network, self.spec, open_images(self.data, "test"), classes, self.worker
+            )
         return SelectedModel(as_saved(self.network, progress.best, self.spec, classes), val, test)
 
     def _update_clock(self) -> None:

@@ -109,6 +109,8 @@ class Selection:
             return "diverged"
         if self.stage_is_over():
             return None if self.training.classifier_stage else "complete"
+        if stop.rung and len(self.history) >= stop.rung:
+            return "pruned"
         merits = [row.merit for row in self.history]
         return (
             "pruned"

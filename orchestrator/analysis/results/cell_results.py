@@ -308,6 +308,18 @@ def read_cell_results(state: StudyState, superseded: Sequence[Cell] = ()) -> lis
     return runs
 
 
+def read_candidates(state: StudyState) -> list[CellResult]:
+    """List the searches' candidates that have a model. They have no test images, so that none is chosen by those."""
+    reader = TrialOutputReader(state)
+    runs = []
+    for cell in state.candidates():
+        if cell.trial and (result := state.trials.results.get(cell.trial.id)) and result.has_model:
+            own = reader.read(cell)
+            untested = replace(own, test_rows=own.test_rows[:0], test_targets=own.test_targets[:0])
+            runs.append(CellResult(cell=cell, own=untested, remedy_asked="none"))
+    return runs
+
+
 def _compare_with_frozen_methods(runs: list[CellResult]) -> None:
     """Tell each trained cell what the study's SVMs and probes score. Not every trial runs its own probe."""
 

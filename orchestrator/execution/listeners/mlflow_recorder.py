@@ -33,6 +33,7 @@ class MlflowRecorder:
         self._mirror: Mirror | None = None
         self._trouble = ""
         self._running: set[str] = set()
+        self._begun: set[str] = set()
         self._out_of_date: set[str] = set()
 
     def _own_trials(self) -> set[str]:
@@ -45,6 +46,7 @@ class MlflowRecorder:
     def __call__(self, event: Event) -> None:
         if isinstance(event, TrialStarted):
             self._running.add(event.trial.id)
+            self._begun.add(event.trial.id)
         elif isinstance(event, TrialFinished | TrialStopped):
             self._running.discard(event.trial.id)
             self._out_of_date.add(event.trial.id)
@@ -77,9 +79,10 @@ class MlflowRecorder:
         self._out_of_date = self._own_trials()
 
         def copy_everything(mirror: Mirror) -> None:
+            mirror.trials.read_last_run()
             with _progress_if_slow("Recording trials in MLflow") as progress:
                 self._copy_trials(mirror, progress=progress)
-            mirror.trials.update_names()
+            mirror.trials.mirror_searches()
             with _progress_if_slow("Recording cells in MLflow") as progress:
                 mirror.cells.copy(collection_id, progress)
             mirror.copy_report(collection_id)
@@ -108,6 +111,8 @@ class MlflowRecorder:
         for done, trial_id in enumerate(trial_ids, start=1):
             if stopped and stopped.is_set():
                 return
+            if stopped and trial_id in self._begun and not mirror.trials.is_known(trial_id):
+                continue  # a search has only just proposed it
             # First, so that an event during the copy marks it again.
             self._out_of_date.discard(trial_id)
             try:

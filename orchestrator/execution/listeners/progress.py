@@ -87,7 +87,7 @@ class ProgressDisplay:
         self._trials_at_once = 1
         self._waiting: set[str] = set()
         self._running: dict[str, _Running] = {}
-        self._done = 0
+        self._done: set[str] = set()
         self._console = error_console()
         self._live = Live(
             console=self._console,
@@ -146,10 +146,12 @@ class ProgressDisplay:
         self._pending = {key: other for key, other in self._pending.items() if other.id != trial.id}
 
     def _show_result(self, trial: Trial, result: TrialResult) -> None:
-        self._done += 1
+        self._done.add(trial.id)
         self._drop(trial)
         self._estimator.add(trial.spec, result)
         details = [] if result.outcome == "complete" else [str(result.outcome)]
+        if result.outcome == "pruned":
+            details = [f"paused after epoch {result.epochs}"]
         if result.val_accuracy is not None:
             details.append(f"validation {result.val_accuracy:.1f}%")
         if result.reused_epochs and result.reused_epochs != result.epochs:
@@ -164,7 +166,9 @@ class ProgressDisplay:
         return distinct_trials(self._pending.values())
 
     def _count(self) -> str:
-        return f"{self._done}/{self._done + len(self._remaining)}"
+        remaining = self._remaining  # a candidate that has passed a rung is among them again
+        done = len(self._done - {trial.id for trial in remaining})
+        return f"{done}/{done + len(remaining)}"
 
     def _keep_drawing(self, closed: threading.Event) -> None:
         printed = time.monotonic()

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from orchestrator.analysis.results.cell_results import CellResult
-from orchestrator.planning.searches import SearchState
+from orchestrator.planning.search_state import SearchState
 from orchestrator.report.formatting import with_marks
 from orchestrator.report.plots.style import (
     COLOURS,
@@ -83,27 +83,29 @@ def plot_searches(searched_keys: Sequence[tuple[SearchState, str]]) -> Figure:
 
 
 def _draw_search(axes: Axes, search: SearchState, key: str) -> None:
-    values = search.planned.settings.space[key]
+    settings = search.planned.settings
+    ranges = [space[key] for space in (settings.space, *settings.by_variant.values()) if key in space]
+    # Variants may each have a range of their own.
+    choices = list({as_text(choice): None for each in ranges for choice in each.choices or ()})
+    is_choice = all(each.choices for each in ranges)
     best = search.best_so_far()
     metric = best.trial.spec.selecting_metric if best and best.trial else None
     for candidate in search.candidates:
         result = search.result(candidate)
-        if result is None:
+        if result is None or key not in candidate.searched:
             continue
         value = candidate.searched[key]
-        x = values.choices.index(value) if values.choices else value
+        x = choices.index(as_text(value)) if is_choice and as_text(value) in choices else value
         y = (result.val_metrics or {}).get(f"val_{metric}", math.nan) if metric else result.val_accuracy or 0
         axes.plot(x, y, label=result.outcome.capitalize(), **CANDIDATE_STYLES[result.outcome])
         if candidate is best:
             ring(axes, x, y, label="Best")
-    if values.choices:
-        axes.set_xticks(
-            range(len(values.choices)), [shorten(as_text(choice), 14) for choice in values.choices]
-        )
+    if is_choice:
+        axes.set_xticks(range(len(choices)), [shorten(choice, 14) for choice in choices])
     else:
-        for end in (values.low, values.high):
+        for end in {end for each in ranges if not each.choices for end in (each.low, each.high)}:
             axes.axvline(end or 0, color=GREY, linestyle=":", linewidth=1, label="Ends of the range")
-        if values.log:
+        if any(each.log for each in ranges):
             log_axis(axes, "x")
     grid_values = " ".join(as_text(value) for value in search.point.grid.values())
     axes.set(

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import pandas as pd
 
 from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.importances import importances
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, TableBlock, TextBlock
-from orchestrator.report.caveats import describe_marked_cells, describe_winners_at_an_edge
+from orchestrator.report.caveats import describe_marked_cells, describe_savings, describe_winners_at_an_edge
 from orchestrator.report.formatting import as_heading
 from orchestrator.report.plots.curves import plot_penalty_curves, plot_searches, plot_training_curves
 from orchestrator.report.tables import ReportTables
-from search_spaces.config.keys import as_text
-from search_spaces.config.study import Range
+from search_spaces.search import describe_space
 
 MOST_CURVES = 12
 MOST_NAMED = 6
-SEARCH_COLUMNS = ("val_accuracy", "val_loss", "epochs", "stopped_by", "chosen")
+SEARCH_COLUMNS = ("val_accuracy", "val_loss", "epochs", "reason", "chosen")
 
 
 def marked_cells(results: StudyResults) -> Iterator[Block]:
@@ -67,7 +67,7 @@ def penalty_curves(results: StudyResults) -> Iterator[Block]:
 def search_curves(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
     """Show validation accuracy against each searched setting."""
     searches = [search for search in results.state.searches() if search.best_so_far()]
-    searched_keys = [(search, key) for search in searches for key in search.planned.settings.space]
+    searched_keys = [(search, key) for search in searches for key in search.planned.settings.keys]
     if searched_keys:
         caption = "Each candidate's best epoch."
         yield FigureBlock("search-curves", "Searches", caption, plot_searches(searched_keys[:MOST_CURVES]))
@@ -82,23 +82,23 @@ def search_curves(results: StudyResults, tables: ReportTables) -> Iterator[Block
         ].dropna(axis=1, how="all")
         for key in (*keys, *selecting, "val_loss"):
             table[key] = tables.searches[key].map(_to_four_digits)
-        ranges = "; ".join(
-            dict.fromkeys(
-                f"{key} {_describe_range(search.planned.settings.space[key])}"
-                for search, key in searched_keys
-            )
+        ranges = "; ".join(dict.fromkeys(describe_space(search.planned.settings) for search in searches))
+        caption = " ".join(
+            [f"Searched: {ranges}.", *describe_savings(results), *describe_winners_at_an_edge(results)]
         )
-        caption = " ".join([f"Searched: {ranges}.", *describe_winners_at_an_edge(results)])
         yield TableBlock(
             "candidates", "Each candidate, and why it stopped", caption, table.rename(columns=as_heading)
         )
 
+    rows = [(search.name, *pair) for search in searches[:MOST_CURVES] for pair in importances(search).items()]
+    if rows:
+        caption = (
+            "Optuna's fANOVA: the share of the differences between candidates that each key explains, at the first "
+            "rung if there is one. With few candidates it is rough."
+        )
+        table = pd.DataFrame(rows, columns=["Search", "Key", "Importance (%)"])
+        yield TableBlock("importances", "Which keys mattered", caption, table)
+
 
 def _to_four_digits(value: object) -> str:
     return "" if pd.isna(value) else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _describe_range(values: Range) -> str:
-    if values.choices:
-        return f"among {as_text(values.choices)}"
-    return f"from {values.low:g} to {values.high:g}{' on a log scale' * values.log}"

@@ -1,0 +1,58 @@
+"""An MLflow run for each search, which says what was searched, what won, and why each candidate stopped."""
+
+from collections.abc import Sequence
+
+from storage.tracking.runs import NOTE_TAG, MetricPoint, MirroredRun, MirroredRuns
+from storage.workspace.records import SearchProgress
+from storage.workspace.result_rows import ResultRow
+
+MOST_CANDIDATES_LISTED = 25
+
+
+def name_of(search: SearchProgress) -> str:
+    return f"search {search.name or search.experiment}"
+
+
+def open_search(runs: MirroredRuns, search: SearchProgress, collection_id: str) -> MirroredRun:
+    """Find or make the parent of a search's candidates."""
+    run = runs.open("search", name_of(search), name_of(search), {"collection": collection_id})
+    run.set_status("FINISHED")
+    return run
+
+
+def describe_search(
+    runs: MirroredRuns,
+    run: MirroredRun,
+    search: SearchProgress,
+    candidates: Sequence[tuple[ResultRow, MirroredRun]],
+) -> None:
+    """Fill in a search's run. All that can change is in tags and metrics, since a parameter cannot."""
+    places = dict(zip(search.trials, search.places, strict=False))
+    winner = next((pair for pair in candidates if pair[0].description["trial"] == search.winner), None)
+    won = (
+        f"The winner is [{places.get(search.winner or '')}]({runs.link_to(winner[1])})."
+        if winner
+        else "It has no winner yet."
+    )
+    lines = [
+        f"{won} Searched: {search.space}. "
+        f"It ran {search.epochs:,} epochs, and pruning saved about {search.epochs_saved:,}.",
+        "",
+        "| Candidate | Validation accuracy | Why it stopped |",
+        "|---|--:|---|",
+    ]
+    by_merit = sorted(
+        (row for row, _ in candidates), key=lambda row: -row.measurements.get("val_accuracy", 0)
+    )
+    for row in by_merit[:MOST_CANDIDATES_LISTED]:
+        accuracy = f"{row.measurements['val_accuracy']:.1f}" if "val_accuracy" in row.measurements else ""
+        lines.append(
+            f"| {places.get(row.description['trial'], '')} | {accuracy} | {row.description.get('reason', '')} |"
+        )
+    tags = {NOTE_TAG: "\n".join(lines), "space": search.space, "best": places.get(search.winner or "", "")}
+    if run.has_tags(tags):
+        return
+    figures = {"search_epochs": float(search.epochs), "epochs_saved": float(search.epochs_saved)}
+    if winner and "val_accuracy" in winner[0].measurements:
+        figures["best_val_accuracy"] = winner[0].measurements["val_accuracy"]
+    run.log(metrics=[MetricPoint(name, value) for name, value in figures.items()], tags=tags)
