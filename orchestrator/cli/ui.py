@@ -11,10 +11,13 @@ from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from storage.fs.lock import lock_holder
 from storage.tracking.cell_runs import cells_link
+from storage.tracking.search_runs import search_links
 from storage.tracking.store import NO_TELEMETRY, Tracking
 from storage.workspace.study_folder import StudyFolder
 
 log = logging.getLogger("longtail.ui")
+
+MOST_SEARCHES = 10
 
 
 def serve_ui(study: Study, port: int) -> None:
@@ -38,9 +41,12 @@ def serve_ui(study: Study, port: int) -> None:
         unrecorded = MlflowRecorder(store, study.name, folder).catch_up(last_run.collection)
         if unrecorded:
             raise BadInput(unrecorded)
-    _, experiment_id = store.connect(study.name)
+    client, experiment_id = store.connect(study.name)
     show(f"MLflow for {study.name}, until Ctrl-C. It takes a few seconds to start:")
     show(cells_link(f"http://127.0.0.1:{port}", experiment_id))
+    for name, link in sorted(search_links(client, experiment_id, last_run.searches[:MOST_SEARCHES]).items()):
+        show(f"{name}: http://127.0.0.1:{port}/{link}")
+    log.info("If a page opens in MLflow's GenAI view, click Model training. The browser then remembers that.")
     _become_mlflow_server(store, port)
 
 

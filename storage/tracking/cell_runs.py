@@ -18,6 +18,7 @@ from storage.tracking.runs import (
     NAME_TAG,
     NOTE_TAG,
     PARENT_TAG,
+    TRAINING_VIEW,
     MetricPoint,
     MirroredRun,
     MirroredRuns,
@@ -43,7 +44,7 @@ IDENTITY = ("experiment", "seed", "trial", "remedy")
 
 def cells_link(server: str, experiment_id: str) -> str:
     """Return the address that opens that view."""
-    return f"{server}/#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={VIEW_KEY}"
+    return f"{server}/#/experiments/{experiment_id}/runs?{TRAINING_VIEW}&viewStateShareKey={VIEW_KEY}"
 
 
 def varied_settings(rows: Sequence[ResultRow]) -> list[str]:

@@ -31,6 +31,8 @@ OWN_TAGS = re.compile(
     r"(mlflow|longtail)\..*|current|collection|trial|winner|outcome|stopped_by|reason|failure|learning|caveat|"
     "superseded|experiment|candidate"
 )
+# Without this in an address, MLflow shows its view for language models.
+TRAINING_VIEW = "workflowType=machine_learning"
 EARLIER_NOTE = "This is from an earlier run. The study no longer has it."
 OWN_NOTES = ("To get its model", "This cell's trial is")
 NOTE_HASH_TAG = "longtail.note"
@@ -64,6 +66,11 @@ def log_folder(client: Any, run_id: str, folder: StoragePath, name: str | None) 
         if not folder.local:
             folder.copy_into(StoragePath(copy))
         client.log_artifacts(run_id, folder.url if folder.local else copy, name)
+
+
+def run_link(experiment_id: str, run_id: str) -> str:
+    """Give a run's address within MLflow's page."""
+    return f"#/experiments/{experiment_id}/runs/{run_id}?{TRAINING_VIEW}"
 
 
 def local_folder(artifact_uri: str) -> Path:
@@ -221,7 +228,7 @@ class MirroredRuns:
         return self._runs.get((kind, key))
 
     def link_to(self, run: MirroredRun) -> str:
-        return f"#/experiments/{self._experiment_id}/runs/{run.id}"
+        return run_link(self._experiment_id, run.id)
 
     def of_kind(self, kind: str) -> dict[str, MirroredRun]:
         return {key: run for (own_kind, key), run in self._runs.items() if own_kind == kind}

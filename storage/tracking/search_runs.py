@@ -1,8 +1,9 @@
 """An MLflow run for each search, which says what was searched, what won, and why each candidate stopped."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from storage.tracking.runs import NOTE_TAG, MetricPoint, MirroredRun, MirroredRuns
+from storage.tracking.runs import KIND_TAG, NOTE_TAG, MetricPoint, MirroredRun, MirroredRuns, run_link
 from storage.workspace.records import SearchProgress
 from storage.workspace.result_rows import ResultRow
 
@@ -11,6 +12,17 @@ MOST_CANDIDATES_LISTED = 25
 
 def name_of(search: SearchProgress) -> str:
     return f"search {search.name or search.experiment}"
+
+
+def search_links(client: Any, experiment_id: str, searches: Sequence[SearchProgress]) -> dict[str, str]:
+    """Give the addresses of some searches' runs, by their names."""
+    names = set(map(name_of, searches))
+    runs = client.search_runs([experiment_id], f"tags.`{KIND_TAG}` = 'search'") if names else []
+    return {
+        run.info.run_name: run_link(experiment_id, run.info.run_id)
+        for run in runs
+        if run.info.run_name in names
+    }
 
 
 def open_search(runs: MirroredRuns, search: SearchProgress, collection_id: str) -> MirroredRun:
