@@ -16,8 +16,6 @@ from orchestrator.logs import log_to_terminal
 from orchestrator.planning import loading
 from orchestrator.planning.dataframes import CollectionLike, checked_path, study_of_dict, write_manifest
 from orchestrator.planning.loading import Overrides
-from orchestrator.planning.plan import make_plan
-from orchestrator.planning.state import StudyState
 from orchestrator.prediction.loaded_model import LoadedModel, checked_images, paths_among
 from orchestrator.prediction.predictor import Predictor, TriageOptions
 from orchestrator.prediction.unlabelled import find_unlabelled_images, reading_options
@@ -36,7 +34,7 @@ from orchestrator.workflows.fit import fit_model as fit
 from orchestrator.workflows.predict import open_scorer
 from orchestrator.workflows.report import Outcome
 from orchestrator.workflows.review import review_predictions as review
-from orchestrator.workflows.run import run_study
+from orchestrator.workflows.run import plan_without_running, run_study
 from orchestrator.workflows.select import select_images as select
 from orchestrator.workflows.stop import stop_trials
 from orchestrator.workflows.sweep import Sweep, open_sweep
@@ -189,7 +187,7 @@ def scores(study: StudyLike, trial: str) -> pd.DataFrame:
 def plan(study: StudyLike, *, annotations_only: bool = False) -> pd.DataFrame:
     """Return a row for each cell, with its settings, its trial and its status. Starts no Ray."""
     rows = []
-    state = StudyState(make_plan(_loaded(study), annotations_only, may_be_offline=True))
+    state = plan_without_running(_loaded(study), annotations_only)
     state.find_damage(with_models=True)
     for cell in state.to_record().cells:
         row = asdict(cell)

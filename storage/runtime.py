@@ -342,6 +342,9 @@ class Thresholds:
     candidates_from: float  # a lift
     even_from: float = 0.0  # the least probability to accept, if all classes were equally common
     ranks: tuple[HigherRank, ...] = ()  # from the lowest up
+    # Of the held-out images: the accuracy in percent, and by predicted class the mean `even_probability`
+    class_accuracy: float | None = None
+    usual_confidence: tuple[float, ...] = ()
 
     def decide(
         self,
@@ -372,6 +375,7 @@ class Triaged(NamedTuple):
     candidates: np.ndarray
     rank: str
     taxon: str
+    even_probability: float
 
 
 class Triage:
@@ -417,7 +421,14 @@ class Triage:
         shown = probabilities if self.has_own_frequencies else odds / odds.sum(axis=1, keepdims=True)
         taxa = self._lowest_sure_taxa(probabilities, decisions)
         return [
-            Triaged(orders[row], shown[row], str(decisions[row]), self._candidates(lifts[row]), *taxa[row])
+            Triaged(
+                orders[row],
+                shown[row],
+                str(decisions[row]),
+                self._candidates(lifts[row]),
+                *taxa[row],
+                even_probability[row],
+            )
             for row in range(len(scores))
         ]
 

@@ -66,6 +66,8 @@ def take_model(
         selected = SelectedModel(None, val, test)
         if source.folder.model.exists():
             copy_trial_model(source.folder, data.folder, data.spec, data.classes)
+    if random_folds := source.folder.random_folds():
+        data.folder.write_random_folds(random_folds)
     if own.history:
         data.folder.write_history(own.history)
     data.folder.write_epoch_scores(own.progress.epoch_scores)

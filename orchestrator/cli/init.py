@@ -2,16 +2,17 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from orchestrator.planning.collection import read_collection, with_scope
-from orchestrator.planning.loading import collection_keys, load_options
+from orchestrator.planning.loading import collection_keys, load_options, study_of_text
 from orchestrator.planning.warnings import describe_groups
 from orchestrator.rendering import render
 from orchestrator.terminal import show
-from search_spaces.config.study import Split
+from search_spaces.config.study import Split, StudySettings
 from search_spaces.config.study_file import parse_overrides
 from search_spaces.config.training import Training
 from search_spaces.errors import BadInput
@@ -60,38 +61,14 @@ def write_study(
         )
     settings = load_options(path, overrides)
     collection = read_collection(settings, annotations_only or template in TEMPLATE_SPLITS)
-    user_keys = parse_overrides(overrides)
-    suggested = _suggested_split_keys(collection, template)
-    split = replace(
-        settings.split, **{key: value for key, value in suggested.items() if f"split.{key}" not in user_keys}
-    )
-    index = None
-    if template not in TEMPLATE_SPLITS:  # the others are sized to the collection
-        index = choose_split(
-            collection.table,
-            with_scope(split, collection),
-            size_is_fixed="split.test" in user_keys or "split.val" in user_keys,
-        )
-        split = replace(index.split, scope=split.scope)
-
     side = None if annotations_only or template else usual_side(collection.table, collection.root)
+    writer = partial(_study_writer, settings, parse_overrides(overrides), template, side, file)
+    if collection.metadata and not annotations_only and template not in TEMPLATE_SPLITS:
+        from orchestrator.prediction.related import find_related_before_running  # it needs torch
 
-    def text_at(scale: Scale) -> str:
-        return render(
-            f"{template or 'scaled'}.yaml.j2",
-            design=index
-            and (long_tailed_dataset(index, for_cpu) if template else scale_design(index, scale)),
-            scale=scale,
-            usual_side=side,
-            image_size=image_size_for(side or math.inf),
-            file=file.name,
-            collection=collection_keys(settings.collection, file),
-            split=_split_keys(split, file),
-            sites=collection.groups_are_sites,
-            cpu=scale.for_cpu,
-            backbone=CPU_BACKBONE if scale.for_cpu else GPU_BACKBONE,
-        )
-
+        draft = study_of_text(writer(collection)(Scale(for_cpu=for_cpu)), file)
+        collection = find_related_before_running(collection, draft)
+    text_at = writer(collection)
     text = text_at(Scale(for_cpu=for_cpu))
     if hours is not None:
         from orchestrator.cli.init_hours import (
@@ -112,6 +89,47 @@ def write_study(
             Training().max_epochs,
         )
     show(f"Wrote {output}. Next: longtail plan {output}")
+
+
+def _study_writer(
+    settings: StudySettings,
+    user_keys: Mapping[str, Any],
+    template: str | None,
+    side: float | None,
+    file: StoragePath,
+    collection: Collection,
+) -> Callable[[Scale], str]:
+    """Choose a split for the collection's present groups, and give the study's text at any scale."""
+    suggested = _suggested_split_keys(collection, template)
+    split = replace(
+        settings.split, **{key: value for key, value in suggested.items() if f"split.{key}" not in user_keys}
+    )
+    index = None
+    if template not in TEMPLATE_SPLITS:  # the others are sized to the collection
+        index = choose_split(
+            collection.table,
+            with_scope(split, collection),
+            size_is_fixed="split.test" in user_keys or "split.val" in user_keys,
+        )
+        split = replace(index.split, scope=split.scope)
+
+    def text_at(scale: Scale) -> str:
+        return render(
+            f"{template or 'scaled'}.yaml.j2",
+            design=index
+            and (long_tailed_dataset(index, scale.for_cpu) if template else scale_design(index, scale)),
+            scale=scale,
+            usual_side=side,
+            image_size=image_size_for(side or math.inf),
+            file=file.name,
+            collection=collection_keys(settings.collection, file),
+            split=_split_keys(split, file),
+            sites=collection.groups_are_sites,
+            cpu=scale.for_cpu,
+            backbone=CPU_BACKBONE if scale.for_cpu else GPU_BACKBONE,
+        )
+
+    return text_at
 
 
 def _suggested_split_keys(collection: Collection, template: str | None) -> dict[str, Any]:

@@ -19,12 +19,12 @@ from orchestrator.execution.runner import workers_sharing_cores
 from orchestrator.planning.cells import backbones_of
 from orchestrator.planning.changes import PlanChanges
 from orchestrator.planning.costs import Costs, estimate_costs
-from orchestrator.planning.plan import make_plan
 from orchestrator.planning.related import settings_for_related_search
 from orchestrator.planning.scaling import scaling_warnings
 from orchestrator.planning.state import StudyState
 from orchestrator.planning.timing import ExperimentCost, TrialTimes, costs_by_experiment, hours_in_all
 from orchestrator.terminal import format_duration, show, show_table
+from orchestrator.workflows.run import plan_without_running
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
 from search_spaces.wording import counted
@@ -49,7 +49,7 @@ def show_plan(
 ) -> None:
     """Print the plan. If no cell can run, that is bad input."""
     cluster = read_cluster_file(StoragePath(resolve_path(cluster_file))) if cluster_file else None
-    state = StudyState(make_plan(study, annotations_only, may_be_offline=True, resplit=resplit))
+    state = plan_without_running(study, annotations_only, resplit)
     for damage in state.find_damage(with_models=True).values():
         log.warning("Note: %s", damage)
     record = state.to_record()

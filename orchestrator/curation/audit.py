@@ -14,9 +14,10 @@ LABEL_COLUMNS = ["image", "label", "suggested", "score", "flagged"]
 
 @dataclass(frozen=True, kw_only=True)
 class Audit:
-    """`labels` has each image's `digest` too, and the most doubtful first."""
+    """`labels` has each image's `digest` and its probability of being `wrong` too, and the most doubtful first."""
 
     labels: pd.DataFrame
+    estimated_wrong: int
     duplicates: pd.DataFrame
     similar_classes: pd.DataFrame
 
@@ -29,14 +30,19 @@ class Audit:
 def audit_labels(table: pd.DataFrame, unit: np.ndarray, duplicates: pd.DataFrame) -> Audit:
     """Judge the labels of a collection of two classes or more."""
     targets, classes = pd.factorize(table["label"], sort=True)
-    doubts = doubt_labels(unit, targets, _scenes(table, duplicates))
+    doubts, noise = doubt_labels(unit, targets, _scenes(table, duplicates))
     labels = table[["image", "label", "digest"]].assign(
-        suggested=classes[doubts.rivals], score=doubts.scores.round(4), flagged=doubts.flagged
+        suggested=classes[doubts.rivals], score=doubts.scores.round(4), wrong=noise.probabilities
     )
-    if "correction" in table:  # someone has looked at these, and has kept their labels
-        labels["flagged"] &= table["correction"] != CONFIRMED
+    is_confirmed = (
+        table.get("correction", pd.Series("", table.index)) == CONFIRMED
+    )  # someone has kept these labels
+    estimated_wrong = max(0, noise.wrong - round(labels["wrong"][is_confirmed].sum()))
+    labels["wrong"] = labels["wrong"].mask(is_confirmed, 0)
+    labels["flagged"] = labels["wrong"] > 0.5
     return Audit(
         labels=labels.sort_values("score", ascending=False, kind="stable"),
+        estimated_wrong=estimated_wrong,
         duplicates=duplicates,
         similar_classes=twin_classes(doubts, targets, classes.to_numpy()),
     )

@@ -24,6 +24,10 @@ NEIGHBOURS = 5
 MISSES_PER_IMAGE = 0.15
 MISSES_RANGE = (30, 2000)
 LARGEST_CHAIN_OF_COPIES = 0.5
+# Parts from one mould all match. So a copy may differ by only this share of what a look-alike at this rank does.
+SHARE_OF_USUAL_DIFFERENCE = 0.1
+LOOK_ALIKE_RANK = 20
+MOST_RANKED = 5000
 NO_MATCH = Match(0.0, np.inf)
 
 
@@ -89,6 +93,15 @@ def find_copies(
     comparer = PixelComparer(collection.root, cache)
     similarities: dict[int, float] = {}
     misses = 0
+    step = len(unit) // MOST_RANKED + 1
+    ranked = np.ascontiguousarray(unit[::step])
+
+    def stands_out(match: Match, row: int) -> bool:
+        look_alike = step * np.argsort(-(ranked @ unit[row]))[min(LOOK_ALIKE_RANK, len(ranked) - 1)]
+        usual = comparer.compare(originals[row], originals[look_alike])
+        is_alike = usual.similarity >= 0.5 and len(ranked) > LOOK_ALIKE_RANK
+        return not is_alike or 1 - match.similarity <= SHARE_OF_USUAL_DIFFERENCE * (1 - usual.similarity)
+
     for number, (row, other_row) in enumerate(pairs):
         if misses > most_misses:
             break
@@ -100,7 +113,7 @@ def find_copies(
             continue
         match = comparer.compare(originals[row], originals[other_row])
         misses += 1
-        if match.is_copy:
+        if match.is_copy and stands_out(match, row) and stands_out(match, other_row):
             similarities[number] = round(min(match.similarity, 1.0), 4)
             joined.merge(groups[row], groups[other_row])
             misses = 0

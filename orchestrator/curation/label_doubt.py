@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
-from scipy.stats import median_abs_deviation
 
+from orchestrator.curation.label_noise import NoiseModel
 from search_spaces.related.embeddings import unit_rows
+from storage.workspace.scores import LazyScores, Rows, blocks_of_rows
 
 SHRINKAGE = 0.7
 # How much of a typical image is its class, for each part that is its own. A mean of few images is noisy by this.
@@ -21,9 +22,6 @@ ROUNDS = 3
 RIVAL_WEIGHT = 0.7
 # An image that is alone in its class has nothing to be compared with, and gets this share of the usual likeness.
 LIKENESS_WHEN_ALONE = 0.8
-# With a weak backbone all scores are higher, and a label must stand out by this many standard deviations.
-OUTLIER_DEVIATIONS = 2.5
-SCORES_PER_BLOCK = 1 << 24
 
 # Two classes look like one if this share of each has the other as its rival, and is nearly as like it as its own.
 TWIN_RIVAL_SHARE = 0.6
@@ -38,49 +36,59 @@ class LabelIssues(NamedTuple):
     rival_likeness: np.ndarray
     own_likeness: np.ndarray
     scores: np.ndarray
-    flagged: np.ndarray
 
 
-def doubt_labels(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray) -> LabelIssues:
+class _Likeness(LazyScores):
+    """Each image's likeness to each class. A typical image's to its own is 1."""
+
+    def __init__(
+        self, unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray, trusted: np.ndarray
+    ) -> None:
+        self._unit = unit
+        self._targets = targets
+        class_sums, class_counts = _sums(unit, targets, trusted)
+        _, own_scenes = np.unique(scenes * len(class_counts) + targets, return_inverse=True)
+        scene_sums, scene_counts = _sums(unit, own_scenes, trusted)
+        witnesses = class_counts[targets] - scene_counts[own_scenes]
+        own = np.empty(len(targets))
+        for rows in blocks_of_rows(unit):
+            others = unit_rows(class_sums[targets[rows]] - scene_sums[own_scenes[rows]])
+            own[rows] = np.einsum("ij,ij->i", unit[rows], others) / _reliability(witnesses[rows])
+        usual = max(float(np.median(own[witnesses > 0])), 0.01) if witnesses.any() else 1.0
+        self._own = np.where(witnesses > 0, own / usual, LIKENESS_WHEN_ALONE)
+        self._directions = unit_rows(class_sums) / (usual * _reliability(class_counts)[:, None])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self._unit), len(self._directions)
+
+    def __getitem__(self, rows: Rows) -> np.ndarray:
+        likeness = self._unit[rows] @ self._directions.T
+        likeness[np.arange(len(likeness)), self._targets[rows]] = self._own[rows]
+        return likeness
+
+    def doubts(self) -> LabelIssues:
+        rivals = np.empty(len(self), int)
+        rival_likeness = np.empty(len(self))
+        for rows in blocks_of_rows(self):
+            likeness = self[rows]
+            likeness[np.arange(len(likeness)), self._targets[rows]] = -np.inf
+            rivals[rows], rival_likeness[rows] = likeness.argmax(axis=1), likeness.max(axis=1)
+        return LabelIssues(rivals, rival_likeness, self._own, RIVAL_WEIGHT * rival_likeness - self._own)
+
+
+def doubt_labels(unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray) -> tuple[LabelIssues, NoiseModel]:
     """Take centred features of unit length. Images with one number in `scenes` cannot vouch for each other."""
     # The first round does not whiten. Wrong labels would teach it to play down the very difference that shows them.
-    doubts = _doubt_once(unit, targets, scenes, trusted=np.ones(len(unit), bool))
+    likeness = _Likeness(unit, targets, scenes, trusted=np.ones(len(unit), bool))
     for _ in range(ROUNDS - 1):
-        trusted = doubts.scores <= 0
+        scores = likeness.doubts().scores
+        trusted = scores <= 0
         # Wrong labels can make a rare class's right ones look wrong too. The least doubtful of each class stays.
-        trusted[pd.Series(doubts.scores).groupby(targets).idxmin()] = True
-        doubts = _doubt_once(_whiten(unit, targets, trusted), targets, scenes, trusted)
-    return doubts
-
-
-def _doubt_once(
-    unit: np.ndarray, targets: np.ndarray, scenes: np.ndarray, trusted: np.ndarray
-) -> LabelIssues:
-    class_sums, class_counts = _sums(unit, targets, trusted)
-    _, own_scenes = np.unique(scenes * len(class_counts) + targets, return_inverse=True)
-    scene_sums, scene_counts = _sums(unit, own_scenes, trusted)
-    directions = unit_rows(class_sums) / _reliability(class_counts)[:, None]
-    witnesses = class_counts[targets] - scene_counts[own_scenes]
-
-    rivals = np.empty(len(targets), int)
-    rival_likeness = np.empty(len(targets))
-    own_likeness = np.empty(len(targets))
-    step = max(1, SCORES_PER_BLOCK // max(class_sums.shape))
-    for start in range(0, len(targets), step):
-        rows = slice(start, start + step)
-        likeness = unit[rows] @ directions.T
-        likeness[np.arange(len(likeness)), targets[rows]] = -np.inf
-        rivals[rows] = likeness.argmax(axis=1)
-        rival_likeness[rows] = likeness.max(axis=1)
-        others = unit_rows(class_sums[targets[rows]] - scene_sums[own_scenes[rows]])
-        own_likeness[rows] = np.einsum("ij,ij->i", unit[rows], others) / _reliability(witnesses[rows])
-
-    usual = max(float(np.median(own_likeness[witnesses > 0])), 0.01) if witnesses.any() else 1.0
-    own_likeness = np.where(witnesses > 0, own_likeness / usual, LIKENESS_WHEN_ALONE)
-    rival_likeness /= usual
-    scores = RIVAL_WEIGHT * rival_likeness - own_likeness
-    bar = max(0.0, np.median(scores) + OUTLIER_DEVIATIONS * median_abs_deviation(scores, scale="normal"))
-    return LabelIssues(rivals, rival_likeness, own_likeness, scores, flagged=scores > bar)
+        trusted[pd.Series(scores).groupby(targets).idxmin()] = True
+        del likeness
+        likeness = _Likeness(_whiten(unit, targets, trusted), targets, scenes, trusted)
+    return likeness.doubts(), NoiseModel(likeness, targets)
 
 
 def _sums(rows: np.ndarray, sets: np.ndarray, trusted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -135,8 +135,13 @@ def with_scope(split: Split, collection: Collection) -> Split:
     return replace(split, scope="collection")
 
 
-def apply_split(collection: Collection, split: Split, earlier: KeptSplit | None = None) -> SplitCollection:
-    """Split a collection that has been read, or extend an `earlier` split if that has any of its images."""
+def apply_split(
+    collection: Collection, split: Split, earlier: KeptSplit | None = None, by_content: bool = False
+) -> SplitCollection:
+    """Split a collection that has been read, or extend an `earlier` split if that has any of its images.
+
+    With `by_content`, folds go by the images' digests, so that renaming files moves none.
+    """
     # Images that corrections add from beside the collection are split by their relative names, and shown in full.
     table, groupings, changes = collection.table, collection.groupings, None
     added = table["image"][table["correction"] == ADDED] if "correction" in table else []
@@ -145,10 +150,13 @@ def apply_split(collection: Collection, split: Split, earlier: KeptSplit | None 
     if earlier:
         relative = {path: name for name, path in in_full.items()}
         names = {name: _renamed(earlier.table[name], relative) for name in ("image", "first_name") if in_full}
-        match = Match(table.assign(certain_group=collection.certain_groups), earlier.table.assign(**names))
+        match = Match(
+            table.assign(certain_group=_still_whole(collection.certain_groups, table["group"])),
+            earlier.table.assign(**names),
+        )
     if earlier and match and match.is_known.any():
-        kinds_before = {grouping.holds_for for grouping in earlier.groupings}
-        has_new_evidence = any(grouping.holds_for not in kinds_before for grouping in groupings)
+        kinds_before = {grouping.kind for grouping in earlier.groupings}
+        has_new_evidence = any(grouping.kind not in kinds_before for grouping in groupings)
         if earlier.scope and not has_new_evidence:
             split, groupings = replace(split, scope=split.scope or earlier.scope), earlier.groupings  # type: ignore[arg-type]
         split = with_scope(split, collection)
@@ -158,7 +166,7 @@ def apply_split(collection: Collection, split: Split, earlier: KeptSplit | None 
         raise BadInput(f"split.extend: {split.extend} names none of this collection's images.")
     else:
         earlier, split = None, with_scope(split, collection)
-        table = split_collection(table, split)
+        table = split_collection(table, split, by_content)
     if in_full:
         table = table.assign(image=_renamed(table["image"], in_full))
 
@@ -178,6 +186,11 @@ def apply_split(collection: Collection, split: Split, earlier: KeptSplit | None 
         earlier=earlier,
         changes=changes,
     )
+
+
+def _still_whole(certain: pd.Series, groups: pd.Series) -> pd.Series:
+    """Drop the certain groups that have given way to a harder test."""
+    return certain.where(groups.groupby(certain).transform("nunique") == 1, "")
 
 
 def _renamed(images: pd.Series, names: Mapping[str, str]) -> pd.Series:

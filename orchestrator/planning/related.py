@@ -5,13 +5,14 @@ from dataclasses import asdict, replace
 import numpy as np
 import pandas as pd
 
-from search_spaces.config.settings import Settings
+from search_spaces.config.settings import Model, Settings
 from search_spaces.config.study import Study
 from search_spaces.hashing import digest, fingerprint, hash_texts
 from search_spaces.related.embeddings import Embeddings, shuffled_classes
 from search_spaces.related.finding import find_related
 from search_spaces.related.groups import Groups
 from search_spaces.splits.parts import hash_repeated_texts
+from search_spaces.templates.backbones import CPU_BACKBONE, GPU_BACKBONE
 from storage.collection.loading import Collection
 from storage.workspace.layout import Workspace
 from storage.workspace.records import RelatedRecord, StudyRecord
@@ -19,11 +20,18 @@ from storage.workspace.study_folder import StudyFolder
 
 IMAGES_SAMPLED = 1000
 MOST_SAMPLED_OF_A_CLASS = 200
+# These take small images too, which show relatives as well. The quickest comes first.
+RESIZABLE = (CPU_BACKBONE, Model.name, GPU_BACKBONE)
+SEARCH_SIZE = 112
 
 
 def settings_for_related_search(study: Study) -> Settings | None:
-    """Choose the backbone whose features show related images: a pretrained one, and a frozen one if there is any."""
+    """Choose the pretrained backbone whose features show related images: a quick one, or else a frozen one."""
     pretrained = [point.settings for point in study.points if point.settings.model.weights != "random"]
+    if resizable := [settings for settings in pretrained if settings.model.name in RESIZABLE]:
+        settings = min(resizable, key=lambda settings: RESIZABLE.index(settings.model.name))
+        size = min(settings.model.image_size or SEARCH_SIZE, SEARCH_SIZE)
+        return replace(settings, model=replace(settings.model, image_size=size))
     return max(pretrained, key=lambda settings: settings.method_info.freezes_backbone, default=None)
 
 

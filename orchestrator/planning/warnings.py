@@ -41,7 +41,7 @@ def collection_warnings(collection: SplitCollection) -> Iterator[str]:
         yield "The collection has a split of its own, which is not used. Set split.source: given to use it."
     test_groups = group_keys(table[collection.index.is_tested]).nunique()
     if collection.has_groups and 0 < test_groups < FEWEST_TEST_GROUPS:
-        yield f"The test images come from only {counted(test_groups, 'group')}, too few to give intervals."
+        yield f"The test images come from only {counted(test_groups, 'group')}, so intervals are for those very groups."
     classes = collection.index.classes
     if classes["thin"].any():
         yield (

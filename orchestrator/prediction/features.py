@@ -59,6 +59,21 @@ class ScoredFile:
     scores: np.ndarray | None
     digest: str
     problem: str
+    nearness: float = 0.0  # the cosine to the nearest training image, if the model carries their features
+
+
+def score_features(
+    model: TrainedModel, features: np.ndarray, digests: Sequence[str], problems: Sequence[str]
+) -> list[ScoredFile]:
+    """Take a row of features for each sample that has no problem."""
+    scores = iter(model.scores(features) if len(features) else ())
+    cosines = iter(model.nearness.cosines(features).tolist() if model.nearness and len(features) else ())
+    return [
+        ScoredFile(None, digest, problem)
+        if problem
+        else ScoredFile(next(scores), digest, "", next(cosines, 0.0))
+        for digest, problem in zip(digests, problems, strict=True)
+    ]
 
 
 class ScoresSamples(Protocol):
@@ -88,11 +103,7 @@ class Scorer:
             return
         with closing(self._from_store(chunks) if self.workspace else self._from_files(chunks)) as encoded:
             for rows, digests, problems in encoded:
-                scores = iter(self.model.scores(rows) if len(rows) else ())
-                yield [
-                    ScoredFile(None if problem else next(scores), digest, problem)
-                    for digest, problem in zip(digests, problems, strict=True)
-                ]
+                yield score_features(self.model, rows, digests, problems)
 
     def _from_files(self, chunks: Sequence[list[str]]) -> Generator[tuple[np.ndarray, list[str], list[str]]]:
         """Yield each chunk's readable samples' features, and all its digests and problems."""

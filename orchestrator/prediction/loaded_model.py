@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from orchestrator.prediction.features import ScoredFile
+from orchestrator.prediction.features import ScoredFile, score_features
 from orchestrator.prediction.predictor import Predictor, TriageOptions
 from orchestrator.prediction.unlabelled import find_unlabelled_images, is_one_file, unlabelled_images_of
 from search_spaces.config.study import Source
@@ -123,5 +123,4 @@ class _HeldScorer:
     def score(self, chunks: Sequence[list[str]]) -> Generator[list[ScoredFile]]:
         for chunk in chunks:
             rows, problems = self.loaded.encode([self.held.get(sample, sample) for sample in chunk])
-            scores = iter(self.model.scores(rows) if len(rows) else ())
-            yield [ScoredFile(None if problem else next(scores), "", problem) for problem in problems]
+            yield score_features(self.model, rows, [""] * len(chunk), problems)

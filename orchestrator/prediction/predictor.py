@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, softmax
 
+from orchestrator.prediction.expectation import AccuracyEstimator, Expected
 from orchestrator.prediction.features import CHUNK_SAMPLES, ScoredFile, ScoresSamples
 from orchestrator.prediction.unlabelled import UnlabelledImages, origins_by_image
 from search_spaces.errors import BadInput
@@ -47,6 +48,8 @@ class ClassifiedChunk:
 
     predictions: tuple[Prediction, ...]
     unreadable: dict[str, str]
+    if_related: tuple[Prediction, ...] = ()  # under the model's second thresholds, if it has any
+    observations: tuple[tuple[float, ...], ...] = ()
 
 
 class SavedChunks:
@@ -92,12 +95,6 @@ class TriageOptions:
         if not (self.wanted or self.files):
             return None
         thresholds = model.thresholds
-        if all(threshold is None for threshold in thresholds.accept_from):
-            log.warning(
-                "Note: This model accepts nothing, since its held-out images did not show a precision of %g%%. "
-                "More of them, or a lower trust.accept, may change that.",
-                thresholds.precision,
-            )
         allowed = frequencies = None
         if self.classes:
             allowed = read_class_list(StoragePath(resolve_path(self.classes)), model.classes).tolist()
@@ -129,6 +126,7 @@ class Predictor:
             raise BadInput(f"top is at least 1, not {top}.")
         self._scorer = scorer
         self._triage = triage
+        self._estimator = AccuracyEstimator(scorer.model, triage) if triage else None
         self._classes = scorer.model.classes
         self._top = min(top, np.count_nonzero(triage.frequencies) if triage else len(self._classes))
         self._by_burst = by_burst
@@ -143,24 +141,34 @@ class Predictor:
         self.resumed = 0
         self.decisions: Counter[str] = Counter()
         self.held_back = 0
+        self.expected = Expected()
 
     def predictions(
         self, progress: ProgressCallback = ignore_progress, saved: SavedChunks | None = None
     ) -> Iterator[Prediction]:
         """Yield each sample's likeliest classes, in order. Triage must see all images before it accepts any."""
-        if not self._triage:
-            for predictions in self._counted_chunks(progress, saved):
-                yield from predictions
+        if not self._estimator:
+            for chunk in self._counted_chunks(progress, saved):
+                yield from chunk.predictions
             return
         with tempfile.TemporaryFile() as spool:
+            observations: list[tuple[float, ...]] = []
+            decisions: tuple[Counter[str], ...] = (Counter(), Counter())
             chunks = 0
-            for predictions in self._counted_chunks(progress, saved):
-                pickle.dump(predictions, spool)
+            for chunk in self._counted_chunks(progress, saved):
+                both = (chunk.predictions, chunk.if_related)
+                pickle.dump(both, spool)
                 chunks += 1
+                observations += chunk.observations
+                for counts, predictions in zip(decisions, both, strict=True):
+                    counts.update(prediction.decision for prediction in predictions if prediction.decision)
+            self.expected = self._estimator.estimate(observations)
+            self.decisions = decisions[self.expected.are_related]
+            _say_if_nothing_is_accepted(self._estimator.triages[self.expected.are_related])
             self._hold_back_if_unusual()
             spool.seek(0)
             for _ in range(chunks):
-                for prediction in pickle.load(spool):
+                for prediction in pickle.load(spool)[self.expected.are_related]:
                     is_held_back = self.held_back and prediction.decision == ACCEPT
                     yield replace(prediction, decision=REVIEW, held_back=True) if is_held_back else prediction
 
@@ -182,20 +190,17 @@ class Predictor:
 
     def _counted_chunks(
         self, progress: ProgressCallback, saved: SavedChunks | None
-    ) -> Iterator[Sequence[Prediction]]:
+    ) -> Iterator[ClassifiedChunk]:
         done = 0
         for chunk, size in self._classified_chunks(saved):
             for image, problem in chunk.unreadable.items():
                 log.warning("Unreadable: %s: %s", image, problem)
             self.unreadable |= chunk.unreadable
             self.classified += len(chunk.predictions)
-            self.decisions.update(
-                prediction.decision for prediction in chunk.predictions if prediction.decision
-            )
             done += size
             if len(self._samples) > CHUNK_SAMPLES:
                 progress(done, len(self._samples))
-            yield chunk.predictions
+            yield chunk
 
     def _chunks(self) -> Iterator[pd.DataFrame]:
         """Cut the samples into chunks, without cutting a burst."""
@@ -238,20 +243,28 @@ class Predictor:
                 unreadable[sample.image] = scored.problem
             else:
                 readable.append((sample, scored.scores.astype(float)))
-        predictions = []
+        triages: Sequence[Triage | None] = self._estimator.triages if self._estimator else [None]
+        predictions: tuple[list[Prediction], ...] = ([], [])
         bursts = itertools.groupby(readable, lambda pair: pair[0].burst if self._by_burst else pair[0].row)
         for _, pairs in bursts:
             together, scores = zip(*pairs, strict=True)
-            answer = self._answer(_pooled_scores(np.array(scores)))
-            predictions += [
-                replace(answer, image=sample.image, box=sample.box, burst=sample.burst) for sample in together
-            ]
-        return ClassifiedChunk(predictions=tuple(predictions), unreadable=unreadable)
+            for triage, own in zip(triages, predictions, strict=False):
+                answer = self._answer(_pooled_scores(np.array(scores)), triage)
+                own.extend(
+                    replace(answer, image=sample.image, box=sample.box, burst=sample.burst)
+                    for sample in together
+                )
+        return ClassifiedChunk(
+            predictions=tuple(predictions[0]),
+            unreadable=unreadable,
+            if_related=tuple(predictions[1]),
+            observations=tuple(self._estimator.observe(scored_files)) if self._estimator else (),
+        )
 
-    def _answer(self, scores: np.ndarray) -> Prediction:
+    def _answer(self, scores: np.ndarray, triage: Triage | None) -> Prediction:
         """Make a prediction that does not name its sample yet."""
         classes = self._classes
-        triaged = self._triage.apply(scores[None])[0] if self._triage else None
+        triaged = triage.apply(scores[None])[0] if triage else None
         probabilities = triaged.probabilities if triaged else softmax(scores)
         best = (triaged.order if triaged else np.argsort(-probabilities, kind="stable"))[: self._top]
         prediction = Prediction(
@@ -280,7 +293,10 @@ class Predictor:
             raise BadInput(f"No image could be read. The first, {image[:200]}: {problem}.")
         if self._has_no_frames:
             raise BadInput("There is no image to classify.")
-        return self.table(predictions)
+        table = self.table(predictions)
+        if self._triage:
+            table.attrs["expected_accuracy"] = self.expected.accuracy
+        return table
 
     def table(self, predictions: Sequence[Prediction]) -> pd.DataFrame:
         """Make rows of `image,predicted,probability`, the runners-up, and any box, burst and triage."""
@@ -315,6 +331,15 @@ class Predictor:
             if len(self._origins.columns):
                 table = table.join(self._origins, on="image")
         return table
+
+
+def _say_if_nothing_is_accepted(triage: Triage) -> None:
+    if not any(triage.thresholds.accept_from):
+        log.warning(
+            "Note: This model accepts nothing, since its held-out images did not show a precision of %g%%. "
+            "More of them, or a lower trust.accept, may change that.",
+            triage.thresholds.precision,
+        )
 
 
 def _pooled_scores(scores: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from orchestrator.analysis.results.comparison import Comparison, Place
 from orchestrator.analysis.results.differences import as_settings
 from orchestrator.rendering import as_markdown
 from orchestrator.report.formatting import (
+    WITHIN_GROUPS,
     as_latex,
     format_number,
     format_spread,
@@ -81,6 +82,7 @@ def _cells(comparison: Comparison, row: Place, column: Place) -> list[Shown]:
     text = ""
     if change := comparison.difference(row, column, comparison.metrics[0]):
         verdict = " *" if change.differs_from(0) else "" if change.uncertainty.covers_seeds else " ‡"
+        verdict += " §" * change.uncertainty.is_within_groups
         text = with_marks(
             format_number(change.value, "+" + metric_digits(comparison.metrics[0])) + verdict, change.marks
         )
@@ -118,6 +120,8 @@ def notes(comparison: Comparison) -> list[str]:
             f"Δ is the paired difference from {', '.join(comparison.baseline)}, on the same test images, and * marks "
             "one whose 95% interval excludes 0."
         )
+    if "§" in texts:
+        sentences.append(WITHIN_GROUPS)
     if "‡" in texts:
         sentences.append("‡ marks a difference from a single seed, which has no verdict.")
     sentences.append(

@@ -28,6 +28,10 @@ DIFFERENCE_MARKS = (
     "* marks a difference whose 95% interval excludes 0. ‡ marks one from a single seed, which has no verdict: its "
     "interval is over the test images alone. A word in brackets marks a figure that has no verdict for that reason."
 )
+WITHIN_GROUPS = (
+    "§ marks an interval or a verdict that rests on fewer than five test groups. It applies to more images of those "
+    "very groups, and says nothing of other groups."
+)
 LATEX_ESCAPES = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -43,6 +47,7 @@ LATEX_ESCAPES = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "×": r"$\times$",
     "τ": r"$\tau$",
     "†": r"\dag{}",
+    "§": r"\S{}",
     "‡": r"\ddag{}",
 }
 
@@ -71,7 +76,7 @@ def format_interval(estimate: Estimate, spec: str = ".1f") -> str:
         return "too few test groups for an interval"
     if math.isclose(low, high, abs_tol=1e-9):  # as when two models make the very same mistakes
         return "no spread to give an interval"
-    return f"{format_number(low, spec)} to {format_number(high, spec)}"
+    return f"{format_number(low, spec)} to {format_number(high, spec)}{' §' * estimate.uncertainty.is_within_groups}"
 
 
 def with_marks(text: str, marks: Iterable[str]) -> str:

@@ -15,6 +15,7 @@ from orchestrator.report.model_summary import (
     describe_caveats,
     describe_model,
     describe_reach,
+    describe_related_triage,
     describe_triage,
     triage_curve,
 )
@@ -56,7 +57,9 @@ def write_model_card(
         split=_describe_split(results.collection),
         has_boxes=bool(results.collection.table["image"].str.contains(BOX_MARK, regex=False).any()),
         temperature=temperature,
-        triage=describe_triage(triage) if triage else [NO_TRIAGE],
+        triage=[*describe_triage(triage), *describe_related_triage(results.related_triage(run))]
+        if triage
+        else [NO_TRIAGE],
         curve_columns=list(curve.columns),
         curve=format_rows(curve),
         warnings=results.plan.warnings,

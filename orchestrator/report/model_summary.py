@@ -85,6 +85,8 @@ def _with_interval(estimate: Estimate) -> str:
     interval = (
         "too few groups for an interval" if math.isnan(low) else f"95% interval {low:.1f} to {high:.1f}"
     )
+    if estimate.uncertainty.is_within_groups:
+        interval += " for these very groups, since they are few"
     return with_marks(f"{estimate.value:.1f}% ({interval})", estimate.marks)
 
 
@@ -108,6 +110,17 @@ def describe_acceptance(outcome: TriageOutcome) -> str:
         f"{share} of images need no look: triage accepts them at a promised precision of "
         f"{outcome.promised:g}%, and {format_estimate(outcome.precision, unit='%')} of those were right."
     )
+
+
+def describe_related_triage(triage: ModelTriage | None) -> list[str]:
+    """Say what the second thresholds accept, if there are any."""
+    if not (triage and triage.outcome.precision):
+        return []
+    return [
+        f"Of images with relatives among the training images, {triage.outcome.accepted:.0f}% need no look, at a "
+        f"precision of {format_estimate(triage.outcome.precision, unit='%')}. `longtail predict --triage` sees which "
+        "kind it is given, and says what accuracy to expect."
+    ]
 
 
 def describe_triage(triage: ModelTriage) -> list[str]:
@@ -134,8 +147,8 @@ def describe_triage(triage: ModelTriage) -> list[str]:
             f"{outcome.ranked_precision:.0f}% of those."
         )
     sentences.append(
-        f"Classes with a threshold of their own: {bases['own']:,}. Sharing one with classes of like size, for lack of "
-        f"predictions: {bases['shared']:,}. Never accepted: {bases['none']:,}."
+        f"Classes that share one threshold: {bases['shared']:,}. With a higher one, since they are wrong more often "
+        f"than their probabilities say: {bases['own']:,}. Never accepted: {bases['none']:,}."
     )
     where = (
         "Each fold is judged by thresholds from the other folds"

@@ -24,7 +24,7 @@ from orchestrator.report.blocks import (
     TableBlock,
     TextBlock,
 )
-from orchestrator.report.formatting import format_rows, numeric_columns, to_latex
+from orchestrator.report.formatting import WITHIN_GROUPS, format_rows, numeric_columns, to_latex
 from orchestrator.report.plots.style import RC_PARAMS, part_labels
 from orchestrator.report.sections import (
     answers,
@@ -76,6 +76,7 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
         trust.triage_blocks(results),
         model.rank_table(results),
         trust.class_blocks(results, tables),
+        trust.group_gallery(results),
     ]
     the_model = {"The model": [model.the_answer(results, tables)], "What to trust": trust_parts}
     # The owner of a collection wants its model first, and a researcher the comparison.
@@ -132,11 +133,14 @@ def write_page(results: StudyResults, tables: ReportTables) -> None:
                 else:
                     sections.setdefault(title, []).append(files.save(block))
 
+    notes = [*filter(None, [plan.change_notice]), *plan.warnings]
+    if any("§" in str(block.get("rows", block)) for blocks in sections.values() for block in blocks):
+        notes.append(WITHIN_GROUPS)
     page = render(
         "report.html.j2",
         name=results.study.name,
         collection=results.collection,
-        warnings=[plan.change_notice, *plan.warnings] if plan.change_notice else plan.warnings,
+        warnings=notes,
         statuses=Counter(results.state.status(cell).name for cell in results.state.cells()),
         sections=sections,
         titles_by_need=titles_by_need,

@@ -35,8 +35,9 @@ from storage.workspace.study_folder import StudyFolder
 log = logging.getLogger("longtail.audit")
 
 TABLE_NAMES = ("labels.csv", "duplicates.csv", "similar_classes.csv")
-# The page goes on past the flagged images, so that a reviewer sees where the wrong labels run out.
-UNFLAGGED_SHOWN = 20
+# The page goes on while a label is this likely to be wrong, and then a little, to show that the wrong ones run out.
+WORTH_A_LOOK = 0.05
+FURTHER_SHOWN = 20
 MOST_PAIRS_NAMED = 3
 
 
@@ -47,6 +48,7 @@ class AuditOutcome:
     images: int
     classes: int
     flagged: int
+    estimated_wrong: int
     duplicates: int
     duplicates_with_two_labels: int
     duplicates_across_split: int | None  # None if the collection has no split of its own
@@ -131,11 +133,12 @@ def _review(collection: Collection, audit: Audit, workspace: Workspace) -> Revie
         if other not in flagged_images and image not in decided  # a label that looks wrong is no suggestion
     ]
     unflagged = labels[~labels["flagged"] & ~labels["image"].isin(decided)]
+    unflagged = unflagged.sort_values("wrong", ascending=False, kind="stable")
     items: dict[str, ReviewItem] = {}
     for item in (
         *_label_items(labels[labels["flagged"]]),
         *copies,
-        *_label_items(unflagged[:UNFLAGGED_SHOWN]),
+        *_label_items(unflagged[: (unflagged["wrong"] >= WORTH_A_LOOK).sum() + FURTHER_SHOWN]),
     ):
         items.setdefault(item.image, item)
     return Review(
@@ -172,7 +175,11 @@ def _describe(audit: Audit, folder: ReviewFolder) -> AuditOutcome:
     if len(duplicates):
         copies += f", of which {two_labels:,} under two labels"
         copies += "" if across_split is None else f" and {across_split:,} across the collection's own split"
-    summary = [f"Labels that look wrong: {flagged:,} of {len(audit.labels):,}.", f"{copies}."]
+    summary = [
+        f"Labels that look wrong: {flagged:,} of {len(audit.labels):,}.",
+        f"In all, about {audit.estimated_wrong:,} are estimated to be wrong.",
+        f"{copies}.",
+    ]
     if similar_classes:
         named = "; ".join(f"{label!r} and {other!r}" for label, other in similar_classes[:MOST_PAIRS_NAMED])
         summary.append(
@@ -182,6 +189,7 @@ def _describe(audit: Audit, folder: ReviewFolder) -> AuditOutcome:
         images=len(audit.labels),
         classes=int(audit.labels["label"].nunique()),
         flagged=flagged,
+        estimated_wrong=audit.estimated_wrong,
         duplicates=len(duplicates),
         duplicates_with_two_labels=two_labels,
         duplicates_across_split=across_split,

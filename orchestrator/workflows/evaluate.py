@@ -10,6 +10,7 @@ import pandas as pd
 
 from orchestrator.analysis.triage.promise import NOT_A_CLASS, PromiseCheck, check_promise
 from orchestrator.planning.collection import read_collection
+from orchestrator.prediction.expectation import AccuracyEstimator
 from orchestrator.prediction.features import CHUNK_SAMPLES, Scorer
 from orchestrator.terminal import progress_bar
 from search_spaces.config.study import Source, StudySettings
@@ -105,7 +106,7 @@ def evaluate_model(
     scored = table[table["reason"] == ""]
     check_unusable_share(table, annotations.root, source.max_excluded if len(scored) else 0)
     if triage:
-        scored = scored.assign(group=_groups_of(scored, source))
+        scored = scored.assign(group=_groups_of(scored, source)).astype({"is_candidate": bool})
     is_seen = scored["digest"].isin(model.seen_digests())
     is_of_a_class = scored["target"] != NOT_A_CLASS
     classes = _by_class(scored[is_of_a_class], model.classes)
@@ -161,6 +162,9 @@ def _targets_or_other(table: pd.DataFrame, classes: list[str]) -> pd.Series:
 def _score(scorer: Scorer, table: pd.DataFrame, root: StoragePath, triage: Triage | None) -> pd.DataFrame:
     """Add each image's `digest`, the `rank` of its true class and what triage says, or its `reason` to have none."""
     rows = []
+    estimator = AccuracyEstimator(scorer.model, triage) if triage else None
+    observations = []
+    triaged: tuple[list[tuple[str, bool]], ...] = ([], [])
     files = [(root / image).url for image in table["image"]]
     chunks = [files[start : start + CHUNK_SAMPLES] for start in range(0, len(files), CHUNK_SAMPLES)]
     with progress_bar("Scoring images") as progress, closing(scorer.score(chunks)) as scored_chunks:
@@ -170,17 +174,21 @@ def _score(scorer: Scorer, table: pd.DataFrame, root: StoragePath, triage: Triag
                 "predicted": -1 if scored.scores is None else int(scored.scores.argmax()),
                 "digest": scored.digest,
                 "reason": scored.problem,
-                "decision": "",
-                "is_candidate": False,
             }
             if scored.scores is not None and target != NOT_A_CLASS:
                 row["rank"] = np.argsort(-scored.scores, kind="stable").tolist().index(target)
-            if scored.scores is not None and triage:
-                (triaged,) = triage.apply(scored.scores[None])
-                row |= {"decision": triaged.decision, "is_candidate": target in triaged.candidates}
+            if scored.scores is not None and estimator:
+                observations += estimator.observe([scored])
+                for each, own in zip(estimator.triages, triaged, strict=False):
+                    (image,) = each.apply(scored.scores[None])
+                    own.append((image.decision, target in image.candidates))
             rows.append(row)
             progress(len(rows), len(table))
-    return table.join(pd.DataFrame(rows, index=table.index))
+    table = table.join(pd.DataFrame(rows, index=table.index))
+    if not estimator:
+        return table
+    decided = triaged[estimator.estimate(observations).are_related]
+    return table.join(pd.DataFrame(decided, table.index[table["reason"] == ""], ["decision", "is_candidate"]))
 
 
 def _choose_part(table: pd.DataFrame, part: str | None) -> pd.DataFrame:

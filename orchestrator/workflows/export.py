@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from orchestrator.analysis.results.cell_results import CellResult, read_candidates
 from orchestrator.analysis.results.model_selection import ModelSelection
+from orchestrator.analysis.results.model_summary import summarise_model
 from orchestrator.analysis.results.study_results import StudyResults, read_results
 from orchestrator.logs import logging_to_workspace
 from orchestrator.planning.state import StudyState
@@ -27,10 +28,12 @@ from storage.tracking.store import Tracking
 from storage.workspace.layout import OWN_FOLDERS, Workspace
 from trainables.backbones.libraries import open_backbone
 from trainables.backbones.model_files import SavedModel
+from trainables.inference.model import RELATED_TRIAGE_FILE
+from trainables.inference.nearness import NEARNESS_FILE
 from trainables.inference.onnx_file import ONNX_FILE, ONNX_FILES, check_onnx_is_installed, write_onnx
 from trainables.inference.origin import find_workspace, write_workspace_link
 from trainables.outcome import library_versions
-from trainables.posthoc.calibration import write_calibrated_model, write_thresholds
+from trainables.posthoc.calibration import write_calibrated_model, write_nearness, write_thresholds
 from trainables.posthoc.remedies import fit_remedies
 from trainables.worker import Worker
 
@@ -96,8 +99,7 @@ def write_export(
     earlier_files = [*_loader_files(folder), *ONNX_FILES] if _loader_files(folder) else []
     with replacing_files_in(folder, earlier_files, force) as staging:
         temperature = write_calibrated_model(run.folder, run.remedy, staging, *run.held_out_scores())
-        if triage := results.triage(run):
-            write_thresholds(staging, triage.fitted.thresholds, temperature)
+        _write_triage(staging, results, run, temperature)
         write_workspace_link(staging, folder, results.plan.workspace)
         write_model_card(staging, results, run, temperature)
         write_mlflow_files(staging, open_backbone(run.trial.spec.model), run.result.versions)
@@ -107,6 +109,17 @@ def write_export(
         _keep_edited_card(folder, staging)
     log.debug("Exported trial %s with remedy %s to %s", run.trial.id, run.remedy, folder)
     return Export(folder=folder, run=run, results=results)
+
+
+def _write_triage(
+    folder: StoragePath, results: StudyResults, run: CellResult, temperature: float | None
+) -> None:
+    stated, ungrouped = summarise_model(run, results).class_accuracy, run.result.ungrouped_class_accuracy
+    if stated and (triage := results.triage(run)):
+        write_thresholds(folder / TRIAGE_FILE, triage.thresholds_to_export(stated.value), temperature)
+    if ungrouped and (related := results.related_triage(run)):
+        write_thresholds(folder / RELATED_TRIAGE_FILE, related.thresholds_to_export(ungrouped), temperature)
+        write_nearness(folder, run.folder)
 
 
 def export_again(model: str, output: str, onnx: bool = False, force: bool = False) -> StoragePath:
@@ -121,7 +134,9 @@ def export_again(model: str, output: str, onnx: bool = False, force: bool = Fals
     earlier_files = [*_loader_files(folder), *ONNX_FILES] if _loader_files(folder) else []
     recorded = read_checksums(source) or {}
     names = set(recorded if "MLmodel" in recorded else source.files()) - set(_loader_files(source))
-    check_files(source, names & {"model.safetensors", TRIAGE_FILE, *ONNX_FILES})
+    check_files(
+        source, names & {"model.safetensors", TRIAGE_FILE, RELATED_TRIAGE_FILE, NEARNESS_FILE, *ONNX_FILES}
+    )
     backbone = open_backbone(saved.loaded.backbone)
     with replacing_files_in(folder, earlier_files, force) as staging:
         for name in names:

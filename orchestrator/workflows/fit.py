@@ -32,7 +32,7 @@ from orchestrator.planning.kept_split import earlier_split
 from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import plan_on
 from orchestrator.planning.state import StudyState
-from orchestrator.report.model_summary import describe_acceptance, describe_model
+from orchestrator.report.model_summary import describe_acceptance, describe_model, describe_related_triage
 from orchestrator.workflows.audit import audit_study
 from orchestrator.workflows.export import Export, check_export_folder, choose_cell, write_export
 from orchestrator.workflows.report import conclude, open_recorder
@@ -123,7 +123,7 @@ def fit_model(
             design, on_copies = _keeping_copies_together(design, labelled, audit.duplicates)
         labelled = with_copies_joined(labelled, design.study().collection.duplicates)
         fitting = _Fitting(
-            apply_split(labelled, study.split, earlier_split(study)),
+            apply_split(labelled, study.split, earlier_split(study), by_content=True),
             study_folder,
             machines,
             recorder,
@@ -168,7 +168,7 @@ def _keeping_copies_together(
     """Write the copies beside the study, and name them in it, so that `longtail run` deals the same folds."""
     kept = copies_that_can_stay_together(collection, copies)
     write_csv(design.options.workspace / COPIES_FILE, with_lower_case_booleans(kept))
-    text = f"Pairs of copies found: {len(copies):,}. Each is kept in one fold"
+    text = f"Pairs of copies found: {len(copies):,}, besides any within one group. Each is kept in one fold"
     if len(kept) < len(copies):
         text += f", except {len(copies) - len(kept):,} that would have joined too many groups"
     return design.with_keys({"collection": {"duplicates": COPIES_FILE}}), f"{text}."
@@ -223,7 +223,12 @@ def _describe(
     run = export.run
     summary = summarise_model(run, export.results)
     triage = export.results.triage(run)
-    notes = [describe_acceptance(triage.outcome) if triage else None, _describe_audit(audit), *notes]
+    notes = [
+        describe_acceptance(triage.outcome) if triage else None,
+        *describe_related_triage(export.results.related_triage(run)),
+        _describe_audit(audit),
+        *notes,
+    ]
     accuracy = summary.class_accuracy
     low, high = accuracy.interval if accuracy else (math.nan, math.nan)
     opening = (

@@ -49,6 +49,7 @@ class PredictOutcome:
     unreadable: dict[str, str]
     decisions: dict[str, int]
     held_back: int
+    expected_accuracy: float | None
     decode: str
     output: str | None
 
@@ -97,7 +98,8 @@ def write_predictions(
             if triage
             else None
         )
-        job = [model.fingerprint, top, by_burst, rules, model.backbone.decode, scorer.precision]
+        related = asdict(model.related_thresholds) if triage and model.related_thresholds else None
+        job = [model.fingerprint, top, by_burst, rules, related, model.backbone.decode, scorer.precision]
         saved = SavedChunks(file.path, fingerprint(job))
     is_workbook = bool(file and file.path.ending == "xlsx" and output_format == "csv")
     if is_workbook:
@@ -146,6 +148,7 @@ def write_predictions(
         unreadable=predictor.unreadable,
         decisions=dict(predictor.decisions),
         held_back=predictor.held_back,
+        expected_accuracy=predictor.expected.accuracy,
         decode=model.backbone.decode,
         output=output,
     )
@@ -195,4 +198,9 @@ def _describe_counts(predictor: Predictor, unlabelled: UnlabelledImages) -> str:
         ]
         reasons = Counter(map(unlabelled.detections.why_no_animal, without_animals))
         parts += [f"{count:,} left out ({reason})" for reason, count in reasons.items()]
-    return f"{'; '.join(parts)}."
+    text = f"{'; '.join(parts)}."
+    if predictor.expected.are_related:
+        text += " They are as near to the training images as relatives are, so the thresholds of random folds apply."
+    if predictor.expected.accuracy is not None:
+        text += f" Expect a class-averaged accuracy of about {predictor.expected.accuracy:.0f}% on the model's classes."
+    return text

@@ -27,7 +27,7 @@ from orchestrator.planning.plan import make_plan
 from orchestrator.planning.recorded import record_plan, record_plans_in_use
 from orchestrator.planning.state import StudyState
 from orchestrator.planning.study_as_run import keep_study
-from orchestrator.prediction.related import find_related_by_features
+from orchestrator.prediction.related import find_related_before_running, find_related_by_features
 from orchestrator.workflows.report import Outcome, conclude, open_recorder
 from search_spaces.config.study import Study
 from search_spaces.errors import BadInput
@@ -47,7 +47,7 @@ def run_study(study: Study, options: ComputeOptions, resplit: bool = False) -> O
     """Run the trials that have no result, then write the report."""
     check_before_running(study, options)
     with holding_workspace(study) as (folder, lock_lost):
-        state = plan_to_run(study, folder.workspace, options, resplit)
+        state = plan_to_run(study, options, resplit)
         for sentence in PlanChanges(state.only(options.only)).sentences():
             log.info("%s", sentence)
         for warning in state.plan.warnings:
@@ -58,15 +58,21 @@ def run_study(study: Study, options: ComputeOptions, resplit: bool = False) -> O
         return conclude(StudyResults(state), recorder, only=options.only)
 
 
-def plan_to_run(
-    study: Study, workspace: Workspace, options: ComputeOptions, resplit: bool = False
-) -> StudyState:
+def plan_to_run(study: Study, options: ComputeOptions, resplit: bool = False) -> StudyState:
     """Plan a study on its final groups, which features have a say in, and repair what is damaged."""
     machines = Machines(
         options if options.in_process else replace(options, address=cluster_address(options.address))
     )
-    look = partial(find_related_by_features, study=study, workspace=workspace, machines=machines)
+    look = partial(find_related_by_features, study=study, machines=machines)
     return repaired_state(make_plan(study, group_by_features=look, resplit=resplit), options.only)
+
+
+def plan_without_running(study: Study, annotations_only: bool = False, resplit: bool = False) -> StudyState:
+    """Plan a study on the groups that its run will have, as far as this machine can find them."""
+    look = None if annotations_only else partial(find_related_before_running, study=study)
+    return StudyState(
+        make_plan(study, annotations_only, may_be_offline=True, group_by_features=look, resplit=resplit)
+    )
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def open_sweep(study: Study, options: ComputeOptions) -> Iterator[Sweep]:
     """Lock the workspace and prepare the trials. Afterwards, fit their remedies and write the report."""
     check_before_running(study, options)
     with holding_workspace(study) as (folder, lock_lost):
-        state = plan_to_run(study, folder.workspace, options)
+        state = plan_to_run(study, options)
         check_some_cell_can_run(state.only(options.only))
         recorder = open_recorder(study, folder)
         runner = Runner(state, options, lock_lost)

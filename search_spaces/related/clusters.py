@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from search_spaces.related.embeddings import (
+    IMAGES_TESTED,
     Embeddings,
     class_numbers,
     classes_to_test,
@@ -32,8 +33,7 @@ LEAST_SHARE = 0.18
 CLUSTER_DISTANCE = 0.9
 # Added to that share if the two are of different classes
 DISTANCE_BETWEEN_CLASSES = 0.2
-MOST_CLUSTERED = 2000
-NEIGHBOURS_TRIED = 4
+NEIGHBOURS = 3
 # A class with no more images may well be all one scene, so its own spread is no measure.
 LARGEST_RARE_CLASS = 12
 
@@ -132,7 +132,7 @@ def links_within_clusters(classes: list[np.ndarray], names: pd.Series, embedding
     )
     clusters = images.joined(group_numbers(names))
     links = [np.empty((0, 2), int)]
-    while len(clusters.rows) > MOST_CLUSTERED:
+    while len(clusters.rows) > IMAGES_TESTED:
         pairs, clusters = _join_nearest(clusters)
         links.append(pairs)
     if len(clusters.rows) > 1:
@@ -147,9 +147,7 @@ def links_within_clusters(classes: list[np.ndarray], names: pd.Series, embedding
 
 def _join_nearest(clusters: _Clusters) -> tuple[np.ndarray, _Clusters]:
     """Join each cluster to its nearest, which at least halves their number. One that has none close by is finished."""
-    near = nearest_neighbours(
-        unit_rows(clusters.means), NEIGHBOURS_TRIED, most_for_exact_search=MOST_CLUSTERED
-    )
+    near = nearest_neighbours(unit_rows(clusters.means), NEIGHBOURS, most_for_exact_search=IMAGES_TESTED)
     lengths = np.linalg.norm(clusters.means, axis=1)
     products = near.similarities * lengths[:, None] * lengths[near.rows]
     distances = clusters.distances(near.rows, products)
@@ -159,3 +157,30 @@ def _join_nearest(clusters: _Clusters) -> tuple[np.ndarray, _Clusters]:
     numbers = connected(len(nearest), pairs)
     has_grown = np.bincount(numbers) > 1
     return clusters.rows[pairs], _Clusters(*(values[has_grown] for values in clusters.joined(numbers)))
+
+
+def lead_over_chance(classes: list[np.ndarray], names: pd.Series, embeddings: Embeddings) -> float:
+    """Cross-validate a ridge classifier by group. Give its class-averaged accuracy over a guess's, less 1."""
+    from sklearn.linear_model import RidgeClassifier
+    from sklearn.metrics import balanced_accuracy_score
+    from sklearn.model_selection import GroupKFold, cross_val_predict
+
+    numbers = group_numbers(names)
+    sample = [rows[:quota] for rows, quota in classes_to_test(classes, SMALLEST_CLASS)]
+    sample = [rows for rows in sample if len(set(numbers[rows])) > 1]
+    if len(sample) < 2:
+        return 0.0
+    rows = np.concatenate(sample)
+    targets = class_numbers(classes)[rows]
+    folds = GroupKFold(min(len(set(numbers[rows])), 5)).split(rows, groups=numbers[rows])
+    classifier = RidgeClassifier(class_weight="balanced")
+    predicted = cross_val_predict(classifier, within_class(embeddings.of(rows)), targets, cv=folds)
+    return float(len(sample) * balanced_accuracy_score(targets, predicted) - 1)
+
+
+def links_between_mutual_neighbours(images: int, embeddings: Embeddings) -> np.ndarray:
+    """List the pairs of rows that are each among the other's nearest, the closest first."""
+    near = nearest_neighbours(within_class(embeddings.of(np.arange(images))), NEIGHBOURS)
+    pairs = np.column_stack([np.arange(images).repeat(NEIGHBOURS), near.rows.ravel()])
+    is_mutual = (near.rows[pairs[:, 1]] == pairs[:, :1]).any(axis=1) & (pairs[:, 1] >= 0)
+    return pairs[is_mutual][np.argsort(-near.similarities.ravel()[is_mutual], kind="stable")]

@@ -12,29 +12,27 @@ from search_spaces.errors import BadInput
 from search_spaces.related.clusters import (
     CLUSTER_DISTANCE,
     is_clustered,
+    lead_over_chance,
+    links_between_mutual_neighbours,
     links_within_clusters,
     scaled_to_classes,
 )
 from search_spaces.related.embeddings import Embeddings, shuffled_classes
-from search_spaces.related.grouping import NEW_SCENES, Grouping
+from search_spaces.related.grouping import CHAINED, CLUSTERED, SEEN
 from search_spaces.related.groups import (
     Groups,
     connected,
+    count_groups,
     group_numbers,
     join,
-    leaves_enough_groups,
     links_that_can_hold,
 )
 from search_spaces.related.implied import ImageMetadata, orders, shared_values
+from search_spaces.related.named import keep_whole
 from search_spaces.related.similarity import NearestInClass
 
 # With more, a held-out stretch lies too close to those that train, and its figure is too high.
 BLOCKS = 5
-MOST_GAPS_TRIED = 400
-
-
-SEEN = Grouping(by="shots of one scene, by their pixels", holds_for=NEW_SCENES)
-CLUSTERED = Grouping(by="views of one thing, by their features", holds_for=NEW_SCENES)
 
 
 def cut_into_blocks(
@@ -82,7 +80,7 @@ def _even_cuts(images: int) -> np.ndarray:
 
 def _weakest_gaps(order: np.ndarray, embeddings: Embeddings) -> np.ndarray:
     """Move each even cut a little, to where the images on its two sides differ most."""
-    reach = min(len(order) // BLOCKS // 3, MOST_GAPS_TRIED // 2)
+    reach = len(order) // BLOCKS // 3
     cuts = []
     for cut in _even_cuts(len(order)):
         steps = np.diff(embeddings.of(order[cut - reach - 1 : cut + reach + 1]), axis=0)
@@ -117,6 +115,8 @@ def _find_related(
 ) -> Groups:
     if any(grouping.is_order for grouping in groups.groupings):
         return groups  # what recurs from stretch to stretch will recur in later frames too
+    if CHAINED in groups.groupings:
+        return groups  # what else is alike is shared by all classes
     classes = shuffled_classes(table)
     untried = list(shared_values(table["image"], metadata))
     while True:
@@ -124,7 +124,7 @@ def _find_related(
         hits = [nearest.hits_of_values(values) for _, values in untried]
         if not any(hits):
             break
-        groups = with_values_joined(groups, *untried.pop(int(np.argmax(hits))))
+        groups = keep_whole(groups, *untried.pop(int(np.argmax(hits))), table["label"], embeddings)
     # Orders come after the values, since a stretch could end among images that share one.
     possible_orders = list(orders(table["image"], metadata))
     hits = [nearest.hits_of_order(positions) for _, positions in possible_orders]
@@ -134,23 +134,22 @@ def _find_related(
     return groups.regrouped(cut_into_blocks(table, classes, groups.names, positions, embeddings), grouping)
 
 
-def with_values_joined(groups: Groups, grouping: Grouping, values: pd.Series) -> Groups:
-    """Keep together the images that share a value, unless that leaves too few groups."""
-    joined = join(groups.names, values)
-    if leaves_enough_groups(joined, groups.names, values):
-        return groups.regrouped(joined, grouping)
-    return groups.with_note(
-        f"Images are also related by {grouping.by}. That is not kept whole as well, since it would leave too few "
-        "groups to test on."
-    )
-
-
 def _with_clusters(
     table: pd.DataFrame, classes: list[np.ndarray], groups: Groups, embeddings: Embeddings
 ) -> Groups:
+    """Clusters that score below chance follow something that all classes share, such as the slices of scans."""
     if not is_clustered(classes, groups.names, embeddings):
         return groups
-    pairs = links_within_clusters(classes, groups.names, embeddings)
-    sets = connected(len(table), pairs[links_that_can_hold(groups.names, table["label"], pairs)])
-    clusters = "like " + table["image"].groupby(sets).transform("first")
-    return groups.regrouped(join(groups.names, clusters), CLUSTERED if embeddings.are_features else SEEN)
+
+    def linked(pairs: np.ndarray) -> pd.Series:
+        sets = connected(len(table), pairs[links_that_can_hold(groups.names, table["label"], pairs)])
+        return join(groups.names, "like " + table["image"].groupby(sets).transform("first"))
+
+    names = linked(links_within_clusters(classes, groups.names, embeddings))
+    if lead_over_chance(classes, names, embeddings) < -1 / 3:
+        chains = linked(links_between_mutual_neighbours(len(table), embeddings))
+        # Labels that are noise may score that low too. Chains then find the same scenes, or break them up.
+        kept, ignored = (lead_over_chance(classes, each, embeddings) for each in (chains, groups.names))
+        if count_groups(chains) > 2 * count_groups(names) and kept < ignored / 2:
+            return groups.regrouped(chains, CHAINED)
+    return groups.regrouped(names, CLUSTERED if embeddings.are_features else SEEN)

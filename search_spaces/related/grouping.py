@@ -17,6 +17,20 @@ class Grouping:
     class_by_class: bool = False
     is_order: bool = False
 
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether its groups may just as well be kinds that will recur, such as a breed."""
+        return self.is_order or self in (SEEN, CLUSTERED, CHAINED)
+
+    @property
+    def kind(self) -> str:
+        return "order" if self.is_order else self.holds_for
+
+
+SEEN = Grouping(by="shots of one scene, by their pixels", holds_for=NEW_SCENES)
+CLUSTERED = Grouping(by="views of one thing, by their features", holds_for=NEW_SCENES)
+CHAINED = Grouping(by="chains of alike images", holds_for=NEW_SCENES)
+
 
 def what_accuracy_applies_to(groupings: tuple[Grouping, ...]) -> str:
     """Name the images that an accuracy applies to, if it was measured with these groupings kept whole."""

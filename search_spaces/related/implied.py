@@ -24,6 +24,8 @@ MOST_NAME_PARTS = 4
 FEWEST_VALUES = 5
 LONGEST_GAP_SECONDS = 60
 LATER_FRAMES = "later frames"
+# Names may follow time, or just as well the kinds within a class.
+OTHER_STRETCHES = "a new stretch of the files, such as later frames or new kinds"
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,17 @@ def orders(images: pd.Series, metadata: ImageMetadata) -> Iterator[tuple[Groupin
     stems = _stems(images)
     padded = [re.sub(r"\d+", lambda number: number[0].zfill(20), stem) for stem in stems.tolist()]
     last_numbers = stems.str.extract(r"([0-9]{1,15})[^0-9]*$", expand=False).astype(float).to_numpy()
-    for by, positions in [
-        ("stretches of time", metadata.seconds),
-        ("stretches of the file names' order", pd.factorize(pd.Series(padded), sort=True)[0]),
-        ("stretches of the file names' numbers", last_numbers),
+    for by, holds_for, positions in [
+        ("stretches of time", LATER_FRAMES, metadata.seconds),
+        (
+            "stretches of the file names' order",
+            OTHER_STRETCHES,
+            pd.factorize(pd.Series(padded), sort=True)[0],
+        ),
+        ("stretches of the file names' numbers", OTHER_STRETCHES, last_numbers),
     ]:
         if np.isfinite(positions).mean() > 0.5:
-            yield Grouping(by=by, holds_for=LATER_FRAMES, is_order=True), np.nan_to_num(positions, nan=np.inf)
+            yield Grouping(by=by, holds_for=holds_for, is_order=True), np.nan_to_num(positions, nan=np.inf)
 
 
 def _stems(images: pd.Series) -> pd.Series:

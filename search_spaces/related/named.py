@@ -1,12 +1,11 @@
 """Columns that name a unit, such as a site or a patient."""
 
 import re
-from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
-from search_spaces.related.embeddings import Embeddings, unit_rows
+from search_spaces.related.embeddings import IMAGES_TESTED, Embeddings, unit_rows
 from search_spaces.related.grouping import Grouping
 from search_spaces.related.groups import Groups, count_groups, group_numbers, join, leaves_enough_groups
 from search_spaces.wording import name_some
@@ -32,7 +31,6 @@ ATTRIBUTE = re.compile(
     r"confidence|score|count|quality|bbox|[xywh](?:min|max|\d)?)(?: |$)"
 )
 FEWEST_IDS = 10
-IMAGES_COMPARED = 3000
 
 
 def _words(header: str) -> str:
@@ -82,27 +80,21 @@ def grouping_of(header: str) -> Grouping:
     return Grouping(by=header, holds_for="new sites" if names_sites(header) else f"new values of {header}")
 
 
-def keep_named_whole(
-    columns: Mapping[str, pd.Series], labels: pd.Series, embeddings: Embeddings | None
+def keep_whole(
+    groups: Groups, grouping: Grouping, values: pd.Series, labels: pd.Series, embeddings: Embeddings | None
 ) -> Groups:
-    """Keep every column's groups whole. Of two that chain into too few, keep the one that is the harder test."""
-    (first, names), *others = columns.items()
-    groups = Groups(names, (grouping_of(first),))
-    for header, values in others:
-        joined = join(groups.names, values)
-        if leaves_enough_groups(joined, groups.names, values):
-            groups = groups.regrouped(joined, grouping_of(header))
-            continue
-        kept = [grouping.by for grouping in groups.groupings]
-        left = [header]
-        if _is_harder(values, groups.names, labels, embeddings):
-            kept, left = left, kept
-            groups = Groups(values, (grouping_of(header),), groups.notes)
-        groups = groups.with_note(
-            f"Keeping both {name_some(kept)} and {name_some(left)} whole would leave too few groups to test on. "
-            f"Only {name_some(kept)} is kept whole, since that is the harder test."
-        )
-    return groups
+    """Also keep together the images that share a value. If that leaves too few groups, keep the harder test."""
+    joined = join(groups.names, values)
+    if leaves_enough_groups(joined, groups.names, values):
+        return groups.regrouped(joined, grouping)
+    kept, left = [each.by for each in groups.groupings], [grouping.by]
+    if _is_harder(values, groups.names, labels, embeddings):
+        kept, left = left, kept
+        groups = Groups(values, (grouping,), groups.notes)
+    return groups.with_note(
+        f"Keeping both {name_some(kept)} and {name_some(left)} whole would leave too few groups to test on. "
+        f"Only {name_some(kept)} is kept whole, since that is the harder test."
+    )
 
 
 def _is_harder(names: pd.Series, others: pd.Series, labels: pd.Series, embeddings: Embeddings | None) -> bool:
@@ -111,7 +103,7 @@ def _is_harder(names: pd.Series, others: pd.Series, labels: pd.Series, embedding
         gap = _accuracy_on_new_groups(others, labels, embeddings) - _accuracy_on_new_groups(
             names, labels, embeddings
         )
-        if abs(gap) > 2 / min(len(names), IMAGES_COMPARED) ** 0.5:  # about three standard errors
+        if abs(gap) > 2 / min(len(names), IMAGES_TESTED) ** 0.5:  # about three standard errors
             return gap > 0
     gap = _share_given_away(names, labels) - _share_given_away(others, labels)
     return gap > 0 if gap else count_groups(names) < count_groups(others)
@@ -119,7 +111,7 @@ def _is_harder(names: pd.Series, others: pd.Series, labels: pd.Series, embedding
 
 def _accuracy_on_new_groups(names: pd.Series, labels: pd.Series, embeddings: Embeddings) -> float:
     """Label each of some images as its nearest neighbour in another group is labelled."""
-    rows = np.arange(len(names))[:: len(names) // IMAGES_COMPARED + 1]
+    rows = np.arange(len(names))[:: len(names) // IMAGES_TESTED + 1]
     vectors = embeddings.of(rows)
     unit = unit_rows(vectors, vectors.mean(axis=0))
     numbers = group_numbers(names)[rows]

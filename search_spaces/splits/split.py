@@ -25,13 +25,18 @@ from search_spaces.splits.parts import (
 from search_spaces.splits.photographer_rule import hold_out_groups, round_robin_places
 
 
-def split_collection(table: pd.DataFrame, split: Split) -> pd.DataFrame:
+def split_collection(table: pd.DataFrame, split: Split, by_content: bool = False) -> pd.DataFrame:
     """Return the table with each image's part in `split`.
 
     Under `split.folds` all images train, and each has a `fold` as well.
     """
     if split.folds:
-        table = table.assign(fold=deal_folds(table, split))
+        named = (
+            table.assign(group=table["digest"].groupby(group_keys(table)).transform("min"))
+            if by_content
+            else table
+        )
+        table = table.assign(fold=deal_folds(named, split))
         parts = np.full(len(table), TRAIN, dtype=np.int8)
     elif split.source == "given":
         parts = keep_together(table, "copies", _use_given_split(table, split))

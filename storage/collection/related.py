@@ -8,11 +8,11 @@ import pandas as pd
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.related.embeddings import THUMBNAIL_BYTES, Embeddings
-from search_spaces.related.finding import find_related, with_values_joined
+from search_spaces.related.finding import find_related
 from search_spaces.related.grouping import NEW_SCENES, Grouping
 from search_spaces.related.groups import Groups
 from search_spaces.related.implied import AUGMENTED_COPIES, ImageMetadata, augmented_copies
-from search_spaces.related.named import grouping_of, keep_named_whole
+from search_spaces.related.named import grouping_of, keep_whole
 from storage.collection.bursts import describe_unclear_date, parse_times, unclear_date
 from storage.collection.readers.table import HINT, OTHER_GROUP
 from storage.fs.tables import may_contain
@@ -75,7 +75,9 @@ def find_groups(
     if "burst" in table:
         groups = groups.regrouped(groups.names.where(groups.names != "", table["burst"]), BURSTS)
     if source.finds_related and may_contain(table["image"], ".rf."):
-        groups = with_values_joined(groups, AUGMENTED_COPIES, augmented_copies(table["image"]))
+        groups = keep_whole(
+            groups, AUGMENTED_COPIES, augmented_copies(table["image"]), table["label"], embeddings
+        )
     certain = groups.names
     if source.finds_related and embeddings:
         groups = find_related(table, groups, metadata, embeddings)
@@ -101,6 +103,10 @@ def _named_groups(table: pd.DataFrame, header: str, embeddings: Embeddings | Non
     columns = {
         name: values for name, values in {header: table["group"], **others}.items() if (values != "").any()
     }
-    if len(columns) < 2:
-        return Groups(next(iter(columns.values()), table["group"]), tuple(map(grouping_of, columns)))
-    return keep_named_whole(columns, table["label"], embeddings)
+    if not columns:
+        return Groups(table["group"])
+    (first, names), *further = columns.items()
+    groups = Groups(names, (grouping_of(first),))
+    for name, values in further:
+        groups = keep_whole(groups, grouping_of(name), values, table["label"], embeddings)
+    return groups

@@ -20,6 +20,7 @@ from storage.workspace.scores import Scores, as_arrays, from_arrays
 
 OUTPUT_FILES = ("history.csv", "scores.safetensors", "predictions.csv")
 EPOCH_SCORES_FILE = "epochs.safetensors"
+RANDOM_FOLDS_FILE = "random-folds.safetensors"
 EXPORT_FILE = "export-command.txt"
 OWN_NAMES = (
     *(
@@ -29,6 +30,7 @@ OWN_NAMES = (
         "failure.json",
         CHECKSUMS_FILE,
         EPOCH_SCORES_FILE,
+        RANDOM_FOLDS_FILE,
         EXPORT_FILE,
     ),
     *("model", "remedies", "tests", "resume", "state.pt", "stop", *OUTPUT_FILES),
@@ -160,9 +162,19 @@ class TrialFolder:
 
     def epoch_scores(self) -> dict[str, np.ndarray]:
         """Return each epoch's validation scores, as far as they were kept and are sound."""
+        return self._optional_arrays(EPOCH_SCORES_FILE)
+
+    def write_random_folds(self, arrays: Mapping[str, np.ndarray]) -> None:
+        write_arrays(self.path / RANDOM_FOLDS_FILE, arrays)
+
+    def random_folds(self) -> dict[str, np.ndarray]:
+        """Return what a probe measured without regard to groups, if it did and that is sound."""
+        return self._optional_arrays(RANDOM_FOLDS_FILE)
+
+    def _optional_arrays(self, name: str) -> dict[str, np.ndarray]:
         with suppress(DamagedFile):
-            if check_files(self.path, [EPOCH_SCORES_FILE]):
-                return read_arrays(self.path / EPOCH_SCORES_FILE)
+            if check_files(self.path, [name]):
+                return read_arrays(self.path / name)
         return {}
 
     def write_scores(self, scores: Mapping[str, Scores], predictions: pd.DataFrame) -> None:
@@ -175,7 +187,9 @@ class TrialFolder:
         return from_arrays(read_arrays(folder / "scores.safetensors"))
 
     def finish(self, result: TrialResult, keeps_checkpoint: bool = False) -> None:
-        write_checksums(self.path, {*OUTPUT_FILES, EPOCH_SCORES_FILE}.intersection(self.path.names()))
+        write_checksums(
+            self.path, {*OUTPUT_FILES, EPOCH_SCORES_FILE, RANDOM_FOLDS_FILE}.intersection(self.path.names())
+        )
         write_record(self.path / "result.json", result, omit_none=True)
         if not keeps_checkpoint:
             self.tidy()

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.analysis.triage.evidence import fit_calibration, gather_evidence, weigh_to_frequencies
-from orchestrator.analysis.triage.judging import prove_thresholds
 from orchestrator.analysis.triage.thresholds import Promise, ThresholdFitter
 from storage.runtime import Triage
 
@@ -29,11 +28,10 @@ def thresholds_for(scores, targets, counts, promise=USUAL_PROMISE, ranks=()):
     )
     evidence = gather_evidence(scores, targets, calibration, ranks)
     is_measured = np.isin(np.arange(len(counts)), targets)
-    fitter = ThresholdFitter(
-        calibration=calibration, ranks=ranks, train_counts=counts, is_measured=is_measured
-    )
-    proven = prove_thresholds(fitter, evidence, evidence["image"].to_numpy() % 5, promise)
-    return fitter.with_ranks(proven.fitted.thresholds, evidence, promise.precision)
+    evidence = evidence.assign(group=evidence["image"], fold=evidence["image"] % 5)
+    fitter = ThresholdFitter(calibration=calibration, ranks=ranks, is_measured=is_measured)
+    fitted, _ = fitter.fit_and_judge(evidence, promise)
+    return fitter.with_ranks(fitted.thresholds, evidence, promise.precision)
 
 
 def shifted_pile(rng):

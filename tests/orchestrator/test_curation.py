@@ -31,10 +31,18 @@ def test_wrong_labels_come_first_and_rare_classes_are_not_accused(seed):
     wrong = rng.choice(len(truth), 40, replace=False)
     given = truth.copy()
     given[wrong] = (truth[wrong] + rng.integers(1, len(COUNTS), 40)) % len(COUNTS)
-    doubts = doubt_labels(features_of(truth, seed, noise=1.0), given, scenes=np.arange(len(truth)))
+    doubts, noise = doubt_labels(features_of(truth, seed, noise=1.0), given, scenes=np.arange(len(truth)))
     assert np.isin(np.argsort(-doubts.scores)[:40], wrong).sum() >= 36
     assert (doubts.rivals[wrong] == truth[wrong]).mean() > 0.9
-    assert doubts.flagged[(given == truth) & (COUNTS[truth] <= 4)].mean() <= 0.08
+    assert (noise.probabilities[(given == truth) & (COUNTS[truth] <= 4)] > 0.5).mean() <= 0.08
+    assert noise.wrong == pytest.approx((given != truth).sum(), rel=1 / 3)
+
+
+@pytest.mark.parametrize("spread", [1.0, 3.0])
+def test_hard_images_are_not_taken_for_wrong_labels(spread):
+    truth = np.arange(5).repeat(200)
+    _, noise = doubt_labels(features_of(truth, noise=spread), truth, scenes=np.arange(len(truth)))
+    assert noise.wrong <= 20
 
 
 def test_copies_cannot_vouch_for_each_others_wrong_label():
@@ -42,14 +50,14 @@ def test_copies_cannot_vouch_for_each_others_wrong_label():
     unit = features_of(truth, noise=0.7)[[*range(42), 0, 0, 0]]
     given = np.r_[2, truth[1:], 2, 2, 2]
     scenes = np.r_[np.arange(42), 0, 0, 0]
-    assert doubt_labels(unit, given, scenes).flagged[[0, 42, 43, 44]].all()
-    assert not doubt_labels(unit, given, np.arange(45)).flagged[0]
+    assert doubt_labels(unit, given, scenes)[1].probabilities[[0, 42, 43, 44]].min() > 0.5
+    assert doubt_labels(unit, given, np.arange(45))[1].probabilities[0] < 0.5
 
 
 def test_one_class_under_two_names_is_found():
     truth = np.repeat(np.arange(6), 24)
     given = np.where(np.arange(len(truth)) < 9, 6, truth)
-    doubts = doubt_labels(features_of(truth), given, np.arange(len(truth)))
+    doubts, _ = doubt_labels(features_of(truth), given, np.arange(len(truth)))
     assert twin_classes(doubts, given, np.array(list("abcdefg")))[["label", "other"]].to_numpy().tolist() == [
         ["a", "g"]
     ]

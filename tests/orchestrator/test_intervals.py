@@ -128,4 +128,8 @@ def test_seeds_that_tie_by_chance_still_leave_an_interval():
 def test_little_evidence_never_looks_certain():
     assert estimate(held_out([1] * 15), [np.ones(15, bool)]).interval == pytest.approx((78.2, 100), abs=0.1)
     one_site = estimate(held_out([90]), [np.arange(90) < 60])
-    assert format_estimate(one_site) == "66.7 (too few test groups for an interval)"
+    assert format_estimate(one_site) == "66.7 (29.5 to 92.7 §)"
+    one_burst = estimate(
+        HeldOutGroups(table_of({"a": {"g": 90}}).assign(burst="b"), np.ones(90, bool)), [np.arange(90) < 60]
+    )
+    assert format_estimate(one_burst) == "66.7 (too few test groups for an interval)"

@@ -70,7 +70,7 @@ def test_views_that_share_no_pixels_are_found_by_fit_and_by_run(tmp_path, comman
     model = {"name": "resnet18.a1_in1k", "image_size": 64}
     fitted = orchestrator.fit(photos, "model", overrides={"model": model})
     file = study({"svm": {"method": "svm"}}, collection=str(photos), model=model)
-    before = orchestrator.plan(file)["trial"].item()
+    planned = orchestrator.plan(file)["trial"].item()
     accuracy = run_here(file).results["class_accuracy"].item()
 
     assert checked(command, photos)["grouped_by"] == []
@@ -78,8 +78,58 @@ def test_views_that_share_no_pixels_are_found_by_fit_and_by_run(tmp_path, comman
     assert fitted.ungrouped_class_accuracy > 80
     assert latest_split("runs/study")["group"].nunique() <= 2 * GROUPS
     assert accuracy < 100 / CLASSES + 25
-    assert orchestrator.plan(file)["trial"].item() != before
+    assert orchestrator.plan(file)["trial"].item() == planned
     assert orchestrator.plan(file)["status"].item() == "done"
+
+
+@pytest.mark.skipif(not is_downloaded("timm/resnet18.a1_in1k"), reason="its download was refused")
+def test_init_sizes_a_study_to_the_groups_that_only_features_show(tmp_path, command):
+    photos = write_noise(tmp_path / "photos", draw=view_of_texture)
+    _, _, err = command("init", photos)
+    assert "Images are kept together by" in " ".join(err.split())
+    assert set(orchestrator.plan("study.yaml")["status"]) == {"todo"}
+
+
+@pytest.mark.slow
+def test_new_images_show_which_accuracy_and_thresholds_apply(tmp_path, command):
+    photos = write_noise(tmp_path / "photos", "{label}/{code}_{shot}.jpg")
+    for file in photos.glob("*/*_4.jpg"):
+        (tmp_path / "same" / file.parent.name).mkdir(parents=True, exist_ok=True)
+        file.rename(tmp_path / "same" / file.relative_to(photos))
+    write_noise(tmp_path / "other", seed=1)
+    overrides = TINY_FIT["overrides"] | {"trust.accept": 80, "trust.escape": 20}
+    assert orchestrator.fit(photos, "model", **TINY_FIT | {"overrides": overrides}).accepted_share == 0
+    accepted = {}
+    for new in ("same", "other"):
+        answer = json.loads(command("predict", "model", new, "--triage", "-o", f"{new}.csv", "--json")[1])
+        checked = json.loads(command("evaluate", "model", new, "--triage", "--json")[1])["triage"]
+        accepted[new] = 100 * answer["decisions"].get("accept", 0) / answer["classified"]
+        assert answer["expected_accuracy"] == pytest.approx(
+            orchestrator.evaluate("model", new).class_accuracy, abs=12
+        )
+        assert checked["overall"]["accepted"] == pytest.approx(accepted[new])
+    assert (accepted["same"] > 30, accepted["other"]) == (True, 0)
+    few = orchestrator.load_model("model").predict([next(Path("same").glob("*/*"))], triage=True)
+    assert few.attrs["expected_accuracy"] < 60
+
+
+def test_reels_are_kept_whole_where_authors_cross_them(tmp_path, command):
+    manifest = write_noise(tmp_path / "photos", FLAT, {"author": "author", "reel": "code"})
+    found = checked(command, manifest)
+    assert (found["grouped_by"], found["groups"]) == (["reel"], GROUPS)
+
+
+@pytest.mark.slow
+def test_renaming_files_changes_nothing_that_fit_states(tmp_path):
+    photos = write_scenes(tmp_path / "photos", [30, 20, 10])
+    folds = []
+    for workspace in ("first", "second"):
+        orchestrator.fit(photos, "model", workspace=workspace, **TINY_FIT)
+        split = latest_split(workspace)
+        folds.append({(photos / row.image).read_bytes(): row.fold for row in split.itertuples()})
+        for file in list(photos.glob("*/*")):
+            file.rename(file.with_stem(file.stem[::-1]))
+    assert folds[0] == folds[1]
 
 
 def test_each_class_has_its_own_stretches_where_each_counts_from_one(tmp_path, command):

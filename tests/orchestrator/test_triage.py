@@ -1,5 +1,6 @@
 """Verdicts and triage: on simulated scores, and through the commands."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 
 import orchestrator
+from orchestrator.analysis.results.cell_results import count_that_halves
 from orchestrator.analysis.triage.thresholds import Promise
 from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE, judge_classes
 from search_spaces.config.study import Trust
@@ -78,6 +80,48 @@ def test_classes_that_were_not_measured_are_rivals_and_are_never_accepted():
     predicted, is_accepted = decided(Triage(thresholds), scores)
     assert thresholds.accept_from[14:] == (None,) * 6
     assert (predicted == targets)[is_accepted].mean() >= 0.93
+
+
+def share_accepted(thresholds, scores):
+    return decided(Triage(thresholds), scores)[1].mean()
+
+
+def test_a_stricter_promise_never_accepts_more():
+    rng = np.random.default_rng(2)
+    for strength in (1.5, 2, 3):
+        scores, targets = simulate(rng, COUNTS // 2, strength)
+        accepted = [
+            decided(Triage(thresholds_for(scores, targets, COUNTS // 2, Promise(precision, 0.05))), scores)[1]
+            for precision in (0.8, 0.9, 0.94, 0.95, 0.96, 0.99)
+        ]
+        assert accepted[0].sum() > accepted[-1].sum()
+        assert all((stricter <= looser).all() for looser, stricter in itertools.pairwise(accepted))
+
+
+def plain_scores(rng, counts):
+    targets = np.repeat(np.arange(len(counts)), counts)
+    return rng.normal(size=(len(targets), len(counts))) + 6 * np.eye(len(counts))[targets], targets
+
+
+def test_a_wrong_label_in_a_class_of_three_vetoes_nothing():
+    counts = np.array([200, 200, 200, 3])
+    scores, targets = plain_scores(np.random.default_rng(0), counts)
+    scores[-1] = [12, 0, 0, 0]
+    assert share_accepted(thresholds_for(scores, targets, counts), scores) > 0.9
+
+
+def test_a_class_that_is_sure_and_wrong_is_withdrawn_alone():
+    counts = np.full(5, 200)
+    scores, targets = plain_scores(np.random.default_rng(0), counts)
+    scores[200:350] = scores[200:350, [1, 0, 2, 3, 4]]
+    predicted, is_accepted = decided(Triage(thresholds_for(scores, targets, counts)), scores)
+    assert (predicted == targets)[is_accepted].mean() >= 0.95
+    assert is_accepted[targets > 1].mean() > 0.85
+
+
+def test_a_class_of_119_among_those_of_120_is_not_rare():
+    assert count_that_halves(np.array([119, 120, 120])) < 119
+    assert count_that_halves(np.array([2, 5, 9, 40, 80, 120])) == 9
 
 
 def test_no_runner_up_is_likelier_than_the_prediction():

@@ -64,6 +64,17 @@ def test_clusters_of_two_classes_are_joined_only_if_they_are_one_scene(likeness,
     assert names.nunique() == (20 if are_joined else 40)
 
 
+def test_clusters_that_score_below_chance_give_way_to_chains():
+    """Each person has nine slices, and is scanned by one of three machines that all the classes share."""
+    rng = np.random.default_rng(0)
+    people = np.arange(90).repeat(9)
+    own = 0.7 * rng.normal(size=(90, 1, 256)) + rng.normal(size=(90, 9, 256)).cumsum(axis=1) / 4
+    machines = 0.55 * rng.normal(size=(3, 256))[people // 3 % 3]
+    found = groups_found(machines + own.reshape(-1, 256), people % 3, rng)
+    assert [grouping.by for grouping in found.groupings] == ["chains of alike images"]
+    assert (pd.Series(people).groupby(found.names).nunique() == 1).all()
+
+
 def test_a_rare_class_of_one_scene_is_one_group():
     rng = np.random.default_rng(0)
     scenes = np.arange(41).repeat(5)

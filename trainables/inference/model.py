@@ -17,7 +17,7 @@ from storage.cache.features import FeatureStore
 from storage.fs.checksums import check_files, checksum_of
 from storage.fs.paths import MAKE_IT_AGAIN, AnyPath, DamagedFile, StoragePath, resolve_path
 from storage.fs.records import read_record
-from storage.fs.tables import read_parquet
+from storage.fs.tables import read_arrays, read_parquet
 from storage.runtime import TRIAGE_FILE, Thresholds
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.backbone import LoadedNetwork
@@ -26,12 +26,14 @@ from trainables.backbones.libraries import load_pretrained_model
 from trainables.backbones.model_files import SavedModel
 from trainables.inference.features import Encoder, FeatureExtractor
 from trainables.inference.forward import BeforeHead, Head
+from trainables.inference.nearness import NEARNESS_FILE, Nearness
 from trainables.inference.origin import ModelOrigin, find_origin
 from trainables.precision import PRECISION_NAMES
 
 log = logging.getLogger("longtail.model")
 
 SEEN_FILE = "seen.parquet"
+RELATED_TRIAGE_FILE = "triage-related.json"
 # What a caller may change in a model's preprocessing.
 PREPROCESSING_KEYS = ("image_size", "eval_crop", "decode", "pixel_range")
 
@@ -153,6 +155,21 @@ class TrainedModel:
                 self.folder / TRIAGE_FILE, "it is for another number of classes", MAKE_IT_AGAIN
             )
         return thresholds
+
+    @cached_property
+    def related_thresholds(self) -> Thresholds | None:
+        """Those for images whose relatives it has trained on, if its collection had related images."""
+        if self.folder is None or self.nearness is None:
+            return None
+        check_files(self.folder, [RELATED_TRIAGE_FILE])
+        return read_record(self.folder / RELATED_TRIAGE_FILE, Thresholds)
+
+    @cached_property
+    def nearness(self) -> Nearness | None:
+        if self.folder is None or not (self.folder / NEARNESS_FILE).exists():
+            return None
+        check_files(self.folder, [NEARNESS_FILE])
+        return Nearness(**read_arrays(self.folder / NEARNESS_FILE))
 
     @cached_property
     def _trial(self) -> TrialFolder | None:

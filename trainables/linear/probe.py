@@ -5,13 +5,15 @@ from collections.abc import Iterable
 
 import torch
 
+from search_spaces.related.groups import group_numbers
 from search_spaces.reuse import Sharing
 from search_spaces.trials import StopConditions
 from storage.workspace.records import HistoryRow, Timings, TrainingSummary
 from trainables.backbones.network import to_unit_length
 from trainables.data.trial_data import TrialData
 from trainables.inference.features import FeatureExtractor
-from trainables.linear.probe_choice import accuracy_without_groups, choose_classifier, fit_chosen
+from trainables.inference.nearness import Nearness
+from trainables.linear.probe_choice import choose_classifier, fit_chosen, score_random_folds
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.worker import Worker
 
@@ -48,8 +50,11 @@ def run(data: TrialData, worker: Worker, stop: StopConditions, sharing: Sharing)
     has_validation_part = len(selected.val_scores) > 0
     images = data.images("train")
     ungrouped = None
-    if not len(selected.test_scores) and (images["group"] != "").mean() >= LEAST_GROUPED_SHARE:
-        ungrouped = accuracy_without_groups(features["train"], targets, images, choice.candidate, widths)
+    is_grouped = not len(selected.test_scores) and (images["group"] != "").mean() >= LEAST_GROUPED_SHARE
+    if is_grouped and (measured := score_random_folds(features["train"], targets, images, choice, widths)):
+        ungrouped, arrays = measured
+        last_layer = extractor.last_layer(features["train"].cpu().numpy())
+        folder.write_random_folds(arrays | vars(Nearness.of(last_layer, group_numbers(images["group"]))))
     summary = TrainingSummary(
         ungrouped_class_accuracy=ungrouped,
         classifier=choice.candidate.classifier,

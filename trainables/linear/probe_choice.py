@@ -17,6 +17,7 @@ from search_spaces.config.study import Split
 from search_spaces.splits.folds import NO_FOLD, deal_folds
 from search_spaces.splits.parts import group_keys
 from storage.workspace.records import HistoryRow
+from storage.workspace.scores import MANY_SCORES, sample_of_rows
 from trainables.backbones.classifier import LinearClassifier
 from trainables.backbones.network import to_unit_length
 from trainables.linear.logistic import ROUGH_TOLERANCE, TOLERANCE, blended, fit_blend, logistic_path
@@ -202,27 +203,35 @@ def _blend(
     return blend, np.tensordot(weights, scores, 1)
 
 
-def accuracy_without_groups(
-    features: Tensor,
-    targets: Tensor,
-    images: pd.DataFrame,
-    chosen: ProbeCandidate | Blend,
-    layer_widths: Sequence[int],
-) -> float | None:
-    """Cross-validate on random folds, and average over the classes that folds by group can measure too."""
+def score_random_folds(
+    features: Tensor, targets: Tensor, images: pd.DataFrame, choice: Choice, layer_widths: Sequence[int]
+) -> tuple[float, dict[str, np.ndarray]] | None:
+    """Cross-validate without regard to groups, on the classes that folds by group can measure too.
+
+    Return the class-averaged accuracy, and the `rows`, `folds` and `scores` of as many images as thresholds need.
+    """
     group_counts = group_keys(images).groupby(images["label"]).transform("nunique").to_numpy()
     folds = deal_folds(images.assign(image=images["digest"], group=""), Split(folds=RANDOM_FOLDS))
     folds[group_counts < 2] = NO_FOLD
     if not folds.any():
         return None
 
-    predicted = np.zeros(len(targets), int)
+    rows, predicted, kept_rows, kept_scores = [], [], [], []
     for is_held_out, unit in _folds_with_unit_features(features, folds, layer_widths):
-        classifier = fit_chosen(unit[~is_held_out], targets[~is_held_out], chosen, ROUGH_TOLERANCE)
-        predicted[is_held_out.numpy()] = predict_among(classifier.scores_to_keep(unit[is_held_out]))
-    is_tested = folds != NO_FOLD
-    own = targets.cpu().numpy()
-    return float(np.nanmean(class_accuracies(predicted[is_tested], own[is_tested], own.max() + 1)))
+        fitted = fit_chosen(unit[~is_held_out], targets[~is_held_out], choice.candidate, ROUGH_TOLERANCE)
+        scores = choice.standardise(fitted).scores_to_keep(unit[is_held_out])
+        rows.append(np.flatnonzero(is_held_out.numpy()))
+        predicted.append(predict_among(scores))
+        sample = sample_of_rows(scores, MANY_SCORES // RANDOM_FOLDS)
+        kept_rows.append(rows[-1][sample])
+        kept_scores.append(scores[sample])
+    own, kept = targets.cpu().numpy(), np.concatenate(kept_rows)
+    accuracies = class_accuracies(np.concatenate(predicted), own[np.concatenate(rows)], own.max() + 1)
+    return float(np.nanmean(accuracies)), {
+        "rows": kept,
+        "folds": folds[kept],
+        "scores": np.concatenate(kept_scores),
+    }
 
 
 def _sample(targets: np.ndarray) -> np.ndarray:

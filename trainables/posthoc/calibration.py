@@ -1,18 +1,19 @@
 """A trial's model with a remedy and a temperature folded into its classifier."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
 
 from storage.fs.paths import StoragePath
 from storage.fs.records import write_record
-from storage.fs.tables import write_parquet
-from storage.runtime import TRIAGE_FILE, Thresholds
+from storage.fs.tables import write_arrays, write_parquet
+from storage.runtime import Thresholds
 from storage.workspace.scores import Scores, sample_of_rows
 from storage.workspace.trial_folder import TrialFolder
 from trainables.backbones.classifier import LinearClassifier
 from trainables.inference.model import SEEN_FILE, TrainedModel, digests_seen_by
+from trainables.inference.nearness import NEARNESS_FILE, Nearness
 from trainables.metrics import fit_temperature
 
 
@@ -36,7 +37,7 @@ def write_calibrated_model(
     return temperature
 
 
-def write_thresholds(folder: StoragePath, thresholds: Thresholds, temperature: float | None) -> None:
+def write_thresholds(file: StoragePath, thresholds: Thresholds, temperature: float | None) -> None:
     """Write the thresholds of a trial's scores, for an export whose scores are divided by a temperature."""
     divisor = temperature or 1.0
     calibration = replace(thresholds.calibration, scale=thresholds.calibration.scale * divisor)
@@ -46,4 +47,10 @@ def write_thresholds(folder: StoragePath, thresholds: Thresholds, temperature: f
         unknown_below=thresholds.unknown_below / divisor,
         review_below=thresholds.review_below / divisor,
     )
-    write_record(folder / TRIAGE_FILE, scaled)
+    write_record(file, scaled)
+
+
+def write_nearness(folder: StoragePath, trial: TrialFolder) -> None:
+    """Copy what tells `predict` whether new images have relatives among the training images."""
+    stored = trial.random_folds()
+    write_arrays(folder / NEARNESS_FILE, {field.name: stored[field.name] for field in fields(Nearness)})

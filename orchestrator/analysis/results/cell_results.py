@@ -284,9 +284,9 @@ class CellResult:
 
 
 def count_that_halves(counts: np.ndarray) -> int:
-    """Find the largest count of a rare class. Classes of one size stay together."""
+    """Find the largest count of a rare class: at most half the largest's. Classes of one size stay together."""
     sizes, classes = np.unique(counts, return_counts=True)
-    return int(sizes[np.abs(classes.cumsum() - len(counts) / 2).argmin()])
+    return min(int(sizes[np.abs(classes.cumsum() - len(counts) / 2).argmin()]), int(sizes[-1]) // 2)
 
 
 def read_cell_results(state: StudyState, superseded: Sequence[Cell] = ()) -> list[CellResult]:

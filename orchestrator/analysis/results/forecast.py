@@ -165,7 +165,7 @@ def _anchor(law: ErrorLaw, whole: SeedAggregate) -> Anchor:
     counts = _counts_of_tested_classes(whole)
     anchored = law.through(counts, 100 - whole.class_accuracy, whole.subset.classes)
     middle = count_that_halves(counts)
-    if middle == counts.max():
+    if middle < counts.min():
         return Anchor(check=_check(law, whole), law=anchored, lead=None)
     is_common = whole.first.train_counts > middle
     lead = CurveCheck(

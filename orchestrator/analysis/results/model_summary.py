@@ -68,6 +68,7 @@ def summarise_model(run: CellResult, results: StudyResults) -> ModelSummary:
         return ClassRange(len(counts), int(counts.min()), int(counts.max()), marked)
 
     is_common = is_measured & (run.train_counts > count_that_halves(run.train_counts[is_measured]))
+    has_both = (is_measured & ~is_common).any()
     summary = replace(unmeasured, class_accuracy=class_range(is_measured).class_accuracy)
     selection = results.selection
     if selection and selection.is_on_folds and run is selection.winner.best_run and len(selection.points) > 1:
@@ -80,8 +81,8 @@ def summarise_model(run: CellResult, results: StudyResults) -> ModelSummary:
         )
     return replace(
         summary,
-        common=class_range(is_common) if is_common.any() else None,
-        rare=class_range(is_measured & ~is_common) if is_common.any() else None,
+        common=class_range(is_common) if has_both else None,
+        rare=class_range(is_measured & ~is_common) if has_both else None,
         unmeasured=tuple(np.array(run.classes)[~is_measured].tolist()),
     )
 

@@ -32,6 +32,7 @@ class StudyResults:
         self.collection = state.plan.collection
         self.cells = read_cell_results(state, superseded)
         self._triages: dict[CellResult, ModelTriage] = {}
+        self._related_triages: dict[CellResult, ModelTriage | None] = {}
 
     @cached_property
     def superseded(self) -> list["StudyResults"]:
@@ -52,8 +53,14 @@ class StudyResults:
     def triage(self, run: CellResult) -> ModelTriage | None:
         """Fit a cell's triage, if it has the held-out images for that."""
         if run not in self._triages and ModelTriage.is_possible(run):
-            self._triages[run] = ModelTriage(run, self.collection, self.groups, self.study.trust)
+            self._triages[run] = ModelTriage.by_groups(run, self.collection, self.groups, self.study.trust)
         return self._triages.get(run)
+
+    def related_triage(self, run: CellResult) -> ModelTriage | None:
+        """Fit a second one, for new images whose relatives the model has trained on."""
+        if run not in self._related_triages and ModelTriage.is_possible(run):
+            self._related_triages[run] = ModelTriage.by_random_folds(run, self.collection, self.study.trust)
+        return self._related_triages.get(run)
 
     @cached_property
     def groups(self) -> HeldOutGroups:

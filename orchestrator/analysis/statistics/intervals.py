@@ -11,9 +11,11 @@ from scipy.special import betaincinv, ndtri, stdtrit
 
 from orchestrator.analysis.statistics.uncertainty import UPPER_QUANTILE, Deviations, Uncertainty
 from search_spaces.splits.parts import FEWEST_TEST_GROUPS, group_keys
+from storage.collection.samples import BOX_MARK
 
 NO_INTERVAL = (math.nan, math.nan)
 MOST_POOLS = 50
+BLOCKS_PER_GROUP = 10
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,34 @@ class HeldOutGroups:
     def __init__(self, table: pd.DataFrame, is_tested: np.ndarray) -> None:
         self.group_of_row = np.full(len(table), -1)
         self.group_of_row[is_tested], _ = pd.factorize(group_keys(table[is_tested]), sort=True)
+        self._table = table
+
+    @cached_property
+    def _block_of_row(self) -> np.ndarray:
+        """Cut each class of a group into runs, by name. A burst, a frame's boxes or a set of copies stays in one."""
+        is_tested = self.group_of_row >= 0
+        table = self._table[is_tested].assign(group=self.group_of_row[is_tested]).reset_index(drop=True)
+        frames = table["image"].str.partition(BOX_MARK)[0]
+        places = (
+            frames.str.rpartition("/")[2]
+            .groupby([table["group"], table["label"]])
+            .rank(method="min", pct=True)
+        )
+        for name in table.columns.intersection(["burst", "copies"]):
+            first = places.groupby([table["group"], table[name]]).transform("min")
+            places = first.where(table[name] != "", places)
+        blocks = np.full(len(is_tested), -1)
+        blocks[is_tested] = (
+            len(is_tested) + BLOCKS_PER_GROUP * table["group"] + np.ceil(BLOCKS_PER_GROUP * places)
+        )
+        return blocks
+
+    def _units(self, rows: np.ndarray) -> tuple[np.ndarray, bool]:
+        """Give the rows' groups, or their blocks if only those are enough for an interval. Say if they are blocks."""
+        groups = self.group_of_row[rows]
+        if len(pd.unique(groups)) < FEWEST_TEST_GROUPS <= len(pd.unique(self._block_of_row[rows])):
+            return self._block_of_row[rows], True
+        return groups, False
 
     def accuracy(
         self,
@@ -117,7 +147,8 @@ class HeldOutGroups:
         """Estimate the mean over seeds of a weighted accuracy on some of the table's rows."""
         seeds = sorted(correct_by_seed)
         is_counted = weights > 0
-        groups, group_of_image = np.unique(self.group_of_row[rows][is_counted], return_inverse=True)
+        units, are_blocks = self._units(rows[is_counted])
+        groups, group_of_image = np.unique(units, return_inverse=True)
         totals = np.bincount(group_of_image, weights[is_counted])
         correct = np.array(
             [np.bincount(group_of_image, (correct_by_seed[seed] * weights)[is_counted]) for seed in seeds]
@@ -125,6 +156,7 @@ class HeldOutGroups:
         value = float(100 * correct.sum() / len(seeds) / totals.sum())
         covers_seeds = len(seeds) > 1 or not depends_on_seed
         uncertainty = Uncertainty.of_accuracy(groups, correct, totals, seeds, covers_seeds)
+        uncertainty = replace(uncertainty, is_within_groups=are_blocks)
         return Estimate(value, uncertainty, _interval_of_a_share(value / 100, uncertainty))
 
     def statistic(
@@ -138,7 +170,8 @@ class HeldOutGroups:
         Many groups are pooled. So it is paired only with estimates of this same kind.
         """
         seeds = sorted(measures)
-        pools, pool_of_image = np.unique(self.group_of_row[rows] % MOST_POOLS, return_inverse=True)
+        units, are_blocks = self._units(rows)
+        pools, pool_of_image = np.unique(units % MOST_POOLS, return_inverse=True)
         values = np.array([measures[seed](slice(None)) for seed in seeds])
         without = np.zeros((len(seeds), len(pools)))
         if len(pools) >= FEWEST_TEST_GROUPS:
@@ -151,6 +184,7 @@ class HeldOutGroups:
             by_seeds={tuple(seeds): Deviations(values - values.mean(), of_groups)},
             has_enough_groups=len(pools) >= FEWEST_TEST_GROUPS and bool(np.isfinite(without).all()),
             covers_seeds=len(seeds) > 1 or not depends_on_seed,
+            is_within_groups=are_blocks,
         )
         return Estimate(float(values.mean()), uncertainty)
 

@@ -55,6 +55,8 @@ class Uncertainty:
     covers_seeds: bool
     # The words that mark any cell that it rests on, such as `diverged`. No interval allows for those.
     marks: frozenset[str] = frozenset()
+    # Whether its `groups` are blocks of the real ones, which were too few. It then says nothing of other groups.
+    is_within_groups: bool = False
 
     @classmethod
     def of_accuracy(
@@ -106,6 +108,7 @@ class Uncertainty:
             has_enough_groups=self.has_enough_groups and other.has_enough_groups,
             covers_seeds=self.covers_seeds and other.covers_seeds,
             marks=self.marks | other.marks,
+            is_within_groups=self.is_within_groups or other.is_within_groups,
         )
 
     @property

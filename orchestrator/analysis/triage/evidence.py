@@ -128,6 +128,8 @@ def _evidence(
         "probability": probabilities[rows, predicted],
         "even_probability": lifts[rows, predicted] / lifts.sum(axis=1),
         "largest_score": scores.max(axis=1),
+        # What that would be if the model lacked that class
+        "rival_score": np.partition(scores, -2, axis=1)[:, -2],
         # A class that no list would be long enough for is never a candidate.
         "own_lift": np.where(own_lift >= largest_lifts.min(axis=1), own_lift, -1),
         "largest_lifts": list(largest_lifts),

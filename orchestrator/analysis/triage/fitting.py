@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,12 @@ import pandas as pd
 from orchestrator.analysis.results.cell_results import CellResult, count_that_halves
 from orchestrator.analysis.statistics.intervals import Estimate, HeldOutGroups
 from orchestrator.analysis.triage.evidence import fit_calibration, gather_evidence, weigh_to_frequencies
-from orchestrator.analysis.triage.judging import escapes, prove_thresholds
 from orchestrator.analysis.triage.thresholds import FittedThresholds, Promise, ThresholdFitter, decisions_on
 from orchestrator.planning.collection import SplitCollection
 from search_spaces.config.study import Trust, as_percent
-from search_spaces.splits.parts import VAL, group_keys
+from search_spaces.splits.parts import VAL
 from storage.runtime import ACCEPT, REVIEW, UNKNOWN, HigherRank, Thresholds
+from storage.workspace.scores import Scores
 
 VALIDATION_FOLDS = 5
 
@@ -39,31 +40,82 @@ class TriageOutcome:
     ranked_precision: float | None
 
 
-class ModelTriage:
-    """Thresholds are proven across the folds, or else across parts of the validation images.
+class HeldOutScores(NamedTuple):
+    """Images that the scoring model did not train on. `rows` are their places among the `groups`."""
 
-    Shares are those of the thresholds that an export carries. Their precision is that across the folds, or else that
-    on the test images.
+    scores: Scores
+    targets: np.ndarray
+    groups: HeldOutGroups
+    rows: np.ndarray
+    folds: np.ndarray | None = None
+
+    @classmethod
+    def of_images(cls, scores: Scores, targets: np.ndarray, images: pd.DataFrame) -> "HeldOutScores":
+        return cls(scores, targets, HeldOutGroups(images, np.ones(len(images), bool)), np.arange(len(images)))
+
+
+class ModelTriage:
+    """Thresholds are set on some held-out images, and judged on `tested` ones or else across the folds.
+
+    Shares are those of the thresholds that an export carries.
     """
 
     def __init__(
-        self, run: CellResult, collection: SplitCollection, groups: HeldOutGroups, trust: Trust
+        self,
+        run: CellResult,
+        collection: SplitCollection,
+        trust: Trust,
+        held_out: HeldOutScores,
+        tested: HeldOutScores | None = None,
     ) -> None:
         self.run = run
-        self._groups = groups
         self._trust = trust
         self._settle_at = cache(self._settle)
+        self._judged_on = tested or held_out
         images = collection.index.classes["images"][run.classes].to_numpy()
         frequencies = images / images.sum()
-        scores, targets = run.held_out_scores()
+        scores, targets = held_out.scores, held_out.targets
         weights = weigh_to_frequencies(targets, frequencies)
-        self._fitter = ThresholdFitter(
+        self._fitter = fitter = ThresholdFitter(
             calibration=fit_calibration(scores, targets, weights, run.train_counts, frequencies),
             ranks=_higher_ranks(run.classes, collection.taxonomy),
-            train_counts=run.train_counts,
             is_measured=np.bincount(targets, minlength=len(run.classes)) > 0,
         )
-        self._evidence = gather_evidence(scores, targets, self._fitter.calibration, self._fitter.ranks)
+        evidence = gather_evidence(scores, targets, fitter.calibration, fitter.ranks)
+        groups = pd.factorize(held_out.groups.group_of_row[held_out.rows])[0]
+        folds = groups % VALIDATION_FOLDS if held_out.folds is None else held_out.folds
+        self._evidence = self._tested = evidence.assign(
+            group=groups[evidence["image"]], fold=folds[evidence["image"]]
+        )
+        if tested:
+            self._tested = gather_evidence(tested.scores, tested.targets, fitter.calibration, fitter.ranks)
+
+    @classmethod
+    def by_groups(
+        cls, run: CellResult, collection: SplitCollection, groups: HeldOutGroups, trust: Trust
+    ) -> "ModelTriage":
+        """Use the study's own folds, or else its validation and test images."""
+        tested = HeldOutScores(run.scores(), run.targets, groups, run.test_rows)
+        if not run.folds:
+            validation = HeldOutScores.of_images(
+                *run.held_out_scores(), run.folder.images().query("split == 'val'")
+            )
+            return cls(run, collection, trust, validation, tested)
+        folds = np.repeat(np.arange(len(run.folds)), [len(fold.test_rows) for fold in run.folds])
+        return cls(run, collection, trust, tested._replace(folds=folds) if len(run.folds) > 1 else tested)
+
+    @classmethod
+    def by_random_folds(
+        cls, run: CellResult, collection: SplitCollection, trust: Trust
+    ) -> "ModelTriage | None":
+        """Use the folds that ignore the groups, which a probe on a whole collection of related images has."""
+        stored = run.folder.random_folds() if run.remedy == "none" else None
+        if not stored:
+            return None
+        images = run.folder.images().query("split == 'train'").iloc[stored["rows"]].assign(group="")
+        targets = pd.Index(run.classes).get_indexer(images["label"])
+        held_out = HeldOutScores.of_images(stored["scores"], targets, images)
+        return cls(run, collection, trust, held_out._replace(folds=stored["folds"]))
 
     @staticmethod
     def is_possible(run: CellResult) -> bool:
@@ -86,32 +138,20 @@ class ModelTriage:
     def outcome_at(self, precision: float) -> TriageOutcome:
         return self._settle_at(precision)[1]
 
-    @cached_property
-    def _folds(self) -> np.ndarray:
-        """The fold of each row of the evidence. Validation images, or a single fold's, are dealt out by group."""
-        run = self.run
-        if len(run.folds) > 1:
-            folds = np.repeat(np.arange(len(run.folds)), [len(fold.test_rows) for fold in run.folds])
-        elif run.folds:
-            folds = pd.factorize(self._groups.group_of_row[run.test_rows])[0] % VALIDATION_FOLDS
-        else:
-            folds = (
-                pd.factorize(group_keys(run.folder.images().query("split == 'val'")))[0] % VALIDATION_FOLDS
-            )
-        return folds[self._evidence["image"]]
-
-    @cached_property
-    def _tested(self) -> pd.DataFrame:
-        if self.run.folds:
-            return self._evidence
-        return gather_evidence(
-            self.run.scores(), self.run.targets, self._fitter.calibration, self._fitter.ranks
+    def thresholds_to_export(self, class_accuracy: float) -> Thresholds:
+        """Add an accuracy, and how sure the model was of the images that it was measured on."""
+        tested = self._tested[~self._tested["is_stand_in"]]
+        usual = tested.groupby("predicted")["even_probability"].mean().reindex(range(len(self.run.classes)))
+        return replace(
+            self.fitted.thresholds,
+            class_accuracy=class_accuracy,
+            usual_confidence=tuple(usual.fillna(tested["even_probability"].mean()).tolist()),
         )
 
     def _settle(self, precision: float) -> tuple[FittedThresholds, TriageOutcome]:
         promise = Promise(precision / 100, self._trust.escape / 100)
-        fitted, is_accepted = prove_thresholds(self._fitter, self._evidence, self._folds, promise)
-        if not self.run.folds:
+        fitted, is_accepted = self._fitter.fit_and_judge(self._evidence, promise)
+        if self._tested is not self._evidence:
             is_accepted = decisions_on(self._tested, fitted.thresholds) == ACCEPT
             measured = self._precision_of(is_accepted)
             if measured is None or (measured.value < precision and measured.excludes(precision)):
@@ -127,32 +167,32 @@ class ModelTriage:
         tested = self._tested
         correct = {self.run.cell.seed: tested["correct"].to_numpy()}
         weights = tested["weight"].to_numpy() * is_accepted
-        return self._groups.accuracy(self.run.test_rows[tested["image"]], correct, weights)
+        return self._judged_on.groups.accuracy(self._judged_on.rows[tested["image"]], correct, weights)
 
     def _measure(self, thresholds: Thresholds, is_accepted_elsewhere: np.ndarray) -> TriageOutcome:
-        run = self.run
-        judged = _judged(self._tested[: len(run.targets)], thresholds)
+        run, targets = self.run, self._judged_on.targets
+        judged = _judged(self._tested[: len(targets)], thresholds)
         weights = judged["weight"].to_numpy()
         is_accepted = (judged["decision"] == ACCEPT).to_numpy()
         is_reviewed = (judged["decision"] == REVIEW).to_numpy()
         is_ranked = judged["is_ranked"].to_numpy()
-        is_rare = run.train_counts <= count_that_halves(run.train_counts[np.unique(run.targets)])
-        is_rare &= not is_rare.all()
-        test_images = np.bincount(run.targets, minlength=len(run.classes))
+        is_rare = run.train_counts <= count_that_halves(run.train_counts[np.unique(targets)])
+        test_images = np.bincount(targets, minlength=len(run.classes))
 
         def share(is_so: np.ndarray | pd.Series, among: np.ndarray | bool = True) -> float:
             total = (weights * among).sum()
             return float(100 * (weights * among) @ np.asarray(is_so) / total) if total else 0.0
 
-        is_rare_as_common = is_rare[run.targets] & ~is_rare[judged["predicted"]]
-        accepted_images = np.bincount(run.targets, is_accepted, len(run.classes))
+        is_rare_as_common = is_rare[targets] & ~is_rare[judged["predicted"]]
+        is_escape = is_accepted_elsewhere & ~self._tested["correct"].to_numpy()
+        accepted_images = np.bincount(targets, is_accepted, len(run.classes))
         return TriageOutcome(
             promised=thresholds.precision,
             accepted=share(is_accepted),
             unknown=share(judged["decision"] == UNKNOWN),
             precision=self._precision_of(is_accepted_elsewhere),
-            escapes=100 * escapes(self._tested, is_accepted_elsewhere),
-            rare_images=int(is_rare[run.targets].sum()),
+            escapes=100 * float(np.average(is_escape, weights=self._tested["even_weight"])),
+            rare_images=int(is_rare[targets].sum()),
             rare_accepted_as_common=int((is_accepted_elsewhere[: len(judged)] & is_rare_as_common).sum()),
             accepted_by_class=100 * accepted_images / np.where(test_images, test_images, np.nan),
             candidates_hold_truth=share(judged["is_candidate"]),

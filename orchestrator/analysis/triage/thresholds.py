@@ -1,4 +1,8 @@
-"""Fitting the thresholds of triage, on images that the scoring model did not train on."""
+"""Fitting the thresholds of triage, on images that the scoring model did not train on.
+
+Predictions are ranked in a way that does not depend on the promise, and accepted from the top. So a stricter promise
+never accepts more.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,19 +10,20 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import bdtr
 
-from storage.runtime import REVIEW, UNKNOWN_SHARE, Calibration, HigherRank, Thresholds
+from storage.runtime import ACCEPT, REVIEW, UNKNOWN_SHARE, Calibration, HigherRank, Thresholds
 
-# Many images of other classes score just above the unknown ones, and with a high probability. So these get a look too.
-UNFAMILIAR_SHARE = 0.1
+# Images of other classes often have a high probability, but a low score. Low scores go to review until only the first
+# share of those would pass, unless that costs more than the second share of the known images.
+UNSEEN_PASSING = 0.05
+MOST_UNFAMILIAR = 0.2
 CANDIDATE_COVERAGE = 0.9
-# Classes of like size share a threshold until together they have this many predictions.
-PREDICTIONS_PER_THRESHOLD = 200
 # Whatever room the promise leaves, a prediction that is more likely wrong than right is not accepted.
 LEAST_ACCEPTED = 0.5
-# A class leaves a shared threshold if chance would make it do so badly less often than this.
-TOO_UNLIKELY = 0.05
+# The first mistake of a class may be a wrong label, and counts for at most this share of all images.
+LARGEST_WEIGHT = 0.01
+# The rate of mistakes, plus one standard error over the groups, may be this many times the promised one.
+TOLERANCE = 1.4
 
 Basis = Literal["own", "shared", "none"]
 
@@ -28,10 +33,6 @@ class Promise(NamedTuple):
 
     precision: float
     escape: float
-
-    def tightened(self, factor: float) -> "Promise":
-        """Allow only this share of the mistakes."""
-        return Promise(1 - factor * (1 - self.precision), factor * self.escape)
 
 
 class FittedThresholds(NamedTuple):
@@ -51,73 +52,93 @@ class ThresholdFitter:
 
     calibration: Calibration
     ranks: Sequence[HigherRank]
-    train_counts: np.ndarray
     is_measured: np.ndarray
 
-    def fit(self, evidence: pd.DataFrame, aim: Promise) -> FittedThresholds:
-        """Choose every threshold from one table of evidence."""
+    def fit_and_judge(self, evidence: pd.DataFrame, promise: Promise) -> tuple[FittedThresholds, np.ndarray]:
+        """Fit to all the evidence. Also say of each row whether the other folds' thresholds accept it."""
+        is_accepted = np.zeros(len(evidence), bool)
+        for fold in evidence["fold"].unique():
+            is_judged = (evidence["fold"] == fold).to_numpy()
+            if not is_judged.all():
+                thresholds = self.fit(evidence[~is_judged], promise).thresholds
+                is_accepted[is_judged] = decisions_on(evidence[is_judged], thresholds) == ACCEPT
+        fitted = self.fit(evidence, promise)
+        if is_accepted.any() and any(fitted.thresholds.accept_from):
+            return fitted, is_accepted
+        return fitted.accepting_nothing(), np.zeros_like(is_accepted)
+
+    def fit(self, evidence: pd.DataFrame, promise: Promise) -> FittedThresholds:
+        """Choose every threshold from one table of evidence, which has each row's `group` and `fold` too."""
         known = evidence[~evidence["is_stand_in"]]
         weights = known["weight"].to_numpy()
-        largest_scores = known["largest_score"].to_numpy()
-        review_below = _low_quantile(largest_scores, weights, UNFAMILIAR_SHARE)
-        rule = _PrecisionRule(aim.precision, usual_weight(weights))
-        can_be_accepted = (evidence["largest_score"] >= review_below) & self.is_measured[
-            evidence["predicted"]
-        ]
-        accept_from, bases = self._accept_from(evidence[can_be_accepted], rule)
-        is_sure = can_be_accepted & (evidence["probability"] >= accept_from[evidence["predicted"]])
-        even_from = _even_from(evidence, is_sure.to_numpy(), aim)
+        unknown_below, most = (
+            _low_quantile(known["largest_score"].to_numpy(), weights, share)
+            for share in (UNKNOWN_SHARE, MOST_UNFAMILIAR)
+        )
+        unseen = _low_quantile(
+            known["rival_score"].to_numpy(), known["even_weight"].to_numpy(), 1 - UNSEEN_PASSING
+        )
+        review_below = float(np.clip(unseen, unknown_below, most))
+        may_pass = (evidence["largest_score"] >= review_below) & self.is_measured[evidence["predicted"]]
+        least = _lowest_threshold(
+            evidence,
+            np.where(may_pass, self._confidence(evidence), 0),
+            evidence["correct"].to_numpy(),
+            promise,
+        )
+        reliability = self._reliability(evidence)
+        accept_from = (least or np.inf) / reliability
+        is_withdrawn = ~self.is_measured | (accept_from > 1)
         thresholds = Thresholds(
-            precision=100 * aim.precision,
+            precision=100 * promise.precision,
             calibration=self.calibration,
-            accept_from=tuple(None if np.isnan(value) else float(value) for value in accept_from),
-            even_from=even_from or 0.0,
-            unknown_below=_low_quantile(largest_scores, weights, UNKNOWN_SHARE),
+            accept_from=tuple(
+                None if is_out else float(value)
+                for is_out, value in zip(is_withdrawn, accept_from, strict=True)
+            ),
+            even_from=least or 0.0,
+            unknown_below=unknown_below,
             review_below=review_below,
             candidates_from=max(
                 0.0, _low_quantile(known["own_lift"].to_numpy(), weights, 1 - CANDIDATE_COVERAGE)
             ),
         )
-        fitted = FittedThresholds(thresholds, bases)
-        return fitted.accepting_nothing() if even_from is None else fitted
+        return FittedThresholds(
+            thresholds, np.select([is_withdrawn, reliability < 1], ["none", "own"], "shared").tolist()
+        )
+
+    def _reliability(self, evidence: pd.DataFrame) -> np.ndarray:
+        """Give each class 1, less the share of its predictions that are wrong beyond their probabilities and chance."""
+        likely = evidence[(evidence["probability"] >= LEAST_ACCEPTED) & ~evidence["is_stand_in"]]
+        weights = likely["weight"].to_numpy() / usual_weight(evidence["weight"].to_numpy())
+        predictions, made, allowed = (
+            np.bincount(likely["predicted"], weights * counted, len(self.is_measured))
+            for counted in (1, ~likely["correct"], 1 - likely["probability"])
+        )
+        excess = (made - allowed - 2 * np.sqrt(allowed + 1)).clip(min=0)
+        return 1 - excess / (predictions + 1)
+
+    def _confidence(self, evidence: pd.DataFrame) -> np.ndarray:
+        """Give the highest threshold that accepts each row. Its class's reliability comes from the other folds."""
+        confidence = evidence["probability"].to_numpy().copy()
+        for fold in evidence["fold"].unique():
+            is_own = (evidence["fold"] == fold).to_numpy()
+            if not is_own.all():
+                confidence[is_own] *= self._reliability(evidence[~is_own])[evidence["predicted"][is_own]]
+        return np.minimum(confidence, evidence["even_probability"].to_numpy())
 
     def with_ranks(self, thresholds: Thresholds, evidence: pd.DataFrame, precision: float) -> Thresholds:
         """Add, from the lowest rank up, the probability from which an image to review gets a sure name there."""
         known = evidence[~evidence["is_stand_in"]]
-        rule = _PrecisionRule(precision, usual_weight(known["weight"].to_numpy()))
-        unsure = known[decisions_on(known, thresholds) == REVIEW]
+        is_unsure = decisions_on(known, thresholds) == REVIEW
         ranks = []
         for rank in self.ranks:
-            probability = unsure[f"{rank.name} probability"]
-            columns = (probability, unsure[f"{rank.name} correct"], unsure["weight"])
-            sure_from = rule.lowest_threshold(*(column.to_numpy() for column in columns))
+            probability = known[f"{rank.name} probability"].to_numpy() * is_unsure
+            correct = known[f"{rank.name} correct"].to_numpy()
+            sure_from = _lowest_threshold(known, probability, correct, Promise(precision, 1.0))
             ranks.append(replace(rank, sure_from=sure_from))
-            unsure = unsure if sure_from is None else unsure[probability < sure_from]
+            is_unsure &= probability < (sure_from or np.inf)
         return replace(thresholds, ranks=tuple(ranks))
-
-    def _accept_from(self, evidence: pd.DataFrame, rule: "_PrecisionRule") -> tuple[np.ndarray, list[Basis]]:
-        classes = len(self.train_counts)
-        names = ("predicted", "probability", "correct", "weight", "is_stand_in")
-        predicted, probability, correct, weight, is_stand_in = (evidence[name].to_numpy() for name in names)
-
-        def threshold_of(rows: np.ndarray) -> float | None:
-            return rule.lowest_threshold(probability[rows], correct[rows], weight[rows])
-
-        accept_from = np.full(classes, np.nan)
-        is_shared = np.zeros(classes, bool)
-        predictions = np.bincount(predicted[~is_stand_in], minlength=classes)
-        for band in _bands_of_like_classes(predictions, self.train_counts):
-            accept_from[band] = threshold_of(np.isin(predicted, band))
-            is_shared[band] = len(band) > 1
-        is_accepted = (probability >= accept_from[predicted]) & ~is_stand_in
-        accepted = np.bincount(predicted[is_accepted], minlength=classes)
-        hits = np.bincount(predicted[is_accepted & correct], minlength=classes)
-        does_clearly_worse = (hits < accepted - 1) & (bdtr(hits, accepted, rule.precision) < TOO_UNLIKELY)
-        for index in np.flatnonzero(is_shared & does_clearly_worse):
-            accept_from[index] = threshold_of(predicted == index)
-            is_shared[index] = False
-        accept_from[~self.is_measured] = np.nan
-        return accept_from, np.select([np.isnan(accept_from), is_shared], ["none", "shared"], "own").tolist()
 
 
 def usual_weight(weights: np.ndarray) -> float:
@@ -138,52 +159,30 @@ def _low_quantile(values: np.ndarray, weights: np.ndarray, share: float) -> floa
     return float(values[order][max(0, int(np.searchsorted(up_to_each, share, side="right")) - 1)])
 
 
-class _PrecisionRule(NamedTuple):
-    """Predictions must reach `precision` even with one more mistake, of the `usual_weight`, than they show."""
-
-    precision: float
-    usual_weight: float
-    most_mistakes: float = np.inf
-
-    def lowest_threshold(
-        self, probability: np.ndarray, correct: np.ndarray, weight: np.ndarray, least: float = LEAST_ACCEPTED
-    ) -> float | None:
-        order = np.argsort(-probability, kind="stable")
-        probabilities = probability[order]
-        hits = np.cumsum((weight * correct)[order])
-        total = np.cumsum(weight[order]) + self.usual_weight
-        is_precise = (hits >= self.precision * total - 1e-12) & (total - hits <= self.most_mistakes + 1e-12)
-        ends_a_tie = np.diff(probabilities, append=-1) < 0
-        passing = probabilities[is_precise & ends_a_tie & (probabilities >= least)]
-        return float(passing[-1]) if len(passing) else None
-
-
-def _even_from(evidence: pd.DataFrame, is_sure: np.ndarray, aim: Promise) -> float | None:
-    """Keep the promise where all classes are equally common too, so that a rare one cannot hide among a common one."""
-    weights = evidence["even_weight"].to_numpy()
-    rule = _PrecisionRule(aim.precision, usual_weight(weights), most_mistakes=aim.escape * weights.sum())
-    sure = evidence[is_sure]
-    return rule.lowest_threshold(
-        sure["even_probability"].to_numpy(), sure["correct"].to_numpy(), weights[is_sure], least=0
-    )
+def _lowest_threshold(
+    evidence: pd.DataFrame, confidence: np.ndarray, correct: np.ndarray, promise: Promise
+) -> float | None:
+    """Find the lowest confidence that keeps the promise, at the collection's frequencies and at equal ones."""
+    order = np.argsort(-confidence, kind="stable")[: (confidence >= LEAST_ACCEPTED).sum()]
+    ranked = evidence.iloc[order]
+    is_wrong = ~correct[order]
+    is_first_mistake = is_wrong & (pd.Series(is_wrong).groupby(ranked["target"].to_numpy()).cumsum() == 1)
+    passes = np.diff(confidence[order], append=-1) < 0
+    allowed = 1 - promise.precision
+    for name in ("weight", "even_weight"):
+        shares = evidence[name].to_numpy() / evidence[name].sum()
+        largest = max(LARGEST_WEIGHT, 1 / len(shares))
+        weights = np.where(is_first_mistake, shares[order].clip(max=largest), shares[order])
+        # One more mistake than was seen, so that a handful of right answers proves nothing
+        pseudo_count = min(usual_weight(shares), largest)
+        mistakes, total = (np.cumsum(weights * rows) + pseudo_count for rows in (is_wrong, True))
+        error = _running_error(weights * (is_wrong - allowed), ranked["group"].to_numpy())
+        passes &= (mistakes <= allowed * total + 1e-12) & (mistakes + error <= TOLERANCE * allowed * total)
+    passes &= (mistakes <= promise.escape) & (mistakes + error <= TOLERANCE * promise.escape)
+    return float(confidence[order][passes][-1]) if passes.any() else None
 
 
-def _bands_of_like_classes(predictions: np.ndarray, train_counts: np.ndarray) -> list[np.ndarray]:
-    """A class with enough predictions stands alone. The others go together by size, and equal sizes stay together."""
-    has_enough = predictions >= PREDICTIONS_PER_THRESHOLD
-    sizes, size_of_class = np.unique(train_counts, return_inverse=True)
-    predictions_by_size = np.bincount(size_of_class, predictions * ~has_enough)
-    band_of_size = np.zeros(len(sizes), int)
-    band = in_band = 0
-    left = predictions_by_size.sum()
-    for index, count in enumerate(predictions_by_size):
-        if in_band >= PREDICTIONS_PER_THRESHOLD and left >= PREDICTIONS_PER_THRESHOLD:
-            band += 1
-            in_band = 0
-        band_of_size[index] = band
-        in_band += count
-        left -= count
-    shared = [
-        np.flatnonzero(~has_enough & (band_of_size[size_of_class] == number)) for number in range(band + 1)
-    ]
-    return [*np.flatnonzero(has_enough)[:, None], *shared]
+def _running_error(residuals: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Give the standard error of the sum of the first k residuals, for each k. A group's rise and fall together."""
+    sums = pd.Series(residuals).groupby(groups).cumsum().to_numpy()
+    return np.sqrt(np.cumsum(sums**2 - (sums - residuals) ** 2).clip(min=0))

@@ -11,7 +11,13 @@ from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE, accuracy_by_rank
 from orchestrator.report.blocks import Block, KeyFiguresBlock, TableBlock, TextBlock
 from orchestrator.report.formatting import format_estimate, with_marks
-from orchestrator.report.model_summary import NO_TRIAGE, describe_acceptance, describe_caveats, describe_model
+from orchestrator.report.model_summary import (
+    NO_TRIAGE,
+    describe_acceptance,
+    describe_caveats,
+    describe_model,
+    describe_related_triage,
+)
 from orchestrator.report.sections.trust import class_figure
 from orchestrator.report.tables import ReportTables
 from search_spaces.config.study import Trust, as_percent
@@ -41,7 +47,12 @@ def the_answer(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
         triage = results.triage(run)
         acceptance = describe_acceptance(triage.outcome) if triage else NO_TRIAGE
         yield TextBlock(
-            "What to trust", [acceptance, *_describe_verdicts(tables.classes, results.study.trust)]
+            "What to trust",
+            [
+                acceptance,
+                *describe_related_triage(results.related_triage(run)),
+                *_describe_verdicts(tables.classes, results.study.trust),
+            ],
         )
         yield TextBlock("What to do next", list(_next_steps(results, run, tables)))
 

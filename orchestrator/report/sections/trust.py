@@ -31,6 +31,7 @@ from storage.runtime import centre_crop
 GALLERY_SIDE = 192
 MOST_PAIRS = 15
 MOST_CLASSES_PICTURED = 20
+MOST_GROUPS_PICTURED = 5
 MOST_MISTAKES_OF_A_CLASS = 4
 CLASSES_CAPTION = (
     "Reliable: the 95% interval lies above the bar. Unreliable: it lies below. Precision is at the collection's own "
@@ -143,6 +144,34 @@ def _gallery(results: StudyResults, tables: ReportTables) -> GalleryBlock:
             f" These are the {len(weakest)} weakest of the {len(with_mistakes):,} classes with a mistake."
         )
     return GalleryBlock("mistakes", "What it gets wrong", f"{caption} mistakes.csv lists every one.", rows)
+
+
+def group_gallery(results: StudyResults) -> Iterator[Block]:
+    """Show a few of the groups that were found, so that the reader can judge what they are."""
+    collection = results.collection
+    table = collection.table[collection.table["group"] != ""]
+    if not (results.featured and any(grouping.is_ambiguous for grouping in collection.groupings)):
+        return
+    sizes = table["group"].value_counts().loc[lambda sizes: sizes > 1]
+    rows = []
+    for name, size in sizes[:: len(sizes) // MOST_GROUPS_PICTURED + 1].items():
+        own = table[table["group"] == name][:: size // MOST_MISTAKES_OF_A_CLASS + 1]
+        thumbnails = [
+            Thumbnail(
+                _as_the_network_saw(
+                    load_thumbnail(results.plan.workspace.cache, collection.root, original), "full"
+                ),
+                label,
+                original.image,
+            )
+            for original, label in zip(originals_of(own), own["label"], strict=True)
+        ]
+        rows.append(GalleryRow(str(name), f"{size:,} images", thumbnails))
+    caption = (
+        "Each row is one group, which was held out whole. If a row shows one subject or scene, new images will "
+        "probably be of other groups. If it shows a kind that will turn up again, expect the accuracy of random folds."
+    )
+    yield GalleryBlock("groups", "What was kept together", caption, rows)
 
 
 def _as_the_network_saw(pixels: np.ndarray | None, crop: float | Literal["full"]) -> np.ndarray | None:
