@@ -28,7 +28,7 @@ def thresholds_for(scores, targets, counts, promise=USUAL_PROMISE, ranks=()):
     )
     evidence = gather_evidence(scores, targets, calibration, ranks)
     is_measured = np.isin(np.arange(len(counts)), targets)
-    evidence = evidence.assign(group=evidence["image"], fold=evidence["image"] % 5)
+    evidence = evidence.assign(fold=evidence["image"] % 5)
     fitter = ThresholdFitter(calibration=calibration, ranks=ranks, is_measured=is_measured)
     fitted, _ = fitter.fit_and_judge(evidence, promise)
     return fitter.with_ranks(fitted.thresholds, evidence, promise.precision)

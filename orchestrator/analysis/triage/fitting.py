@@ -84,9 +84,7 @@ class ModelTriage:
         evidence = gather_evidence(scores, targets, fitter.calibration, fitter.ranks)
         groups = pd.factorize(held_out.groups.group_of_row[held_out.rows])[0]
         folds = groups % VALIDATION_FOLDS if held_out.folds is None else held_out.folds
-        self._evidence = self._tested = evidence.assign(
-            group=groups[evidence["image"]], fold=folds[evidence["image"]]
-        )
+        self._evidence = self._tested = evidence.assign(fold=folds[evidence["image"]])
         if tested:
             self._tested = gather_evidence(tested.scores, tested.targets, fitter.calibration, fitter.ranks)
 

@@ -22,8 +22,6 @@ CANDIDATE_COVERAGE = 0.9
 LEAST_ACCEPTED = 0.5
 # The first mistake of a class may be a wrong label, and counts for at most this share of all images.
 LARGEST_WEIGHT = 0.01
-# The rate of mistakes, plus one standard error over the groups, may be this many times the promised one.
-TOLERANCE = 1.4
 
 Basis = Literal["own", "shared", "none"]
 
@@ -68,7 +66,7 @@ class ThresholdFitter:
         return fitted.accepting_nothing(), np.zeros_like(is_accepted)
 
     def fit(self, evidence: pd.DataFrame, promise: Promise) -> FittedThresholds:
-        """Choose every threshold from one table of evidence, which has each row's `group` and `fold` too."""
+        """Choose every threshold from one table of evidence, which has each row's `fold` too."""
         known = evidence[~evidence["is_stand_in"]]
         weights = known["weight"].to_numpy()
         unknown_below, most = (
@@ -168,7 +166,6 @@ def _lowest_threshold(
     is_wrong = ~correct[order]
     is_first_mistake = is_wrong & (pd.Series(is_wrong).groupby(ranked["target"].to_numpy()).cumsum() == 1)
     passes = np.diff(confidence[order], append=-1) < 0
-    allowed = 1 - promise.precision
     for name in ("weight", "even_weight"):
         shares = evidence[name].to_numpy() / evidence[name].sum()
         largest = max(LARGEST_WEIGHT, 1 / len(shares))
@@ -176,13 +173,6 @@ def _lowest_threshold(
         # One more mistake than was seen, so that a handful of right answers proves nothing
         pseudo_count = min(usual_weight(shares), largest)
         mistakes, total = (np.cumsum(weights * rows) + pseudo_count for rows in (is_wrong, True))
-        error = _running_error(weights * (is_wrong - allowed), ranked["group"].to_numpy())
-        passes &= (mistakes <= allowed * total + 1e-12) & (mistakes + error <= TOLERANCE * allowed * total)
-    passes &= (mistakes <= promise.escape) & (mistakes + error <= TOLERANCE * promise.escape)
+        passes &= mistakes <= (1 - promise.precision) * total + 1e-12
+    passes &= mistakes <= promise.escape
     return float(confidence[order][passes][-1]) if passes.any() else None
-
-
-def _running_error(residuals: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Give the standard error of the sum of the first k residuals, for each k. A group's rise and fall together."""
-    sums = pd.Series(residuals).groupby(groups).cumsum().to_numpy()
-    return np.sqrt(np.cumsum(sums**2 - (sums - residuals) ** 2).clip(min=0))
