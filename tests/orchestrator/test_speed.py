@@ -98,7 +98,9 @@ def test_plan_counts_each_pass_over_an_image(study, command, backbones, monkeypa
     monkeypatch.setattr(StepTimer, "_time", made_up_seconds)
     dataset = {"shape": "uniform", "classes": 3, "images": 7}
     file = study({"a": {"method": method}}, model={"name": str(backbones / "dinov2")}, dataset=dataset)
-    seconds = json.loads(command("plan", file, "--json")[1])["remaining"]["seconds_here"]
+    # The search for related images would leave the features in the cache.
+    unsearched = ["--set", "collection.find_related=false"]
+    seconds = json.loads(command("plan", file, "--json", *unsearched)[1])["remaining"]["seconds_here"]
     assert round(seconds / 1e6) == 1000 * trained + scored
 
 

@@ -135,6 +135,12 @@ def test_whatever_happens_each_study_has_the_results_of_a_fresh_workspace(
 
         return run
 
+    def from_scratch(name, step):
+        """Added images leave the others in their parts, so the fresh workspace is given the earlier splits."""
+        fresh = tmp_path / f"fresh-{step}"
+        shutil.copytree(tmp_path / "shared", fresh, ignore=shutil.ignore_patterns("trials", "mlflow*"))
+        return run_here(orchestrator.load_study(files[name], fresh)).results
+
     for step in range(22):
         name = draw.choice(list(files))
         action = draw.choice(["edit", "add", "run", "run", "run", "narrow", "interrupt", "clean"])
@@ -153,9 +159,7 @@ def test_whatever_happens_each_study_has_the_results_of_a_fresh_workspace(
         elif action == "narrow" and name in expected:
             if orchestrator.plan(files[name])["status"].eq("done").all():
                 run_here(orchestrator.load_study(files[name], overrides={"seeds": [7]}))
-                expected[name] = run_here(
-                    orchestrator.load_study(files[name], tmp_path / f"fresh-{step}")
-                ).results
+                expected[name] = from_scratch(name, step)
         elif action == "interrupt":
             with monkeypatch.context() as patch:
                 patch.setattr(svm, "run", interrupting_after(draw.randrange(2)))
@@ -163,9 +167,7 @@ def test_whatever_happens_each_study_has_the_results_of_a_fresh_workspace(
             expected.pop(name, None)
         elif action == "run":
             run_here(files[name])
-            expected[name] = run_here(
-                orchestrator.load_study(files[name], tmp_path / f"fresh-{step}")
-            ).results
+            expected[name] = from_scratch(name, step)
         for each, results in expected.items():
             pd.testing.assert_frame_equal(
                 orchestrator.results(files[each])[COLUMNS], results[COLUMNS], obj=action

@@ -59,7 +59,7 @@ def test_it_starts_as_the_cosine_to_the_frozen_class_means(backbones, tmp_path, 
     features = FeatureExtractor.of_backbone(data.spec.model, folder.cache).load_parts(data, CPU)
     means = features["train"].reshape(3, 7, -1).mean(dim=1)
     expected = 25 * torch.cosine_similarity(features["val"][:, None], means[None], dim=2)
-    assert AdapterLoop(data, CPU)._score("val") == pytest.approx(expected.numpy(), abs=1e-4)
+    assert AdapterLoop(data, CPU)._validator.score(data, "val") == pytest.approx(expected.numpy(), abs=1e-4)
 
 
 def test_a_trial_that_is_cut_off_ends_as_one_left_alone(backbones, tmp_path, images):

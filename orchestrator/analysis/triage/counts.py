@@ -158,9 +158,10 @@ class _Posterior:
         # A class that the model lacks is taken for a few that it has, and often with confidence.
         labels = self._checked.get(predicted, own)["checked"]
         intruders = labels.value_counts(normalize=True).drop(self._frequencies.index, errors="ignore")
+        # The other classes' rate says nothing of those, so they get Jeffreys' prior.
         pooled = self._pooled_rates[stratum]
-        worth = POOLED_WEIGHTS if intruders.empty else POOLED_WEIGHTS.min()
-        rates = self._draw_rates(own, worth * pooled + intruders.sum(), worth * (1 - pooled))
+        prior = (POOLED_WEIGHTS * pooled, POOLED_WEIGHTS * (1 - pooled)) if intruders.empty else (0.5, 0.5)
+        rates = self._draw_rates(own, *prior)
         wrong = self._rng.binomial(len(unchecked), rates)
 
         rivals = unchecked["rival"][unchecked["rival"] != ""].value_counts(normalize=True)
