@@ -29,7 +29,7 @@ def test_plan_counts_a_shared_trial_for_the_first_experiment_and_gives_gpu_hours
     assert [(cost["trials"], cost["images"]) for cost in costs.values()] == [
         (1, 3 * 18 + 9),
         (0, 0),
-        (1, 3000 * 18 + 9),
+        (1, (3000 - 3) * 18 + 9),  # it goes on from the short one
     ]
     for hours in ("hours", "gpu_hours"):
         assert costs["same"][hours] == 0 < costs["short"][hours] < costs["long"][hours]
@@ -41,11 +41,11 @@ def test_plan_counts_a_shared_trial_for_the_first_experiment_and_gives_gpu_hours
 def test_init_writes_a_smaller_study_for_fewer_hours(command, tmp_path):
     photos = write_images(tmp_path / "photos", [90] * 10, size=(200, 200))
     hours = {}
-    for asked in (0.05, 1000):
+    for asked in (0.015, 1000):
         file = tmp_path / f"{asked}.yaml"
         assert command("init", photos, "--hours", asked, "--cluster", CLUSTER, "-o", file)[0] == 0
         hours[asked] = (orchestrator.plan(file)["training.max_epochs"].max(), len(orchestrator.plan(file)))
-    assert hours[0.05] < hours[1000]
+    assert hours[0.015] < hours[1000]
     status, _, err = command(
         "init", photos, "--hours", 0.001, "--preset", "cpu", "-o", tmp_path / "none.yaml"
     )

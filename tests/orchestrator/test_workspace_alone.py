@@ -76,7 +76,7 @@ def test_the_note_says_what_has_changed(study, run_here, photos, capsys):
     assert "(1 image removed)" in note_on_results()
     for name, number in (("c1/new.png", 90), ("c2/new.png", 91), ("c3/000.png", 92)):
         picture(1, number).save(photos / name)
-    assert "(2 images added; 1 image removed; 1 image edited, relabelled or regrouped)" in note_on_results()
+    assert "(2 images added; 1 image removed; 1 image edited)" in note_on_results()
 
 
 def test_two_studies_in_one_workspace_each_get_their_own_results(study, run_here):
