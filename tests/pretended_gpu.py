@@ -39,6 +39,7 @@ class PretendedGpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.syncs = []
+        self.launches = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -86,14 +87,17 @@ class PretendedGpu(TorchFunctionMode):
 class _Kernels(TorchDispatchMode):
     """Sees the kernels, among them the backward pass's."""
 
-    def __init__(self, syncs):
+    def __init__(self, syncs, launches):
         super().__init__()
         self.syncs = syncs
+        self.launches = launches
 
     def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
         result = kernel(*args, **kwargs or {})
         if not any(map(is_on_gpu, tensors_in(args, kwargs))):
             return result
+        if not kernel.is_view:
+            self.launches.append(kernel.__name__)
         has_mask = kernel is aten.index.Tensor and any(
             index.dtype == torch.bool for index in tensors_in(args[1])
         )
@@ -123,5 +127,5 @@ def pretending(monkeypatch):
         return {(GPU, dtype): tensors for (_, dtype), tensors in group(*arguments).items()}
 
     monkeypatch.setattr(torch._C, "_group_tensors_by_device_and_dtype", group_on_gpu)
-    with PretendedGpu() as gpu, _Kernels(gpu.syncs):
+    with PretendedGpu() as gpu, _Kernels(gpu.syncs, gpu.launches):
         yield gpu

@@ -18,6 +18,8 @@ from trainables.backbones.classifier import main_scores, move_to
 from trainables.backbones.libraries import open_backbone
 from trainables.data.augment import random_crop
 from trainables.data.micro_batches import images_that_stay_decoded, room_for_images
+from trainables.finetune.folding import folded_batch_norm
+from trainables.finetune.networks import layers_with_statistics
 from trainables.finetune.optimizer import build_optimizer
 from trainables.precision import Inference, training_precision
 from trainables.worker import Worker
@@ -82,12 +84,15 @@ class StepTimer:
         network = self._network.train()
         if self._spec.method_info.freezes_backbone:
             network.requires_grad_(False)
+        if self._spec.training.batch_norm == "frozen":
+            for layer in layers_with_statistics(network):
+                layer.eval()
         optimizer = build_optimizer([{"params": list(network.parameters())}], self._spec.training)
 
         def step(pixels: torch.Tensor) -> None:
             # Inside a frozen network, gradients still flow back to the first block's adapter.
             pixels.requires_grad_(self._spec.method_info.freezes_backbone)
-            with training_precision(pixels, self._dtype):
+            with folded_batch_norm(network, pixels.device), training_precision(pixels, self._dtype):
                 loss = nn.functional.softplus(main_scores(network(pixels))).float().mean()
             loss.backward()
             optimizer.step()

@@ -15,6 +15,7 @@ from tests.pretended_gpu import GPU, pretending
 from tests.support import CPU, trial
 from trainables.data.trial_data import TrialData
 from trainables.finetune.loop import TrainingLoop
+from trainables.finetune.step import Stepper
 from trainables.posthoc.remedies import fit_remedies
 from trainables.trial import run_trial
 from trainables.worker import GpuUnusable, Worker
@@ -70,6 +71,24 @@ def test_an_update_never_waits_for_the_gpu(tmp_path, images, gpu, options):
     losses = [loop.stepper.update(micro_batches, lr=0.01) for _ in range(2)]
     assert [loss.device for loss in losses] == [GPU, GPU]
     assert gpu.syncs == []
+
+
+def test_frozen_batch_norm_costs_no_more_kernel_launches_than_a_plain_loop(tmp_path, images, gpu):
+    folder = trial(tmp_path, images, dataset=SKEWED, batch_norm="frozen", batch_size=8, piece_size=4)
+    loop = TrainingLoop(TrialData(folder), Worker(threads=1))
+    micro_batches = list(itertools.islice(loop.micro_batches(1), 2))
+    loop.stepper.update(iter(micro_batches), lr=0.01)  # so that the layers have statistics to freeze
+    stepper = Stepper(loop.spec, loop.network, loop.stepper.recipe, loop.worker)
+    stepper.update(iter(micro_batches), lr=0.01)
+
+    gpu.launches.clear()
+    stepper.update(iter(micro_batches), lr=0.01)
+    ours = len(gpu.launches)
+    gpu.launches.clear()
+    for each in micro_batches:
+        stepper.objective(*(tensor.to(GPU) for tensor in (each.pixels, each.jitter, each.targets))).backward()
+    stepper.optimizer.step()
+    assert ours <= len(gpu.launches) + 8  # for weighting each micro-batch, and adding up their losses
 
 
 def test_a_gpu_leaves_later_work_its_threads(gpu, monkeypatch):

@@ -16,6 +16,7 @@ from trainables.backbones.weights import StateDict
 from trainables.data.augment import ColourTransform
 from trainables.data.micro_batches import MicroBatch
 from trainables.finetune.compiling import CompiledNetwork, CudaGraphStep
+from trainables.finetune.folding import folded_batch_norm
 from trainables.finetune.networks import layers_with_statistics
 from trainables.finetune.objective import Objective
 from trainables.finetune.optimizer import MovingAverage, build_optimizer, own_optimizer, parameter_groups
@@ -179,20 +180,27 @@ class Stepper:
     def _compute_gradients(self, batch: Iterable[MicroBatch], is_first_pass: bool) -> Tensor:
         total_loss = torch.zeros((), device=self.worker.device)
         # Running batch-norm statistics come from the first pass over each batch's first micro-batch alone.
+        buffers: list[Tensor] = []
         kept_statistics = None
         for micro_batch in batch:
             order = micro_batch.order
             if not (order.is_first and is_first_pass) and kept_statistics is None:
-                kept_statistics = [buffer.clone() for buffer in self.network.buffers()]
+                buffers = self._buffers_that_change()
+                kept_statistics = [buffer.clone() for buffer in buffers]
             counted_images = len(order.rows) if order.share_of_batch else 0
             total_loss += self._forward_and_backward(micro_batch) * counted_images
             self.terms.add(self.objective.terms, counted_images * is_first_pass)
         if kept_statistics:
-            torch._foreach_copy_(list(self.network.buffers()), kept_statistics)
+            torch._foreach_copy_(buffers, kept_statistics)
         if clip_norm := self.spec.training.clip_norm:
             self.scaler.unscale_(self.optimizer)
             torch.nn.utils.clip_grad_norm_(self.parameters, clip_norm, foreach=True)
         return total_loss
+
+    def _buffers_that_change(self) -> list[Tensor]:
+        frozen = {layer for layer in self.frozen_layers if not layer.training}
+        layers = (layer for layer in self.network.modules() if layer not in frozen)
+        return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
 
     def _forward_and_backward(self, micro_batch: MicroBatch) -> Tensor:
         order = micro_batch.order
@@ -207,7 +215,11 @@ class Stepper:
         self._generator.manual_seed(hash(position) % 2**32)
         if self.graph and has_usual_size:
             return self.graph.replay(inputs, order.share_of_batch)
-        with self.ddp.no_sync() if self.ddp and not order.is_last else nullcontext():
+        with (
+            self.ddp.no_sync() if self.ddp and not order.is_last else nullcontext(),
+            # Around the backward pass too, in which activation checkpointing repeats the forward one.
+            nullcontext() if self.compiled else folded_batch_norm(self.network, self.worker.device),
+        ):
             rows = torch.tensor(order.loaded_rows, device=self.worker.device) if self.recipe.own else None
             loss = (self.ddp or self.objective)(*inputs, order.epoch, generator, rows)
             weight = order.share_of_batch * self.worker.world_size  # DDP averages the workers' gradients
