@@ -5,7 +5,7 @@ import re
 import threading
 import traceback
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -86,6 +86,7 @@ class Job:
 
         with (
             recording_failure(self.folder),
+            self.folder.path.listed() if worker.rank == 0 else nullcontext(),  # only the first worker writes
             _watching_for(self.folder.stop_request) as is_stopped,
             Watchdog(self.time_limits, stack_file) as watchdog,
             closing(
@@ -116,7 +117,7 @@ def _watching_for(file: StoragePath) -> Iterator[threading.Event]:
     def look() -> None:
         while not (has_appeared.is_set() or closed.wait(SECONDS_BETWEEN_LOOKS[file.local])):
             with suppress(OSError):
-                if file.exists():
+                if file.has_appeared():
                     has_appeared.set()
 
     threading.Thread(target=look, daemon=True).start()

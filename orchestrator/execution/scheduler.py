@@ -167,10 +167,12 @@ class Scheduler:
             return None
 
         trial = request.trial
-        if self._state.workspace.trial(trial.id).stop_request.exists():
-            self._note_stopped(trial)
-            return self.next_job(distributed)
-        job = self._prepare(trial, self._stop_conditions(request), self._workers_for(trial))
+        folder = self._state.workspace.trial(trial.id)
+        with folder.path.listed():
+            if folder.stop_request.exists():
+                self._note_stopped(trial)
+                return self.next_job(distributed)
+            job = self._prepare(trial, self._stop_conditions(request), self._workers_for(trial))
         branches = self._shared.branches(trial, self._reuse[trial.id], self._is_available)
         for other, _ in branches:
             self._write_inputs(other)
@@ -228,8 +230,9 @@ class Scheduler:
         if trial.id in self._state.trials.results:  # it was pruned, and is wanted further
             self._announce(self._state.set_outcome(trial.id))
         folder = self._state.workspace.trial(trial.id)
-        folder.reopen()
-        folder.write_inputs(replace(trial.spec, provenance=self._provenance), trial.images())
+        with folder.path.listed():
+            folder.reopen()
+            folder.write_inputs(replace(trial.spec, provenance=self._provenance), trial.images())
         return folder
 
     def _is_available(self, trial: Trial) -> bool:
@@ -274,25 +277,22 @@ class Scheduler:
 
     def _candidate_requests(self, search: SearchState) -> Iterator[_Request]:
         """Yield a search's unfinished candidates. A new one is proposed only when the caller asks for more."""
-        number = 0
-        while number < len(search.candidates) or self._propose(search):
-            candidate = search.candidates[number]
-            if search.rule == "median" and not all(
-                map(search.is_settled, candidates_known_to(search, number))
-            ):
-                return  # it came from an earlier search, and its pruning goes by those
-            # One that a grid wants too is left to the queue, which never prunes.
-            if candidate.trial and not search.has_run(candidate) and candidate.trial.id not in self._queue:
-                yield _Request(candidate.trial, search, number)
-            number += 1
-
-    def _propose(self, search: SearchState) -> bool:
-        """Write down a search's next candidate, and say whether there was one."""
-        if not can_propose(search):
-            return False
-        record = propose(search)
-        self._announce(self._state.write_search(search.id, record))
-        return not record.exhausted
+        while True:  # a proposal can complete the field, and so decide a rung for the earlier candidates
+            for number, candidate in enumerate(search.candidates):
+                if search.rule == "median" and not all(
+                    map(search.is_settled, candidates_known_to(search, number))
+                ):
+                    return  # it came from an earlier search, and its pruning goes by those
+                # One that a grid wants too is left to the queue, which never prunes.
+                if (
+                    candidate.trial
+                    and not search.has_run(candidate)
+                    and candidate.trial.id not in self._queue
+                ):
+                    yield _Request(candidate.trial, search, number)
+            if not can_propose(search):
+                return
+            self._announce(self._state.write_search(search.id, propose(search)))
 
     def _stop_conditions(self, request: _Request) -> StopConditions:
         search = request.search
@@ -320,6 +320,10 @@ class Scheduler:
 
     def job_ended(self, trial_id: str, failure: JobFailure | None = None) -> None:
         """Judge an attempt by the workspace, whatever the executor says of it."""
+        with self._state.workspace.trial(trial_id).path.listed():
+            self._judge_attempt(trial_id, failure)
+
+    def _judge_attempt(self, trial_id: str, failure: JobFailure | None) -> None:
         trial = self._submitted.pop(trial_id)
         had_started = trial_id in self._started
         has_overlapped = trial_id in self._overlapped
@@ -332,6 +336,7 @@ class Scheduler:
         is_cut_short = self.is_out_of_time and (failure is None or failure.retryable)
         self._shared.note_ended(trial, is_wanted_again=result is None)
         if result:
+            folder.stop_request.remove()  # it came too late
             self._finish(trial, result)
         elif failure is None and folder.stop_request.exists():
             self._note_stopped(trial)

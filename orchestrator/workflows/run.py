@@ -47,15 +47,17 @@ def run_study(study: Study, options: ComputeOptions, resplit: bool = False) -> O
     """Run the trials that have no result, then write the report."""
     check_before_running(study, options)
     with holding_workspace(study) as (folder, lock_lost):
-        state = plan_to_run(study, options, resplit)
-        for sentence in PlanChanges(state.only(options.only)).sentences():
-            log.info("%s", sentence)
+        with folder.workspace.listed():
+            state = plan_to_run(study, options, resplit)
+            for sentence in PlanChanges(state.only(options.only)).sentences():
+                log.info("%s", sentence)
         for warning in state.plan.warnings:
             log.warning("Note: %s", warning)
         check_some_cell_can_run(state.only(options.only))
         recorder = open_recorder(study, folder)
         compute_missing(state, Runner(state, options, lock_lost), recorder)
-        return conclude(StudyResults(state), recorder, only=options.only)
+        with folder.workspace.listed():
+            return conclude(StudyResults(state), recorder, only=options.only)
 
 
 def plan_to_run(study: Study, options: ComputeOptions, resplit: bool = False) -> StudyState:
@@ -85,9 +87,12 @@ def holding_workspace(study: Study) -> Iterator[tuple[StudyFolder, threading.Eve
 
 def compute_missing(state: StudyState, runner: Runner, recorder: MlflowRecorder | None) -> None:
     """Write the plan down, and run what it lacks."""
-    record_run(state, runner)
-    if runner.has_work():
-        _compute(runner, state, recorder)
+    with state.workspace.listed():
+        record_run(state, runner)
+        if not runner.has_work():
+            return
+    _compute(runner, state, recorder)
+    with state.workspace.listed():
         record_end_of_run(state)
 
 

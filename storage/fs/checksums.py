@@ -17,6 +17,9 @@ SHORTEST_SUSPECT_RUN = 256
 
 def checksum_of(file: StoragePath) -> str:
     """Return a file's SHA-256, as `sha256sum` prints it."""
+    if listing := file.listing:
+        with file.trying("read"):
+            return listing.checksum(file.path)
     with file.open() as stream, file.trying("read"):
         return hashlib.file_digest(stream, "sha256").hexdigest()
 

@@ -20,6 +20,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from search_spaces.errors import BadInput
+from storage.fs.listing import Listing
 from storage.fs.retries import with_retries
 
 EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -33,6 +34,10 @@ DELETE_IT = "delete it, and `longtail run` writes it again"
 MAKE_IT_AGAIN = "make it again: `longtail run` repairs a workspace, and `export` or `fit` an exported model"
 
 AnyPath = str | os.PathLike[str]
+
+# By the URL of their folder
+_listings: dict[str, Listing] = {}
+os.register_at_fork(after_in_child=_listings.clear)
 
 
 class StorageError(OSError):
@@ -160,7 +165,39 @@ class StoragePath:
     def fs(self) -> Any:
         if self.local:
             return LocalFileSystem()
-        return _filesystem(self._protocol, os.getpid())
+        return self.listing or _filesystem(self._protocol, os.getpid())
+
+    @property
+    def listing(self) -> Listing | None:
+        """The listing that it lies in, if there is one now."""
+        inside = f"{self.url}/"
+        return next((each for url, each in list(_listings.items()) if inside.startswith(f"{url}/")), None)
+
+    @contextmanager
+    def listed(self) -> Iterator[None]:
+        """List a bucket's folder once for all the threads of this process. No other may write there meanwhile."""
+        if self.local or self.listing:
+            yield
+            return
+        with self.trying("list"):
+            _listings[self.url] = Listing(self.fs, self._reading_fs, self.path, user_cache() / "small-files")
+        try:
+            yield
+        finally:
+            _listings.pop(self.url, None)
+
+    @property
+    def _reading_fs(self) -> Any:
+        """With more concurrency, s3fs first asks for a file's size, and reads a large one outside its retries."""
+        is_plain_s3 = self._protocol in S3 and not self.listing
+        return _filesystem("s3", os.getpid(), max_concurrency=1) if is_plain_s3 else self.fs
+
+    def has_appeared(self) -> bool:
+        """Say whether another process has written this file. It asks the store, whatever has been listed."""
+        if self.local:
+            return self.exists()
+        with self.trying("reach"):
+            return bool(_filesystem(self._protocol, os.getpid()).exists(self.path))
 
     @property
     def _protocol(self) -> str:
@@ -237,9 +274,7 @@ class StoragePath:
 
     def read(self) -> bytes:
         with self.trying("read"):
-            # With more concurrency, s3fs first asks for the size, and reads a large file outside its retries.
-            fs = _filesystem("s3", os.getpid(), max_concurrency=1) if self._protocol in S3 else self.fs
-            return bytes(self._ask(fs.cat_file))
+            return bytes(self._ask(self._reading_fs.cat_file))
 
     def read_json(self, advice: str = DELETE_IT) -> Any:
         """Return the file's value, or nothing if it is absent."""
@@ -325,7 +360,7 @@ class StoragePath:
                 os.makedirs(target.parent.url, exist_ok=True)
                 os.replace(self.url, target.url)
             else:
-                self.fs.cp_file(self.path, target.path)
+                target.fs.cp_file(self.path, target.path)
                 self.fs.rm_file(self.path)
 
     def link_to(self, target: "StoragePath") -> None:
@@ -333,7 +368,7 @@ class StoragePath:
         target.remove()
         with target.trying("write"):
             if not self.local:
-                return self.fs.cp_file(self.path, target.path)
+                return target.fs.cp_file(self.path, target.path)
             os.makedirs(target.parent.url, exist_ok=True)
             with suppress(OSError):
                 return os.link(self.url, target.url)

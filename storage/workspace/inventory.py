@@ -20,6 +20,7 @@ KEPT_IN_WORKSPACE = ("thumbnails", "report.stamp")
 USER_CACHES = {
     "digests": "digests of collections",
     "packs": "copies of buckets' images and features",
+    "small-files": "copies of the small files of buckets' trials",
     "unpacked": "images unpacked from Parquet files",
     "files": "copies of the files that recipes read",
     "logs": "Ray's logs of runs in buckets",

@@ -1,8 +1,9 @@
 """The workspace: the folder or bucket that holds all that a study has produced."""
 
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import pandas as pd
@@ -176,6 +177,12 @@ class Workspace:
 
     def trials(self) -> StoragePath:
         return self.path / "trials"
+
+    @contextmanager
+    def listed(self) -> Iterator[None]:
+        """List a bucket's trials and backbones once. Only a run that holds the lock and has no worker may do that."""
+        with self.trials().listed(), (self.path / "backbones").listed():
+            yield
 
     def trial(self, trial_id: str) -> TrialFolder:
         return TrialFolder(self.trials() / trial_id)

@@ -12,6 +12,7 @@ from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
 from search_spaces.trials import TrialSpec
 from storage.fs.checksums import CHECKSUMS_FILE, check_files, write_checksums
+from storage.fs.listing import RECEIPT_ENDING
 from storage.fs.paths import DamagedFile, StoragePath
 from storage.fs.records import Record, read_record, write_record
 from storage.fs.tables import read_arrays, read_parquet, write_arrays, write_csv, write_parquet
@@ -223,7 +224,8 @@ class TrialFolder:
     def own_paths(self) -> list[StoragePath]:
         """List what Longtail has written here, the result first. A user may have logged other files through MLflow."""
         names = self.path.names()
-        return [self.path / name for name in OWN_NAMES if name in names]
+        own = (*OWN_NAMES, *(f".{name}{RECEIPT_ENDING}" for name in OWN_NAMES))
+        return [self.path / name for name in own if name in names]
 
     def delete(self) -> None:
         """Delete the result first, so that what an interruption leaves is not taken for finished."""

@@ -1,5 +1,6 @@
 """A bucket that drops connections, and runs that race for its lock. Its servers are on 127.0.0.1."""
 
+import hashlib
 import http.server
 import threading
 import time
@@ -9,8 +10,10 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.bucket import counting_server
 from search_spaces.errors import BadInput
 from storage.fs import paths
+from storage.fs.checksums import checksum_of
 from storage.fs.lock import LOCK_FILE, Lease, hold_lock, lock_holder
 from storage.fs.paths import StoragePath
 from storage.fs.records import write_record
@@ -98,3 +101,58 @@ def test_of_runs_that_all_find_a_workspace_free_one_gets_it(s3, tmp_path, monkey
         assert errors.count(BadInput) == 2
         assert lock_holder(workspace)
     assert [name for name in workspace.names() if not name.startswith(".")] == []
+
+
+@pytest.fixture
+def counted(endpoint):
+    """A new bucket, and the requests that have been made to it."""
+    with counting_server() as (variables, requests):
+        endpoint(variables["AWS_ENDPOINT_URL"])
+        yield StoragePath("s3://bench/trials"), requests
+
+
+def test_a_listed_folder_answers_as_the_bucket_does_with_one_request(counted):
+    folder, requests = counted
+    for name in ("a/result.json", "a/model/config.json", "ab/spec.json"):
+        (folder / name).write(name.encode())
+
+    def look():
+        return (
+            sorted(folder.names()),
+            sorted((folder / "a").names()),
+            [(folder / name).exists() for name in ("a", "a/model", "a/spec.json", "a/result", "b")],
+            (folder / "a/result.json").read(),
+        )
+
+    with folder.listed():
+        assert look() == (
+            ["a", "ab"],
+            ["model", "result.json"],
+            [True, True, False, False, False],
+            b"a/result.json",
+        )
+    requests.clear()
+    with folder.listed():
+        listed = look()
+    assert len(requests) == 1
+    assert listed == look()
+
+    (folder / "a/result.json").write(b"by another run")
+    with folder.listed():
+        (folder / "a/spec.json").write(b"new")
+        (folder / "ab").remove()
+        listed = look()
+    assert listed == look()
+    assert listed[-1] == b"by another run"
+
+
+def test_a_large_file_is_downloaded_for_its_checksum_only_after_it_has_changed(counted):
+    folder, requests = counted
+    file = folder / "a/model.safetensors"
+    for data in (LARGE, LARGE[::-1]):
+        file.write(data)
+        for is_downloaded in (True, False):
+            requests.clear()
+            with folder.listed():
+                assert checksum_of(file) == hashlib.sha256(data).hexdigest()
+            assert any("GET /bench/trials/a/model" in each for each in requests) == is_downloaded

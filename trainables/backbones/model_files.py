@@ -137,8 +137,9 @@ def save_frozen_backbone(trial: TrialFolder, spec: TrialSpec) -> None:
 
 
 def _save_backbone(backbone: Backbone, encoder: nn.Module, folder: StoragePath) -> None:
-    backbone.save_encoder(encoder, folder)
-    write_checksums(folder, [name for name in folder.names() if not name.startswith(".")])
+    with folder.listed():
+        backbone.save_encoder(encoder, folder)
+        write_checksums(folder, [name for name in folder.names() if not name.startswith(".")])
 
 
 def _save_as_timm(

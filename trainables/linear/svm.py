@@ -17,6 +17,8 @@ from trainables.linear.svm_solver import penalty_path
 from trainables.outcome import SelectedModel, write_outcome
 from trainables.worker import Worker
 
+HISTORY_SECONDS = 1.0  # most steps take far less than a request to a bucket
+
 
 def squared_hinge(scores: np.ndarray, targets: np.ndarray) -> float:
     """Return the mean over images of the squared hinge, summed over classes."""
@@ -36,6 +38,7 @@ def run(data: TrialData, worker: Worker, stop: StopConditions, sharing: Sharing)
 
     history: list[HistoryRow] = []
     best = None
+    written = time.monotonic()
     classifiers = penalty_path(
         features["train"], torch.from_numpy(data.targets["train"]), svm.penalties, worker.device
     )
@@ -43,10 +46,13 @@ def run(data: TrialData, worker: Worker, stop: StopConditions, sharing: Sharing)
         val_scores = classifier.scores(features["val"]).cpu().numpy()
         row = data.validation_row(val_scores, squared_hinge(*data.validation_view(val_scores)))
         history.append(replace(row, penalty=penalty))
-        folder.write_history(history)
         if last_step_is_selected(history):
             best = classifier
-        if should_stop(history, svm.patience) or len(history) == len(svm.penalties):
+        is_last = should_stop(history, svm.patience) or len(history) == len(svm.penalties)
+        if is_last or time.monotonic() - written > HISTORY_SECONDS:
+            folder.write_history(history)
+            written = time.monotonic()
+        if is_last:
             break
         yield history[-1]
     selected_step = select_step(history)
