@@ -20,6 +20,7 @@ from orchestrator.execution.events import (
     TrialSubmitted,
     WorkChanged,
 )
+from orchestrator.execution.listeners.pacing import ticks
 from orchestrator.planning.cells import Key, Trial, distinct_trials
 from orchestrator.planning.costs import TimeEstimator, epoch_cost
 from orchestrator.planning.reuse import Reuse
@@ -84,6 +85,7 @@ class ProgressDisplay:
         self._estimator = estimator
         self._has_trials = False
         self._pending: dict[Key, Trial] = {}
+        self._rows_of: dict[str | Key, set[Key]] = {}  # by a pending trial's id, or a placeholder's own row
         self._trials_at_once = 1
         self._waiting: set[str] = set()
         self._running: dict[str, _Running] = {}
@@ -114,8 +116,8 @@ class ProgressDisplay:
     def __call__(self, event: Event) -> None:
         match event:
             case WorkChanged():
-                changed = self._pending | dict(event.pending)
-                self._pending = {key: trial for key, trial in changed.items() if trial}
+                for key, pending in event.pending.items():
+                    self._set_pending(key, pending)
                 self._trials_at_once = event.trials_at_once
             case TrialsEnded():
                 self._has_trials = False
@@ -143,7 +145,18 @@ class ProgressDisplay:
         self._running.pop(trial.id, None)
 
     def _drop(self, trial: Trial) -> None:
-        self._pending = {key: other for key, other in self._pending.items() if other.id != trial.id}
+        for key in self._rows_of.pop(trial.id, ()):
+            del self._pending[key]
+
+    def _set_pending(self, key: Key, trial: Trial | None) -> None:
+        if earlier := self._pending.pop(key, None):
+            self._rows_of[earlier.id or key].remove(key)
+            if not self._rows_of[earlier.id or key]:
+                del self._rows_of[earlier.id or key]
+        if trial:
+            self._pending[key] = trial
+            self._rows_of.setdefault(trial.id or key, set()).add(key)
+            self._done.discard(trial.id)  # a candidate that has passed a rung
 
     def _show_result(self, trial: Trial, result: TrialResult) -> None:
         self._done.add(trial.id)
@@ -163,16 +176,14 @@ class ProgressDisplay:
 
     @property
     def _remaining(self) -> list[Trial]:
-        return distinct_trials(self._pending.values())
+        return distinct_trials(list(self._pending.values()))  # a copy, since events arrive on another thread
 
     def _count(self) -> str:
-        remaining = self._remaining  # a candidate that has passed a rung is among them again
-        done = len(self._done - {trial.id for trial in remaining})
-        return f"{done}/{done + len(remaining)}"
+        return f"{len(self._done)}/{len(self._done) + len(self._rows_of)}"
 
     def _keep_drawing(self, closed: threading.Event) -> None:
         printed = time.monotonic()
-        while not closed.wait(REDRAW_SECONDS if self._console.is_terminal else PIPED_LOOK_SECONDS):
+        for _ in ticks(closed, REDRAW_SECONDS if self._console.is_terminal else PIPED_LOOK_SECONDS):
             if not self._has_trials:
                 continue
             with suppress(OSError):  # if the store is away, the trials will say so

@@ -4,8 +4,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 
 from orchestrator.execution.events import Event, TrialFinished, TrialStarted, TrialStopped, WorkChanged
+from orchestrator.execution.listeners.pacing import ticks
 from orchestrator.planning.cells import Key
 from orchestrator.planning.state import StudyState
 from storage.workspace.records import RunningTrial, RunRecord
@@ -63,9 +65,7 @@ class StatusFileWriter:
         closed = threading.Event()
 
         def keep_writing() -> None:
-            is_closed = False
-            while not is_closed:
-                is_closed = closed.wait(WRITE_SECONDS)
+            for _ in chain(ticks(closed, WRITE_SECONDS), ["once more, at the end"]):
                 with suppress(OSError):  # if the store is away, the trials will say so
                     self.write_changes()
 
