@@ -113,7 +113,7 @@ def _from_json(value: Any, allowed: tuple[Any, ...]) -> Any:
     if isinstance(value, Mapping):
         section = next(filter(dataclasses.is_dataclass, allowed), None)
         return from_dict(section, value) if section else value
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         item_types = tuple(item for hint in allowed for item in typing.get_args(hint))
         return tuple(_from_json(item, item_types) for item in value)
     return value
