@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.grid import MODEL
 from benchmarks.measuring import report, run_module
 from benchmarks.photos import write_photos
 
+MODEL = "resnet18.a1_in1k"
 TWELVE_MEGAPIXELS = (4000, 3000)
 NAMES_PER_FILE = 8
 

@@ -3,8 +3,11 @@
 import time
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 from benchmarks.measuring import report, run_module
-from benchmarks.photos import write_photos
+from benchmarks.photos import write_ebird_manifest, write_photos
 from benchmarks.trials import make_trial
 from search_spaces.config.settings import Dataset, Model, Settings
 from search_spaces.config.study import Source, Split
@@ -48,6 +51,41 @@ def checking(scratch: Path, collection: Path | None) -> None:
         f"{seconds[1]:.2f} s against {seconds[0]:.2f} s",
         at_most=True,
     )
+
+
+def _manifest_file(scratch: Path, name: str) -> Path:
+    """Keep a table away from other rows' images, among which Longtail would search for its files."""
+    folder = scratch / "manifests"
+    folder.mkdir(exist_ok=True)
+    return folder / name
+
+
+def planning(scratch: Path, collection: Path | None) -> None:
+    """Plan the `tails` template on 4.1 million rows."""
+    manifest = write_ebird_manifest(_manifest_file(scratch, "ebird.csv"), scale=0.01)
+    study = scratch / "tails.yaml"
+    study.unlink(missing_ok=True)
+    run_module("orchestrator", "init", manifest, "--template", "tails", "-o", study, scratch=scratch)
+    write_ebird_manifest(manifest)
+    planned = run_module("orchestrator", "plan", study, "--annotations-only", "--json", scratch=scratch)
+    report(
+        "Planning 4.1 million rows, in seconds", planned.seconds, None, f"{planned.memory / 2**30:.1f} GiB"
+    )
+
+
+def many_classes(scratch: Path, collection: Path | None) -> None:
+    """Check a manifest of 10,000 classes, from 2,000 images down to 5, from 500 groups."""
+    labels = np.repeat(np.arange(10_000), np.maximum(5, 2000 * np.arange(1, 10_001) ** -0.6).astype(int))
+    groups = np.random.default_rng(0).integers(500, size=len(labels))
+    table = pd.DataFrame(
+        {"path": [f"{row}.jpg" for row in range(len(labels))], "label": labels, "site": groups}
+    )
+    manifest = _manifest_file(scratch, "classes.csv")
+    table.to_csv(manifest, index=False)
+    for scope in ("class", "collection"):
+        options = ["--annotations-only", "--set", f"split.scope={scope}"]
+        seconds = run_module("orchestrator", "check", manifest, *options, scratch=scratch).seconds
+        report(f"check with split.scope {scope}, in seconds", seconds, None, f"{len(table):,} rows")
 
 
 def startup(scratch: Path, collection: Path | None) -> None:

@@ -8,8 +8,11 @@ from pathlib import Path
 from benchmarks.measuring import report
 from benchmarks.photos import write_photos
 from orchestrator.execution.capacity import Capacity
+from orchestrator.execution.events import Event
+from orchestrator.execution.listeners.progress import ProgressDisplay
 from orchestrator.execution.listeners.status_file import StatusFileWriter
 from orchestrator.execution.scheduler import Scheduler
+from orchestrator.planning.costs import TimeEstimator
 from orchestrator.planning.loading import load_study
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.state import StudyState
@@ -28,11 +31,11 @@ RESULT = TrialResult(
 
 
 def growth(scratch: Path, collection: Path | None) -> None:
-    """Plan and schedule 10 searches and 100, of four candidates and two seeds each."""
+    """Plan and schedule 100 searches and 1,000, of four candidates and two seeds each."""
     photos = write_photos(scratch / "photos-10x10-thumbnails", 10, 10, (96, 72))
-    _, few, many = (_seconds_for(searches, photos, scratch / "searches") for searches in (1, 10, 100))
+    _, few, many = (_seconds_for(searches, photos, scratch / "searches") for searches in (1, 100, 1000))
     details = f"{many:.1f} s against {few:.2f} s"
-    report("Scheduling 100 searches, times as long as 10", many / few, 11, details, at_most=True)
+    report("Scheduling 1,000 searches, times as long as 100", many / few, 11, details, at_most=True)
 
 
 def _seconds_for(searches: int, photos: Path, folder: Path) -> float:
@@ -55,8 +58,14 @@ def _seconds_for(searches: int, photos: Path, folder: Path) -> float:
     began = time.perf_counter()
     state = StudyState(make_plan(study))
     status_file = StatusFileWriter(state)
-    with status_file.writing():
-        scheduler = Scheduler(state, Capacity(slots=1, cpus=1, most_workers=1), status_file)
+    display = ProgressDisplay(state.workspace, TimeEstimator())
+
+    def emit(event: Event) -> None:
+        status_file(event)
+        display(event)
+
+    with status_file.writing(), display.showing():
+        scheduler = Scheduler(state, Capacity(slots=1, cpus=1, most_workers=1), emit)
         while job := scheduler.next_job():
             job.folder.finish(RESULT)
             scheduler.job_ended(job.folder.id)

@@ -62,7 +62,12 @@ def default_inception(scratch: Path, image_size: int = 299) -> Settings:
         network = timm.create_model("inception_v3")
         update_bn([torch.randn(8, 3, image_size, image_size)], network)
         write_safetensors(StoragePath(str(file)), network.state_dict())
-    settings = Settings(model=Model(weights=str(file), image_size=image_size, args={"aux_logits": False}))
+    model = Model(weights=str(file), image_size=image_size, args={"aux_logits": False})
+    return with_default_recipe(Settings(model=model))
+
+
+def with_default_recipe(settings: Settings) -> Settings:
+    """Give `training` the defaults of the backbone's family."""
     backbone = open_backbone(describe_backbone(settings.model, for_training=True))
     defaults = defaults_of_cell(backbone.training_defaults(backbone.meta_model()), settings, {}, ())
     return replace(settings, training=from_dict(Training, defaults))
