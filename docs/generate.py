@@ -67,7 +67,10 @@ def schema() -> str:
     keys["tests"]["additionalProperties"] = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Source"}]}
     definitions["Trust"]["properties"]["escape"]["type"] = ["number", "string"]
     keys["experiments"] = {"type": "object", "additionalProperties": experiment, "minProperties": 1}
-    variant = mapping | {"type": ["object", "null"], "properties": settings["properties"]}
+    variant = mapping | {
+        "type": ["object", "null"],
+        "properties": settings["properties"] | {"search": own["search"]},
+    }
     keys["variants"] = {"type": "object", "additionalProperties": variant}
     definitions["Source"] |= mapping
     whole = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Longtail study", **mapping}

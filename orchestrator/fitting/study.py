@@ -88,7 +88,7 @@ def design_fit(options: FitOptions, has_gpus: bool) -> tuple[FitStudy, Collectio
         "name": options.name,
         **nest_dotted_keys({"collection": collection_keys(source, options.workspace / STUDY_FILE)}),
         "workspace": ".",
-        "split": {"source": "drawn", "folds": FOLDS},
+        "split": {"source": "drawn", "folds": FOLDS, "folds_by": "content"},
         "model": {"name": GPU_BACKBONE if has_gpus else CPU_BACKBONE, "eval_crop": "full"},
         "experiments": {"probe": {"method": "probe"}},
     }

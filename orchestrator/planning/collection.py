@@ -135,13 +135,8 @@ def with_scope(split: Split, collection: Collection) -> Split:
     return replace(split, scope="collection")
 
 
-def apply_split(
-    collection: Collection, split: Split, earlier: KeptSplit | None = None, by_content: bool = False
-) -> SplitCollection:
-    """Split a collection that has been read, or extend an `earlier` split if that has any of its images.
-
-    With `by_content`, folds go by the images' digests, so that renaming files moves none.
-    """
+def apply_split(collection: Collection, split: Split, earlier: KeptSplit | None = None) -> SplitCollection:
+    """Split a collection that has been read, or extend an `earlier` split if that has any of its images."""
     # Images that corrections add from beside the collection are split by their relative names, and shown in full.
     table, groupings, changes = collection.table, collection.groupings, None
     added = table["image"][table["correction"] == ADDED] if "correction" in table else []
@@ -166,7 +161,7 @@ def apply_split(
         raise BadInput(f"split.extend: {split.extend} names none of this collection's images.")
     else:
         earlier, split = None, with_scope(split, collection)
-        table = split_collection(table, split, by_content)
+        table = split_collection(table, split)
     if in_full:
         table = table.assign(image=_renamed(table["image"], in_full))
 

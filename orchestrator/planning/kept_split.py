@@ -56,7 +56,9 @@ class KeptSplit:
 
 def _settings_key(settings: StudySettings) -> str:
     reading = {key: value for key, value in asdict(settings.collection).items() if key in READING_KEYS}
-    return fingerprint([asdict(replace(settings.split, extend=None)), reading])
+    # Without the defaults, so that a key which a later release adds loses no study its split.
+    split = asdict(replace(settings.split, extend=None)).items() - asdict(Split()).items()
+    return fingerprint([dict(sorted(split)), reading])
 
 
 def kept_split_file(settings: StudySettings, folder: StudyFolder) -> StoragePath:

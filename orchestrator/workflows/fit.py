@@ -123,7 +123,7 @@ def fit_model(
             design, on_copies = _keeping_copies_together(design, labelled, audit.duplicates)
         labelled = with_copies_joined(labelled, design.study().collection.duplicates)
         fitting = _Fitting(
-            apply_split(labelled, study.split, earlier_split(study), by_content=True),
+            apply_split(labelled, study.split, earlier_split(study)),
             study_folder,
             machines,
             recorder,

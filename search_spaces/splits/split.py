@@ -25,7 +25,7 @@ from search_spaces.splits.parts import (
 from search_spaces.splits.photographer_rule import hold_out_groups, round_robin_places
 
 
-def split_collection(table: pd.DataFrame, split: Split, by_content: bool = False) -> pd.DataFrame:
+def split_collection(table: pd.DataFrame, split: Split) -> pd.DataFrame:
     """Return the table with each image's part in `split`.
 
     Under `split.folds` all images train, and each has a `fold` as well.
@@ -33,7 +33,7 @@ def split_collection(table: pd.DataFrame, split: Split, by_content: bool = False
     if split.folds:
         named = (
             table.assign(group=table["digest"].groupby(group_keys(table)).transform("min"))
-            if by_content
+            if split.folds_by == "content"
             else table
         )
         table = table.assign(fold=deal_folds(named, split))

@@ -41,6 +41,7 @@ def project(fitted, tmp_path, monkeypatch, command):
 def test_a_copy_of_the_predictions_keeps_its_promise_and_its_events(project, tmp_path):
     rows = pd.read_csv("p.csv", keep_default_na=False)
     assert set(rows["promise"]) == {99}
+    assert set(rows["decision"]) == {"accept"}  # though all their scores lie within a hair of one another
     rows = pd.concat(
         [rows.assign(image=f"{copy}/" + rows["image"], event=rows["event"] + str(copy)) for copy in range(9)]
     )

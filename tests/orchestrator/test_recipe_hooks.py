@@ -74,6 +74,11 @@ def recipe(tmp_path):
     return write
 
 
+def start_over(folder):
+    folder.reopen()
+    folder.state.remove()
+
+
 def plain_sam(network, optimizer, images, targets, **_):
     functional.cross_entropy(network(images), targets).backward()
     statistics = copy.deepcopy(dict(network.named_buffers()))
@@ -112,6 +117,7 @@ def plain_distillation(network, optimizer, images, targets, teacher, **_):
 @pytest.mark.parametrize("backward", [plain_sam, plain_contrastive, plain_distillation])
 def test_an_example_equals_a_plain_loop(trained, backward):
     student, *teacher = trained(RECIPES[backward.__name__.removeprefix("plain_")])
+    student.state.remove()
     start = TrainingLoop(TrialData(student), CPU)  # for the starting weights and the crops
     network = copy.deepcopy(start.network).train()
     projection = getattr(start.stepper.recipe.own[0], "projection", torch.nn.Identity())
@@ -133,7 +139,7 @@ def test_an_example_equals_a_plain_loop(trained, backward):
 def test_an_example_resumes_within_an_epoch_to_the_same_curves_and_scores(trained, name):
     folder, *_ = trained(RECIPES[name], piece_size=8)
     history, scores = folder.history(), folder.scores()["test"]
-    folder.reopen()
+    start_over(folder)
     attempts = 0
     while not folder.result():
         answers = iter([False])
@@ -151,7 +157,7 @@ def test_an_example_resumes_within_an_epoch_to_the_same_curves_and_scores(traine
 def test_an_example_gives_the_same_on_two_workers(trained, tmp_path, name):
     folder, *_ = trained(RECIPES[name], piece_size=8)
     history, scores = folder.history(), folder.scores()["test"]
-    folder.reopen()
+    start_over(folder)
     run_on_two(folder, tmp_path, last_epochs=(1, None))
     np.testing.assert_allclose(folder.scores()["test"], scores, atol=1e-3)
     for ours, alone in zip(folder.history(), history, strict=True):
@@ -285,7 +291,7 @@ def test_a_file_among_the_arguments_is_hashed_and_travels(trained, recipe, tmp_p
     assert "w.txt" in orchestrator.results(file)["caveat"][0]
 
     (tmp_path / "w.txt").unlink()
-    first.reopen()
+    start_over(first)
     run_trial(first, CPU)
     assert first.history()[0].curves["weight"] == 3
     assert SavedModel(first.model).loaded.network(torch.zeros(1, 3, 32, 32)).shape == (1, 4)

@@ -17,6 +17,8 @@ from storage.runtime import ACCEPT, REVIEW, UNKNOWN_SHARE, Calibration, HigherRa
 # share of those would pass, unless that costs more than the second share of the known images.
 UNSEEN_PASSING = 0.05
 MOST_UNFAMILIAR = 0.2
+# A low score lies at least this many logits below the median. Two folds' models differ by less, even on like images.
+LEAST_SCORE_GAP = 0.2
 CANDIDATE_COVERAGE = 0.9
 # Whatever room the promise leaves, a prediction that is more likely wrong than right is not accepted.
 LEAST_ACCEPTED = 0.5
@@ -69,8 +71,9 @@ class ThresholdFitter:
         """Choose every threshold from one table of evidence, which has each row's `fold` too."""
         known = evidence[~evidence["is_stand_in"]]
         weights = known["weight"].to_numpy()
+        largest = known["largest_score"].to_numpy()
         unknown_below, most = (
-            _low_quantile(known["largest_score"].to_numpy(), weights, share)
+            min(_low_quantile(largest, weights, share), float(np.median(largest)) - LEAST_SCORE_GAP)
             for share in (UNKNOWN_SHARE, MOST_UNFAMILIAR)
         )
         unseen = _low_quantile(

@@ -68,8 +68,7 @@ def split_summary(results: StudyResults) -> Iterator[Block]:
         groups = group_keys(images[images["group"] != ""]).nunique()
         rows.append((part, len(images), images["label"].nunique(), groups))
     settings = asdict(collection.split)
-    if collection.split.folds:
-        del settings["test"]  # the folds take its place
+    del settings["test" if collection.split.folds else "folds_by"]  # it does not apply
     options = [f"{key} {as_text(value)}" for key, value in settings.items() if value is not None]
     caption = (
         f"Collection {collection.id}, read as {collection.read_as}; {len(collection.excluded):,} "
