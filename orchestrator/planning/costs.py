@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +22,7 @@ JPEG_BYTES_PER_PIXEL = 0.4
 USUAL_ASPECT = 4 / 3
 BYTES_PER_NUMBER = 4
 USUAL_FEATURES = 2048
+MOST_LENGTHS_KEPT = 50
 USUAL_EPOCHS = 40
 SECONDS_TO_SCORE_AGAIN = 1.0
 
@@ -123,11 +124,20 @@ def epoch_cost(trial: Trial) -> float:
     return trial.subset.train_images * trial.spec.model.image_size**2
 
 
+Kind = tuple[str, str, int]
+
+
+def _kind(spec: TrialSpec) -> Kind:
+    return spec.method, spec.model.name, spec.model.image_size
+
+
 class TimeEstimator:
     """Times of finished trials, as a guide to others with the same method and backbone."""
 
     def __init__(self) -> None:
-        self._finished: dict[tuple[str, str, int], list[tuple[TrialSpec, TrialResult]]] = defaultdict(list)
+        # By kind: a result for each number of images, and the epochs after which the latest trials stopped early
+        self._by_size: dict[Kind, dict[int, TrialResult]] = defaultdict(dict)
+        self._lengths: dict[Kind, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_LENGTHS_KEPT))
 
     @classmethod
     def from_workspace(cls, state: StudyState) -> "TimeEstimator":
@@ -140,10 +150,10 @@ class TimeEstimator:
     def add(self, spec: TrialSpec, result: TrialResult) -> None:
         has_trained = not result.reused_from or (result.epochs or 0) > (result.reused_epochs or 0)
         if result.outcome == "complete" and has_trained:
-            self._similar_to(spec).append((spec, result))
-
-    def _similar_to(self, spec: TrialSpec) -> list[tuple[TrialSpec, TrialResult]]:
-        return self._finished[spec.method, spec.model.name, spec.model.image_size]
+            self._by_size[_kind(spec)].setdefault(result.train_images, result)
+            if spec.training.patience and result.epochs:
+                stopped_early = result.epochs < spec.training.max_epochs
+                self._lengths[_kind(spec)].append(result.epochs if stopped_early else math.inf)
 
     def seconds(self, trial: Trial, reuse: Reuse | None = None) -> float | None:
         """Scale from the finished trial that is nearest in size, if there is one of this kind."""
@@ -151,7 +161,7 @@ class TimeEstimator:
         if reuse.is_whole:
             return SECONDS_TO_SCORE_AGAIN
         images = trial.subset.train_images
-        results = [result for _, result in self._similar_to(trial.spec)]
+        results = list(self._by_size[_kind(trial.spec)].values())
         if not results:
             return None
         nearest = min(results, key=lambda result: abs(math.log(result.train_images / images)))
@@ -164,9 +174,5 @@ class TimeEstimator:
     def _expected_epochs(self, spec: TrialSpec) -> float:
         """Expect as many epochs as similar trials took, if this one may stop early."""
         max_epochs = spec.training.max_epochs
-        lengths = []
-        for other, result in self._similar_to(spec):
-            if spec.training.patience and other.training.patience and result.epochs:
-                stopped_early = result.epochs < other.training.max_epochs
-                lengths.append(result.epochs if stopped_early else max_epochs)
-        return min(max_epochs, statistics.median(lengths or [max_epochs]))
+        lengths = list(self._lengths[_kind(spec)]) if spec.training.patience else []
+        return statistics.median(min(length, max_epochs) for length in lengths or [max_epochs])

@@ -118,7 +118,7 @@ def _find_related(
     if CHAINED in groups.groupings:
         return groups  # what else is alike is shared by all classes
     classes = shuffled_classes(table)
-    untried = list(shared_values(table["image"], metadata))
+    untried = list(shared_values(table, metadata))
     while True:
         nearest = NearestInClass.find(classes, groups.names, embeddings)
         hits = [nearest.hits_of_values(values) for _, values in untried]

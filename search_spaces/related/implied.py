@@ -57,12 +57,13 @@ def augmented_copies(images: pd.Series) -> pd.Series:
     return images.str.extract(AUGMENTED_COPY, expand=False).fillna("")
 
 
-def shared_values(images: pd.Series, metadata: ImageMetadata) -> Iterator[tuple[Grouping, pd.Series]]:
+def shared_values(table: pd.DataFrame, metadata: ImageMetadata) -> Iterator[tuple[Grouping, pd.Series]]:
     """Yield each way in which images could share an origin, with the value that each image has."""
+    images = table["image"]
     yield from _folders(images)
     yield from _times(metadata)
     named = [(grouping_of(header), values) for header, values in metadata.columns.items()]
-    for grouping, values in (*named, *_parts_of_names(_stems(images))):
+    for grouping, values in (*named, *_parts_of_names(_stems(images), table["label"])):
         if values[values != ""].nunique() >= FEWEST_VALUES:
             yield grouping, values
 
@@ -109,14 +110,22 @@ def _folders(images: pd.Series) -> Iterator[tuple[Grouping, pd.Series]]:
                 yield grouping, pd.Series(np.array(names, object)[numbers], dtype=str)
 
 
-def _parts_of_names(stems: pd.Series) -> Iterator[tuple[Grouping, pd.Series]]:
+def _parts_of_names(stems: pd.Series, labels: pd.Series) -> Iterator[tuple[Grouping, pd.Series]]:
+    """A part that repeats the label in most of a class, as in `Banana_001.jpg`, says nothing of an origin."""
     separator = r"[-_. ()]+"
     part = r"[^-_. ()]+"
     patterns = [rf"^((?:{part}{separator}){{{before}}}{part})" for before in range(MOST_NAME_PARTS)]
     patterns += [rf"^(?:{part}{separator}){{{before}}}({part})" for before in range(1, MOST_NAME_PARTS)]
     patterns += [rf"^(.+?){separator}{part}\)?$", rf"^{part}{separator}(.+)$", r"^(.*\d)[A-Za-z]+\d*$"]
+
+    def plain(texts: pd.Series) -> pd.Series:
+        return texts.str.replace(separator, "", regex=True).str.lower()
+
+    plain_labels = plain(labels.astype(str))
     for pattern in patterns:
         values = stems.str.extract(pattern, expand=False).fillna("")
+        is_label = plain(values) == plain_labels
+        values = values.mask(is_label & (is_label.groupby(plain_labels).transform("mean") > 0.5), "")
         shared = values[(values != "") & values.duplicated(keep=False)]
         if len(shared):
             yield (

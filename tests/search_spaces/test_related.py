@@ -5,7 +5,7 @@ import pytest
 from search_spaces.related.embeddings import Embeddings
 from search_spaces.related.finding import find_related
 from search_spaces.related.groups import Groups, join, links_that_can_hold
-from search_spaces.related.implied import ImageMetadata
+from search_spaces.related.implied import ImageMetadata, shared_values
 from search_spaces.related.named import names_a_unit, names_photographers
 
 
@@ -91,6 +91,16 @@ def test_no_stretch_ends_within_a_clip_that_the_file_names_give():
     groups = groups_found(noise[1:] + 0.2 * noise[:-1], labels, rng, names).names
     assert (groups != "").all()
     assert (groups.groupby([labels, clips]).nunique() == 1).all()
+
+
+def test_a_part_of_a_name_that_repeats_the_label_groups_nothing():
+    stems = [*(f"kind{number}" for number in range(5)), "Sour-Cream"] * 2
+    images = [f"{stem}_{number}.jpg" for number, stem in enumerate(stems)]
+    table = pd.DataFrame({"image": images, "label": (["apple"] * 5 + ["sour cream"]) * 2})
+    metadata = ImageMetadata(table[[]], np.full(len(table), np.nan), pd.Series("", table.index))
+    found = [values.tolist() for _, values in shared_values(table, metadata)]
+    assert [*stems[:5], ""] * 2 in found
+    assert not any("Sour-Cream" in values for values in found)
 
 
 def test_joining_keeps_both_whole_and_the_first_names():
