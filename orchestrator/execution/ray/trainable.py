@@ -55,9 +55,11 @@ class StudyTrainable(tune.Trainable):
         self._is_between_steps = False
         row = next(self._steps, None)
         self._is_between_steps = row is not None
-        result = (
-            _metrics(row, self._job.metrics) if row else _last_result(self._job.folder, self._job.metrics)
-        )
+        if row:
+            result = _metrics(row, self._job.metrics)
+        else:
+            with self._job.folder.path.listed():
+                result = _last_result(self._job.folder, self._job.metrics)
         return result | {"node_id": ray.get_runtime_context().get_node_id()}
 
     def save_checkpoint(self, checkpoint_dir: str) -> dict[str, str]:
