@@ -243,11 +243,8 @@ def _search_of_point(
         except ConfigError as error:
             raise ConfigError(f"variants.{name}.{error.key}", error.problem) from None
 
-    search = (
-        None
-        if written is None
-        else _read_search(written, grid, pinned, may_be_empty=bool(own_search(variant)))
-    )
+    may_be_empty = any("search" in _variant_named(name, variants) for name in grid.get("variant", [variant]))
+    search = None if written is None else _read_search(written, grid, pinned, may_be_empty)
     if search and "variant" in search.space:
         names = tuple(map(str, search.space["variant"].choices or ()))
         if not names:
@@ -257,7 +254,7 @@ def _search_of_point(
         return PointSearch(**vars(replace(search, space=space)), by_variant=by_variant)
     if own := own_search(variant):
         search = replace(search, space=search.space | own.space) if search else own
-    return PointSearch(**vars(search)) if search else None
+    return PointSearch(**vars(search)) if search and search.space else None
 
 
 def _search_matters(search: Search, settings: Settings) -> bool:

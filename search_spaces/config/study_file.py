@@ -118,10 +118,12 @@ def build_study(
             refuse_unknown_experiment("run_first", name, list(experiments))
     study_settings = replace(study_settings, name=study_settings.name or default_name)
     pinned = flatten(setting_overrides)
+    searching = {point.experiment for point in points if point.search}
     as_run = merge(document, shared) | {
         "variants": {name: _variant_without(variant, pinned) for name, variant in variants.items()},
         "experiments": {
-            name: _without_pinned(experiment, pinned) for name, experiment in experiments.items()
+            name: _without_pinned(experiment, pinned, name in searching)
+            for name, experiment in experiments.items()
         },
     }
     return Study(**vars(study_settings), points=tuple(points), document=as_run)
@@ -132,16 +134,11 @@ def _variant_without(variant: Mapping[str, Any], pinned: Iterable[str]) -> dict[
     return kept if kept.get("search", {}).get("space") else without_keys(kept, ["search"])
 
 
-def _without_pinned(experiment: Mapping[str, Any], pinned: Iterable[str]) -> dict[str, Any]:
+def _without_pinned(experiment: Mapping[str, Any], pinned: Iterable[str], has_search: bool) -> dict[str, Any]:
     """Take out of an experiment the keys that `--set` has fixed for all."""
     keys = [f"{section}{key}" for key in pinned for section in ("", "grid.", "search.space.")]
     kept: dict[str, Any] = without_keys(experiment, keys) | {"seeds": list(experiment["seeds"])}
-    has_lost_its_search = "search" in kept and not kept["search"]["space"]
-    return {
-        key: value
-        for key, value in kept.items()
-        if value != {} and not (key == "search" and has_lost_its_search)
-    }
+    return {key: value for key, value in kept.items() if value != {} and (has_search or key != "search")}
 
 
 def _check_study_settings(plain: Mapping[str, Any]) -> StudySettings:

@@ -11,6 +11,7 @@ import pytest
 import ray
 import safetensors.torch
 import torch
+from torch.utils._pytree import tree_map_only
 
 import orchestrator
 from orchestrator.execution.ray.placement_groups import wait_for_freed_resources
@@ -35,7 +36,15 @@ def trial_files(workspace):
         for file in (workspace / "trials").rglob("*.*")
         if file.name not in ("result.json", "failure.json")
     ]
-    return {file.relative_to(workspace): file.read_bytes() for file in files}
+    return {file.relative_to(workspace): without_times(file) for file in files}
+
+
+def without_times(file):
+    if file.name != "state.pt":
+        return file.read_bytes()
+    state = torch.load(file)
+    state["progress"] |= {"seconds": 0, "train_seconds": 0}
+    return tree_map_only(torch.Tensor, torch.Tensor.tolist, state)
 
 
 @pytest.mark.usefixtures("one_thread")

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from search_spaces.config.study_file import parse_overrides, parse_study
@@ -40,6 +42,30 @@ experiments:
     assert sizes == [(2, 4), (2, 5), (3, 4), (3, 5)]
     assert (training.lr, training.augment.flip, training.augment.brightness) == (0.5, False, 0)
     assert [point.seeds for point in study.points[3:]] == [(1, 2), (7,)]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "trials"),
+    [
+        ([], [6, 6, None]),
+        (["training.lr=0.1"], [None, 6, None]),
+        (["training.lr=0.1", "training.weight_decay=0"], [None] * 3),
+    ],
+)
+def test_a_search_whose_ranges_are_in_variants_reads_back_as_it_ran(overrides, trials):
+    text = """variants:
+  rate: {search: {space: {training.lr: {low: 0.001, high: 0.3}}}}
+  decay: {search: {space: {training.weight_decay: {low: 0.001, high: 0.3}}}}
+  fixed: {training.lr: 0.2}
+experiments:
+  each: {grid: {variant: [rate, decay, fixed]}, search: {trials: 6}}
+"""
+    study = parse(TOP + text, *overrides)
+    assert [point.search and point.search.trials for point in study.points] == trials
+    again = parse(json.dumps(study.document))
+    assert [(point.settings, point.search) for point in again.points] == [
+        (point.settings, point.search) for point in study.points
+    ]
 
 
 def test_set_beats_experiments_and_reaches_into_them():
