@@ -23,7 +23,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from orchestrator.execution.ray.session import ray_session  # stock Ray would ask for a cloud's metadata
+from orchestrator.execution.ray.session import (  # stock Ray would ask for a cloud's metadata
+    environment,
+    ray_session,
+)
 from storage.tracking.store import import_mlflow
 from trainables.backbones.timm_files import pretrained_source
 from trainables.worker import cpu_has_bf16
@@ -213,7 +216,8 @@ def main(study: dict[str, Any], folder: Path) -> list[float]:
         cells = [cell | {"root": str(folder / "small")} for cell in cells]
     store_features([cell for cell in cells if cell["method"] == "svm"], folder / "features.npz")
     import_mlflow()
-    with ray_session(None, folder / "ray.log", for_ray_train=False):
+    importable = environment({"PYTHONPATH": str(Path(__file__).parents[1])})  # by Ray's workers
+    with importable, ray_session(None, folder / "ray.log", for_ray_train=False):
         from ray import tune
 
         rate = search_rate(next(cell for cell in cells if cell["lr"] is None), study["search"], folder)
