@@ -11,6 +11,8 @@ FIRST_RUNG = 0.08  # of a trial's expected length
 PATIENCES = 3
 # Of n candidates, this many times √n pass the first rung, and half as many each later one.
 SURVIVORS = 2.5
+# A first rung that lies beyond this share of the epochs leaves less to change, so proportionally fewer pass it.
+LATE_RUNG = 0.16
 FEWEST_SURVIVORS = 2
 
 
@@ -49,7 +51,7 @@ def first_rung(training: Training, updates_per_epoch: int) -> int:
 def rungs_of(candidates: int, first: int, all_epochs: int) -> list[Rung]:
     """Double the epochs and halve the survivors. A rung that would prune nothing is left out."""
     rungs = []
-    epoch, share = first, SURVIVORS * math.sqrt(candidates)
+    epoch, share = first, SURVIVORS * math.sqrt(candidates) * min(1, LATE_RUNG * all_epochs / first)
     while epoch < all_epochs and candidates > FEWEST_SURVIVORS:
         if (survivors := max(FEWEST_SURVIVORS, int(share))) < candidates:
             rungs.append(Rung(epoch, survivors))

@@ -16,7 +16,8 @@ def curve(*accuracies, has_ended=False):
 
 def test_rungs_double_the_epochs_and_halve_the_survivors():
     assert rungs_of(12, 2, 150) == [(2, 8), (4, 4), (8, 2)]
-    assert rungs_of(12, 2, 8) == [(2, 8), (4, 4)]
+    assert rungs_of(12, 2, 8) == [(2, 5), (4, 2)]
+    assert rungs_of(8, 3, 8) == [(3, 3), (6, 2)]
     assert rungs_of(5, 2, 150) == [(4, 2)]
     assert rungs_of(2, 2, 150) == []
 

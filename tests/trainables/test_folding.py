@@ -52,6 +52,14 @@ def test_inception_has_each_rewrite_and_the_same_outputs_and_gradients():
     assert folded["aten::avg_pool2d"] == plain["aten::avg_pool2d"]
 
 
+def test_a_relu_runs_after_its_max_pool():
+    network = frozen(timm.create_model("test_resnet", num_classes=3))
+    with folded_batch_norm(network, CPU), torch.profiler.profile() as profile:
+        network(torch.zeros(1, 3, 32, 32, dtype=torch.float64))
+    kernels = [event.name for event in profile.events() if not event.cpu_parent]
+    assert kernels[kernels.index("aten::max_pool2d") + 1] == "aten::relu_"
+
+
 @pytest.mark.parametrize(
     "name", ["test_resnet", "test_efficientnet", "test_byobnet", "mobilenetv3_small_050"]
 )

@@ -2,6 +2,7 @@
 
 - Batch norm's scale and shift are folded into the convolution, at each pass, so that all three still get gradients.
 - Parallel 1 × 1 convolutions of one input run as one, and before their average pool, which then has fewer channels.
+- A ReLU runs after its max pool, on fewer values.
 - On a small feature map, the taps of a kernel that only ever meet padding are left out.
 
 The network keeps its own layers and parameters. Only a CPU gains: on a GPU these would be more kernel launches.
@@ -74,12 +75,17 @@ def _convolve(
         weights = [weight * scale[:, None, None, None] for weight, scale in zip(weights, scales, strict=True)]
     # A pool pads with zeros, so its shift must come after it.
     biases = [torch.zeros_like(shift) if pool else shift for shift, pool in zip(shifts, pools, strict=False)]
-    weight, bias = _join(weights), _join(biases) if biases else None
-    if (weight.shape[2:], first.stride, tuple(padding), first.groups) == ((1, 1), (1, 1), (0, 0), 1):
+    bias = _join(biases) if biases else None
+    if (weights[0].shape[2:], first.stride, tuple(padding), first.groups) == ((1, 1), (1, 1), (0, 0), 1):
         # oneDNN's convolution copies its weights into another layout, which takes most of the time on a small map.
-        joined = functional.linear(inputs.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
+        pixels = inputs.permute(0, 2, 3, 1)
+        # As matrices, since `cat` and `linear` take slow paths for 4-dimensional tensors with sides of 1.
+        rows = functional.linear(pixels.flatten(0, 2), _join([each.flatten(1) for each in weights]), bias)
+        joined = rows.unflatten(0, pixels.shape[:3]).permute(0, 3, 1, 2)
     else:
-        joined = functional.conv2d(inputs, weight, bias, first.stride, padding, first.dilation, first.groups)
+        joined = functional.conv2d(
+            inputs, _join(weights), bias, first.stride, padding, first.dilation, first.groups
+        )
     parts = joined.split([conv.out_channels for conv in convs], dim=1) if len(convs) > 1 else [joined]
     outputs = []
     for number, (part, norm, pool) in enumerate(zip(parts, norms, pools, strict=True)):
@@ -130,6 +136,14 @@ def _is_frozen_norm(module: nn.Module) -> bool:
 
 def _is_timms_norm_with_activation(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("timm.layers.norm_act", "BatchNormAct2d")
+
+
+def _is_max_pool(module: nn.Module) -> bool:
+    return type(module) is nn.MaxPool2d and not module.return_indices and not _is_customised(module)
+
+
+def _is_relu(module: nn.Module) -> bool:
+    return type(module) is nn.ReLU and not _is_customised(module)
 
 
 def _is_plain_conv(module: nn.Module) -> bool:
@@ -232,3 +246,8 @@ def _replace_layers(graph: fx.Graph, root: nn.Module) -> None:
             norm.replace_all_uses_with(output)
             for node in filter(None, (norm, conv, pool)):
                 graph.erase_node(node)
+
+    for pool in graph.nodes:
+        follows_relu = is_call_of(pool, _is_max_pool) and is_call_of(relu := pool.args[0], _is_relu)
+        if follows_relu and len(relu.users) == len(relu.args[0].users) == 1:
+            pool.target, relu.target = relu.target, pool.target
