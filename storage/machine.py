@@ -5,14 +5,14 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
-# M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, in bytes
-MALLOC_OPTIONS = {-1: 512 << 20, -3: 32 << 20}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+MALLOC_OPTIONS = {M_TRIM_THRESHOLD: 512 << 20, M_MMAP_THRESHOLD: 32 << 20, M_MMAP_MAX: 65536}
 
 
 def usable_cores() -> int:
@@ -41,9 +41,23 @@ def memory_limit() -> float:
 @cache
 def keep_freed_memory() -> None:
     """Have glibc keep freed tensors' memory for the next step, which makes a network on a CPU up to a fifth faster."""
+    _set_malloc_options(MALLOC_OPTIONS)
+
+
+@contextmanager
+def reusing_large_blocks() -> Iterator[None]:
+    """Keep blocks of over 32 MB too, for a while. Updates repeat their sizes, but other work would fragment the heap."""
+    _set_malloc_options({M_TRIM_THRESHOLD: 2**31 - 1, M_MMAP_MAX: 0})
+    try:
+        yield
+    finally:
+        _set_malloc_options(MALLOC_OPTIONS)
+
+
+def _set_malloc_options(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        for option, size in MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, size)
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

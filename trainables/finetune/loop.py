@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from search_spaces.config.training import Training
 from search_spaces.reuse import Sharing
 from search_spaces.trials import StopConditions
+from storage.machine import reusing_large_blocks
 from storage.progress import heartbeat
 from storage.workspace.checkpoints import BackgroundWriter, save_checkpoint
 from storage.workspace.records import HistoryRow, TrialOutcome
@@ -304,7 +305,8 @@ class TrainingLoop:
 
     def _run_epoch(self, epoch: int, micro_batches: Iterator[MicroBatch]) -> None:
         """Train and validate, add a row to the history, and keep the weights if they are the best so far."""
-        train_loss = self.train_epoch(epoch, micro_batches)
+        with reusing_large_blocks():
+            train_loss = self.train_epoch(epoch, micro_batches)
         terms = (
             TermSums(self.worker.gather(self.stepper.terms.saved())).means()
             if self.stepper.recipe.own
