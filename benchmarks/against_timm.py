@@ -134,7 +134,10 @@ def _timms_run(trial: TrialFolder, work: Path, workers: int) -> Run:
     ]
     command += BF16 * cpu_has_bf16()
     command += [f"--{key}={value}" for key, value in arguments.items() if value is not None]
-    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    stock = {
+        name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"
+    }  # Longtail sets it
+    finished = subprocess.run(command, capture_output=True, text=True, check=True, env=stock)
     rates = re.findall(r"\(100%\)\].*s, +([\d.]+)/s\)", finished.stderr)
     results = json.loads(finished.stdout.rpartition("--result")[2])
     last = max(results, key=lambda result: result["epoch"])

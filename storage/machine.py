@@ -46,7 +46,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def reusing_large_blocks() -> Iterator[None]:
-    """Keep blocks of over 32 MB too, for a while. Updates repeat their sizes, but other work would fragment the heap."""
+    """Keep blocks of over 32 MB too, for a while. Updates repeat their sizes, but other work fragments the heap."""
     _set_malloc_options({M_TRIM_THRESHOLD: 2**31 - 1, M_MMAP_MAX: 0})
     try:
         yield
