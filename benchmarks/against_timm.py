@@ -29,6 +29,7 @@ BF16 = ["--amp", "--amp-dtype", "bfloat16"]
 # By image size: the images of each class, and the target
 SIZES = {96: (48, 1.4), 299: (13, 1.2)}
 SEEDS = (0, 1, 2)
+ROUNDS = 3  # the sides take turns, so that a machine's slow spell does not decide
 
 
 class Run(NamedTuple):
@@ -44,9 +45,11 @@ def epochs(scratch: Path, collection: Path | None) -> None:
         dataset = Dataset(shape="uniform", classes=CLASSES, images=images)
         settings = with_default_recipe(Settings(dataset=dataset, model=Model(image_size=size)))
         training = replace(settings.training, max_epochs=3, select="last", patience=None)
-        trial = _make_trial(scratch, collection, replace(settings, training=training))
-        ours = _our_run(trial)
-        theirs = max(_timms_run(trial, scratch / "timm", workers) for workers in (1, 2))
+        ours = theirs = Run(0, 0)
+        for _ in range(ROUNDS):
+            trial = _make_trial(scratch, collection, replace(settings, training=training))
+            ours = max(ours, _our_run(trial))
+            theirs = max(theirs, *(_timms_run(trial, scratch / "timm", workers) for workers in (1, 2)))
         details = f"{ours.rate:.1f} against {theirs.rate:.1f} images a second"
         title = f"An epoch of Inception-v3 at {size} pixels, times the rate of timm's train.py"
         report(title, ours.rate / theirs.rate, target, details)
