@@ -192,4 +192,4 @@ def test_a_longer_search_continues_its_candidates(study, run_here, epochs):
 
     run_here(search(2))
     run_here(search(3))
-    assert sorted(epochs.values()) == [1, 1, 1, 2, 2, 2]
+    assert sorted(epochs.values()) == [1, 1, 2, 2, 2]  # two of the three pass the rung at epoch 2

@@ -154,7 +154,7 @@ def test_an_interrupted_search_goes_on_and_then_grows(study, run_here, tmp_path,
                 run_here(file)
     kept = result_files(workspace)
     proposed = {folder.name for folder in (workspace / "trials").iterdir()}
-    assert (len(kept), len(proposed)) == (2, 3)
+    assert (len(kept), len(proposed)) == (4, 5)
 
     outcome = run_here(orchestrator.load_study(file, overrides={"experiments.rate.search.trials": 8}))
     candidates = pd.read_csv(workspace / "report/searches.csv", dtype={"trial": str})

@@ -76,17 +76,17 @@ def test_halving_computes_no_epoch_twice_and_kills_change_nothing(
     file = study(search(), dataset=DATASET)
     outcome = run_here(file)
     calm = candidates_in(tmp_path / "runs/study")
-    assert sorted(calm["epochs"]) == [4, 4, 4, 5, 5]
+    assert sorted(calm["epochs"]) == [2, 2, 2, 5, 5]
     assert dict(epochs) == dict(zip(calm["trial"], calm["epochs"], strict=True))
-    assert set(calm["reason"]) == {"Not among the best 2 after epoch 4", "Ran all its 5 epochs"}
-    assert "The searches ran 22 epochs, and pruning saved about 3 more, or 12%." in outcome.caveats
+    assert set(calm["reason"]) == {"Not among the best 2 after epoch 2", "Ran all its 5 epochs"}
+    assert "The searches ran 16 epochs, and pruning saved about 9 more, or 36%." in outcome.caveats
     (winner,) = calm["trial"][calm["chosen"]]
     assert_as_from_scratch(planned(file).workspace.trial(winner), tmp_path / "scratch")
 
     train_epoch, calls = TrainingLoop.train_epoch, iter(range(1, 1000))
 
     def dying(loop, *arguments):
-        if next(calls) % 7 == 0:
+        if next(calls) % 5 == 0:
             raise KeyboardInterrupt
         return train_epoch(loop, *arguments)
 

@@ -108,7 +108,7 @@ def test_mlflow_leads_from_a_cell_to_its_model_and_from_a_search_to_its_winner(
         f"lr={rate}": str(chosen).lower() for rate, chosen in candidates[["training.lr", "chosen"]].to_numpy()
     }
     assert candidates["val_loss"].notna().all()
-    assert set(candidates["stopped_by"]) == {"end"}
+    assert sorted(candidates["stopped_by"]) == ["end", "end", "pruning"]
 
     trials = {run.data.tags["trial"]: run for run in of_kind("trial")}
     chosen = json.loads((workspace / "trials" / svm["trial"] / "result.json").read_text())
