@@ -9,8 +9,9 @@ from PIL import Image
 from scipy.cluster.hierarchy import DisjointSet
 
 from orchestrator.curation.pixel_match import KEPT_SIDE, Match, match_pixels, small_grey
-from search_spaces.related.embeddings import nearest_neighbours
-from search_spaces.related.groups import LARGEST_CHAIN, group_numbers, links_that_can_hold
+from search_spaces.related.counting import group_numbers
+from search_spaces.related.groups import LARGEST_CHAIN, links_that_can_hold
+from search_spaces.related.neighbours import nearest_neighbours
 from storage.cache.images import Original, originals_of
 from storage.collection.duplicates import DUPLICATE_COLUMNS
 from storage.collection.loading import Collection

@@ -9,16 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from search_spaces.related.counting import group_numbers
 from search_spaces.related.embeddings import (
     IMAGES_TESTED,
     Embeddings,
     class_numbers,
     classes_to_test,
-    nearest_neighbours,
     unit_rows,
     within_class,
 )
-from search_spaces.related.groups import connected, group_numbers
+from search_spaces.related.groups import connected
+from search_spaces.related.neighbours import nearest_neighbours
 
 SMALLEST_CLASS = 6
 # Large clusters show among a few images of a class, and small ones only among all. Each scale is how many images

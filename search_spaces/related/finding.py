@@ -17,16 +17,10 @@ from search_spaces.related.clusters import (
     links_within_clusters,
     scaled_to_classes,
 )
+from search_spaces.related.counting import count_groups, group_numbers
 from search_spaces.related.embeddings import Embeddings, shuffled_classes
 from search_spaces.related.grouping import CHAINED, CLUSTERED, SEEN
-from search_spaces.related.groups import (
-    Groups,
-    connected,
-    count_groups,
-    group_numbers,
-    join,
-    links_that_can_hold,
-)
+from search_spaces.related.groups import Groups, connected, join, links_that_can_hold
 from search_spaces.related.implied import ImageMetadata, orders, shared_values
 from search_spaces.related.named import keep_whole
 from search_spaces.related.similarity import NearestInClass

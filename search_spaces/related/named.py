@@ -5,9 +5,10 @@ import re
 import numpy as np
 import pandas as pd
 
+from search_spaces.related.counting import count_groups, group_numbers
 from search_spaces.related.embeddings import IMAGES_TESTED, Embeddings, unit_rows
 from search_spaces.related.grouping import Grouping
-from search_spaces.related.groups import Groups, count_groups, group_numbers, join, leaves_enough_groups
+from search_spaces.related.groups import Groups, join, leaves_enough_groups
 from search_spaces.wording import name_some
 
 SITE = "site|location|camera|cam|station|deployment|trap"

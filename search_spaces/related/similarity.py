@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from search_spaces.related.counting import group_numbers
 from search_spaces.related.embeddings import Embeddings, class_numbers, classes_to_test, within_class
-from search_spaces.related.groups import group_numbers
 
 SMALLEST_CLASS = 3
 # How many places apart in an order two groups may be, and still count as next to one another.

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from search_spaces.config.study import Source
 from search_spaces.errors import BadInput
 from search_spaces.hashing import hash_texts
+from search_spaces.related.counting import count_groups
 from search_spaces.related.grouping import Grouping
-from search_spaces.related.groups import count_groups
 from search_spaces.related.implied import ImageMetadata
 from storage.collection.annotations import groups_are_sites, read_annotations
 from storage.collection.corrections import DROPPED, describe_effects

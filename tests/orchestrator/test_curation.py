@@ -13,7 +13,8 @@ from orchestrator.analysis.results.collecting import give_to_neediest
 from orchestrator.curation.label_doubt import doubt_labels, twin_classes
 from orchestrator.curation.pixel_match import match_pixels, small_grey
 from orchestrator.curation.selection import choose_images, strange_clusters, summarise_scores
-from search_spaces.related.embeddings import nearest_neighbours, unit_rows
+from search_spaces.related.embeddings import unit_rows
+from search_spaces.related.neighbours import nearest_neighbours
 
 COUNTS = np.geomspace(40, 2, 60).round().astype(int)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from search_spaces.related.groups import group_numbers
+from search_spaces.related.counting import group_numbers
 from search_spaces.reuse import Sharing
 from search_spaces.trials import StopConditions
 from storage.workspace.records import HistoryRow, Timings, TrainingSummary

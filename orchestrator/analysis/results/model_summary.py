@@ -8,8 +8,8 @@ import pandas as pd
 from orchestrator.analysis.results.cell_results import CellResult, count_that_halves
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.statistics.intervals import Estimate
+from search_spaces.related.counting import count_groups
 from search_spaces.related.grouping import GIVEN_TEST_IMAGES, what_accuracy_applies_to
-from search_spaces.related.groups import count_groups
 
 MISTAKE_COLUMNS = ["image", "label", "predicted"]
 
