@@ -15,6 +15,7 @@ from orchestrator.fitting.steps import STEPS, TRAINING_STEPS, FitProgress, is_se
 from orchestrator.fitting.study import FitStudy
 from orchestrator.planning.state import StudyState
 from orchestrator.planning.timing import TrialTimes
+from orchestrator.report.footnotes import with_footnotes
 from orchestrator.report.formatting import format_estimate
 from search_spaces.errors import BadInput, OutOfTime, TrialsFailed
 from storage.cache.images import usual_side
@@ -206,4 +207,5 @@ def _describe_turn(
     gain = format_estimate(selection.gain(point, before), "+.1f", " points")
     where = " on one fold" if selection.is_partial(point) else ""
     verdict = "kept" if point is selection.winner else "better" if after is point else "no clear gain"
-    return f"Tried {STEPS[point.point.experiment]}: {gain} over {STEPS[before.point.experiment]}{where}; {verdict}."
+    text = f"Tried {STEPS[point.point.experiment]}: {gain} over {STEPS[before.point.experiment]}{where}; {verdict}."
+    return " ".join(with_footnotes([text]))

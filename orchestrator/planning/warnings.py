@@ -18,9 +18,8 @@ if TYPE_CHECKING:  # `check` and `init` need no torch
 
 WHO_TAKES_THEM = "`longtail fit` trains on them, and a study does so only where dataset.shape is all."
 NO_GROUPS = (
-    "No image has a group, and none was found to be related to another. If some share a photographer, a site or "
-    "a subject, the split is unprotected against that. Name it with collection.columns.group or "
-    "collection.group_pattern."
+    "No image has a group. If some share a photographer, a site or a subject, the split is unprotected against "
+    "that. Name it with collection.columns.group or collection.group_pattern."
 )
 
 
@@ -51,14 +50,19 @@ def collection_warnings(collection: SplitCollection) -> Iterator[str]:
 
 def describe_groups(table: pd.DataFrame, groupings: Sequence[Grouping]) -> str:
     """Say what keeps images together, and how many groups that leaves."""
+    reasons = ", and by ".join(each.by for each in groupings)
+    return f"Images are kept together by {reasons}. That leaves {describe_group_count(table)}."
+
+
+def describe_group_count(table: pd.DataFrame) -> str:
+    """Count the groups, and apart from them the images that are in none."""
     is_grouped = table["group"] != ""
     groups = counted(table["group"][is_grouped].nunique(), "group")
-    text = (
-        f"Images are kept together by {', and by '.join(each.by for each in groupings)}. That leaves {groups}"
+    return (
+        groups
+        if is_grouped.all()
+        else f"{groups}, and {counted(int((~is_grouped).sum()), 'image')} without a group"
     )
-    if not is_grouped.all():
-        text += f", and {counted(int((~is_grouped).sum()), 'image')} without a group"
-    return f"{text}."
 
 
 def _describe_untested_classes(classes: pd.DataFrame) -> str:

@@ -1,6 +1,7 @@
 """A comparison as one table: in numbers, in Markdown, or in LaTeX."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -8,13 +9,16 @@ import pandas as pd
 from orchestrator.analysis.results.comparison import Comparison, Place
 from orchestrator.analysis.results.differences import as_settings
 from orchestrator.rendering import as_markdown
+from orchestrator.report.footnotes import WITHIN_GROUPS, footnotes
 from orchestrator.report.formatting import (
-    WITHIN_GROUPS,
+    SELF_EVIDENT,
     as_latex,
     format_number,
     format_spread,
+    latex_notes,
     metric_digits,
     metric_heading,
+    verdict_mark,
     with_marks,
 )
 from search_spaces.config.keys import last_part
@@ -60,10 +64,13 @@ def _headings(comparison: Comparison) -> list[str]:
     return [first, *["Δ"] * bool(comparison.baseline), *others]
 
 
-def _group_name(comparison: Comparison, column: Place) -> str:
-    pairs = zip(comparison.column_keys, column, strict=True)
+def group_name(keys: Sequence[str], place: Place) -> str:
+    """Name a row or a column by its values, each after its key unless it speaks for itself."""
+    pairs = zip(keys, place, strict=True)
     return ", ".join(
-        value if key in ("study", "test") else f"{last_part(key)} {value}" for key, value in pairs if value
+        value if key in ("study", "test", "experiment", *SELF_EVIDENT) else f"{last_part(key)} {value}"
+        for key, value in pairs
+        if value
     )
 
 
@@ -81,8 +88,7 @@ def _cells(comparison: Comparison, row: Place, column: Place) -> list[Shown]:
     )
     text = ""
     if change := comparison.difference(row, column, comparison.metrics[0]):
-        verdict = " *" if change.differs_from(0) else "" if change.uncertainty.covers_seeds else " ‡"
-        verdict += " §" * change.uncertainty.is_within_groups
+        verdict = verdict_mark(change) + f" {WITHIN_GROUPS}" * change.uncertainty.is_within_groups
         text = with_marks(
             format_number(change.value, "+" + metric_digits(comparison.metrics[0])) + verdict, change.marks
         )
@@ -103,7 +109,7 @@ def notes(comparison: Comparison) -> list[str]:
     """Say what the table's figures and marks mean."""
     entries = comparison.entries.values()
     seeds = " or ".join(map(str, sorted({len(entry.point.runs) for entry in entries if entry.point})))
-    texts = "".join(cell.text for row in _body(comparison) for cell in row[len(comparison.row_keys) :])
+    texts = [cell.text for row in _body(comparison) for cell in row[len(comparison.row_keys) :]]
     sentences = [
         f"Test results in percent: mean ± sample standard deviation over {seeds} seed{'s' * (seeds != '1')}."
     ]
@@ -117,21 +123,12 @@ def notes(comparison: Comparison) -> list[str]:
         sentences.append(f"Many-shot classes have {ranges}.")
     if comparison.baseline:
         sentences.append(
-            f"Δ is the paired difference from {', '.join(comparison.baseline)}, on the same test images, and * marks "
-            "one whose 95% interval excludes 0."
+            f"Δ is the paired difference from {', '.join(comparison.baseline)}, on the same test images."
         )
-    if "§" in texts:
-        sentences.append(WITHIN_GROUPS)
-    if "‡" in texts:
-        sentences.append("‡ marks a difference from a single seed, which has no verdict.")
     sentences.append(
         "A figure is bold only if it is better than each other in its column by more than chance allows."
     )
-    if "[" in texts:
-        sentences.append(
-            "A word in brackets marks a cell that did not learn or ran other code, and it has no verdict."
-        )
-    return sentences + _other_differences(comparison)
+    return sentences + _other_differences(comparison) + footnotes(texts)
 
 
 def _other_differences(comparison: Comparison) -> list[str]:
@@ -155,7 +152,7 @@ def as_markdown_table(comparison: Comparison) -> str:
     """Write the table, with each group's name before its headings, and then the notes."""
     headings = [*comparison.row_keys]
     for column in comparison.columns:
-        group = _group_name(comparison, column)
+        group = group_name(comparison.column_keys, column)
         headings += [f"{group}: {heading}" if group else heading for heading in _headings(comparison)]
     rows = [
         [f"**{as_markdown(text)}**" if is_best else as_markdown(text) for text, is_best in row]
@@ -177,7 +174,7 @@ def as_latex_table(comparison: Comparison) -> str:
         r"\toprule",
     ]
     if comparison.column_keys:
-        names = [as_latex(_group_name(comparison, column)) for column in comparison.columns]
+        names = [as_latex(group_name(comparison.column_keys, column)) for column in comparison.columns]
         starts = [keys + 1 + index * len(headings) for index in range(len(names))]
         lines.append(
             " & ".join([""] * keys + [f"\\multicolumn{{{len(headings)}}}{{c}}{{{name}}}" for name in names])
@@ -194,7 +191,6 @@ def as_latex_table(comparison: Comparison) -> str:
     lines += [
         r"\bottomrule",
         r"\end{tabular}}",
-        "",
-        f"{{\\footnotesize {as_latex(' '.join(notes(comparison)))}\\par}}",
+        *latex_notes(notes(comparison)),
     ]
     return "\n".join(lines) + "\n"

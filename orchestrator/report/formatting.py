@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -10,6 +10,7 @@ import pandas as pd
 from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
 from orchestrator.analysis.statistics.intervals import Estimate, SeedSpread
+from orchestrator.report.footnotes import DIFFERS, NO_INTERVAL, ONE_SEED, WITHIN_GROUPS, footnotes
 from search_spaces.config.keys import as_text, last_part, without_sections
 from search_spaces.metrics import TEST_METRICS
 from search_spaces.shapes.counts import ranks_by_name
@@ -24,14 +25,8 @@ METRIC_HEADINGS = {
     "ece": "ECE",
     "nll": "NLL",
 }
-DIFFERENCE_MARKS = (
-    "* marks a difference whose 95% interval excludes 0. ‡ marks one from a single seed, which has no verdict: its "
-    "interval is over the test images alone. A word in brackets marks a figure that has no verdict for that reason."
-)
-WITHIN_GROUPS = (
-    "§ marks an interval or a verdict that rests on fewer than five test groups. It applies to more images of those "
-    "very groups, and says nothing of other groups."
-)
+# Keys whose value needs no name beside it
+SELF_EVIDENT = ("variant", "method", "model.name", "remedy", "training.loss")
 LATEX_ESCAPES = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -49,6 +44,7 @@ LATEX_ESCAPES = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "†": r"\dag{}",
     "§": r"\S{}",
     "‡": r"\ddag{}",
+    "¶": r"\P{}",
 }
 
 
@@ -70,13 +66,13 @@ def format_number(value: float, spec: str = ".1f") -> str:
 
 
 def format_interval(estimate: Estimate, spec: str = ".1f") -> str:
-    """Write `low to high`."""
+    """Write `low to high`, or the mark of a number that has no interval."""
     low, high = estimate.interval
-    if math.isnan(low):
-        return "too few test groups for an interval"
-    if math.isclose(low, high, abs_tol=1e-9):  # as when two models make the very same mistakes
-        return "no spread to give an interval"
-    return f"{format_number(low, spec)} to {format_number(high, spec)}{' §' * estimate.uncertainty.is_within_groups}"
+    # The ends meet when two models make the very same mistakes.
+    if math.isnan(low) or math.isclose(low, high, abs_tol=1e-9):
+        return NO_INTERVAL
+    text = f"{format_number(low, spec)} to {format_number(high, spec)}"
+    return f"{text} {WITHIN_GROUPS}" if estimate.uncertainty.is_within_groups else text
 
 
 def with_marks(text: str, marks: Iterable[str]) -> str:
@@ -87,16 +83,21 @@ def with_marks(text: str, marks: Iterable[str]) -> str:
 
 def format_estimate(estimate: Estimate, spec: str = ".1f", unit: str = "") -> str:
     """Write `value (low to high)`."""
-    text = f"{format_number(estimate.value, spec)}{unit} ({format_interval(estimate, spec)})"
-    return with_marks(text, estimate.marks)
+    interval = format_interval(estimate, spec)
+    interval = interval if interval == NO_INTERVAL else f"({interval})"
+    return with_marks(f"{format_number(estimate.value, spec)}{unit} {interval}", estimate.marks)
+
+
+def verdict_mark(change: Estimate) -> str:
+    """Give the mark of a difference that is beyond chance, or that rests on one seed, with a space before it."""
+    if not change.uncertainty.covers_seeds:
+        return f" {ONE_SEED}"
+    return f" {DIFFERS}" if change.differs_from(0) else ""
 
 
 def format_difference(change: Estimate) -> str:
-    """Write a paired difference, with one of `DIFFERENCE_MARKS` if any applies."""
-    text = format_estimate(change, "+.1f")
-    if not change.uncertainty.covers_seeds:
-        return f"{text} ‡"
-    return f"{text} *" if change.differs_from(0) else text
+    """Write a paired difference, with its interval and its verdict."""
+    return format_estimate(change, "+.1f") + verdict_mark(change)
 
 
 def format_spread(spread: SeedSpread | None, spec: str = ".1f", marked: bool = True) -> str:
@@ -170,7 +171,7 @@ def format_rows(table: pd.DataFrame) -> list[list[str]]:
 
 def numeric_columns(table: pd.DataFrame) -> list[bool]:
     """Say which columns hold numbers, and so align to the right."""
-    number_or_empty = re.compile(r"[+−]?\d[\d,.]*( (?![a-z]{3})|$)|$")
+    number_or_empty = re.compile(r"[+−]?\d[\d,.]*( (?![a-z]{3})|$)|¶|$")
     return [
         all(number_or_empty.match(format_table_value(value)) for value in column)
         for _, column in table.items()
@@ -182,8 +183,14 @@ def as_latex(text: str) -> str:
     return text.translate(str.maketrans(LATEX_ESCAPES))
 
 
+def latex_notes(sentences: Sequence[str]) -> list[str]:
+    """Give the lines that set a table's notes under it, in small type."""
+    return ["", f"{{\\footnotesize {as_latex(' '.join(sentences))}\\par}}"] if sentences else []
+
+
 def to_latex(table: pd.DataFrame) -> str:
-    """Write a `tabular` that needs the booktabs package."""
+    """Write a `tabular` that needs the booktabs package, and then the footnotes of its marks."""
+    rows = format_rows(table)
 
     def line(texts: Iterable[str]) -> str:
         return " & ".join(map(as_latex, texts)) + r" \\"
@@ -194,8 +201,9 @@ def to_latex(table: pd.DataFrame) -> str:
         r"\toprule",
         line(table.columns),
         r"\midrule",
-        *(line(row) for row in format_rows(table)),
+        *(line(row) for row in rows),
         r"\bottomrule",
         r"\end{tabular}",
+        *latex_notes(footnotes(text for row in rows for text in row)),
     ]
     return "\n".join(lines) + "\n"

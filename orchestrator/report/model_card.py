@@ -8,6 +8,7 @@ from orchestrator.analysis.results.model_summary import summarise_model
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.rendering import render
+from orchestrator.report.footnotes import with_footnotes
 from orchestrator.report.formatting import format_rows
 from orchestrator.report.model_summary import (
     NO_TRIAGE,
@@ -57,7 +58,9 @@ def write_model_card(
         split=_describe_split(results.collection),
         has_boxes=bool(results.collection.table["image"].str.contains(BOX_MARK, regex=False).any()),
         temperature=temperature,
-        triage=[*describe_triage(triage), *describe_related_triage(results.related_triage(run))]
+        triage=with_footnotes(
+            [*describe_triage(triage), *describe_related_triage(results.related_triage(run))]
+        )
         if triage
         else [NO_TRIAGE],
         curve_columns=list(curve.columns),

@@ -64,8 +64,8 @@ def describe_reach(summary: ModelSummary) -> str:
     """Say which images an accuracy applies to. Where grouping lowers it, give the other figure too."""
     text = f"That is for {summary.holds_for}"
     if summary.grouped_by:
-        groups = counted(summary.groups, "group")
-        text += f": images were kept together by {', and by '.join(summary.grouped_by)}, in {groups}"
+        reasons = ", and by ".join(summary.grouped_by)
+        text += f": images were kept together by {reasons}, which leaves {summary.group_count}"
     ungrouped = summary.run.result.ungrouped_class_accuracy
     if ungrouped and summary.class_accuracy and ungrouped >= summary.class_accuracy.value + GAP_WORTH_SAYING:
         text += (

@@ -10,8 +10,10 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+import pandas as pd
 from PIL import Image
 
+from orchestrator.analysis.results.model_summary import MISTAKE_COLUMNS
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.rendering import render
 from orchestrator.report.blocks import (
@@ -24,7 +26,8 @@ from orchestrator.report.blocks import (
     TableBlock,
     TextBlock,
 )
-from orchestrator.report.formatting import WITHIN_GROUPS, format_rows, numeric_columns, to_latex
+from orchestrator.report.footnotes import footnotes
+from orchestrator.report.formatting import format_rows, numeric_columns, to_latex
 from orchestrator.report.plots.style import RC_PARAMS, part_labels
 from orchestrator.report.sections import (
     answers,
@@ -122,6 +125,7 @@ def write_page(results: StudyResults, tables: ReportTables) -> None:
     plan = results.plan
     files = _ReportFiles(plan.workspace.report)
     sections: dict[str, list[dict[str, Any]]] = {}
+    texts: list[str] = []
     titles_by_need: dict[str, list[str]] = defaultdict(list)
     with matplotlib.rc_context(matplotlib.rcParamsDefault | RC_PARAMS), warnings.catch_warnings():
         # A label in a script that the font lacks still shows on the page.
@@ -132,20 +136,35 @@ def write_page(results: StudyResults, tables: ReportTables) -> None:
                     titles_by_need[block.needs].append(block.title)
                 else:
                     sections.setdefault(title, []).append(files.save(block))
+                    texts += _texts_with_numbers(sections[title][-1], block)
 
-    notes = [*filter(None, [plan.change_notice]), *plan.warnings]
-    if any("§" in str(block.get("rows", block)) for blocks in sections.values() for block in blocks):
-        notes.append(WITHIN_GROUPS)
     page = render(
         "report.html.j2",
         name=results.study.name,
         collection=results.collection,
-        warnings=notes,
+        warnings=[*filter(None, [plan.change_notice]), *plan.warnings],
+        footnotes=footnotes(texts),
+        downloads={name: _as_base64(table) for name, table in _whole_tables(tables).items() if len(table)},
         statuses=Counter(results.state.status(cell).name for cell in results.state.cells()),
         sections=sections,
         titles_by_need=titles_by_need,
     )
     files.finish(page)
+
+
+def _texts_with_numbers(shown: dict[str, Any], block: Block) -> list[str]:
+    if isinstance(block, TableBlock):
+        return [block.caption, *itertools.chain(*shown["rows"])]
+    return block.paragraphs if isinstance(block, TextBlock) else []
+
+
+def _whole_tables(tables: ReportTables) -> dict[str, pd.DataFrame]:
+    """The CSV files that the page cites. It holds them, since it may be sent alone."""
+    return {"results.csv": tables.results, "mistakes.csv": tables.mistakes[MISTAKE_COLUMNS]}
+
+
+def _as_base64(table: pd.DataFrame) -> str:
+    return base64.b64encode(csv_text(table).encode()).decode()
 
 
 def _as_jpeg(pixels: np.ndarray) -> str:

@@ -32,6 +32,7 @@ from orchestrator.planning.kept_split import earlier_split
 from orchestrator.planning.loading import Overrides
 from orchestrator.planning.plan import plan_on
 from orchestrator.planning.state import StudyState
+from orchestrator.report.footnotes import with_footnotes
 from orchestrator.report.model_summary import describe_acceptance, describe_model, describe_related_triage
 from orchestrator.workflows.audit import audit_study
 from orchestrator.workflows.export import Export, check_export_folder, choose_cell, write_export
@@ -255,7 +256,7 @@ def _describe(
         model=output,
         study=str(design.file),
         report=report,
-        summary=(opening, *describe_model(summary), *filter(None, notes)),
+        summary=tuple(with_footnotes([opening, *describe_model(summary), *filter(None, notes)])),
         advice=_advise(summary, export.results),
     )
 

@@ -132,4 +132,4 @@ def test_little_evidence_never_looks_certain():
     one_burst = estimate(
         HeldOutGroups(table_of({"a": {"g": 90}}).assign(burst="b"), np.ones(90, bool)), [np.arange(90) < 60]
     )
-    assert format_estimate(one_burst) == "66.7 (too few test groups for an interval)"
+    assert format_estimate(one_burst) == "66.7 ¶"

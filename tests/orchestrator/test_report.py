@@ -1,4 +1,6 @@
+import base64
 import html
+import io
 import os
 import re
 import shutil
@@ -12,16 +14,20 @@ from scipy.stats import binomtest
 import orchestrator
 from orchestrator.analysis.results import forecast
 from orchestrator.analysis.results.collecting import collect_table
+from orchestrator.analysis.results.learning import MARKS
 from orchestrator.analysis.results.power_laws import fit_broken_law
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.triage.trust import judge_classes, share_with_interval
 from orchestrator.planning.costs import estimate_costs
 from orchestrator.report import paper_tables
+from orchestrator.report.blocks import MissingBlock
+from orchestrator.report.footnotes import FOOTNOTES, footnotes
 from orchestrator.report.formatting import to_latex
 from orchestrator.report.plots.scaling import plot_class_sizes
 from orchestrator.report.sections.answers import four_answers
 from orchestrator.report.sections.collect import forecast_blocks
 from orchestrator.report.sections.model import the_answer
+from orchestrator.report.sections.paper_figures import figure_2a, figure_5
 from orchestrator.report.tables import ReportTables
 from orchestrator.report.writing import write_report
 from search_spaces.config.settings import Dataset
@@ -114,7 +120,7 @@ def test_every_figure_and_table_is_drawn_whatever_the_names_and_text_stays_text(
     assert "With 20 training images in each of 10 classes" in best
     assert low < 10**0.5 < high
     assert "no verdict from one seed" in classes
-    assert "changes by +0.0 points (no spread to give an interval): no verdict from one seed" in head
+    assert "changes by +0.0 points ¶: no verdict from one seed" in head
 
 
 def test_with_two_seeds_the_answers_have_verdicts(listed):
@@ -172,7 +178,9 @@ def test_published_numbers_stand_only_beside_the_papers_sizes():
 
 
 def test_a_forecast_finds_the_curve_and_spends_the_budget_on_the_rarest(listed):
-    results = made_up(listed({"s": SCALING}, collect={"budget": 10}), lambda counts: 0.8 * counts**-0.5)
+    results = made_up(
+        listed({"s": SCALING, "whole": {}}, collect={"budget": 10}), lambda counts: 0.8 * counts**-0.5
+    )
     fitted = forecast.fit_forecast(results)
     low, high = fitted.accuracy(40).interval
     assert fitted.withheld_because is None
@@ -196,6 +204,55 @@ def test_a_forecast_is_withheld_when_the_curve_does_not_hold(listed, error, reas
     (block,) = forecast_blocks(results, tables.forecast, tables.collect)
     assert reason in block.paragraphs[0]
     assert tables.collect.empty
+
+
+def test_no_images_are_asked_for_while_the_model_has_left_some_unused(listed):
+    results = made_up(listed({"s": SCALING}), lambda counts: 0.8 * counts**-0.5)
+    tables = ReportTables(results)
+    assert tables.forecast.withheld_because is None
+    assert tables.collect.empty
+    unused = sum(300 - n - 102 - 16 for n in range(40))
+    assert list(the_answer(results, tables))[-1].paragraphs[0].startswith(f"It did not train on {unused:,} ")
+
+
+def test_the_answer_and_figure_2a_have_every_recipes_largest_dataset(listed):
+    experiments = {
+        "svm": SCALING | {"method": "svm"},
+        "small": {"dataset": {"shape": "uniform", "classes": 40}, "grid": {"dataset.images": [2, 4]}},
+        "large": {"dataset": {"shape": "uniform", "classes": 40, "images": 16}, "training": {"lr": 0.1}},
+    }
+    results = made_up(listed(experiments), lambda counts: 0.8 * counts**-0.5)
+    assert re.findall(r"With (\d+) training", next(four_answers(results)).paragraphs[0]) == ["16"]
+    (block,) = figure_2a(results)
+    drawn = [list(line.get_xdata()) for line in block.figure.axes[0].lines if "classes" in line.get_label()]
+    assert sorted(drawn) == [[2, 4], [2, 4, 8, 16], [16]]
+
+
+def test_a_figure_of_one_dot_is_left_out(listed):
+    uniform = {"dataset": {"shape": "uniform", "classes": 20, "images": 4}}
+    results = made_up(
+        listed({"a": {"dataset": SIZES | {"head_images": 10}}, "b": uniform}), lambda n: 0.5 / n
+    )
+    assert [type(block) for make in (figure_2a, figure_5) for block in make(results)] == [MissingBlock] * 2
+
+
+def test_a_page_explains_each_mark_once_and_holds_the_files_that_it_cites(listed, tmp_path):
+    write_report(made_up(listed({"s": SCALING}, workspace="w"), lambda counts: 0.8 * counts**-0.5))
+    report = tmp_path / "w/report"
+    page = (report / "index.html").read_text()
+    assert page.count("‡") > page.count(FOOTNOTES["‡"]) == 1
+    assert FOOTNOTES["§"] not in page
+    assert FOOTNOTES["‡"] in (report / "tables/experiment-1.tex").read_text()
+    for name in ("mistakes.csv", "results.csv"):
+        held = re.search(rf'download="{name}" href="data:text/csv;base64,([^"]+)', page)[1]
+        assert pd.read_csv(io.BytesIO(base64.b64decode(held))).equals(pd.read_csv(report / name))
+
+
+def test_only_marks_get_footnotes():
+    assert footnotes(["*.jpg", "a*b", "[30, 60]", "[wren]"]) == []
+    found = footnotes(["+1.0 (0.5 to 1.5 §) *", "3.0 [failed, other code]"])
+    assert [note.split()[0] for note in found] == ["*", "§", "[failed]", "[other"]
+    assert all(f"[{word}]" in FOOTNOTES for word in MARKS.values())
 
 
 def test_a_common_class_that_is_weak_gets_images_too(listed):

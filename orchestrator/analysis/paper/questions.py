@@ -1,6 +1,7 @@
 """The numbers that answer the paper's four questions, for one recipe."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.analysis.results.aggregates import SeedAggregate
@@ -9,13 +10,19 @@ from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
 from orchestrator.analysis.statistics.intervals import Estimate
 
 
-def best_fed_point(recipe: RecipeGroup) -> SeedAggregate:
+def point_with_most_images(recipe: RecipeGroup) -> SeedAggregate:
     """Find the dataset whose rarest class has the most images; of equals, the one with the fewest classes."""
     from_first_class = [point for point in recipe.points if point.settings.dataset.train_on != "tail"]
-    return max(
-        from_first_class or recipe.points,
-        key=lambda point: (min(point.subset.counts), -point.subset.classes, len(point.runs)),
-    )
+    return max(from_first_class or recipe.points, key=lambda point: (*_abundance(point), len(point.runs)))
+
+
+def _abundance(point: SeedAggregate) -> tuple[int, int]:
+    return min(point.subset.counts), -point.subset.classes
+
+
+def by_most_images(recipes: Sequence[RecipeGroup]) -> list[RecipeGroup]:
+    """Put first the recipes that were given the most images per class. Equals keep their order."""
+    return sorted(recipes, key=lambda recipe: _abundance(point_with_most_images(recipe)), reverse=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -66,8 +66,19 @@ def give_to_neediest(have: np.ndarray, errors: np.ndarray, slope: float, budget:
     return np.array(counts) - have
 
 
+def unused_images(results: StudyResults) -> pd.Series:
+    """Count, for each class of the collection, the training images that the featured model did not train on."""
+    assert results.featured
+    subset = results.featured.subset
+    have = results.collection.index.classes["train"]
+    return have - pd.Series(subset.counts, subset.labels).reindex(have.index, fill_value=0)
+
+
 def collect_table(results: StudyResults, forecast: Forecast | None) -> pd.DataFrame:
-    """Make `collect.csv`, the neediest class first. Gains need a forecast, and one that is withheld empties it."""
+    """Make `collect.csv`, the neediest class first. Gains need a forecast, and one that is withheld empties it.
+
+    It has only classes whose images the model has used up: any other can grow without collecting.
+    """
     if not results.featured or (forecast and forecast.withheld_because):
         return pd.DataFrame(columns=COLLECT_COLUMNS)
     run = results.featured.best_run
@@ -82,8 +93,11 @@ def collect_table(results: StudyResults, forecast: Forecast | None) -> pd.DataFr
     table = pd.DataFrame({"have": have, "recall": pd.Series(run.class_accuracies(), run.classes)}, have.index)
     table["add"] = give_to_neediest(have.to_numpy(), errors.to_numpy(), slope, collecting_budget(results))
     table["need"] = [gain_of_an_image(count, error, slope) for count, error in zip(have, errors, strict=True)]
-    table = table[table["add"] > 0].sort_values(["need", "recall"], ascending=[False, True], kind="stable")
-    if forecast:
+    is_used_up = (unused_images(results) <= 0) & have.index.isin(run.classes)
+    table = table[(table["add"] > 0) & is_used_up].sort_values(
+        ["need", "recall"], ascending=[False, True], kind="stable"
+    )
+    if forecast and len(table):
         gain_of = cache(forecast.gain)  # many classes have the same counts
         gains = [gain_of(count, add) for count, add in zip(table["have"], table["add"], strict=True)]
         points = (

@@ -38,7 +38,7 @@ class CurveCheck:
 
 @dataclass(frozen=True, kw_only=True)
 class Anchor:
-    """The cell on the whole collection, which sets the forecast's level.
+    """The largest cell with all classes, which sets the forecast's level.
 
     `check` is how far off the curve was before that. `lead` is how much better its common classes do than its rare
     ones, as anchored and as measured: if more images have not helped them, more will not help the others.

@@ -8,6 +8,7 @@ import pandas as pd
 from orchestrator.analysis.results.cell_results import CellResult, count_that_halves
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.statistics.intervals import Estimate
+from orchestrator.planning.warnings import describe_group_count
 from search_spaces.related.counting import count_groups
 from search_spaces.related.grouping import GIVEN_TEST_IMAGES, what_accuracy_applies_to
 
@@ -36,7 +37,8 @@ class ModelSummary:
     # Which images the accuracy applies to, what kept images together, and in how many groups
     holds_for: str
     grouped_by: tuple[str, ...]
-    groups: int
+    groups: int  # an image that is in none counts as one
+    group_count: str
     # If it was selected on the folds: the number of rivals, and the points that were taken off for that
     rivals: int = 0
     selection_bias: float = 0.0
@@ -53,6 +55,7 @@ def summarise_model(run: CellResult, results: StudyResults) -> ModelSummary:
         holds_for=GIVEN_TEST_IMAGES if is_given else what_accuracy_applies_to(collection.groupings),
         grouped_by=() if is_given else tuple(grouping.by for grouping in collection.groupings),
         groups=count_groups(collection.table["group"]),
+        group_count=describe_group_count(collection.table),
     )
     if not run.is_measured:
         return unmeasured

@@ -1,6 +1,6 @@
 """The paper's four questions, answered in sentences from this study."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from orchestrator.analysis.paper import questions
@@ -9,7 +9,7 @@ from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.statistics.intervals import Estimate
 from orchestrator.report.blocks import Block, MissingBlock, TextBlock
 from orchestrator.report.formatting import METRIC_NAMES, format_estimate, recipe_name
-from search_spaces.methods import Method
+from search_spaces.methods import METHODS, Method
 
 
 def _why_undecided(estimate: Estimate) -> str:
@@ -29,7 +29,7 @@ def _describe_change(change: Estimate, if_up: str, if_down: str) -> str:
 
 
 def _with_most_images(recipe: RecipeGroup) -> str | None:
-    point = questions.best_fed_point(recipe)
+    point = questions.point_with_most_images(recipe)
     at_least = "" if point.subset.is_uniform else "at least "
     return (
         f"With {at_least}{min(point.subset.counts):,} training images in each of {point.subset.classes:,} classes, "
@@ -88,10 +88,16 @@ class Question(NamedTuple):
     text: str
     answer: Callable[[RecipeGroup], str | None]
     needs: str
+    in_order: Callable[[Sequence[RecipeGroup]], list[RecipeGroup]] = list
 
 
 QUESTIONS = [
-    Question("Accuracy with the most images per class", _with_most_images, needs="any finished cell"),
+    Question(
+        "Accuracy with the most images per class",
+        _with_most_images,
+        needs="any finished cell",
+        in_order=questions.by_most_images,
+    ),
     Question(
         "What do more classes cost?",
         _more_classes,
@@ -112,14 +118,16 @@ QUESTIONS = [
 
 
 def four_answers(results: StudyResults) -> Iterator[Block]:
-    """Answer each question once for each method, with its commonest recipe that can."""
+    """Answer each question once for each method, with the first recipe that can: as a rule, its commonest."""
     for question in QUESTIONS:
         answers: dict[Method, str] = {}
-        for recipe in results.recipes:
+        for recipe in question.in_order(results.recipes):
             if recipe.method not in answers and (answer := question.answer(recipe)):
                 name = recipe_name(recipe)
                 answers[recipe.method] = f"{name[0].upper()}{name[1:]}: {answer}"
         if answers:
-            yield TextBlock(question.text, list(answers.values()))
+            yield TextBlock(
+                question.text, [answers[method] for method in METHODS.values() if method in answers]
+            )
         else:
             yield MissingBlock(question.text, question.needs)

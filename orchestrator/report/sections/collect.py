@@ -46,20 +46,22 @@ def forecast_blocks(
     )
     if not forecast.anchor:
         basis += (
-            " It leaves out what imbalance itself costs, which a cell on the whole collection would show."
+            " It leaves out what imbalance itself costs, which that recipe would show at dataset.shape: all."
         )
     target = _describe_target(forecast, as_percent(results.study.collect.target))
     yield TextBlock("Forecast", [target, checks, basis])
-    title = f"What {collecting_budget(results):,} more training images would bring"
-    yield TableBlock(
-        "collect-options", title, checks, _options_table(compare_collecting_options(results, forecast))
-    )
     caption = "The interval covers sampling, not the choice of a power law."
     yield FigureBlock("forecast-curve", "The fitted curve", caption, plot_forecast(forecast))
     yield TableBlock(
         "forecast", "Accuracy by images per class", "", _accuracy_table(forecast, int(have.median()))
     )
-    yield _where_to_collect(collect)
+    if len(collect):
+        title = f"What {collecting_budget(results):,} more training images would bring"
+        options = _options_table(compare_collecting_options(results, forecast))
+        yield TableBlock(
+            "collect-options", title, "For a model that trains on all the images that you have.", options
+        )
+        yield _where_to_collect(collect)
 
 
 def _where_to_collect(collect: pd.DataFrame) -> TableBlock:
@@ -89,7 +91,8 @@ def _describe_checks(forecast: Forecast) -> str:
         )
     if anchor := forecast.anchor:
         text += (
-            f" On the whole collection (“{anchor.check.point.name}”), class-averaged accuracy is "
+            f" In the largest cell with all classes (“{anchor.check.point.name}”, "
+            f"{anchor.check.point.subset.train_images:,} images), class-averaged accuracy is "
             f"{format_estimate(anchor.check.measured, unit='%')}. The curve alone would give "
             f"{anchor.check.predicted.value:.1f}%, so the forecast is moved to pass through what was measured."
         )
@@ -112,7 +115,7 @@ def _describe_failed_check(forecast: Forecast) -> str:
             "more classes are harder. Add a cell of the same recipe with dataset.shape: all"
         )
     if forecast.withheld_because == "no_lead":
-        return "in the whole collection, the common classes lead the rare ones by much less than the curve promises"
+        return "in the largest cell with all classes, common classes lead rare ones by much less than the curve says"
     return "the fall in error with more images is not distinguishable from none"
 
 

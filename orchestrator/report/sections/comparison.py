@@ -10,8 +10,8 @@ from orchestrator.analysis.results.differences import as_settings, differences
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, TableBlock
 from orchestrator.report.formatting import (
-    DIFFERENCE_MARKS,
     METRIC_NAMES,
+    SELF_EVIDENT,
     dataset_name,
     format_difference,
     format_interval,
@@ -26,9 +26,8 @@ from search_spaces.trials import dotted_settings
 
 MOST_PLOTTED = 40
 DATASET_KEYS = [key.name for key in declared_keys(Dataset, "dataset.")]
-# Keys whose last part says too little, and keys whose value needs no name beside it
+# Keys whose last part says too little
 VAGUE_NAMES = ("name", "kind", "use", "epochs")
-SELF_EVIDENT = ("variant", "method", "model.name", "remedy", "training.loss")
 SHOT_COLUMNS = {"Many": "many_shot_accuracy", "Medium": "medium_shot_accuracy", "Few": "few_shot_accuracy"}
 
 
@@ -56,7 +55,7 @@ def comparison(results: StudyResults) -> Iterator[Block]:
     many, few = results.study.report.shots
     caption = (
         f"Test {METRIC_NAMES[metric]} in percent: mean ± sample standard deviation over n seeds. Δ is the paired "
-        f"difference from the first row with the same dataset. {DIFFERENCE_MARKS}"
+        "difference from the first row with the same dataset."
     )
     if "Many" in table or "Few" in table:
         caption += f" Many-shot classes have over {many} training images, and few-shot ones under {few}."

@@ -7,6 +7,7 @@ import pandas as pd
 from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.results.importances import importances
 from orchestrator.analysis.results.study_results import StudyResults
+from orchestrator.planning.search_state import SearchState
 from orchestrator.report.blocks import Block, FigureBlock, TableBlock, TextBlock
 from orchestrator.report.caveats import describe_marked_cells, describe_savings, describe_winners_at_an_edge
 from orchestrator.report.formatting import as_heading
@@ -66,7 +67,7 @@ def penalty_curves(results: StudyResults) -> Iterator[Block]:
 
 def search_curves(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
     """Show validation accuracy against each searched setting."""
-    searches = [search for search in results.state.searches() if search.best_so_far()]
+    searches = _distinct([search for search in results.state.searches() if search.best_so_far()])
     searched_keys = [(search, key) for search in searches for key in search.planned.settings.keys]
     if searched_keys:
         caption = "Each candidate's best epoch."
@@ -77,9 +78,9 @@ def search_curves(results: StudyResults, tables: ReportTables) -> Iterator[Block
             for name in [f"val_{results.study.select_by}"]
             if name in tables.searches and name not in SEARCH_COLUMNS
         ]
-        table = tables.searches[
-            ["experiment", "fold", "candidate", *keys, *selecting, *SEARCH_COLUMNS]
-        ].dropna(axis=1, how="all")
+        is_shown = tables.searches["search"].isin([search.name for search in searches])
+        columns = ["experiment", "fold", "candidate", *keys, *selecting, *SEARCH_COLUMNS]
+        table = tables.searches.loc[is_shown, columns].dropna(axis=1, how="all")
         for key in (*keys, *selecting, "val_loss"):
             table[key] = tables.searches[key].map(_to_four_digits)
         ranges = "; ".join(dict.fromkeys(describe_space(search.planned.settings) for search in searches))
@@ -98,6 +99,14 @@ def search_curves(results: StudyResults, tables: ReportTables) -> Iterator[Block
         )
         table = pd.DataFrame(rows, columns=["Search", "Key", "Importance (%)"])
         yield TableBlock("importances", "Which keys mattered", caption, table)
+
+
+def _distinct(searches: list[SearchState]) -> list[SearchState]:
+    """Points that differ only in their remedy have the same candidates."""
+    first_with: dict[tuple[str, ...], SearchState] = {}
+    for search in searches:
+        first_with.setdefault(tuple(cell.trial.id for cell in search.candidates if cell.trial), search)
+    return list(first_with.values())
 
 
 def _to_four_digits(value: object) -> str:

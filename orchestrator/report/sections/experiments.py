@@ -11,8 +11,8 @@ from orchestrator.analysis.results.differences import differences
 from orchestrator.analysis.results.remedy_effects import points_with_remedies, tau_paths, under_each_remedy
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, FigureBlock, MissingBlock, TableBlock
+from orchestrator.report.footnotes import OTHER_CLASSES
 from orchestrator.report.formatting import (
-    DIFFERENCE_MARKS,
     as_heading,
     format_difference,
     format_interval,
@@ -26,14 +26,11 @@ from search_spaces.remedies import REMEDIES, why_not_applicable
 SPREAD_COLUMNS = {"Accuracy": "accuracy", "Head": "head_accuracy", "Tail": "tail_accuracy"}
 CAPTION = (
     "Test accuracy in percent: mean ± sample standard deviation over n seeds. Each Δ is the paired difference from "
-    f"the cell that has that key's first value and is otherwise the same. {DIFFERENCE_MARKS}"
+    "the cell that has that key's first value and is otherwise the same."
 )
 UNBALANCED_NOTE = (
     "Classes have unequal numbers of test images, so the interval and each Δ are of class accuracy, in which every "
     "class counts alike."
-)
-OTHER_CLASSES_NOTE = (
-    "† marks a difference between tests of different classes, where fewer classes are an easier task."
 )
 MAIN_COLUMNS = [
     "experiment",
@@ -79,8 +76,6 @@ def experiment_tables(results: StudyResults) -> Iterator[Block]:
             table = table.drop(columns="Accuracy").rename(columns={"Class accuracy": "Accuracy"})
         else:
             captions.append(UNBALANCED_NOTE)
-        if len({frozenset(point.subset.labels) for point in points}) > 1:
-            captions.append(OTHER_CLASSES_NOTE)
         captions += _other_differences(points)
         yield TableBlock(f"experiment-{number}", name, " ".join(captions), without_empty_columns(table))
 
@@ -119,7 +114,7 @@ def _differences(
         if baseline and baseline is not point:
             text = format_difference(point.class_accuracy - baseline.class_accuracy)
             if set(point.subset.labels) != set(baseline.subset.labels):
-                text += " †"
+                text += f" {OTHER_CLASSES}"
         differences[f"Δ from {last_part(key)} {as_text(first_value)}"] = text
     return differences
 
@@ -171,7 +166,7 @@ def _caption(variants: dict[str, SeedAggregate]) -> str:
     left_out = "".join(f" The {reason}." for reason in reasons if reason)
     many, few = variants["none"].first.shots
     return (
-        f"{choice}. Test accuracy in percent, then the paired difference from none. {DIFFERENCE_MARKS} "
+        f"{choice}. Test accuracy in percent, then the paired difference from none. "
         f"Many-shot classes have over {many} training images, few-shot under {few}.{left_out}"
     )
 

@@ -8,7 +8,6 @@ from orchestrator.analysis.results.aggregates import SeedAggregate
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import Block, TableBlock
 from orchestrator.report.formatting import (
-    DIFFERENCE_MARKS,
     format_difference,
     format_interval,
     format_spread,
@@ -50,7 +49,7 @@ def further_tests(results: StudyResults) -> Iterator[Block]:
             continue
         caption = (
             f"Class-averaged accuracy in percent: {SPREAD}. Δ is the paired difference from the first row with the "
-            f"same classes. {DIFFERENCE_MARKS} Of its {counted(len(test_set.listed), 'image')}, each row leaves out "
+            f"same classes. Of its {counted(len(test_set.listed), 'image')}, each row leaves out "
             f"those of classes that it lacks, and {test_set.is_copy.sum():,} that train or validate in this study."
         )
         table = without_empty_columns(pd.DataFrame([_row(point, points) for point in points]))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from orchestrator.analysis.results.cell_results import CellResult
+from orchestrator.analysis.results.collecting import unused_images
 from orchestrator.analysis.results.model_summary import ModelSummary, summarise_model
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.analysis.triage.trust import RELIABLE, UNDECIDED, UNRELIABLE, accuracy_by_rank
@@ -75,7 +76,7 @@ def _describe_choice(results: StudyResults, run: CellResult) -> str:
         f"(cell “{run.cell}”, trial {run.trial.id})."
     )
     selection = results.selection
-    if selection is None or len(results.cells) == 1:
+    if selection is None or len(selection.points) == 1:
         return text
     if selection.is_on_folds or selection.winner.was_validated:
         return f"{text} Of the cells with the most classes and images, it did best on held-out images."
@@ -99,6 +100,11 @@ def _describe_verdicts(classes: pd.DataFrame, trust: Trust) -> Iterator[str]:
 
 def _next_steps(results: StudyResults, run: CellResult, tables: ReportTables) -> Iterator[str]:
     classes = tables.classes
+    if unused := int(unused_images(results).sum()):
+        yield (
+            f"It did not train on {unused:,} of the collection's training images. A cell with dataset.shape: all "
+            "uses them."
+        )
     if len(tables.collect):
         yield f"Add training images, above all of {name_some(tables.collect['label'][:MOST_NAMED], MOST_NAMED)}."
     if len(tables.mistakes):

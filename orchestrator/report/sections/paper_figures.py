@@ -10,9 +10,10 @@ from orchestrator.analysis.results.power_laws import fit_broken_law
 from orchestrator.analysis.results.recipes import HeadTailPoint, RecipeGroup
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.report.blocks import MOST_RECIPES, Block, Captioned, FigureBlock, MissingBlock, per_recipe
-from orchestrator.report.formatting import format_number, head_tail_name
+from orchestrator.report.formatting import format_number, head_tail_name, recipe_name
 from orchestrator.report.plots import sampling, scaling, transfer
 from search_spaces.shapes.subsets import Subset
+from search_spaces.wording import name_some
 from storage.cache.images import load_thumbnail, originals_of
 
 MOST_MISTAKES = 8
@@ -58,14 +59,18 @@ def _long_tailed_subsets(results: StudyResults, shape: str) -> list[Subset]:
 def figure_2a(results: StudyResults) -> Iterator[Block]:
     """Show error against images per class, for the recipes with the most uniform datasets."""
     title = "Figure 2a. Error against images per class"
-    with_several = [recipe for recipe in results.recipes if len(recipe.uniform) > 1]
-    recipes = with_several or [recipe for recipe in results.recipes if recipe.uniform]
-    if not recipes:
-        yield MissingBlock(title, "cells with dataset.shape: uniform")
+    recipes = sorted((each for each in results.recipes if each.uniform), key=lambda each: -len(each.uniform))
+    if sum(len(recipe.uniform) for recipe in recipes) < 2:
+        yield MissingBlock(title, "two or more cells with dataset.shape: uniform")
         return
-    recipes = sorted(recipes, key=lambda recipe: -len(recipe.uniform))[:MOST_RECIPES]
+    # Each method's first recipe has a place before any method's second.
+    methods = [recipe.method for recipe in recipes]
+    turns = {recipe: methods[:place].count(recipe.method) for place, recipe in enumerate(recipes)}
+    recipes.sort(key=turns.__getitem__)
     caption = "Uniform datasets. Points are means over seeds, and bars are 95% intervals."
-    yield FigureBlock("figure-2a", title, caption, scaling.plot_learning_curves(recipes))
+    if left_out := [recipe_name(recipe) for recipe in recipes[MOST_RECIPES:]]:
+        caption += f" Not drawn: {name_some(left_out)}."
+    yield FigureBlock("figure-2a", title, caption, scaling.plot_learning_curves(recipes[:MOST_RECIPES]))
 
 
 def figure_2b(results: StudyResults) -> Iterator[Block]:
@@ -110,10 +115,14 @@ def _under_both_samplings(recipe: RecipeGroup, points: list[HeadTailPoint]) -> l
     return pairs
 
 
-@per_recipe("figure-3", "Figure 3. Uniform and natural sampling, by error", NEEDS_BOTH_SAMPLINGS)
+@per_recipe(
+    "figure-3",
+    "Figure 3. Uniform and natural sampling, by error",
+    f"{NEEDS_BOTH_SAMPLINGS}, over dataset.head_images",
+)
 def figure_3(recipe: RecipeGroup) -> Captioned | None:
     all_series = [_under_both_samplings(recipe, points) for points in recipe.growing_heads]
-    uneven_series = [series for series in all_series if any(not pair.natural.is_uniform for pair in series)]
+    uneven_series = [series for series in all_series if len(series) > 1]
     if not uneven_series:
         return None
     caption = (
@@ -147,9 +156,7 @@ def figure_4(recipe: RecipeGroup) -> Captioned | None:
     f"head_tail cells over dataset.head_images; for its second panel, {NEEDS_PART_MODELS}",
 )
 def figure_5(recipe: RecipeGroup) -> Captioned | None:
-    uneven_series = [
-        series for series in recipe.growing_heads if any(not point.is_uniform for point in series)
-    ]
+    uneven_series = [series for series in recipe.growing_heads if len(series) > 1]
     if not uneven_series:
         return None
     long_tails = recipe.long_tails_with_parts or recipe.long_tails

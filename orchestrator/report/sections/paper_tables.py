@@ -39,7 +39,7 @@ def table_2(recipe: RecipeGroup) -> Captioned | None:
         "Tail isolated scores tail images with head classes ruled out. Δ is the relative change in that error "
         "from the row with equal counts, and needs that row."
     )
-    return Captioned(_head_tail_table(recipe, paper_tables.tail_table), caption)
+    return Captioned(_head_tail_table(recipe, paper_tables.tail_table).dropna(axis=1, how="all"), caption)
 
 
 @per_recipe(

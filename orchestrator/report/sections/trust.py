@@ -29,6 +29,7 @@ from storage.cache.images import load_thumbnail, originals_of
 from storage.runtime import centre_crop
 
 GALLERY_SIDE = 192
+LEAST_SIZE_RATIO = 1.5
 MOST_PAIRS = 15
 MOST_CLASSES_PICTURED = 20
 MOST_GROUPS_PICTURED = 5
@@ -48,7 +49,7 @@ def triage_blocks(results: StudyResults) -> Iterator[Block]:
         return
     yield TextBlock("Accept, review or unknown", describe_triage(triage))
     curve = triage_curve(triage)
-    if any(outcome.precision for outcome in curve):
+    if len({outcome.accepted for outcome in curve}) > 1:
         ring = (
             ", and the ring marks this study's"
             if triage.outcome.precision
@@ -62,7 +63,8 @@ def triage_blocks(results: StudyResults) -> Iterator[Block]:
 
 def class_figure(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
     """Draw each class's accuracy, if the classes differ in size."""
-    if results.featured and tables.classes["train_images"].nunique() > 1:
+    sizes = tables.classes["train_images"]
+    if results.featured and sizes.max() >= LEAST_SIZE_RATIO * sizes.min():
         caption = "Each mark is a class. Hollow marks have fewer than five test images, and say little by themselves."
         figure = plot_accuracy_by_images(tables.classes, as_percent(results.study.trust.recall))
         if results.featured.marks:
