@@ -156,10 +156,10 @@ class ProgressDisplay:
         if trial:
             self._pending[key] = trial
             self._rows_of.setdefault(trial.id or key, set()).add(key)
-            self._done.discard(trial.id)  # a candidate that has passed a rung
 
     def _show_result(self, trial: Trial, result: TrialResult) -> None:
-        self._done.add(trial.id)
+        if result.outcome != "pruned":  # a candidate at a rung may yet go on
+            self._done.add(trial.id)
         self._drop(trial)
         self._estimator.add(trial.spec, result)
         details = [] if result.outcome == "complete" else [str(result.outcome)]
