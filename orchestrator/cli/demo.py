@@ -1,9 +1,11 @@
 """`longtail demo`: a study of scikit-learn's digits, written out as an ordinary collection, and its model in use."""
 
 import io
+import re
 import shlex
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -20,10 +22,13 @@ from orchestrator.workflows.export import Export, check_export_folder, write_exp
 from orchestrator.workflows.run import run_study
 from search_spaces.config.study import Source
 from storage.fs.paths import StoragePath, resolve_path
+from storage.fs.tables import write_csv
 from storage.workspace.layout import Workspace
 from trainables.inference.model import TrainedModel
 
 SIDE = 32
+# Every form asks for 0 to 9 three times, and then for 0955 and so on. A few digits are missing.
+FORM_START = re.compile("0?1234567890123456(78)?901234567890955")
 
 
 def write_digits(folder: StoragePath) -> None:
@@ -39,10 +44,20 @@ def write_digits(folder: StoragePath) -> None:
             (folder / f"{label}/{name}").write(encoded.getvalue())
 
 
+def list_digits() -> pd.DataFrame:
+    """Name each digit's form. They come in the order of 14 forms, each filled in by one hand."""
+    labels = load_digits().target
+    starts = [found.start() for found in FORM_START.finditer("".join(map(str, labels)))]
+    forms = np.searchsorted(starts, np.arange(len(labels)), side="right")
+    images = [f"digits/{label}/{number:04}.png" for number, label in enumerate(labels)]
+    return pd.DataFrame({"image": images, "label": labels, "form": [f"form {form}" for form in forms]})
+
+
 def write_demo(workspace: str) -> str:
     """Put the digits and their study into the workspace, and return the study file."""
     folder = Workspace.open(resolve_path(workspace), create=True).path
     write_digits(folder / "digits")
+    write_csv(folder / "digits.csv", list_digits())
     study_file = folder / "demo.yaml"
     if not study_file.exists():
         study_file.write(render("demo.yaml.j2"))

@@ -131,7 +131,7 @@ def test_the_demo_runs_its_study_and_then_uses_the_model(command, tmp_path):
     assert status == 0, err
     assert out.index("Report:") < out.index("Exported")
     shown = re.findall(r"(\S+\.png) +\d +(\d) +\S+ +(\w+)", out)
-    files = [tmp_path / "demo/digits" / image for image, *_ in shown]
+    files = [tmp_path / "demo" / image for image, *_ in shown]
     predicted = orchestrator.predict(tmp_path / "demo/model", *files, triage=True)
     assert len(shown) == 10
     assert [list(row[1:]) for row in shown] == predicted[["predicted", "decision"]].to_numpy().tolist()
