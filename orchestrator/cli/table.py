@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from orchestrator.cli.options import ForceFlag, StudyOverrides, VerboseFlag, load_named_study
+from orchestrator.cli.options import ForceFlag, StudyOverrides, VerboseFlag, WorkspaceOption, load_named_study
 
 
 def table(
@@ -16,7 +16,8 @@ def table(
         str, Option(metavar="KEY,...", help="What tells columns apart. study and test are keys too.")
     ] = "",
     output: Annotated[
-        str | None, Option("--output", "-o", metavar="FILE", help="A .tex, .md or .csv file to write.")
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="A .tex, .md or .csv table, or a .pdf or .png plot."),
     ] = None,
     baseline: Annotated[
         str | None, Option(metavar="VALUE", help="Add paired differences from this row.")
@@ -27,12 +28,13 @@ def table(
     where: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="Keep only such cells. It can be repeated.")
     ] = None,
+    workspace: WorkspaceOption = None,
     overrides: StudyOverrides = None,
     force: ForceFlag = False,
     verbose: VerboseFlag = False,
 ) -> None:
     """Write one comparison table from one or more studies."""
-    loaded = [load_named_study(study, None, overrides) for study in studies]
+    loaded = [load_named_study(study, workspace, overrides) for study in studies]
     from orchestrator.report.comparison_table import as_markdown_table
     from orchestrator.terminal import show
     from orchestrator.workflows.table import compare_studies, write_table

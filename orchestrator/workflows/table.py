@@ -22,6 +22,7 @@ WRITERS: dict[str, Callable[[Comparison], str]] = {
     "md": as_markdown_table,
     "csv": lambda comparison: csv_text(as_numbers(comparison)),
 }
+FIGURE_ENDINGS = ("pdf", "png")
 
 
 def compare_studies(
@@ -77,7 +78,15 @@ def _listed(keys: str | Sequence[str]) -> list[str]:
 def write_table(comparison: Comparison, output: AnyPath, force: bool = False) -> None:
     """Write the table in the form that the file's ending names."""
     file = OutputFile(str(output))
-    if file.path.ending not in WRITERS:
-        raise BadInput(f"{output} must end in .tex, .md or .csv.")
+    ending = file.path.ending
+    if ending not in (*WRITERS, *FIGURE_ENDINGS):
+        raise BadInput(f"{output} must end in .tex, .md or .csv, or for a plot in .pdf or .png.")
     file.check([], force)
-    file.write([WRITERS[file.path.ending](comparison).encode()])
+    if ending in FIGURE_ENDINGS:
+        from orchestrator.report.plots.comparison_table import (
+            as_figure_file,  # matplotlib takes a while to import
+        )
+
+        file.write([as_figure_file(comparison, ending)])
+    else:
+        file.write([WRITERS[ending](comparison).encode()])

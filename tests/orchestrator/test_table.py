@@ -10,6 +10,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import orchestrator
+from orchestrator.planning.loading import load_study
+from orchestrator.report.plots.comparison_table import plot_table
+from orchestrator.workflows.table import compare_studies
 from tests.orchestrator.finished import made_up
 
 VARIANTS = {
@@ -93,6 +96,24 @@ def test_four_variants_by_two_collections_and_two_ratios(studies, command, tmp_p
             assert ("textbf" in shown, "*" in change, row["accuracy_is_best"]) == (is_winner,) * 3
             assert variant == "plain" or f"{abs(difference):.1f}" in change
             assert f"{accuracy.mean():.1f} ± {accuracy.std(ddof=1):.1f}" in markdown
+
+
+def test_a_plot_has_a_line_for_each_variant_along_the_ratio(studies, command, tmp_path):
+    comparison = compare_studies(
+        [load_study(str(file)) for file in studies], "variant", "study,ratio", metrics="accuracy"
+    )
+    for axes, file in zip(plot_table(comparison).axes, studies, strict=True):
+        assert axes.get_title() == file.stem
+        assert [line.get_label() for line in axes.lines] == list(VARIANTS)
+        for line in axes.lines:
+            means = [from_scores(file, line.get_label(), ratio)[:, 0].mean() for ratio in (10, 40)]
+            assert line.get_xydata() == pytest.approx(np.column_stack([(10, 40), means]))
+    (tmp_path / "runs/birds").rename(tmp_path / "moved")
+    for ending, start in (("pdf", b"%PDF"), ("png", b"\x89PNG")):
+        output = tmp_path / f"plot.{ending}"
+        options = ["--workspace", tmp_path / "moved", "--where", "ratio=40", "-o", output]
+        assert command("table", studies[0], *options)[0] == 0
+        assert output.read_bytes().startswith(start)
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -226,6 +227,13 @@ def _usual_rows(entries: Sequence[Entry], column_keys: Sequence[str]) -> list[st
 def _reads_as(shown: str, typed: str) -> bool:
     """A ratio may be shown with the one that it really has."""
     return typed.strip() in (shown, shown.partition(" (really")[0], f"{shown}.0")
+
+
+def as_number(shown: str) -> float | None:
+    """Read a key's value as a number, if it is one."""
+    with suppress(ValueError):
+        return float(shown.partition(" (really")[0])
+    return None
 
 
 def _full_key(key: str, known: Sequence[str]) -> str:

@@ -112,7 +112,7 @@ def part_labels(figure: Figure) -> None:
                     break
 
 
-def plot_estimates(axes: Axes, estimates: Mapping[int, Estimate | None], **style: Any) -> None:
+def plot_estimates(axes: Axes, estimates: Mapping[Any, Estimate | None], **style: Any) -> None:
     """Draw a line through estimates by their x, with their intervals."""
     known = {x: estimate for x, estimate in estimates.items() if estimate}
     axes.plot(list(known), [estimate.value for estimate in known.values()], **style)
