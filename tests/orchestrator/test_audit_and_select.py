@@ -32,6 +32,7 @@ def test_audit_lists_wrong_labels_and_copies_and_fit_finds_the_same(photos, comm
     status, out, err = command("audit", photos, "-o", photos / "audit", "--json", *TINY_FLAGS)
     assert status == 0, err
     assert (json.loads(out)["duplicates"], json.loads(out)["duplicates_with_two_labels"]) == (2, 1)
+    assert json.loads(out)["estimated_wrong"] == 1
     labels = pd.read_csv(photos / "audit/labels.csv", dtype=str)
     assert labels.drop(columns="score").iloc[0].tolist() == ["c1/c0-0.jpg", "c1", "c0", "true"]
     assert pd.read_csv(photos / "audit/duplicates.csv", dtype=str).drop(
