@@ -81,7 +81,9 @@ def test_halving_computes_no_epoch_twice_and_kills_change_nothing(
     assert set(calm["reason"]) == {"Not among the best 2 after epoch 2", "Ran all its 5 epochs"}
     assert "The searches ran 16 epochs, and pruning saved about 9 more, or 36%." in outcome.caveats
     (winner,) = calm["trial"][calm["chosen"]]
-    assert_as_from_scratch(planned(file).workspace.trial(winner), tmp_path / "scratch")
+    resumed = planned(file).workspace.trial(winner)
+    assert_as_from_scratch(resumed, tmp_path / "scratch")
+    assert resumed.result().timings.seconds > resumed.result().timings.train_seconds
 
     train_epoch, calls = TrainingLoop.train_epoch, iter(range(1, 1000))
 

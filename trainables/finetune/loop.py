@@ -218,7 +218,6 @@ class TrainingLoop:
             raise _Paused
 
     def _write_checkpoint(self, loss_sum: Tensor | None = None) -> None:
-        self._update_clock()
         if checkpoint := self._checkpoint(self.selection, loss_sum):
             self._write_in_background(self.data.folder, checkpoint | {"branches": self._branches.saved()})
 
@@ -243,6 +242,7 @@ class TrainingLoop:
         self, selection: Selection, loss_sum: Tensor | None = None, with_optimizer: bool = True
     ) -> Checkpoint | None:
         heartbeat()
+        self._update_clock()
         progress, recipe = replace(selection.progress, attributes=[]), self.stepper.recipe
         if loss_sum is not None:
             progress.loss_sums = self.worker.gather(loss_sum.item())
