@@ -177,7 +177,7 @@ def results_with(results: StudyResults, name: str) -> StudyResults:
 
 
 def choose_cell(results: StudyResults, name: str) -> CellResult:
-    """Find the cell of a trial, or the best cell of an experiment."""
+    """Find the cell of a trial, or the best of an experiment's cells with the most classes."""
     _refuse_if_damaged(results.state, name)
     runs = [run for run in results.cells if run.has_model]
     matches = [run for run in runs if run.cell.experiment == name] or _cells_with_trial(runs, name)
@@ -192,11 +192,8 @@ def choose_cell(results: StudyResults, name: str) -> CellResult:
         raise BadInput(
             f"{name} is no experiment or trial with a finished model.{did_you_mean(name, known)} {hint}"
         )
-    if len({run.subset.labels for run in matches}) > 1:
-        log.warning(
-            "Note: the cells of %s differ in their classes, and fewer classes are easier. Name a trial to choose.",
-            name,
-        )
+    most_classes = max(len(run.subset.labels) for run in matches)  # fewer are easier, and would always win
+    matches = [run for run in matches if len(run.subset.labels) == most_classes]
     measured_by_folds = [point for point in results.points if point.first.folds and point.best_run in matches]
     if measured_by_folds:
         return ModelSelection(measured_by_folds).winner.best_run

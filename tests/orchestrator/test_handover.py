@@ -12,6 +12,7 @@ import pytest
 import timm
 import torch
 
+import orchestrator
 from search_spaces.errors import BadInput
 from storage.fs.paths import StoragePath
 from storage.tracking.store import Tracking, import_mlflow
@@ -191,3 +192,16 @@ def test_imagenet_classes_match_by_synset_or_word():
     for label, message in (("maillot", "n03710637 or n03710721"), ("7", "does not know")):
         with pytest.raises(BadInput, match=message):
             match_labels([label], classes)
+
+
+@pytest.mark.usefixtures("without_mlflow", "without_page")
+def test_an_experiment_stands_for_its_best_cell_with_the_most_classes(study, run_here):
+    sizes = {
+        "method": "svm",
+        "dataset": {"shape": "uniform", "images": 4},
+        "grid": {"dataset.classes": [2, 4]},
+    }
+    file = study({"sizes": sizes})
+    few, many = run_here(file).results["val_accuracy"]
+    assert few >= many
+    assert orchestrator.scores(file, "sizes").shape[1] == 4
