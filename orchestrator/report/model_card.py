@@ -8,7 +8,7 @@ from orchestrator.analysis.results.model_summary import summarise_model
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.planning.collection import SplitCollection
 from orchestrator.rendering import render
-from orchestrator.report.footnotes import with_footnotes
+from orchestrator.report.footnotes import footnotes
 from orchestrator.report.formatting import format_rows
 from orchestrator.report.model_summary import (
     NO_TRIAGE,
@@ -43,6 +43,9 @@ def write_model_card(
     write_csv(folder / "classes.csv", classes)
     triage = results.triage(run)
     curve = curve_table(triage_curve(triage)) if triage else pd.DataFrame()
+    trust = [NO_TRIAGE]
+    if triage:
+        trust = [*describe_triage(triage), *describe_related_triage(results.related_triage(run))]
     summary = summarise_model(run, results)
     card = render(
         "model_card.md.j2",
@@ -58,11 +61,8 @@ def write_model_card(
         split=_describe_split(results.collection),
         has_boxes=bool(results.collection.table["image"].str.contains(BOX_MARK, regex=False).any()),
         temperature=temperature,
-        triage=with_footnotes(
-            [*describe_triage(triage), *describe_related_triage(results.related_triage(run))]
-        )
-        if triage
-        else [NO_TRIAGE],
+        triage=trust,
+        footnotes=footnotes([*trust, *(cell for row in format_rows(curve) for cell in row)]),
         curve_columns=list(curve.columns),
         curve=format_rows(curve),
         warnings=results.plan.warnings,
