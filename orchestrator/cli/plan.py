@@ -155,7 +155,7 @@ def _show_costs(costs: Costs, by_experiment: dict[str, ExperimentCost]) -> None:
         else ""
     )
     show(f"Disk: up to about {costs.disk_bytes / 1e9:,.1f} GB{state}.")
-    about = f"Time: about {format_duration(costs.seconds)} one at a time"
+    about = f"By the times of finished trials: about {format_duration(costs.seconds)} if run one at a time"
     if costs.timed == costs.trials:
         show(f"{about}.")
     elif costs.timed:

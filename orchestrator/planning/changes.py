@@ -67,7 +67,7 @@ class PlanChanges:
                 + " and others" * (len(settings) > MOST_SETTINGS_NAMED)
             )
         if self.superseded_trials and not causes:
-            causes.append("the groups, the weights, your own code or a search")
+            causes.append("the groups, the weights or your own code")
         sentences = []
         if causes:
             count = self.superseded_trials

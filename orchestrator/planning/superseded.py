@@ -14,6 +14,7 @@ from search_spaces.config.study_file import build_study
 from search_spaces.config.validation import KeyLocations
 from search_spaces.errors import BadInput
 from search_spaces.hashing import fingerprint
+from search_spaces.search import describe_space
 from search_spaces.trials import dotted_settings
 from storage.fs.paths import DamagedFile
 from storage.workspace.records import PlanRecord
@@ -29,12 +30,17 @@ class Succession(NamedTuple):
 
     def changed_settings(self) -> dict[str, str]:
         """Give the earlier and the later value of each setting that differs, unless a search chooses it."""
-        before, after = (dotted_settings(cell.settings) for cell in self)
+        before, after = (dotted_settings(cell.settings) | _search_keys(cell) for cell in self)
         return {
             key: f"{as_text(before.get(key))} to {as_text(after.get(key))}"
             for key in before | after
             if before.get(key) != after.get(key) and key not in self.earlier.searched
         }
+
+
+def _search_keys(cell: Cell) -> dict[str, object]:
+    search = cell.point.search
+    return {"search.trials": search.trials, "search.space": f"({describe_space(search)})"} if search else {}
 
 
 @dataclass(frozen=True)

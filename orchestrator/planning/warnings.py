@@ -78,8 +78,8 @@ def _describe_thin_classes(classes: pd.DataFrame) -> str:
     untested = int((classes["test"] == 0).sum())
     untrained = int((classes["train"] == 0).sum())
     text = (
-        f"{len(thin):,} of {len(classes):,} classes are thin, with too few images or groups to fill the split: "
-        f"{name_some(thin)}. {WHO_TAKES_THEM} "
+        f"{len(thin):,} of {len(classes):,} classes are thin, with too few images or groups to fill the split "
+        f"within split.max_share: {name_some(thin)}. {WHO_TAKES_THEM} "
     )
     text += f"{untested:,} have no test image and cannot be measured" if untested else "Each has test images"
     if untrained:

@@ -1,7 +1,9 @@
 """Why a cell is marked, and what to change, in sentences."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
+from orchestrator.analysis.results.cell_results import CellResult
 from orchestrator.analysis.results.learning import Caveat, Problem
 from orchestrator.analysis.results.study_results import StudyResults
 from orchestrator.planning.cells import Cell
@@ -32,10 +34,10 @@ def explain(caveat: Caveat) -> str:
     return SENTENCES[caveat.problem].format(*caveat.values)
 
 
-def describe_marked_cells(results: StudyResults) -> list[str]:
+def describe_marked_cells(runs: Iterable[CellResult]) -> list[str]:
     """Name the cells that are marked. Those with the same explanation share a sentence."""
     cells: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for run in results.reported_cells:
+    for run in runs:
         for caveat in run.caveats:
             cells[caveat.word, explain(caveat)].append(str(run.cell))
     return [f"[{word}] {name_some(names, MOST_NAMED)}: {text}" for (word, text), names in cells.items()]
@@ -75,4 +77,4 @@ def describe_savings(results: StudyResults) -> list[str]:
     if not run:
         return []
     saving = f"about {saved:,} more, or {saved / (run + saved):.0%}" if saved else "none"
-    return [f"The searches ran {counted(run, 'epoch')}, and pruning saved {saving}."]
+    return [f"The searches ran {counted(run, 'epoch')} in all, and pruning saved {saving}."]

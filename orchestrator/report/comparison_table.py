@@ -121,6 +121,8 @@ def notes(comparison: Comparison) -> list[str]:
             f"over {many} training images, and few-shot ones under {few}" for many, few in bounds
         )
         sentences.append(f"Many-shot classes have {ranges}.")
+    if len(sizes := sorted({len(entry.first.classes) for entry in entries})) > 1:
+        sentences.append(f"The cells have from {sizes[0]:,} to {sizes[-1]:,} classes, and fewer are easier.")
     if comparison.baseline:
         sentences.append(
             f"Δ is the paired difference from {', '.join(comparison.baseline)}, on the same test images."

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -96,14 +97,18 @@ def verdict_mark(change: Estimate) -> str:
 
 
 def format_difference(change: Estimate) -> str:
-    """Write a paired difference, with its interval and its verdict."""
-    return format_estimate(change, "+.1f") + verdict_mark(change)
+    """Write a paired difference in points, with its interval and its verdict."""
+    low, high = change.interval
+    possible = replace(change, ends=(max(low, -100), min(high, 100)))
+    return format_estimate(possible, "+.1f") + verdict_mark(change)
 
 
 def format_spread(spread: SeedSpread | None, spec: str = ".1f", marked: bool = True) -> str:
     """Write `mean ± deviation`. The marks can be left out where another cell of its row has them."""
     if spread is None:
         return ""
+    if spec.endswith("g") and 1e-3 <= abs(spread.mean) < 1e4:  # the same decimals for both
+        spec = f".{3 - math.floor(math.log10(abs(spread.mean)))}f"
     deviation = "" if spread.deviation is None else f" ± {spread.deviation:{spec}}"
     return with_marks(f"{spread.mean:{spec}}{deviation}", spread.marks if marked else ())
 

@@ -77,6 +77,8 @@ def _describe_split(collection: SplitCollection) -> str:
     if split.source == "given":
         return "The collection's own"
     text = f"{split.test} test and {split.val} validation images a class"
+    if collection.index.classes["thin"].any():
+        text = f"Up to {text}"
     if split.folds:
         text = f"{len(collection.index.folds)} folds"
     if collection.has_groups:

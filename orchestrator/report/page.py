@@ -82,16 +82,17 @@ def _sections(results: StudyResults, tables: ReportTables) -> dict[str, list[Ite
         trust.group_gallery(results),
     ]
     the_model = {"The model": [model.the_answer(results, tables)], "What to trust": trust_parts}
+    care = {"Read with care": [record.superseded_cells(results), curves.marked_cells(results)]}
     # The owner of a collection wants its model first, and a researcher the comparison.
     is_about_one_model = len(results.points) < 2 or (results.plan.workspace.path / FIT_RECORD_FILE).exists()
     return {
-        "Read with care": [record.superseded_cells(results), curves.marked_cells(results)],
-        **(the_model if is_about_one_model else {}),
+        **({**the_model, **care} if is_about_one_model else {}),
         "Comparison": [
             comparison.comparison(results),
             metrics.other_metrics(results),
             metrics.further_tests(results),
         ],
+        **({} if is_about_one_model else care),
         "Four questions": questions,
         "Figures": [make(results) for make in FIGURES],
         "Tables": [make(results) for make in TABLES],

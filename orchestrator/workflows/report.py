@@ -91,7 +91,7 @@ def conclude(
         marks[point].update(caveat.word for caveat in run.caveats)
     return Outcome(
         marks=marks,
-        caveats=describe_marked_cells(results)
+        caveats=describe_marked_cells(results.reported_cells)
         + describe_winners_at_an_edge(results)
         + describe_savings(results),
         results=table,

@@ -40,17 +40,16 @@ def compare_studies(
         raise BadInput(
             f"Two studies are called {name}. Give each its own name." if count else "Give a study."
         )
-    entries = []
+    entries, runs = [], []
     for study in studies:
         results = read_results(study)
         if missing := len(results.state.cells()) - len(results.reported_cells):
             log.warning(
                 "Note: the table lacks %s of %s, which did not finish.", counted(missing, "cell"), study.name
             )
-        for caveat in describe_marked_cells(results):
-            log.warning("%s", caveat)
+        runs += results.reported_cells
         entries += _latest_entries(results)
-    return Comparison(
+    comparison = Comparison(
         entries,
         _listed(rows),
         _listed(columns),
@@ -58,6 +57,10 @@ def compare_studies(
         metrics=_listed(metrics),
         where=where,
     )
+    shown = {id(entry.first.cell.point) for entry in comparison.entries.values()}
+    for caveat in describe_marked_cells(run for run in runs if id(run.cell.point) in shown):
+        log.warning("%s", caveat)
+    return comparison
 
 
 def _latest_entries(results: StudyResults) -> list[Entry]:

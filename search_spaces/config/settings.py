@@ -31,7 +31,7 @@ class Dataset(Section):
     )
     classes: int | None = setting(
         None,
-        "The number of classes, for `uniform` and `head_tail`. `exponential` takes all by default.",
+        "The number of classes, for `uniform` and `head_tail`. `exponential` takes all that fill the split.",
         ge=2,
     )
     images: int | None = setting(None, "The training images in each class, for `uniform`.", ge=1)

@@ -125,7 +125,9 @@ class Split(Section):
         "name",
         "What orders the groups for the folds. With `content`, as in `fit`, renaming files moves none.",
     )
-    max_share: float = setting(0.5, "The largest share of the groups that may be held out.", gt=0, le=1)
+    max_share: float = setting(
+        0.5, "The largest share of the groups, or of images without one, that may be held out.", gt=0, le=1
+    )
     seed: int = setting(0, "The seed that breaks ties between groups and between images.", ge=0, lt=2**32)
     holdout: Literal["smallest", "random"] = setting("smallest", "Which of a class's groups are held out.")
     scope: Literal["class", "collection"] | None = setting(

@@ -74,9 +74,9 @@ def cell_name(row: ResultRow, varied: Sequence[str]) -> str:
     return " ".join([*marks, *values, row.experiment])
 
 
-def cells_view(rows: Sequence[ResultRow], has_searches: bool) -> str:
+def cells_view(rows: Sequence[ResultRow], own_metrics: Sequence[str], has_searches: bool) -> str:
     """Describe a table of the current cells, the most accurate first, and of the searches' candidates."""
-    metrics = ["class_accuracy", "accuracy", "val_accuracy"]
+    metrics = ["class_accuracy", "accuracy", *own_metrics, "val_accuracy"]
     settings = ["learning", "experiment", *varied_settings(rows)[:MOST_SETTING_COLUMNS]]
     columns = [f"metrics.`{name}`" for name in metrics] + [f"params.`{name}`" for name in settings]
     view = {
@@ -108,7 +108,9 @@ class CellRuns:
     def copy(self, collection_id: str, progress: ProgressCallback) -> None:
         """Make the current cells those of `results.csv`. The others stay, out of the usual view."""
         rows = self._trials.cell_rows()
-        self._runs.tag_experiment(VIEW_TAG, cells_view(rows, bool(self._runs.of_kind("search"))))
+        self._runs.tag_experiment(
+            VIEW_TAG, cells_view(rows, self._own_metrics(rows), bool(self._runs.of_kind("search")))
+        )
         by_key = {fingerprint(without_sections(row.description, OUTCOME_COLUMNS)): row for row in rows}
         runs = self._runs.of_kind("cell")
         earlier = {_identity(run.params): key for key, run in runs.items() if key not in by_key}
@@ -137,6 +139,14 @@ class CellRuns:
             self._copy_row(key, row, cell_name(row, varied_in[row.experiment]), own_tags)
 
         self._runs.for_each(copy_one, list(lacking), progress)
+
+    def _own_metrics(self, rows: Sequence[ResultRow]) -> list[str]:
+        with suppress(DamagedFile, IndexError):
+            return [
+                metric.name
+                for metric in self._workspace.trial(rows[0].description["trial"]).spec().measuring.own
+            ]
+        return []
 
     def _copy_row(self, key: str, row: ResultRow, name: str, tags: dict[str, str]) -> None:
         folder = self._workspace.trial(row.description["trial"])

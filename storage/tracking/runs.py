@@ -177,7 +177,8 @@ class MirroredRun:
         if status != self._status and status == "RUNNING":
             self._client.update_run(self.id, status=status)
         elif status != self._status:
-            self._client.set_terminated(self.id, status, _milliseconds(ended))
+            end_time = _milliseconds(ended)  # a short trial can end before its run has been made
+            self._client.set_terminated(self.id, status, end_time and max(end_time, self._start_time))
         if contents:
             self._client.set_tag(self.id, CONTENTS_TAG, contents)
             self._tags[CONTENTS_TAG] = contents

@@ -133,7 +133,7 @@ def test_with_two_seeds_the_answers_have_verdicts(listed):
 
 
 @pytest.mark.parametrize(
-    ("val", "claim"), [(2, "it did best on held-out"), (0, "no validation images chose it")]
+    ("val", "claim"), [(2, "it did best on validation"), (0, "no validation images chose it")]
 )
 def test_the_model_is_called_the_best_only_if_validation_images_chose_it(study, val, claim):
     experiments = {"last": {"training": {"select": "last"}, "grid": {"training.lr": [0.1, 0.01]}}}
@@ -288,6 +288,24 @@ def test_a_forecast_from_a_few_classes_is_withheld_unless_the_whole_collection_b
     assert forecast.fit_forecast(made_up(listed({"s": FEW_CLASSES}), error)).withheld_because == "no_anchor"
     with_whole = made_up(listed({"s": FEW_CLASSES, "whole": WHOLE}), error)
     assert forecast.fit_forecast(with_whole).withheld_because == "no_lead"
+
+
+def test_easy_classes_give_no_forecast_for_hard_ones_but_the_neediest_are_still_named(listed):
+    def error(counts):
+        return 0.3 * counts**-0.7 if len(counts) == 12 else 0.9 * counts**-0.5
+
+    results = made_up(listed({"s": FEW_CLASSES, "whole": {}}), error)
+    tables = ReportTables(results)
+    assert tables.forecast.withheld_because == "easy_classes"
+    assert tables.collect["label"][0] == "k38"
+    assert tables.collect["expected_gain"].isna().all()
+
+
+def test_no_class_is_promised_more_than_all_its_images(listed):
+    results = made_up(listed({"s": SCALING, "whole": {}}), lambda counts: 0.8 * counts**-0.5)
+    collect = ReportTables(results).collect
+    assert (collect["recall"] + collect["expected_gain_high"]).between(0, 100 + 1e-9).all()
+    assert len(collect)
 
 
 def test_time_is_estimated_once_there_are_timings(listed):

@@ -1,6 +1,7 @@
 """Searches that really train: halving, and what a search keeps when it is run again in another form."""
 
 import math
+import re
 
 import pandas as pd
 import pytest
@@ -79,7 +80,7 @@ def test_halving_computes_no_epoch_twice_and_kills_change_nothing(
     assert sorted(calm["epochs"]) == [2, 2, 2, 5, 5]
     assert dict(epochs) == dict(zip(calm["trial"], calm["epochs"], strict=True))
     assert set(calm["reason"]) == {"Not among the best 2 after epoch 2", "Ran all its 5 epochs"}
-    assert "The searches ran 16 epochs, and pruning saved about 9 more, or 36%." in outcome.caveats
+    assert "The searches ran 16 epochs in all, and pruning saved about 9 more, or 36%." in outcome.caveats
     (winner,) = calm["trial"][calm["chosen"]]
     resumed = planned(file).workspace.trial(winner)
     assert_as_from_scratch(resumed, tmp_path / "scratch")
@@ -204,3 +205,13 @@ def test_importances_name_the_key_that_matters(study):
     shares = importances(planned(state.plan.study.folder + "/study.yaml").searches()[0])
     assert shares["training.lr"] > 90
     assert sum(shares.values()) == pytest.approx(100)
+
+
+def test_progress_counts_each_candidate_once_and_a_wider_search_is_named(study, command):
+    _, _, err = command("run", study(search(), dataset=DATASET), "--in-process")
+    counts = re.findall(r"\[(\d+)/(\d+)\]", err)
+    assert {total for _, total in counts} <= {"5", "6"}  # until it has a winner, its cell counts too
+    assert counts[-1] == ("5", "5")
+    assert err.count(": pruned") == 3
+    _, out, _ = command("plan", study(search(trials=7), dataset=DATASET))
+    assert "Changed since the last run: search.trials from 5 to 7." in out

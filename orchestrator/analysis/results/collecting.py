@@ -75,12 +75,13 @@ def unused_images(results: StudyResults) -> pd.Series:
 
 
 def collect_table(results: StudyResults, forecast: Forecast | None) -> pd.DataFrame:
-    """Make `collect.csv`, the neediest class first. Gains need a forecast, and one that is withheld empties it.
+    """Make `collect.csv`, the neediest class first. Gains need a forecast, and one that fails its checks empties it.
 
     It has only classes whose images the model has used up: any other can grow without collecting.
     """
-    if not results.featured or (forecast and forecast.withheld_because):
+    if not results.featured or (forecast and forecast.doubts_more_images):
         return pd.DataFrame(columns=COLLECT_COLUMNS)
+    forecast = forecast if forecast and not forecast.withheld_because else None
     run = results.featured.best_run
     slope = forecast.law.slope.value if forecast else USUAL_SLOPE
     have = results.collection.index.classes["train"]
@@ -104,5 +105,5 @@ def collect_table(results: StudyResults, forecast: Forecast | None) -> pd.DataFr
             np.array([(gain.value, *gain.interval) for gain in gains])
             * errors[table.index].to_numpy()[:, None]
         )
-        table[COLLECT_COLUMNS[3:6]] = points.clip(max=100)
+        table[COLLECT_COLUMNS[3:6]] = points.clip(max=100 - table[["recall"]].fillna(0).to_numpy())
     return table.reset_index().reindex(columns=COLLECT_COLUMNS)

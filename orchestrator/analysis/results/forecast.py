@@ -16,6 +16,8 @@ from orchestrator.analysis.statistics.intervals import Estimate
 
 FEWEST_SIZES = 3
 ALLOWED_MISS = 3.0  # in points of accuracy
+# Easy classes improve faster than hard ones. So a slope serves only classes with up to this many times their error.
+MOST_ERROR_RATIO = 3.0
 FURTHEST_FACTOR = 10  # nothing is forecast beyond this many times the largest cell
 
 
@@ -48,6 +50,11 @@ class Anchor:
     law: ErrorLaw
     lead: CurveCheck | None
 
+    @property
+    def is_much_harder(self) -> bool:
+        measured, predicted = 100 - self.check.measured.value, 100 - self.check.predicted.value
+        return measured > max(MOST_ERROR_RATIO * predicted, predicted + ALLOWED_MISS)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
@@ -65,7 +72,7 @@ class Forecast:
     @property
     def withheld_because(
         self,
-    ) -> Literal["back_test", "no_fall", "larger_cell", "no_anchor", "no_lead"] | None:
+    ) -> Literal["back_test", "no_fall", "larger_cell", "no_anchor", "no_lead", "easy_classes"] | None:
         """The test that it fails, if it must not be used."""
         if abs(self.back_test.overshoot.value) > ALLOWED_MISS:
             return "back_test"
@@ -77,7 +84,14 @@ class Forecast:
             return "no_anchor"
         if self.anchor and self.anchor.lead and self.anchor.lead.promises_too_much:
             return "no_lead"
+        if self.anchor and self.classes < self.collection_classes and self.anchor.is_much_harder:
+            return "easy_classes"
         return None
+
+    @property
+    def doubts_more_images(self) -> bool:
+        """Whether it is withheld for evidence that more images gain less, and not for lack of the right cells."""
+        return self.withheld_because not in (None, "no_anchor", "easy_classes")
 
     @property
     def law(self) -> ErrorLaw:
@@ -91,6 +105,10 @@ class Forecast:
     def accuracy(self, images: np.ndarray | float) -> Estimate:
         """Predict the class-averaged accuracy of the collection's classes, with these training images."""
         return 100 - self.law.error(images)
+
+    def reaches(self, images: float) -> bool:
+        """Say whether the law holds at this size. With too few images it stops at chance, which is no forecast."""
+        return self.accuracy(images).value > 100 / self.law.classes + ALLOWED_MISS
 
     def gain(self, have: np.ndarray | float, add: np.ndarray | float) -> Estimate:
         return self.accuracy(have + add) - self.accuracy(have)

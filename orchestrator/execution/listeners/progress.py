@@ -21,9 +21,10 @@ from orchestrator.execution.events import (
     WorkChanged,
 )
 from orchestrator.execution.listeners.pacing import ticks
-from orchestrator.planning.cells import Key, Trial, distinct_trials
+from orchestrator.planning.cells import Key, Trial, distinct_trials, trials_of
 from orchestrator.planning.costs import TimeEstimator, epoch_cost
 from orchestrator.planning.reuse import Reuse
+from orchestrator.planning.search_state import SearchState
 from orchestrator.terminal import (
     PIPED_SECONDS,
     error_console,
@@ -90,6 +91,8 @@ class ProgressDisplay:
         self._waiting: set[str] = set()
         self._running: dict[str, _Running] = {}
         self._done: set[str] = set()
+        self._paused: dict[str, Trial] = {}  # candidates at a rung, which may yet go on
+        self._settled: set[str] = set()  # candidates that will not
         self._console = error_console()
         self._live = Live(
             console=self._console,
@@ -119,6 +122,8 @@ class ProgressDisplay:
                 for key, pending in event.pending.items():
                     self._set_pending(key, pending)
                 self._trials_at_once = event.trials_at_once
+                for search in event.searches:
+                    self._note_settled(search)
             case TrialsEnded():
                 self._has_trials = False
                 self._live.stop()
@@ -154,17 +159,28 @@ class ProgressDisplay:
             if not self._rows_of[earlier.id or key]:
                 del self._rows_of[earlier.id or key]
         if trial:
+            self._paused.pop(trial.id, None)
             self._pending[key] = trial
             self._rows_of.setdefault(trial.id or key, set()).add(key)
 
+    def _note_settled(self, search: SearchState) -> None:
+        for trial in trials_of(filter(search.is_settled, search.candidates)):
+            self._settled.add(trial.id)
+            if self._paused.pop(trial.id, None):
+                self._done.add(trial.id)
+                log.info("[%s] %s: pruned", self._count(), trial.name)
+
     def _show_result(self, trial: Trial, result: TrialResult) -> None:
-        if result.outcome != "pruned":  # a candidate at a rung may yet go on
+        is_paused = result.outcome == "pruned" and trial.id not in self._settled
+        if is_paused:
+            self._paused[trial.id] = trial
+        else:
             self._done.add(trial.id)
         self._drop(trial)
         self._estimator.add(trial.spec, result)
         details = [] if result.outcome == "complete" else [str(result.outcome)]
         if result.outcome == "pruned":
-            details = [f"paused after epoch {result.epochs}"]
+            details = [f"{'paused' if is_paused else 'pruned'} after epoch {result.epochs}"]
         if result.val_accuracy is not None:
             details.append(f"validation {result.val_accuracy:.1f}%")
         if result.reused_epochs and result.reused_epochs != result.epochs:
@@ -179,7 +195,7 @@ class ProgressDisplay:
         return distinct_trials(list(self._pending.values()))  # a copy, since events arrive on another thread
 
     def _count(self) -> str:
-        return f"{len(self._done)}/{len(self._done) + len(self._rows_of)}"
+        return f"{len(self._done)}/{len(self._done) + len(self._paused) + len(self._rows_of)}"
 
     def _keep_drawing(self, closed: threading.Event) -> None:
         printed = time.monotonic()

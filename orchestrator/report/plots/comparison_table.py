@@ -52,6 +52,11 @@ def _is_an_axis(key: str, entries: Sequence[Entry]) -> bool:
     return None not in numbers and len(numbers) > 1
 
 
+def _panels_across(panels: int) -> int:
+    """Keep the text legible at the width of a page."""
+    return 2 if panels == 4 else 3
+
+
 def _metric_label(metric: str) -> str:
     return metric_heading(metric) + (" (%)" if metric_digits(metric) == ".1f" else "")
 
@@ -68,7 +73,8 @@ def _plot_lines(comparison: Comparison, x_key: str) -> Figure:
     names = list(dict.fromkeys(line for lines in groups.values() for line in lines))
     xs = sorted({x for lines in groups.values() for line in lines.values() for x in line})
     metrics = comparison.metrics
-    figure, panels = make_panels(len(groups) * len(metrics), across=len(metrics) if len(metrics) > 1 else 3)
+    across = len(metrics) if len(metrics) > 1 < len(groups) else _panels_across(len(groups) * len(metrics))
+    figure, panels = make_panels(len(groups) * len(metrics), across=across)
     for axes, (group, metric) in zip(panels, itertools.product(groups, metrics), strict=True):
         for name, line in groups[group].items():
             index = names.index(name)
@@ -87,7 +93,8 @@ def _plot_lines(comparison: Comparison, x_key: str) -> Figure:
 def _plot_points(comparison: Comparison) -> Figure:
     rows, columns = comparison.rows, comparison.columns
     height = 0.5 + INCHES_PER_POINT * len(rows) * max(1, 0.7 * len(columns))
-    figure, panels = make_panels(len(comparison.metrics), across=4, size=(3.5, height))
+    across = _panels_across(len(comparison.metrics))
+    figure, panels = make_panels(len(comparison.metrics), across=across, size=(3.5, height))
     labels = [shorten(", ".join(filter(None, row))) for row in rows]
     for number, (axes, metric) in enumerate(zip(panels, comparison.metrics, strict=True)):
         for (row, column), entry in comparison.entries.items():
@@ -100,6 +107,6 @@ def _plot_points(comparison: Comparison) -> Figure:
                 axes.hlines(y, *estimate.interval, color=style["color"], linewidth=1)
                 axes.plot(estimate.value, y, **style)
                 mark(axes, estimate.value, y, estimate.marks)
-        axes.set_yticks(range(len(rows)), labels if number % 4 == 0 else [""] * len(rows))
+        axes.set_yticks(range(len(rows)), labels if number % across == 0 else [""] * len(rows))
         axes.set(xlabel=_metric_label(metric), ylim=(len(rows) - 0.5, -0.5))
     return figure

@@ -127,9 +127,9 @@ def plot_mistakes(mistakes: Sequence[Mistake]) -> Figure:
 def plot_forecast(forecast: Forecast) -> Figure:
     """Draw the fitted curve with its interval, through the cells that it was fitted to."""
     figure, (axes,) = make_panels(1, size=(6.0, 3.2))
-    sizes = np.geomspace(min(forecast.curve), forecast.furthest_images, 40)
+    sizes = list(filter(forecast.reaches, np.geomspace(min(forecast.curve), forecast.furthest_images, 40)))
     predicted = [forecast.accuracy(size) for size in sizes]
-    lows, highs = np.array([estimate.interval for estimate in predicted]).T
+    lows, highs = np.reshape([estimate.interval for estimate in predicted], (-1, 2)).T
     axes.fill_between(sizes, lows, highs, color=COLOURS[1], alpha=0.15, linewidth=0)
     values = [estimate.value for estimate in predicted]
     label = f"Forecast for all {forecast.collection_classes:,} classes, with its 95% interval"

@@ -19,6 +19,7 @@ from orchestrator.report.blocks import Block, FigureBlock, MissingBlock, TableBl
 from orchestrator.report.formatting import format_estimate, recipe_name
 from orchestrator.report.plots.scaling import plot_forecast
 from search_spaces.config.study import as_percent
+from search_spaces.wording import counted
 
 WITHHELD_TITLE = "The forecast is withheld"
 
@@ -38,6 +39,8 @@ def forecast_blocks(
         yield TextBlock(
             WITHHELD_TITLE, [f"It is withheld because {_describe_failed_check(forecast)}.", checks]
         )
+        if len(collect):
+            yield _where_to_collect(collect)
         return
     have = results.collection.index.classes["train"]
     basis = (
@@ -94,7 +97,7 @@ def _describe_checks(forecast: Forecast) -> str:
             f" In the largest cell with all classes (“{anchor.check.point.name}”, "
             f"{anchor.check.point.subset.train_images:,} images), class-averaged accuracy is "
             f"{format_estimate(anchor.check.measured, unit='%')}. The curve alone would give "
-            f"{anchor.check.predicted.value:.1f}%, so the forecast is moved to pass through what was measured."
+            f"{anchor.check.predicted.value:.1f}%, so it is moved to pass through what was measured."
         )
         if anchor.lead:
             text += (
@@ -114,6 +117,11 @@ def _describe_failed_check(forecast: Forecast) -> str:
             f"the curve has {forecast.classes:,} of the collection's {forecast.collection_classes:,} classes, and "
             "more classes are harder. Add a cell of the same recipe with dataset.shape: all"
         )
+    if forecast.withheld_because == "easy_classes":
+        return (
+            f"the curve's {forecast.classes:,} classes are far easier than the collection's "
+            f"{forecast.collection_classes:,}, and so improve faster. Add uniform cells with more classes"
+        )
     if forecast.withheld_because == "no_lead":
         return "in the largest cell with all classes, common classes lead rare ones by much less than the curve says"
     return "the fall in error with more images is not distinguishable from none"
@@ -132,9 +140,9 @@ def _describe_target(forecast: Forecast, target: float) -> str:
 def _options_table(options: CollectingOptions) -> pd.DataFrame:
     gains = {
         "To the rarest first": options.rarest_first,
-        f"Evenly to the {options.tail_classes:,} tail classes": options.tail_evenly,
+        f"Evenly to the {counted(options.tail_classes, 'tail class')}": options.tail_evenly,
         "Evenly to all classes": options.all_evenly,
-        f"Evenly to the {options.head_classes:,} head classes": options.head_evenly,
+        f"Evenly to the {counted(options.head_classes, 'head class')}": options.head_evenly,
     }
     rows = [(name, format_estimate(gain, "+.2f")) for name, gain in gains.items()]
     return pd.DataFrame(rows, columns=["Where they go", "Gain in class accuracy, points (95% interval)"])
@@ -145,7 +153,7 @@ def _accuracy_table(forecast: Forecast, median_images: int) -> pd.DataFrame:
     if 0 < median_images <= forecast.furthest_images:
         sizes.add(median_images)
     rows = []
-    for size in sorted(sizes):
+    for size in filter(forecast.reaches, sorted(sizes)):
         predicted = forecast.accuracy(size)
         measured = forecast.curve[size].class_accuracy.value if size in forecast.curve else math.nan
         rows.append((size, predicted.value, *predicted.interval, measured))

@@ -16,6 +16,7 @@ from orchestrator.report.formatting import (
     format_difference,
     format_interval,
     format_spread,
+    metric_heading,
     without_empty_columns,
 )
 from orchestrator.report.plots.comparisons import plot_comparison
@@ -52,10 +53,11 @@ def comparison(results: StudyResults) -> Iterator[Block]:
     table = without_empty_columns(pd.DataFrame(rows).fillna(""))
     if sum(column in table for column in SHOT_COLUMNS) < 2:
         table = table.drop(columns=list(SHOT_COLUMNS), errors="ignore")
+    table = table.rename(columns={"Accuracy": metric_heading(metric)})
     many, few = results.study.report.shots
     caption = (
         f"Test {METRIC_NAMES[metric]} in percent: mean ± sample standard deviation over n seeds. Δ is the paired "
-        "difference from the first row with the same dataset."
+        "difference from the first row with the same dataset, which is named by its classes and their training images."
     )
     if "Many" in table or "Few" in table:
         caption += f" Many-shot classes have over {many} training images, and few-shot ones under {few}."

@@ -22,9 +22,9 @@ SEARCH_COLUMNS = ("val_accuracy", "val_loss", "epochs", "reason", "chosen")
 
 def marked_cells(results: StudyResults) -> Iterator[Block]:
     """Say why figures are marked, and what to change."""
-    if marked := describe_marked_cells(results):
+    if marked := describe_marked_cells(results.reported_cells):
         opening = (
-            "These cells' figures are marked wherever they appear, and no comparison with them has a verdict."
+            "These cells' test figures are marked everywhere, and no comparison with them has a verdict."
         )
         yield TextBlock("Marked cells", [opening, *marked])
 
@@ -56,13 +56,19 @@ def penalty_curves(results: StudyResults) -> Iterator[Block]:
     if runs:
         caption = f"The first seed of each SVM. Rings mark the selected penalty.{note}"
         yield FigureBlock("penalty-curves", "SVM penalties", caption, plot_penalty_curves(runs))
-    at_an_end = {run.trial.id: run for run in results.cells if run.result.penalty_at_end}
+    at_an_end = {
+        run.trial.id: run for run in results.cells if run.result.penalty_at_end and _is_alone_at_the_top(run)
+    }
     names = [f"{run.cell} (C = {run.result.penalty:g})" for run in at_an_end.values()]
     if len(names) > MOST_NAMED:
         names = [*names[:MOST_NAMED], f"and {len(names) - MOST_NAMED} more"]
     if names:
         advice = f"A wider svm.penalties might do better for: {'; '.join(names)}."
         yield TextBlock("Penalties at an end of the range", [advice])
+
+
+def _is_alone_at_the_top(run: CellResult) -> bool:
+    return sum(row.val_accuracy == run.result.val_accuracy for row in run.history()) < 2
 
 
 def search_curves(results: StudyResults, tables: ReportTables) -> Iterator[Block]:

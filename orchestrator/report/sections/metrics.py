@@ -13,6 +13,7 @@ from orchestrator.report.formatting import (
     format_spread,
     metric_digits,
     metric_heading,
+    with_marks,
     without_empty_columns,
 )
 from search_spaces.metrics import SCORE_METRICS
@@ -25,7 +26,10 @@ def other_metrics(results: StudyResults) -> Iterator[Block]:
     """Show each point's F1, calibration and the user's own metrics, if the study has asked for any."""
     study = results.study
     if results.points and (study.metrics or study.select_by in SCORE_METRICS):
-        rows = [{"Cell": point.name, "n": len(point.runs), **_metrics_of(point)} for point in results.points]
+        rows = [
+            {"Cell": with_marks(point.name, point.marks), "n": len(point.runs), **_metrics_of(point)}
+            for point in results.points
+        ]
         caption = (
             f"On the test images: {SPREAD}. ECE and NLL are of the uncalibrated softmax. `longtail table --metrics` "
             "gives paired differences."

@@ -79,7 +79,8 @@ def _describe_choice(results: StudyResults, run: CellResult) -> str:
     if selection is None or len(selection.points) == 1:
         return text
     if selection.is_on_folds or selection.winner.was_validated:
-        return f"{text} Of the cells with the most classes and images, it did best on held-out images."
+        where = "across the folds" if selection.is_on_folds else "on validation"
+        return f"{text} Of the cells with the most classes and images, it did best {where}."
     return (
         f"{text} It is one of the cells with the most classes and images, and no validation images chose it."
     )

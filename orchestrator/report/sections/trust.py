@@ -37,8 +37,7 @@ MOST_MISTAKES_OF_A_CLASS = 4
 CLASSES_CAPTION = (
     "Reliable: the 95% interval lies above the bar. Unreliable: it lies below. Precision is at the collection's own "
     "class frequencies. “To settle” counts the further test images, each of a new group, that would decide the open "
-    "verdicts if the class goes on as it has. A prediction is accepted from the probability shown. Click a heading to "
-    "sort."
+    "verdicts if the class goes on as it has. A prediction is accepted from the probability shown."
 )
 
 
@@ -65,7 +64,9 @@ def class_figure(results: StudyResults, tables: ReportTables) -> Iterator[Block]
     """Draw each class's accuracy, if the classes differ in size."""
     sizes = tables.classes["train_images"]
     if results.featured and sizes.max() >= LEAST_SIZE_RATIO * sizes.min():
-        caption = "Each mark is a class. Hollow marks have fewer than five test images, and say little by themselves."
+        caption = "Each mark is a class, moved sideways a little so that none hides another."
+        if (tables.classes["test_images"].between(1, 4)).any():
+            caption += " Hollow marks have fewer than five test images, and say little by themselves."
         figure = plot_accuracy_by_images(tables.classes, as_percent(results.study.trust.recall))
         if results.featured.marks:
             figure.suptitle(with_marks("This model is marked", results.featured.marks))
@@ -125,7 +126,9 @@ def _gallery(results: StudyResults, tables: ReportTables) -> GalleryBlock:
         own = mistakes[mistakes["label"] == weak.label]
         shown = own[:MOST_MISTAKES_OF_A_CLASS]
         rival = own["predicted"].value_counts().index[0]
-        images = pd.concat([shown, table[table["label"] == rival][:1]])
+        images = pd.concat(
+            [shown, table[(table["label"] == rival) & ~table["image"].isin(mistakes["image"])][:1]]
+        )
         notes = [f"Taken for {label}" for label in shown["predicted"]] + [f"To compare: {rival}"]
         thumbnails = [
             Thumbnail(
