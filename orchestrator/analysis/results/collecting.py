@@ -23,6 +23,8 @@ COLLECT_COLUMNS = [
 USUAL_SLOPE = -0.5
 # Classes count as unequally hard only if chance would spread their mistakes so widely less often than this.
 TOO_UNLIKELY = 0.01
+# The usual slope can expect more mistakes of a rare class than it has images.
+LEAST_SHARE_RIGHT = 0.25
 
 
 def relative_errors(
@@ -35,10 +37,12 @@ def relative_errors(
     expected *= mistakes.sum() / expected.sum()
     is_tested = expected > 0
     excess = np.square(mistakes - expected)[is_tested]
-    variance = (excess.sum() - expected.sum()) / max(np.square(expected).sum(), 1e-9)
+    # Binomial, since Poisson's would hide a weak class wherever mistakes are common
+    by_chance = expected[is_tested] * np.maximum(1 - expected[is_tested] / tested[is_tested], LEAST_SHARE_RIGHT)
+    variance = (excess.sum() - by_chance.sum()) / max(np.square(expected).sum(), 1e-9)
     if variance <= 0:
         return np.ones(len(tested))
-    chi_squared = (excess / expected[is_tested]).sum()
+    chi_squared = (excess / by_chance).sum()
     if chdtrc(max(is_tested.sum() - 1, 1), chi_squared) > TOO_UNLIKELY:
         return np.ones(len(tested))
     # The posterior mean, for Poisson mistakes at rates that follow a gamma distribution of this variance.

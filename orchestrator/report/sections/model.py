@@ -48,7 +48,7 @@ def the_answer(results: StudyResults, tables: ReportTables) -> Iterator[Block]:
         triage = results.triage(run)
         acceptance = describe_acceptance(triage.outcome) if triage else NO_TRIAGE
         yield TextBlock(
-            "What to trust",
+            "How far it can be trusted",
             [
                 acceptance,
                 *describe_related_triage(results.related_triage(run)),
