@@ -38,7 +38,9 @@ def relative_errors(
     is_tested = expected > 0
     excess = np.square(mistakes - expected)[is_tested]
     # Binomial, since Poisson's would hide a weak class wherever mistakes are common
-    by_chance = expected[is_tested] * np.maximum(1 - expected[is_tested] / tested[is_tested], LEAST_SHARE_RIGHT)
+    by_chance = expected[is_tested] * np.maximum(
+        1 - expected[is_tested] / tested[is_tested], LEAST_SHARE_RIGHT
+    )
     variance = (excess.sum() - by_chance.sum()) / max(np.square(expected).sum(), 1e-9)
     if variance <= 0:
         return np.ones(len(tested))
