@@ -126,9 +126,8 @@ def _gallery(results: StudyResults, tables: ReportTables) -> GalleryBlock:
         own = mistakes[mistakes["label"] == weak.label]
         shown = own[:MOST_MISTAKES_OF_A_CLASS]
         rival = own["predicted"].value_counts().index[0]
-        images = pd.concat(
-            [shown, table[(table["label"] == rival) & ~table["image"].isin(mistakes["image"])][:1]]
-        )
+        examples = table[table["label"] == rival]
+        images = pd.concat([shown, examples.iloc[[examples["image"].isin(mistakes["image"]).argmin()]]])
         notes = [f"Taken for {label}" for label in shown["predicted"]] + [f"To compare: {rival}"]
         thumbnails = [
             Thumbnail(
