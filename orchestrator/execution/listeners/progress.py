@@ -235,7 +235,7 @@ class ProgressDisplay:
                 paces[trial_id] = pace
         seconds_per_unit = [pace / epoch_cost(running[trial_id].trial) for trial_id, pace in paces.items()]
         seconds_left = []
-        may_stop_early = False
+        is_upper_bound = []  # of each trial that may stop early
         for trial in self._remaining:
             reuse = running[trial.id].reuse if trial.id in running else self._planned.get(trial.id, Reuse())
             seconds = self._estimator.seconds(trial, reuse)
@@ -246,18 +246,19 @@ class ProgressDisplay:
                     return f"Time left: not known, since {trial.name} takes longer than others of its kind."
                 seconds = None if seconds <= 0 and trial.method.trains_on_images else seconds
             has_fixed_epochs = trial.id in paces and not training.patience
+            if trial.method.trains_on_images and training.patience:
+                is_upper_bound.append(seconds is None)
             if trial.method.trains_on_images and (seconds is None or has_fixed_epochs):
                 if not paces:
                     return "Time left: not known yet."
                 pace = paces.get(trial.id) or statistics.median(seconds_per_unit) * epoch_cost(trial)
                 seconds = pace * (training.all_epochs - max(reuse.epochs, len(histories.get(trial.id, ()))))
-                may_stop_early |= training.patience is not None
             if seconds is not None:
                 seconds_left.append(max(0.2, seconds))
         if not seconds_left:
             return "Time left: not known yet." if self._remaining else ""
         total = max(sum(seconds_left) / self._trials_at_once, max(seconds_left))
-        return f"Time left: {'at most ' if may_stop_early else ''}about {format_duration(total)}."
+        return f"Time left: {'at most ' if set(is_upper_bound) == {True} else ''}about {format_duration(total)}."
 
 
 def _describe_trial(trial: Trial, history: list[HistoryRow]) -> str:
