@@ -258,7 +258,9 @@ class ProgressDisplay:
         if not seconds_left:
             return "Time left: not known yet." if self._remaining else ""
         total = max(sum(seconds_left) / self._trials_at_once, max(seconds_left))
-        return f"Time left: {'at most ' if set(is_upper_bound) == {True} else ''}about {format_duration(total)}."
+        return (
+            f"Time left: {'at most ' if set(is_upper_bound) == {True} else ''}about {format_duration(total)}."
+        )
 
 
 def _describe_trial(trial: Trial, history: list[HistoryRow]) -> str:

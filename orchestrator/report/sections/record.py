@@ -55,7 +55,7 @@ def superseded_cells(results: StudyResults) -> Iterator[Block]:
     if rows:
         caption = (
             "The study or its collection has changed since these ran, and their successors have not finished. Each is "
-            "the mean over its seeds, on its own test images. They enter no comparison or figure below."
+            "the mean over its seeds, on its own test images. They enter no comparison or figure."
         )
         yield TableBlock("superseded", "Superseded results", caption, pd.DataFrame(rows))
 
