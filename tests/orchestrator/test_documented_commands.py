@@ -163,7 +163,7 @@ def check_tally(arguments, out):
     triaged = pd.read_csv("triaged.csv")
     accepted = triaged["predicted"].where(triaged["decision"] == "accept", "")
     assert list(pd.read_csv("final/labels.csv", keep_default_na=False)["label"]) == list(accepted)
-    assert sorted(file.parent.name for file in Path("final").rglob("*.png")) == sorted(filter(None, accepted))
+    assert sorted(file.parts[2] for file in Path("final").rglob("*.png")) == sorted(filter(None, accepted))
 
 
 def check_audit(arguments, out):
