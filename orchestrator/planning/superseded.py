@@ -40,7 +40,10 @@ class Succession(NamedTuple):
 
 def _search_keys(cell: Cell) -> dict[str, object]:
     search = cell.point.search
-    return {"search.trials": search.trials, "search.space": f"({describe_space(search)})"} if search else {}
+    if not search:
+        return {}
+    space = f"({describe_space(search)})"
+    return {"search.trials": search.trials, "search.space": space, "search.prune": search.prune}
 
 
 @dataclass(frozen=True)
