@@ -2,7 +2,9 @@
 
 import json
 import subprocess
+import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +16,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import orchestrator
-from orchestrator.execution.ray.placement_groups import wait_for_freed_resources
+from orchestrator.execution.ray.placement_groups import (
+    freeing_resources_if_cut_short,
+    wait_for_freed_resources,
+)
 from orchestrator.execution.ray.session import free_port, ray_session
 from orchestrator.execution.scheduler import Scheduler
 from orchestrator.prediction.predictor import Predictor
@@ -90,10 +95,28 @@ def test_an_interrupted_run_frees_a_ray_that_outlives_it(study, monkeypatch):
     def interrupt(scheduler, trial_id):
         raise KeyboardInterrupt
 
+    for _ in range(900):  # a driver's earlier sweeps, which overflow the state API's listing
+        ray.util.remove_placement_group(ray.util.placement_group([{"absent": 1}]))
     monkeypatch.setattr(Scheduler, "job_started", interrupt)
     with pytest.raises(KeyboardInterrupt):
         orchestrator.run(study(ENDLESS, dataset=UNIFORM))
     assert wait_for(lambda: ray.available_resources().get("CPU") == 2, 30)
+
+
+def test_an_interruption_leaves_another_drivers_placement_group(nodes):
+    script = (
+        f"import ray; ray.init({nodes.address!r}); "
+        "ray.util.placement_group([{'absent': 1}], name='theirs', lifetime='detached')"
+    )
+
+    def states():
+        return {group["name"]: group["state"] for group in ray.util.placement_group_table().values()}
+
+    with suppress(KeyboardInterrupt), freeing_resources_if_cut_short(lambda: False):
+        subprocess.run([sys.executable, "-c", script], check=True)
+        ray.util.placement_group([{"absent": 1}], name="ours")
+        raise KeyboardInterrupt
+    assert (states()["ours"], states()["theirs"]) == ("REMOVED", "PENDING")
 
 
 @pytest.mark.usefixtures("without_mlflow")

@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
-from ray.util.state import list_placement_groups
-from ray.util.state.exception import RayStateApiException
 
 SECONDS_TO_COME_FREE = 10.0
 POLL_SECONDS = 0.05
@@ -45,10 +43,11 @@ def freeing_resources_if_cut_short(was_stopped: Callable[[], bool]) -> Iterator[
 
 
 def _remove_new_groups(groups_before: set[str]) -> None:
-    made_by_this_driver = ("creator_job_id", "=", ray.get_runtime_context().get_job_id())
-    with suppress(RayStateApiException, ConnectionError):  # a Ray without its dashboard cannot tell
-        groups = list_placement_groups(
-            filters=[made_by_this_driver], timeout=5, raise_on_missing_output=False
-        )
-        for group_id in {group.placement_group_id for group in groups} - groups_before:
-            remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id))))
+    """Leave other drivers' groups alone: a group's id ends with that of the job that made it.
+
+    The state API would name the job too, but it needs a dashboard and cuts its listing short.
+    """
+    job_id = ray.get_runtime_context().get_job_id()
+    for group_id in set(placement_group_table()) - groups_before:
+        if group_id.endswith(job_id):
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
