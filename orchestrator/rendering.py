@@ -14,6 +14,11 @@ def _with_code(text: str) -> Markup:
     return Markup(re.sub(r"`(longtail [^`]*)`", r"<code>\1</code>", str(escape(text))))
 
 
+def _breakable(name: str) -> Markup:
+    """Escape a label or a path for HTML, and let it wrap between its words."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_/])", name))
+
+
 def as_markdown(text: str) -> str:
     """Escape a sentence for Markdown, and leave the commands in it as code."""
     return re.sub(r"(`longtail [a-z]+`)|[\\`*_\[\]<>|#&$~]", lambda found: found[1] or f"\\{found[0]}", text)
@@ -34,5 +39,6 @@ def render(template: str, **values: Any) -> str:
     environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
     environment.filters["thousands"] = "{:,}".format
     environment.filters["markdown"] = as_markdown
+    environment.filters["breakable"] = _breakable
     environment.filters["with_code"] = _with_code
     return environment.get_template(template).render(**values)

@@ -23,7 +23,7 @@ SENTENCES = {
     Problem.FROZEN_AT_CHANCE: AT_CHANCE + "Check model.weights and the labels.",
     Problem.BELOW_PROBE: "A classifier on the same backbone, left frozen, scores {0:.0f}%. "
     + TRAINING_ADVICE,
-    Problem.STILL_IMPROVING: "It was still improving when its {0} epochs ran out. Raise training.max_epochs.",
+    Problem.STILL_IMPROVING: "It was still improving in epoch {0}, its last. Raise training.max_epochs.",
     Problem.EDITED_CODE: "It ran an earlier text of {0}. `longtail run` trains it anew.",
     Problem.SUPERSEDED: "It is the result of an earlier run, and stands until `longtail run` finishes its successor.",
 }

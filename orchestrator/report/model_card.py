@@ -13,6 +13,7 @@ from orchestrator.report.formatting import format_rows
 from orchestrator.report.model_summary import (
     NO_TRIAGE,
     curve_table,
+    describe_acceptance,
     describe_caveats,
     describe_model,
     describe_reach,
@@ -45,7 +46,11 @@ def write_model_card(
     curve = curve_table(triage_curve(triage)) if triage else pd.DataFrame()
     trust = [NO_TRIAGE]
     if triage:
-        trust = [*describe_triage(triage), *describe_related_triage(results.related_triage(run))]
+        trust = [
+            describe_acceptance(triage.outcome),
+            *describe_triage(triage),
+            *describe_related_triage(results.related_triage(run)),
+        ]
     summary = summarise_model(run, results)
     card = render(
         "model_card.md.j2",

@@ -124,10 +124,10 @@ def describe_related_triage(triage: ModelTriage | None) -> list[str]:
 
 
 def describe_triage(triage: ModelTriage) -> list[str]:
-    """Say all that was measured, and how."""
+    """Say what was measured beside the share that is accepted, and how."""
     outcome = triage.outcome
     bases = Counter(triage.fitted.bases)
-    sentences = [describe_acceptance(outcome)]
+    sentences = []
     if outcome.precision:
         sentences.append(
             f"Averaged over the classes, {outcome.escapes:.1f}% of a class's images were accepted under a wrong name."
@@ -146,10 +146,12 @@ def describe_triage(triage: ModelTriage) -> list[str]:
             f"Of the images to review, {outcome.ranked:.0f}% get a higher rank, which was right for "
             f"{outcome.ranked_precision:.0f}% of those."
         )
-    sentences.append(
-        f"Classes that share one threshold: {bases['shared']:,}. With a higher one, since they are wrong more often "
-        f"than their probabilities say: {bases['own']:,}. Never accepted: {bases['none']:,}."
-    )
+    if bases["own"]:
+        sentences.append(
+            f"The threshold is higher for {counted(bases['own'], 'class')} on which the model is overconfident."
+        )
+    if bases["none"] and outcome.precision:
+        sentences.append(f"No prediction is ever accepted for {counted(bases['none'], 'class')}.")
     where = (
         "Each fold is judged by thresholds from the other folds"
         if triage.run.folds

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from search_spaces.wording import counted
 from storage.tracking.runs import KIND_TAG, NOTE_TAG, MetricPoint, MirroredRun, MirroredRuns, run_link
 from storage.workspace.records import SearchProgress
 from storage.workspace.result_rows import ResultRow
@@ -48,7 +49,7 @@ def describe_search(
     )
     lines = [
         f"{won} Searched: {search.space}. "
-        f"It ran {search.epochs:,} epochs, and pruning saved about {search.epochs_saved:,}.",
+        f"It ran {counted(search.epochs, 'epoch')}, and pruning saved about {search.epochs_saved:,}.",
         "",
         "| Candidate | Validation accuracy | Why it stopped |",
         "|---|--:|---|",

@@ -1,6 +1,7 @@
 """An audit and a report, in Chromium."""
 
 import shutil
+import subprocess
 
 import pandas as pd
 import pytest
@@ -66,3 +67,5 @@ def test_a_report_that_is_sent_alone_prints_every_cell_of_every_table(page, stud
     assert page.inner_text("h2") == "Comparison"
     assert page.evaluate("[...document.links].every((link) => /^(#|data:)/.test(link.getAttribute('href')))")
     assert cells_missing_from_print(page, tmp_path / "report.pdf", paper) == []
+    printed = subprocess.check_output(["pdftotext", "-raw", tmp_path / "report.pdf", "-"], text=True)
+    assert printed.count("species") == "".join(printed.split()).count("species") > len(labels)

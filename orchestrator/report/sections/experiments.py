@@ -24,13 +24,14 @@ from search_spaces.config.keys import as_text, last_part
 from search_spaces.remedies import REMEDIES, why_not_applicable
 
 SPREAD_COLUMNS = {"Accuracy": "accuracy", "Head": "head_accuracy", "Tail": "tail_accuracy"}
-CAPTION = (
-    "Test accuracy in percent: mean ± sample standard deviation over n seeds. Each Δ is the paired difference from "
-    "the cell that has that key's first value and is otherwise the same."
+CAPTION = "Test accuracy in percent: mean ± sample standard deviation over n seeds."
+DIFFERENCE_NOTE = (
+    "Each Δ is the paired difference in class accuracy from the cell that has that key's first value and is otherwise "
+    "the same."
 )
 UNBALANCED_NOTE = (
-    "Classes have unequal numbers of test images, so the interval and each Δ are of class accuracy, in which every "
-    "class counts alike."
+    "Classes have unequal numbers of test images, so the interval is of class accuracy, in which every class counts "
+    "alike."
 )
 MAIN_COLUMNS = [
     "experiment",
@@ -63,6 +64,7 @@ METRIC_COLUMNS = {
 
 def experiment_tables(results: StudyResults) -> Iterator[Block]:
     """Compare each experiment's finished points."""
+    explained: set[str] = set()
     for number, name in enumerate(results.study.experiments, start=1):
         points = [point for point in results.points if point.point.experiment == name]
         if not points:
@@ -70,14 +72,16 @@ def experiment_tables(results: StudyResults) -> Iterator[Block]:
         first_values = next(point.grid for point in results.study.points if point.experiment == name)
         by_grid = {repr(point.point.grid): point for point in points}
         rows = [_describe_point(point) | _differences(point, first_values, by_grid) for point in points]
-        table = pd.DataFrame(rows).fillna("")
-        captions = [CAPTION] if number == 1 else []
+        table = without_empty_columns(pd.DataFrame(rows).fillna(""))
+        notes = [CAPTION, DIFFERENCE_NOTE] if table.columns.str.startswith("Δ").any() else [CAPTION]
+        captions = [note for note in notes if note not in explained]
+        explained.update(notes)
         if all(point.first.has_balanced_test for point in points):
             table = table.drop(columns="Accuracy").rename(columns={"Class accuracy": "Accuracy"})
         else:
             captions.append(UNBALANCED_NOTE)
         captions += _other_differences(points)
-        yield TableBlock(f"experiment-{number}", name, " ".join(captions), without_empty_columns(table))
+        yield TableBlock(f"experiment-{number}", name, " ".join(captions), table)
 
 
 def _describe_point(point: SeedAggregate) -> dict[str, object]:

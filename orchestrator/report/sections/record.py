@@ -67,6 +67,7 @@ def split_summary(results: StudyResults) -> Iterator[Block]:
     for part, images in _parts_or_folds(collection).items():
         groups = group_keys(images[images["group"] != ""]).nunique()
         rows.append((part, len(images), images["label"].nunique(), groups))
+    table = pd.DataFrame(rows, columns=["Part", "Images", "Classes", "Groups"])
     settings = asdict(collection.split)
     del settings["test" if collection.split.folds else "folds_by"]  # it does not apply
     options = [f"{key} {as_text(value)}" for key, value in settings.items() if value is not None]
@@ -74,9 +75,7 @@ def split_summary(results: StudyResults) -> Iterator[Block]:
         f"Collection {collection.id}, read as {collection.read_as}; {len(collection.excluded):,} "
         f"images excluded. Split: {', '.join(options)}."
     )
-    yield TableBlock(
-        "split", "The split", caption, pd.DataFrame(rows, columns=["Part", "Images", "Classes", "Groups"])
-    )
+    yield TableBlock("split", "The split", caption, table.loc[table["Images"] > 0, (table != 0).any()])
 
 
 def _parts_or_folds(collection: SplitCollection) -> dict[str, pd.DataFrame]:

@@ -64,7 +64,7 @@ def class_figure(results: StudyResults, tables: ReportTables) -> Iterator[Block]
     """Draw each class's accuracy, if the classes differ in size."""
     sizes = tables.classes["train_images"]
     if results.featured and sizes.max() >= LEAST_SIZE_RATIO * sizes.min():
-        caption = "Each mark is a class, moved sideways a little so that none hides another."
+        caption = "Each mark is a class, moved sideways a little to part those of one size."
         if (tables.classes["test_images"].between(1, 4)).any():
             caption += " Hollow marks have fewer than five test images, and say little by themselves."
         figure = plot_accuracy_by_images(tables.classes, as_percent(results.study.trust.recall))
