@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,8 @@ from orchestrator.execution.ray.launches import read_cluster_file
 from orchestrator.execution.ray.node_checks import NodeChecker
 from orchestrator.execution.ray.private_api import ask_autoscaler
 from orchestrator.execution.ray.task_pool import TaskPool
+from orchestrator.execution.ray.trainable import config_of
+from orchestrator.execution.ray.tune import TuneDriver
 from orchestrator.execution.waiting import MachineWait
 from orchestrator.execution.watchdog import TimeLimits
 from search_spaces.errors import BadInput
@@ -68,6 +70,26 @@ def test_max_hours_ends_a_trial_whose_workers_wait_for_gpus(study, command, run_
     assert status == 3
     assert "never got a machine" in err
     assert wait_for(lambda: not groups_not_removed(), 30)
+
+
+def test_workers_that_get_machines_and_fail_to_start_say_why_and_end_the_wait(study, nodes, monkeypatch):
+    def asking_for_nccl(job):
+        return config_of(replace(job, resources={"GPU": 0.5}, avoided_nodes=()))
+
+    def interrupt(driver, job, failure):
+        job_ended(driver, job, failure)
+        driver._wait.seconds = 1
+        raise KeyboardInterrupt(failure, driver._wait.has_run_out("2 GPUs"))
+
+    job_ended = TuneDriver.job_ended
+    monkeypatch.setattr("orchestrator.execution.ray.tune.config_of", asking_for_nccl)
+    monkeypatch.setattr(TuneDriver, "job_ended", interrupt)
+    with nodes.with_claimed_gpu(), pytest.raises(KeyboardInterrupt) as ended:
+        orchestrator.run(study({"a": {"training": {"workers": 2}}}, dataset=UNIFORM), device="cpu")
+    failure, has_given_up = ended.value.args
+    assert (failure.retryable, has_given_up) == (True, False)
+    assert "NCCL" in failure.cause
+    assert 'File "' not in failure.cause
 
 
 def test_a_late_node_is_checked_and_its_gpu_tasks_leave_no_process(nodes, tmp_path):

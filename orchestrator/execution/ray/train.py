@@ -8,8 +8,8 @@ from contextlib import suppress
 from threading import Thread
 from typing import Any
 
-from orchestrator.execution.jobs import Job, JobFailure, explain_error
-from orchestrator.execution.ray.workers import job_steps, label_selector
+from orchestrator.execution.jobs import Job, JobFailure
+from orchestrator.execution.ray.workers import failure_of, job_steps, label_selector
 from storage.fs.paths import StorageError, StoragePath
 from storage.workspace.records import HistoryRow
 
@@ -113,8 +113,10 @@ def _first_cause(error: Exception) -> BaseException:
 
 
 def _as_lost_worker(error: BaseException) -> ConnectionError:
-    has_died = type(error).__name__.startswith("WorkerHealthCheck")
-    return ConnectionError("One of its workers or their nodes died." if has_died else explain_error(error))
+    if type(error).__name__.startswith("WorkerHealthCheck"):
+        return ConnectionError("One of its workers or their nodes died.")
+    # The text of Ray's wrappers is a whole traceback.
+    return ConnectionError(failure_of(getattr(error, "controller_failure", error)).cause)
 
 
 def _train_worker(config: dict[str, Any]) -> None:

@@ -144,6 +144,7 @@ class TuneDriver:
         if trial_id not in self.scheduler.submitted:
             return
         if failure and not self.scheduler.is_out_of_time:
+            self._wait.reset()  # workers that fail to start have had their machines
             failure = self.checker.diagnose(job.attempt, trial_id, failure, job.resources)
             self._check_new_nodes()
         # A trial is not to blame if no node is left for it.
