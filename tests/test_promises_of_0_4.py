@@ -23,12 +23,17 @@ def old(tmp_path):
     return folder
 
 
+def stored(file):
+    """Read a report's table without its advice, which a release may reword. `learning` holds the finding."""
+    return pd.read_csv(file, dtype={"trial": str}).drop(columns="caveat", errors="ignore")
+
+
 @pytest.mark.parametrize("workspace", STUDY_FILES)
 def test_a_workspace_is_finished_and_has_the_same_results(old, workspace):
     file = old / STUDY_FILES[workspace]
     moved = {"model.name": str(old / "backbones/dinov2")} if workspace == "fit" else {}
     assert set(orchestrator.plan(orchestrator.load_study(file, overrides=moved))["status"]) == {"done"}
-    then = pd.read_csv(old / workspace / "report/results.csv", dtype={"trial": str})
+    then = stored(old / workspace / "report/results.csv")
     pd.testing.assert_frame_equal(as_written(orchestrator.results(file))[then.columns], then)
 
 
@@ -41,10 +46,10 @@ def test_an_export_predicts_and_triages_as_it_did(old, name):
 
 def test_a_rerun_keeps_the_candidates_and_the_further_test_set(old, run_here):
     files = [old / "study/report" / name for name in ("searches.csv", "test_sets.csv")]
-    then = [pd.read_csv(file) for file in files]
+    then = [stored(file) for file in files]
     run_here(old / "study.yaml")
     for file, table in zip(files, then, strict=True):
-        pd.testing.assert_frame_equal(pd.read_csv(file)[table.columns], table)
+        pd.testing.assert_frame_equal(stored(file)[table.columns], table)
 
 
 def test_a_longer_trial_goes_on_from_the_kept_state(old, run_here):
