@@ -24,8 +24,9 @@ def old(tmp_path):
 
 
 def stored(file):
-    """Read a report's table without its advice, which a release may reword. `learning` holds the finding."""
-    return pd.read_csv(file, dtype={"trial": str}).drop(columns="caveat", errors="ignore")
+    """Read a report's table, with its one reworded caveat in today's words."""
+    table = pd.read_csv(file, dtype={"trial": str})
+    return table.replace("when its 1 epochs ran out", "in epoch 1, its last", regex=True)
 
 
 @pytest.mark.parametrize("workspace", STUDY_FILES)
@@ -49,7 +50,7 @@ def test_a_rerun_keeps_the_candidates_and_the_further_test_set(old, run_here):
     then = [stored(file) for file in files]
     run_here(old / "study.yaml")
     for file, table in zip(files, then, strict=True):
-        pd.testing.assert_frame_equal(stored(file)[table.columns], table)
+        pd.testing.assert_frame_equal(pd.read_csv(file, dtype={"trial": str})[table.columns], table)
 
 
 def test_a_longer_trial_goes_on_from_the_kept_state(old, run_here):
